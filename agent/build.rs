@@ -1,0 +1,35 @@
+//! Compiles `helper/` into a static program, which the agent embeds.
+
+use std::{env, error::Error, path::PathBuf, process::Command};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=helper");
+    let (rustc, target) = (env::var("RUSTC")?, env::var("TARGET")?);
+    let output = PathBuf::from(env::var("OUT_DIR")?).join("ranq-helper");
+    let compile = |linking: &str| {
+        Command::new(&rustc)
+            .args([
+                "helper/main.rs",
+                "--edition=2024",
+                "--crate-name=ranq_helper",
+                "--target",
+                &target,
+            ])
+            .args(["-Copt-level=s", "-Clto", "-Cpanic=abort", "-Cstrip=symbols", linking])
+            .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
+            .arg("-o")
+            .arg(&output)
+            .output()
+    };
+    if compile("-Ctarget-feature=+crt-static")?.status.success() {
+        return Ok(());
+    }
+    let dynamic = compile("-Ctarget-feature=-crt-static")?;
+    if !dynamic.status.success() {
+        return Err(String::from_utf8_lossy(&dynamic.stderr).into());
+    }
+    println!(
+        "cargo::warning=no static C library (glibc-static) was found, so the launch helper is linked dynamically"
+    );
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! The small static program that runs inside a job. The name it is called by picks its part:
+//!
+//! - `ssh` runs a command on another of the job's nodes;
+//! - `ranq-ssh` does that for mpirun, and takes its environment along;
+//! - `ranq-rank` wraps one MPI rank;
+//! - `ranq-env` prints its environment, so that ranks get what prep exported.
+
+mod rank;
+mod ssh;
+mod ssh_args;
+mod wire;
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::File,
+    io::{self, Write},
+    os::{fd::AsRawFd, unix::ffi::OsStringExt, unix::net::UnixStream},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+/// What ssh exits with for a failure of its own.
+const FAILED: u8 = 255;
+
+fn main() -> ExitCode {
+    let mut args = env::args_os();
+    let called_as = PathBuf::from(args.next().unwrap_or_default());
+    let name = called_as.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    // The link that led here is in the job's `bin` or `run` folder.
+    let from_link = called_as.ancestors().nth(2).map(Path::to_owned);
+    let job_dir = env::var_os("RANQ_JOB_DIR").map(PathBuf::from).or(from_link).unwrap_or_default();
+    let args: Vec<OsString> = args.collect();
+    let result = match name.as_str() {
+        "ssh" => ssh::run(&job_dir, &args, false),
+        "ranq-ssh" => ssh::run(&job_dir, &args, true),
+        "ranq-rank" => rank::run(job_dir),
+        "ranq-env" => io::stdout().write_all(&wire::join(environment())).map(|()| 0),
+        _ => Err(io::Error::other("this program is started by ranq, inside a job")),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        let _ = writeln!(io::stderr(), "{name}: {error}");
+        FAILED
+    }))
+}
+
+fn environment() -> Vec<Vec<u8>> {
+    env::vars_os().map(|(name, value)| [name.into_vec(), value.into_vec()].join(&b'=')).collect()
+}
+
+/// Goes through a descriptor, since a socket's path may have only 107 bytes.
+fn connect(job_dir: &Path) -> io::Result<UnixStream> {
+    let socket = job_dir.join(wire::SOCKET);
+    File::open(job_dir)
+        .and_then(|dir| {
+            UnixStream::connect(format!("/proc/self/fd/{}/{}", dir.as_raw_fd(), wire::SOCKET))
+        })
+        .map_err(|error| {
+            io::Error::other(format!(
+                "cannot reach the job's supervisor at {}: {error}",
+                socket.display()
+            ))
+        })
+}
+
+fn send(mut stream: &UnixStream, tag: u8, payload: &[u8]) -> io::Result<()> {
+    stream.write_all(&wire::frame(tag, payload))
+}
+
+fn receive(mut stream: &UnixStream) -> io::Result<(u8, Vec<u8>)> {
+    use io::Read;
+    let lost = |_| io::Error::other("the connection to the job's node was lost");
+    let mut header = [0; wire::HEADER_BYTES];
+    stream.read_exact(&mut header).map_err(lost)?;
+    let (tag, mut payload) = wire::open(header)?;
+    stream.read_exact(&mut payload).map_err(lost)?;
+    match tag {
+        wire::REFUSED => Err(io::Error::other(String::from_utf8_lossy(&payload))),
+        _ => Ok((tag, payload)),
+    }
+}

@@ -1,0 +1,90 @@
+//! The agent's part in an attempt: set it up, attend its supervisor, ship its logs, collect
+//! its files, and retire it. A new agent can take over at any point.
+
+mod collect;
+mod record;
+mod retire;
+mod runner;
+mod setup;
+mod ship;
+
+pub use collect::retrieve;
+pub use retire::{end_all, end_all_jobs, remove_expired, unretired};
+
+use crate::{account::RunAs, reconcile::Orders, state_dir::StateDir};
+use ranq_proto::{
+    Connection,
+    v1::{Assignment, AttemptId, from_agent::Body},
+};
+use record::Record;
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinHandle,
+};
+
+/// What all of a node's attempts share.
+pub struct Node {
+    pub state: StateDir,
+    pub boot_id: String,
+    pub helper: PathBuf,
+    /// For logs and files, apart from the control stream.
+    pub data: Connection,
+    pub cgroup: Option<PathBuf>,
+    pub run_as: Option<RunAs>,
+    pub end_jobs_on_exit: bool,
+}
+
+pub struct Runners {
+    node: Arc<Node>,
+    outbox: mpsc::Sender<Body>,
+    running: HashMap<AttemptId, Running>,
+    /// Each attempt that is being killed holds a receiver.
+    killing: watch::Sender<()>,
+}
+
+struct Running {
+    orders: watch::Sender<Orders>,
+    task: JoinHandle<()>,
+}
+
+impl Runners {
+    pub fn new(node: Arc<Node>, outbox: mpsc::Sender<Body>) -> Self {
+        Self { node, outbox, running: HashMap::new(), killing: watch::Sender::new(()) }
+    }
+
+    pub fn run(&mut self, assignment: Assignment, orders: Orders) {
+        let id = assignment.id.unwrap_or_default();
+        let (orders, receiver) = watch::channel(orders);
+        let runner =
+            runner::Runner::new(self.node.clone(), assignment, receiver, self.outbox.clone());
+        self.running
+            .insert(id, Running { orders, task: tokio::spawn(runner.run(self.killing.clone())) });
+    }
+
+    pub fn update(&mut self, id: AttemptId, orders: Orders) {
+        if let Some(running) = self.running.get(&id) {
+            running.orders.send_replace(orders);
+        }
+    }
+
+    pub fn retire(&mut self, id: AttemptId) {
+        let (record, running, killing) =
+            (Record::new(&self.node.state, id), self.running.remove(&id), self.killing.subscribe());
+        tokio::spawn(async move {
+            if let Some(running) = running {
+                running.task.abort();
+                let _ = running.task.await;
+            }
+            retire::kill(&record).await;
+            drop(killing);
+            retire::put_away(record).await;
+        });
+    }
+}
+
+impl Drop for Runners {
+    fn drop(&mut self) {
+        self.running.values().for_each(|running| running.task.abort());
+    }
+}

@@ -1,0 +1,180 @@
+//! The end of an attempt on a node: no process is left, and no uncollected file is removed early.
+
+use super::record::{Note, Record};
+use crate::{
+    clock,
+    process::Process,
+    state_dir::StateDir,
+    supervisor::{
+        LOGS, OUTPUT, TMP,
+        protocol::{self, Order, Status},
+    },
+};
+use cap_std::fs::{Dir, Permissions, PermissionsExt};
+use nix::sys::signal::Signal;
+use ranq_proto::v1::{AttemptId, Phase};
+use std::{
+    fs, io,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+use tokio::time::{Instant, sleep, timeout};
+
+const PATIENCE: Duration = Duration::from_secs(15);
+const POLL: Duration = Duration::from_millis(5);
+const USUAL_KEEP_MS: i64 = 7 * 86_400_000;
+
+/// The attempts that may still have processes.
+pub fn unretired(state: &StateDir) -> Vec<AttemptId> {
+    let mut attempts = state.recorded_attempts();
+    attempts.retain(|&id| Record::new(state, id).read(Note::KeptUntil).is_none());
+    attempts
+}
+
+/// Kills every job of an agent that has stopped.
+pub async fn end_all_jobs(state: &Path) -> anyhow::Result<()> {
+    let (state, _lock) = StateDir::open(state)?;
+    end_all(&state).await;
+    Ok(())
+}
+
+pub async fn end_all(state: &StateDir) {
+    let records: Vec<_> = unretired(state).into_iter().map(|id| Record::new(state, id)).collect();
+    futures_util::future::join_all(records.iter().map(kill)).await;
+}
+
+pub async fn kill(record: &Record) {
+    if !record.was_started() {
+        return;
+    }
+    let tidy = timeout(PATIENCE, abort_supervisor(record)).await.unwrap_or(false);
+    let deadline = Instant::now() + PATIENCE;
+    let cgroup = record.cgroup();
+    // With no supervisor, the variable finds processes that no cgroup holds.
+    let mark = [b"RANQ_JOB_DIR=", record.job_dir.as_os_str().as_bytes()].concat();
+    loop {
+        let strays = if tidy { Vec::new() } else { Process::with_variable(&mark) };
+        strays.iter().for_each(|process| process.signal(Signal::SIGKILL));
+        let held =
+            cgroup.as_ref().filter(|cgroup| !cgroup.remove()).inspect(|cgroup| cgroup.kill());
+        if strays.is_empty() && held.is_none() {
+            return;
+        } else if Instant::now() > deadline {
+            return tracing::error!(
+                "processes of attempt {} do not die; the node may need a reboot",
+                record.id
+            );
+        }
+        sleep(POLL).await;
+    }
+}
+
+/// True if it ended its job's processes before it went.
+async fn abort_supervisor(record: &Record) -> bool {
+    let Ok(mut connection) = record.connect().await else { return false };
+    let _ = protocol::send(&mut connection, &Order { abort: true, ..Order::default() }).await;
+    let mut phase = Phase::Preparing;
+    while let Ok(status) = protocol::receive::<Status>(&mut connection).await {
+        phase = status.report.map_or(phase, |report| report.phase());
+    }
+    phase == Phase::Collecting
+}
+
+/// Removes the folder, or keeps for a time what the scheduler does not have of it.
+pub async fn put_away(record: Record) {
+    let _ = tokio::task::spawn_blocking(move || {
+        let has = |note| record.read(note).is_some();
+        if !record.was_started() || (has(Note::OutputCollected) && has(Note::WorkCollected)) {
+            return remove(&record);
+        }
+        if has(Note::OutputCollected) {
+            let _ = empty_out(&record, |name| {
+                [OUTPUT, LOGS, TMP].iter().any(|done| name == Path::new(done))
+            });
+        }
+        let keep_ms =
+            record.read(Note::KeepFor).and_then(|text| text.parse().ok()).unwrap_or(USUAL_KEEP_MS);
+        let _ = record.write(Note::KeptUntil, clock::unix_ms().saturating_add(keep_ms));
+        tracing::info!(
+            "keeping the uncollected files of attempt {} in {}",
+            record.id,
+            record.job_dir.display()
+        );
+    })
+    .await;
+}
+
+/// Blocks.
+pub fn remove_expired(state: &StateDir) {
+    for record in state.recorded_attempts().into_iter().map(|id| Record::new(state, id)) {
+        if record
+            .read(Note::KeptUntil)
+            .is_some_and(|until| until.parse().is_ok_and(|until: i64| until <= clock::unix_ms()))
+        {
+            tracing::info!(
+                "removing the uncollected files of attempt {}, whose time is up",
+                record.id
+            );
+            remove(&record);
+        }
+    }
+}
+
+fn remove(record: &Record) {
+    let removed = empty_out(record, |_| true).and_then(|()| fs::remove_dir(&record.job_dir));
+    match removed {
+        Err(error) if record.job_dir.exists() => {
+            tracing::warn!(
+                "cannot remove {}, and will try again in an hour: {error}",
+                record.job_dir.display()
+            );
+            let _ = record.write(Note::KeptUntil, clock::unix_ms() + 3_600_000);
+        }
+        _ => drop(fs::remove_dir_all(&record.dir)),
+    }
+}
+
+/// Deletes the chosen entries of the job's folder. It follows no link, and touches nothing
+/// while anything is mounted there, since that may be a share.
+fn empty_out(record: &Record, chosen: impl Fn(&Path) -> bool) -> io::Result<()> {
+    let mounts = fs::read("/proc/self/mountinfo")?;
+    let escaped = record
+        .job_dir
+        .to_string_lossy()
+        .replace('\\', "\\134")
+        .replace(' ', "\\040")
+        .replace('\t', "\\011");
+    let mounts = String::from_utf8_lossy(&mounts);
+    if mounts
+        .lines()
+        .filter_map(|line| line.split(' ').nth(4))
+        .any(|point| Path::new(point).starts_with(&escaped))
+    {
+        return Err(io::Error::other("something is mounted beneath it"));
+    }
+    let dir = Dir::open_ambient_dir(&record.job_dir, cap_std::ambient_authority())?;
+    for entry in dir.entries()? {
+        let entry = entry?;
+        let name = PathBuf::from(entry.file_name());
+        if !chosen(&name) {
+        } else if !entry.file_type()?.is_dir() {
+            dir.remove_file(&name)?;
+        } else if dir.remove_dir_all(&name).is_err() {
+            make_writable(&dir, name.clone());
+            dir.remove_dir_all(&name)?;
+        }
+    }
+    Ok(())
+}
+
+/// Package caches leave read-only folders, which stop an agent that is not root.
+fn make_writable(dir: &Dir, top: PathBuf) {
+    let mut pending = vec![top];
+    while let Some(folder) = pending.pop() {
+        let _ = dir.set_permissions(&folder, Permissions::from_mode(0o700));
+        let entries = dir.read_dir(&folder).into_iter().flatten().flatten();
+        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        pending.extend(folders.map(|entry| folder.join(entry.file_name())));
+    }
+}

@@ -1,0 +1,24 @@
+//! The node's side: the agent, which talks to the scheduler, and the supervisors, which own
+//! the jobs' processes and outlive it.
+
+mod account;
+mod attempt;
+mod cgroup;
+mod clock;
+mod daemon;
+mod hardware;
+mod identity;
+mod network;
+mod node_prep;
+mod process;
+mod reconcile;
+mod session;
+mod shell;
+mod state_dir;
+mod supervisor;
+
+pub use attempt::end_all_jobs;
+pub use daemon::{Options, run};
+pub use hardware::{InspectOptions, ProbeOptions, inspect, probe_gpus};
+pub use process::Process;
+pub use supervisor::supervise;

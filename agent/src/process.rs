@@ -1,0 +1,119 @@
+//! Processes as /proc shows them. Each is known by pid and start time, since pids are reused.
+
+use crate::clock;
+use nix::sys::signal::Signal;
+use rustix::process::{Pid, PidfdFlags, pidfd_open, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
+use std::{collections::HashMap, fs, io, path::Path};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: i32,
+    started: u64,
+}
+
+struct Stat {
+    process: Process,
+    parent: i32,
+    name: String,
+    ended: bool,
+}
+
+fn stat(pid: i32) -> Option<Stat> {
+    let text = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let text = String::from_utf8_lossy(&text);
+    let (head, rest) = text.rsplit_once(") ")?;
+    let fields: Vec<_> = rest.split(' ').collect();
+    Some(Stat {
+        process: Process { pid, started: fields.get(19)?.parse().ok()? },
+        parent: fields.get(1)?.parse().ok()?,
+        name: head.split_once('(')?.1.to_owned(),
+        // A main thread that has exited shows as a zombie while the other threads run on.
+        ended: matches!(fields[0], "Z" | "X") && *fields.get(17)? == "1",
+    })
+}
+
+fn all() -> impl Iterator<Item = Stat> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?))
+}
+
+impl Process {
+    pub(crate) fn find(pid: i32) -> Option<Self> {
+        stat(pid).map(|stat| stat.process)
+    }
+
+    /// Writes a pid file that cannot be mistaken after a reboot or the reuse of the pid.
+    pub fn remember(pid: u32, file: &Path) -> io::Result<()> {
+        fs::write(file, serde_json::to_vec(&(clock::boot_id()?, Self::find(pid as i32)))?)
+    }
+
+    /// The process in such a file, if it still runs.
+    pub fn recall(file: &Path) -> Option<Self> {
+        let (boot_id, process): (String, Self) =
+            serde_json::from_slice(&fs::read(file).ok()?).ok()?;
+        (boot_id == clock::boot_id().ok()? && process.is_alive()).then_some(process)
+    }
+
+    fn stat(self) -> Option<Stat> {
+        stat(self.pid).filter(|stat| stat.process == self)
+    }
+
+    pub fn is_alive(self) -> bool {
+        self.stat().is_some_and(|stat| !stat.ended)
+    }
+
+    pub(crate) fn name(self) -> String {
+        self.stat().map(|stat| stat.name).unwrap_or_default()
+    }
+
+    /// Does nothing if it has ended.
+    pub fn signal(self, signal: Signal) {
+        // The descriptor is taken first, so that the check is of the process that it names.
+        let descriptor =
+            Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        if self.stat().is_some() {
+            match descriptor.zip(rustix::process::Signal::from_named_raw(signal as i32)) {
+                Some((descriptor, signal)) => drop(pidfd_send_signal(descriptor, signal)),
+                None => drop(nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.pid), signal)),
+            }
+        }
+    }
+
+    /// Those that were started with this `NAME=VALUE` in their environment.
+    pub(crate) fn with_variable(variable: &[u8]) -> Vec<Self> {
+        let has_it = |process: &Self| {
+            let environment =
+                fs::read(format!("/proc/{}/environ", process.pid)).unwrap_or_default();
+            environment.split(|&byte| byte == 0).any(|item| item == variable)
+        };
+        all().map(|stat| stat.process).filter(has_it).collect()
+    }
+}
+
+/// Who was whose child at one moment.
+pub struct Family(HashMap<i32, Vec<Process>>);
+
+impl Family {
+    pub fn now() -> Self {
+        let mut children = HashMap::<_, Vec<_>>::new();
+        all().for_each(|stat| children.entry(stat.parent).or_default().push(stat.process));
+        Self(children)
+    }
+
+    /// Each process is handed out once.
+    pub fn take_children(&mut self, pid: i32) -> Vec<Process> {
+        self.0.remove(&pid).unwrap_or_default()
+    }
+
+    /// Parents come before their children.
+    pub fn descendants(mut self, pid: i32) -> Vec<Process> {
+        let mut found = self.take_children(pid);
+        let mut next = 0;
+        while let Some(&Process { pid, .. }) = found.get(next) {
+            found.extend(self.take_children(pid));
+            next += 1;
+        }
+        found
+    }
+}

@@ -1,0 +1,236 @@
+//! Compares what the scheduler wants with what this node has. Pure: messages in, actions out.
+
+use ranq_proto::v1::{
+    Assign, Assignment, AttemptId, Goal, NodePrep, Peer, Question, Report, ToAgent, to_agent::Body,
+};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// What an attempt's supervisor is to do now.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Orders {
+    pub goal: Goal,
+    pub peers: Vec<Peer>,
+    pub lease_until_ms: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    /// Start it, or adopt it if an earlier agent did.
+    Run(Box<Assignment>, Orders),
+    Update(AttemptId, Orders),
+    /// Kill whatever is left of it.
+    Retire(AttemptId),
+    Report(Box<Report>),
+    BeatEvery(u64),
+    Prepare(NodePrep),
+    Answer(Question),
+}
+
+struct Held {
+    orders: Orders,
+    report: Option<Report>,
+}
+
+#[derive(Default)]
+pub struct Reconciler {
+    held: BTreeMap<AttemptId, Held>,
+    /// On disk from an earlier agent, and not yet judged by a snapshot.
+    found: BTreeSet<AttemptId>,
+    /// Being received. Nothing is done until it is whole.
+    snapshot: Option<BTreeMap<AttemptId, Assign>>,
+    leader: Option<(String, u64)>,
+    sequence: u64,
+    lease_until_ms: Option<u64>,
+}
+
+impl Reconciler {
+    pub fn new(found: impl IntoIterator<Item = AttemptId>) -> Self {
+        Self { found: found.into_iter().collect(), ..Self::default() }
+    }
+
+    pub fn connected(&mut self) {
+        self.sequence = 0;
+        self.snapshot = Some(BTreeMap::new());
+    }
+
+    pub fn lease_left_ms(&self, now_ms: u64) -> Option<u64> {
+        self.lease_until_ms.map(|until| until.saturating_sub(now_ms))
+    }
+
+    pub fn attempts(&self) -> usize {
+        self.held.len()
+    }
+
+    /// An error means that the stream cannot be trusted, and must be dropped.
+    pub fn hear(&mut self, message: ToAgent) -> Result<Vec<Action>, &'static str> {
+        self.sequence += 1;
+        if message.sequence != self.sequence {
+            return Err("a message from the scheduler is missing");
+        }
+        // A newer scheduler may say things that this agent has no use for.
+        let Some(body) = message.body else { return Ok(Vec::new()) };
+        Ok(match (body, &mut self.snapshot) {
+            (Body::Welcome(welcome), _) => {
+                let same_history = self
+                    .leader
+                    .as_ref()
+                    .filter(|(incarnation, _)| *incarnation == welcome.incarnation);
+                if same_history.is_some_and(|(_, epoch)| welcome.epoch < *epoch) {
+                    return Err("that scheduler has been replaced by a later one");
+                }
+                self.leader = Some((welcome.incarnation, welcome.epoch));
+                vec![Action::BeatEvery(welcome.heartbeat_ms)]
+            }
+            (Body::Assign(assign), Some(snapshot)) => {
+                snapshot.insert(id_of(&assign), *assign);
+                Vec::new()
+            }
+            (Body::Synced(_), _) => self.apply_snapshot(),
+            (_, Some(_)) => return Err("the scheduler's snapshot was cut short"),
+            (Body::Assign(assign), None) => self.assign(*assign),
+            (Body::Advance(advance), None) => {
+                self.advance(advance.id.unwrap_or_default(), advance.goal(), advance.peers)
+            }
+            (Body::Release(id), None) => {
+                self.held.remove(&id).map(|_| Action::Retire(id)).into_iter().collect()
+            }
+            (Body::Lease(lease), None) => {
+                self.renew(lease.sent_at_ms.saturating_add(lease.duration_ms))
+            }
+            (Body::Prep(prep), None) => vec![Action::Prepare(prep)],
+            (Body::Question(question), None) => vec![Action::Answer(question)],
+        })
+    }
+
+    /// Stale attempts go first: they may hold GPUs that the new ones were given.
+    fn apply_snapshot(&mut self) -> Vec<Action> {
+        let Some(wanted) = self.snapshot.take() else { return Vec::new() };
+        let mut stale = std::mem::take(&mut self.found);
+        stale.extend(self.held.keys());
+        stale.retain(|id| !wanted.contains_key(id));
+        self.held.retain(|id, _| wanted.contains_key(id));
+        let mut actions: Vec<_> = stale.into_iter().map(Action::Retire).collect();
+        actions.extend(
+            self.held.values().filter_map(|held| Some(Action::Report(held.report.clone()?.into()))),
+        );
+        for assign in wanted.into_values() {
+            actions.extend(self.assign(assign));
+        }
+        actions
+    }
+
+    fn assign(&mut self, assign: Assign) -> Vec<Action> {
+        let (id, goal) = (id_of(&assign), assign.goal());
+        if self.held.contains_key(&id) {
+            return self.advance(id, goal, assign.peers);
+        }
+        let orders =
+            Orders { goal, peers: assign.peers, lease_until_ms: self.lease_until_ms.unwrap_or(0) };
+        self.held.insert(id, Held { orders: orders.clone(), report: None });
+        vec![Action::Run(assign.assignment.unwrap_or_default().into(), orders)]
+    }
+
+    fn advance(&mut self, id: AttemptId, goal: Goal, peers: Vec<Peer>) -> Vec<Action> {
+        let Some(Held { orders, .. }) =
+            self.held.get_mut(&id).filter(|held| goal > held.orders.goal)
+        else {
+            return Vec::new();
+        };
+        (orders.goal, orders.peers) = (goal, peers);
+        vec![Action::Update(id, orders.clone())]
+    }
+
+    fn renew(&mut self, until_ms: u64) -> Vec<Action> {
+        self.lease_until_ms = Some(until_ms);
+        let renew = |(id, held): (&AttemptId, &mut Held)| {
+            held.orders.lease_until_ms = until_ms;
+            Action::Update(*id, held.orders.clone())
+        };
+        self.held.iter_mut().map(renew).collect()
+    }
+
+    /// The latest report of each attempt is kept, to be sent again after a reconnect.
+    pub fn reported(&mut self, report: Report) -> Option<Action> {
+        self.held.get_mut(&report.id?)?.report = Some(report.clone());
+        self.snapshot.is_none().then(|| Action::Report(report.into()))
+    }
+}
+
+fn id_of(assign: &Assign) -> AttemptId {
+    assign.assignment.as_ref().and_then(|assignment| assignment.id).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ranq_proto::v1::{Lease, Synced, Welcome};
+
+    fn id(job: u64) -> AttemptId {
+        AttemptId { job, task: 0, number: 1 }
+    }
+
+    /// A whole connection: the snapshot, then a lease. Returns the actions in short form.
+    fn session(
+        reconciler: &mut Reconciler,
+        epoch: u64,
+        jobs: &[u64],
+    ) -> Result<Vec<String>, &'static str> {
+        let assign = |&job: &u64| {
+            let assignment = Some(Assignment { id: Some(id(job)), ..Assignment::default() });
+            Body::Assign(Assign { assignment, ..Assign::default() }.into())
+        };
+        let welcome = Body::Welcome(Welcome { incarnation: "a".into(), epoch, heartbeat_ms: 1 });
+        let ending =
+            [Body::Synced(Synced {}), Body::Lease(Lease { sent_at_ms: 100, duration_ms: epoch })];
+        reconciler.connected();
+        let mut actions = Vec::new();
+        for (sequence, body) in
+            (1..).zip([welcome].into_iter().chain(jobs.iter().map(assign)).chain(ending))
+        {
+            actions.extend(reconciler.hear(ToAgent { sequence, body: Some(body) })?);
+        }
+        let short = |action| match action {
+            Action::Run(assignment, _) => Some(format!("run {}", assignment.id?.job)),
+            Action::Update(id, orders) => {
+                Some(format!("lease {} until {}", id.job, orders.lease_until_ms))
+            }
+            Action::Retire(id) => Some(format!("retire {}", id.job)),
+            Action::Report(report) => Some(format!("report {}", report.id?.job)),
+            _ => None,
+        };
+        Ok(actions.into_iter().filter_map(short).collect())
+    }
+
+    #[test]
+    fn a_superseded_attempt_is_retired_first_and_gets_no_new_lease() {
+        let mut reconciler = Reconciler::new([id(1), id(2)]);
+        assert_eq!(
+            session(&mut reconciler, 1, &[2]).unwrap(),
+            ["retire 1", "run 2", "lease 2 until 101"]
+        );
+        assert_eq!(
+            session(&mut reconciler, 2, &[3]).unwrap(),
+            ["retire 2", "run 3", "lease 3 until 102"]
+        );
+    }
+
+    #[test]
+    fn a_reconnect_repeats_reports_and_starts_nothing_twice() {
+        let mut reconciler = Reconciler::default();
+        session(&mut reconciler, 1, &[1]).unwrap();
+        assert!(reconciler.reported(Report { id: Some(id(1)), ..Report::default() }).is_some());
+        assert!(reconciler.reported(Report { id: Some(id(9)), ..Report::default() }).is_none());
+        assert_eq!(session(&mut reconciler, 1, &[1]).unwrap(), ["report 1", "lease 1 until 101"]);
+    }
+
+    #[test]
+    fn an_older_leader_or_a_gap_is_refused() {
+        let mut reconciler = Reconciler::default();
+        session(&mut reconciler, 5, &[1]).unwrap();
+        assert!(
+            reconciler.hear(ToAgent { sequence: 99, body: Some(Body::Release(id(1))) }).is_err()
+        );
+        assert!(session(&mut reconciler, 4, &[]).is_err());
+        assert_eq!(reconciler.attempts(), 1);
+    }
+}

@@ -1,0 +1,24 @@
+//! From a job's or a pool's command to a program and its arguments.
+
+use ranq_proto::v1::{self, Exit};
+use std::{os::unix::process::ExitStatusExt, path::Path, process::ExitStatus};
+
+/// Bash where there is one, since scripts say `source` and `module load`.
+pub fn shell() -> &'static str {
+    ["/bin/bash", "/usr/bin/bash"]
+        .into_iter()
+        .find(|path| Path::new(path).exists())
+        .unwrap_or("/bin/sh")
+}
+
+pub fn argv(command: &v1::Command) -> Vec<String> {
+    if command.argv.is_empty() {
+        vec![shell().into(), "-c".into(), command.script.clone()]
+    } else {
+        command.argv.clone()
+    }
+}
+
+pub fn exit_of(status: ExitStatus) -> Exit {
+    status.signal().map_or(Exit::with_code(status.code().unwrap_or(0)), Exit::by_signal)
+}

@@ -1,0 +1,123 @@
+//! The agent's state folder.
+//!
+//! `jobs/ID` belongs to the job's account, so nothing that the agent relies on is kept there.
+//! That is in `records/ID`, which like `identity` and `prep` only the agent can enter.
+
+use anyhow::{Context, Result, bail, ensure};
+use ranq_files::{create_private_dir, lock_dir, write_readable};
+use ranq_proto::{sha256_hex, v1::AttemptId};
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+const HELPER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/ranq-helper"));
+/// Of everything in the folder. An agent refuses a higher one.
+const FORMAT: u32 = 1;
+/// Others may pass through, but not look.
+const PASSAGE: u32 = 0o711;
+
+#[derive(Clone)]
+pub struct StateDir(PathBuf);
+
+impl StateDir {
+    /// Returns the lock too, which must be kept.
+    pub fn open(path: &Path) -> Result<(Self, File)> {
+        let cannot_use = || format!("cannot use {} as the state folder", path.display());
+        fs::create_dir_all(path).with_context(cannot_use)?;
+        let state = Self(path.canonicalize().with_context(cannot_use)?);
+        ensure!(state.0.to_str().is_some(), "{}: its path is not UTF-8", cannot_use());
+        let Some(lock) = lock_dir(&state.0).with_context(cannot_use)? else {
+            bail!(
+                "another ranq daemon is using {}; stop it, or give another --state",
+                path.display()
+            );
+        };
+        let format_file = state.0.join("format");
+        match fs::read_to_string(&format_file) {
+            Ok(format) => ensure!(
+                format.trim().parse().is_ok_and(|format: u32| format <= FORMAT),
+                "{}: it has format {:?}, and this ranq knows up to {FORMAT}; run the ranq that wrote it",
+                cannot_use(),
+                format.trim()
+            ),
+            Err(_) => write_readable(&format_file, format!("{FORMAT}\n").as_bytes())
+                .with_context(cannot_use)?,
+        }
+        state.make_folders().with_context(cannot_use)?;
+        Ok((state, lock))
+    }
+
+    fn make_folders(&self) -> io::Result<()> {
+        for private in [self.identity(), self.prep(), self.records()] {
+            create_private_dir(&private)?;
+        }
+        for passage in [self.0.clone(), self.0.join("jobs"), self.0.join("bin")] {
+            fs::create_dir_all(&passage)?;
+            let mode = passage.metadata()?.permissions().mode();
+            fs::set_permissions(&passage, fs::Permissions::from_mode(mode | PASSAGE))?;
+        }
+        Ok(())
+    }
+
+    /// Named by its contents, so that jobs of an older agent keep theirs.
+    pub fn install_helper(&self) -> Result<PathBuf> {
+        let path = self.0.join(format!("bin/ranq-helper-{}", &sha256_hex(HELPER)[..12]));
+        if !fs::read(&path).is_ok_and(|installed| installed == HELPER) {
+            write_readable(&path, HELPER)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o755))?;
+        Ok(path)
+    }
+
+    /// A folder above this one that jobs' accounts cannot pass through.
+    pub fn closed_ancestor(&self) -> Option<&Path> {
+        self.0.ancestors().find(|above| {
+            above.metadata().is_ok_and(|folder| folder.permissions().mode() & 0o001 == 0)
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn identity(&self) -> PathBuf {
+        self.0.join("identity")
+    }
+
+    pub fn prep(&self) -> PathBuf {
+        self.0.join("prep")
+    }
+
+    fn records(&self) -> PathBuf {
+        self.0.join("records")
+    }
+
+    pub fn record(&self, id: AttemptId) -> PathBuf {
+        self.records().join(id.to_string())
+    }
+
+    pub fn job(&self, id: AttemptId) -> PathBuf {
+        self.0.join("jobs").join(id.to_string())
+    }
+
+    pub fn recorded_attempts(&self) -> Vec<AttemptId> {
+        let entries = fs::read_dir(self.records()).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    }
+
+    /// Moves the folders of an earlier identity's jobs out of the way, since their ids may come again.
+    pub fn set_jobs_aside(&self) -> io::Result<()> {
+        if self.recorded_attempts().is_empty() {
+            return Ok(());
+        }
+        let aside = self.0.join(format!("jobs-before-{}", crate::clock::unix_ms()));
+        tracing::warn!("uncollected files from before this join are in {}", aside.display());
+        fs::rename(self.0.join("jobs"), aside)?;
+        fs::remove_dir_all(self.records())?;
+        self.make_folders()
+    }
+}

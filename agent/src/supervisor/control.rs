@@ -1,0 +1,108 @@
+//! The supervisor's end of the agent's connection. A new connection replaces the last.
+
+use super::protocol::{self, Order, Plan, Status};
+use ranq_proto::v1::Report;
+use std::{io, rc::Rc, time::Duration};
+use tokio::{
+    net::{UnixListener, UnixStream},
+    sync::{Notify, mpsc, watch},
+    task::{JoinHandle, spawn_local},
+};
+
+/// Between notices of new log data, which batches a flood and delays no first line.
+const LOG_NOTICE_GAP: Duration = Duration::from_millis(20);
+
+pub enum Heard {
+    Order(Box<Order>),
+    AgentGone,
+}
+
+pub struct Control {
+    pub heard: mpsc::Receiver<Heard>,
+    pub logs_grew: Rc<Notify>,
+    report: watch::Sender<Option<Report>>,
+}
+
+impl Control {
+    pub fn start(listener: UnixListener) -> Self {
+        let (sender, heard) = mpsc::channel(16);
+        let ((report, reports), logs_grew) = (watch::channel(None), Rc::new(Notify::new()));
+        let notices = logs_grew.clone();
+        spawn_local(async move {
+            let mut current: Option<JoinHandle<()>> = None;
+            loop {
+                let Ok((stream, _)) = listener.accept().await else {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    continue;
+                };
+                let (sender, reports, notices) = (sender.clone(), reports.clone(), notices.clone());
+                let serving = spawn_local(async move {
+                    let _ = serve(stream, &sender, reports, &notices).await;
+                    let _ = sender.send(Heard::AgentGone).await;
+                });
+                current.replace(serving).inspect(JoinHandle::abort);
+            }
+        });
+        Self { heard, logs_grew, report }
+    }
+
+    /// `None` if the agent gives up first.
+    pub async fn wait_for_plan(&mut self) -> Option<(Plan, Order)> {
+        loop {
+            if let Heard::Order(mut order) = self.heard.recv().await? {
+                match order.plan.take() {
+                    Some(plan) => return Some((plan, *order)),
+                    None if order.abort => return None,
+                    None => {}
+                }
+            }
+        }
+    }
+
+    pub fn publish(&self, report: &Report) {
+        if self.report.borrow().as_ref() != Some(report) {
+            self.report.send_replace(Some(report.clone()));
+        }
+    }
+}
+
+async fn serve(
+    mut stream: UnixStream,
+    heard: &mpsc::Sender<Heard>,
+    mut reports: watch::Receiver<Option<Report>>,
+    logs_grew: &Notify,
+) -> io::Result<()> {
+    let (mut reader, mut writer) = stream.split();
+    let listen = async {
+        loop {
+            let order = protocol::receive(&mut reader).await?;
+            heard
+                .send(Heard::Order(Box::new(order)))
+                .await
+                .map_err(|_| io::ErrorKind::BrokenPipe)?;
+        }
+    };
+    let speak = async {
+        reports.mark_changed();
+        let mut next_notice = tokio::time::Instant::now();
+        loop {
+            let log_notice = async {
+                tokio::time::sleep_until(next_notice).await;
+                logs_grew.notified().await;
+            };
+            let report = tokio::select! {
+                Ok(()) = reports.changed() => reports.borrow_and_update().clone(),
+                () = log_notice => None,
+            };
+            next_notice = tokio::time::Instant::now()
+                + if report.is_none() { LOG_NOTICE_GAP } else { Duration::ZERO };
+            protocol::send(&mut writer, &Status { report }).await?;
+        }
+    };
+    // Orders first: the last one may be an abort, from an agent that has already hung up.
+    tokio::select! {
+        biased;
+        failed = listen => failed,
+        failed = speak => failed,
+    }
+}

@@ -1,0 +1,173 @@
+//! The variables that a job's processes get. Later layers win: the agent's few, ranq's tuning,
+//! the job's `env`, what prep exported, and last the ones that say where a rank is.
+
+use super::{OUTPUT, TMP, job::Job, mpi, wire};
+use crate::{hardware::topology::Core, shell::shell};
+use ranq_proto::v1::{Launch, Member, Peer};
+use std::{
+    collections::BTreeMap,
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
+    path::Path,
+};
+
+const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+#[derive(Clone, Default)]
+pub struct Variables(pub BTreeMap<OsString, OsString>);
+
+impl Variables {
+    pub fn set(&mut self, name: &str, value: impl ToString) {
+        self.0.insert(name.into(), value.to_string().into());
+    }
+
+    pub fn set_path(&mut self, name: &str, path: impl AsRef<Path>) {
+        self.0.insert(name.into(), path.as_ref().into());
+    }
+
+    pub fn get(&self, name: &str) -> Option<&OsStr> {
+        self.0.get(OsStr::new(name)).map(OsString::as_os_str)
+    }
+
+    pub fn parse<'a>(items: impl Iterator<Item = &'a [u8]>) -> Self {
+        let owned = |bytes| OsStr::from_bytes(bytes).to_owned();
+        Self(
+            items
+                .filter_map(wire::variable)
+                .map(|(name, value)| (owned(name), owned(value)))
+                .collect(),
+        )
+    }
+
+    pub fn items(&self) -> impl Iterator<Item = Vec<u8>> {
+        self.0.iter().map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'='))
+    }
+
+    /// What a script has set or changed since it was given `before`, less a shell's own noise.
+    pub fn changes_since(mut self, before: &Self) -> Self {
+        let is_noise = |name: &str| {
+            ["_", "SHLVL", "PWD", "OLDPWD"].contains(&name) || name.starts_with("__ranq")
+        };
+        self.0.retain(|name, value| {
+            before.0.get(name) != Some(value) && !name.to_str().is_some_and(is_noise)
+        });
+        self
+    }
+}
+
+/// Where in the job a process stands.
+#[derive(Clone, Copy)]
+pub enum Place<'a> {
+    Prep,
+    /// mpirun and its daemons.
+    Node,
+    /// With the cores that it is pinned to, if any.
+    Rank(u32, &'a [Core]),
+}
+
+/// `peers` holds only this node until every node is prepared.
+pub fn variables(
+    job: &Job,
+    own: &Peer,
+    peers: &[Peer],
+    exported: &Variables,
+    place: Place<'_>,
+) -> Variables {
+    let mut all = Variables(std::env::vars_os().collect());
+    set_account(&mut all, job);
+    set_tuning(&mut all, job, own, place);
+    if !matches!(place, Place::Prep) {
+        set_torchrun(&mut all, job, peers, place);
+        if job.launch() != Launch::Ranks {
+            mpi::set_variables(&mut all, job, own, peers, exported);
+        }
+    }
+    let from_job = job.assignment.env.iter().map(|(name, value)| (name.into(), value.into()));
+    let chosen = from_job.chain(exported.0.clone());
+    all.0.extend(
+        chosen.filter(|(name, _): &(OsString, _)| {
+            !name.to_str().is_some_and(ranq_spec::is_set_by_ranq)
+        }),
+    );
+    if job.launch() == Launch::Leader && !matches!(place, Place::Prep) {
+        let path =
+            [job.bin().as_os_str(), all.get("PATH").unwrap_or_default()].join(OsStr::new(":"));
+        all.set_path("PATH", path);
+    }
+    set_position(&mut all, job, peers, place);
+    all
+}
+
+fn set_account(all: &mut Variables, job: &Job) {
+    let tmp = job.dir.join(TMP);
+    let home = Path::new(&job.run_as.home);
+    all.set_path("HOME", if home.is_dir() { home } else { &tmp });
+    all.set_path("TMPDIR", &tmp);
+    all.set_path("PWD", job.work());
+    all.set("USER", &job.run_as.name);
+    all.set("LOGNAME", &job.run_as.name);
+    all.set("SHELL", shell());
+    if all.get("PATH").is_none() {
+        all.set("PATH", USUAL_PATH);
+    }
+}
+
+fn set_tuning(all: &mut Variables, job: &Job, own: &Peer, place: Place<'_>) {
+    // Python holds its output back when that is a pipe, and logs would not be live.
+    all.set("PYTHONUNBUFFERED", 1);
+    if !own.interface.is_empty() {
+        all.set("GLOO_SOCKET_IFNAME", &own.interface);
+        all.set("NCCL_SOCKET_IFNAME", format!("={}", own.interface));
+    }
+    match (place, job.assignment.cpus) {
+        (Place::Rank(_, cores @ [_, ..]), _) => all.set("OMP_NUM_THREADS", cores.len()),
+        (Place::Rank(..), Some(cpus)) => {
+            all.set("OMP_NUM_THREADS", (cpus / job.me().ranks.max(1)).max(1))
+        }
+        _ => {}
+    }
+}
+
+/// torchrun reads each of its flags from `PET_FLAG`. Each rank that runs it is a node to it.
+fn set_torchrun(all: &mut Variables, job: &Job, peers: &[Peer], place: Place<'_>) {
+    let (nodes, node_rank, sharers) = match place {
+        Place::Rank(rank, _) if job.launch() != Launch::Leader => {
+            (job.world_size(), rank, job.me().ranks)
+        }
+        _ => (job.members().len() as u32, job.assignment.node_rank, 1),
+    };
+    let without_gpus = if job.launch() == Launch::Leader { job.me().ranks } else { 1 };
+    let gpus = job.assignment.gpus.len() as u32 / sharers.max(1);
+    all.set("PET_NNODES", nodes);
+    all.set("PET_NODE_RANK", node_rank);
+    all.set("PET_NPROC_PER_NODE", if gpus > 0 { gpus } else { without_gpus });
+    all.set("PET_MASTER_ADDR", job.members().first().map_or("", |first| &first.address));
+    all.set("PET_MASTER_PORT", peers.first().map_or(0, |first| first.master_port));
+}
+
+fn set_position(all: &mut Variables, job: &Job, peers: &[Peer], place: Place<'_>) {
+    let id = job.assignment.id.unwrap_or_default();
+    let list =
+        |field: fn(&Member) -> &str| job.members().iter().map(field).collect::<Vec<_>>().join(",");
+    all.set("RANQ_JOB_ID", id.job);
+    all.set("RANQ_TASK_INDEX", id.task);
+    all.set("RANQ_ATTEMPT", id.number);
+    all.set("RANQ_NODE", job.me().name);
+    all.set("RANQ_NODE_RANK", job.node_rank());
+    all.set("RANQ_HOSTS", list(|member| &member.name));
+    all.set("RANQ_ADDRESSES", list(|member| &member.address));
+    all.set_path("RANQ_HOSTFILE", job.run_file(mpi::HOSTFILE));
+    all.set_path("RANQ_OUTPUT", job.dir.join(OUTPUT));
+    all.set_path("RANQ_JOB_DIR", &job.dir);
+    all.set("CUDA_VISIBLE_DEVICES", job.assignment.gpus.join(","));
+    all.set("WORLD_SIZE", job.world_size());
+    all.set("LOCAL_WORLD_SIZE", job.me().ranks);
+    all.set("MASTER_ADDR", job.members().first().map_or("", |first| &first.address));
+    if !matches!(place, Place::Prep) {
+        all.set("MASTER_PORT", peers.first().map_or(0, |first| first.master_port));
+    }
+    if let Place::Rank(rank, _) = place {
+        all.set("RANK", rank);
+        all.set("LOCAL_RANK", rank - job.own_ranks().start);
+    }
+}

@@ -1,0 +1,130 @@
+//! The attempt as one supervisor sees it: its place in the gang, and its folder.
+
+use super::{LOGS, TMP, WORK, protocol::Plan};
+use crate::{account::RunAs, clock, network, shell};
+use anyhow::{Context, Result};
+use cap_std::fs::Dir;
+use ranq_proto::v1::{Assignment, Launch, Member, Peer};
+use std::{
+    fs,
+    net::{IpAddr, Ipv4Addr},
+    ops::Range,
+    path::PathBuf,
+};
+
+pub struct Job {
+    pub assignment: Assignment,
+    pub run_as: RunAs,
+    pub dir: PathBuf,
+    pub helper: PathBuf,
+    pub end_with_agent: bool,
+}
+
+impl Job {
+    pub fn new(plan: Plan) -> Self {
+        Self {
+            assignment: plan.assignment.unwrap_or_default(),
+            run_as: plan.run_as.unwrap_or_default(),
+            dir: plan.job_dir.into(),
+            helper: plan.helper.into(),
+            end_with_agent: plan.end_with_agent,
+        }
+    }
+
+    pub fn launch(&self) -> Launch {
+        self.assignment.launch()
+    }
+
+    pub fn members(&self) -> &[Member] {
+        &self.assignment.members
+    }
+
+    pub fn node_rank(&self) -> usize {
+        self.assignment.node_rank as usize
+    }
+
+    pub fn me(&self) -> Member {
+        self.members().get(self.node_rank()).cloned().unwrap_or_default()
+    }
+
+    pub fn address(&self) -> IpAddr {
+        self.me().address.parse().unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
+
+    pub fn is_alone(&self) -> bool {
+        self.members().len() == 1
+    }
+
+    /// Whether it only runs what the first node's mpirun or script asks of it.
+    pub fn is_worker(&self) -> bool {
+        self.launch() != Launch::Ranks && self.node_rank() > 0
+    }
+
+    pub fn ranks_of(&self, node_rank: usize) -> Range<u32> {
+        let first = self.members().iter().take(node_rank).map(|member| member.ranks).sum();
+        first..first + self.members().get(node_rank).map_or(0, |member| member.ranks)
+    }
+
+    pub fn own_ranks(&self) -> Range<u32> {
+        self.ranks_of(self.node_rank())
+    }
+
+    pub fn world_size(&self) -> u32 {
+        self.ranks_of(self.members().len()).start
+    }
+
+    pub fn argv_of(&self, rank: u32) -> Vec<String> {
+        let role = self.assignment.roles.iter().rfind(|role| role.first_rank <= rank);
+        shell::argv(&role.and_then(|role| role.command.clone()).unwrap_or_default())
+    }
+
+    pub fn work(&self) -> PathBuf {
+        self.dir.join(WORK)
+    }
+
+    /// For host files, FIFOs, the launch socket and links to the helper.
+    pub fn run_file(&self, name: &str) -> PathBuf {
+        self.dir.join("run").join(name)
+    }
+
+    /// Holds `ssh`, and goes first on a leader's PATH.
+    pub fn bin(&self) -> PathBuf {
+        self.dir.join("bin")
+    }
+
+    pub fn make_folders(&self) -> Result<Dir> {
+        let dir = Dir::open_ambient_dir(&self.dir, cap_std::ambient_authority()).with_context(|| {
+            let (account, dir) = (&self.run_as.name, self.dir.display());
+            format!("account {account} cannot reach {dir}; an admin must `chmod o+x` the folders above it")
+        })?;
+        for folder in [LOGS, TMP, "run", "bin"] {
+            dir.create_dir_all(folder)
+                .with_context(|| format!("cannot make {folder} in {}", self.dir.display()))?;
+        }
+        let mut links = Vec::new();
+        links.extend(self.assignment.prep.is_some().then(|| self.run_file("ranq-env")));
+        if self.launch() != Launch::Ranks {
+            links.extend([
+                self.run_file("ranq-ssh"),
+                self.run_file("ranq-rank"),
+                self.bin().join("ssh"),
+            ]);
+        }
+        links.iter().try_for_each(|link| std::os::unix::fs::symlink(&self.helper, link))?;
+        Ok(dir)
+    }
+
+    /// Without its ports.
+    pub fn describe_self(&self) -> Peer {
+        let (interface, other_interfaces) = network::interfaces(self.address());
+        let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
+        Peer {
+            job_dir: self.dir.to_string_lossy().into(),
+            host_name: network::host_name(),
+            machine: format!("{} {}", clock::boot_id().unwrap_or_default(), network.display()),
+            interface: interface.unwrap_or_default(),
+            other_interfaces,
+            ..Peer::default()
+        }
+    }
+}

@@ -1,0 +1,305 @@
+//! Starts the job's processes: prep, ranks, mpirun, and commands for the other nodes.
+
+use super::{
+    baseline::Baseline,
+    diagnose,
+    environment::{self, Place, Variables},
+    job::Job,
+    logs::Logs,
+    mpi,
+    remote::Session,
+    wire,
+};
+use crate::{
+    hardware::topology::{self, Core, Socket},
+    process::Process,
+    shell::{argv, shell},
+};
+use cap_std::fs::Dir;
+use nix::{
+    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
+    unistd::Pid,
+};
+use ranq_proto::v1::{self, Exit, Launch, LogSource, LogStream, Peer};
+use std::{
+    ffi::{OsStr, OsString},
+    fs, io,
+    net::SocketAddr,
+    os::unix::{ffi::OsStrExt, process::CommandExt},
+    process::{Command, Stdio},
+};
+use tokio::{net::unix::pipe, sync::oneshot};
+
+const EXPORTED: &str = "exported";
+/// Runs prep's text, then saves its environment however it ends. One line, so that the
+/// line numbers in the shell's messages are the script's own.
+const PREP_FRAME: &str = r#"__ranq_env=$1 __ranq_file=$2 __ranq_text=$3; set --; trap '{ "$__ranq_env" >"$__ranq_file"; } 2>/dev/null' EXIT; eval "$__ranq_text"; { __ranq_code=$?; set +x; } 2>/dev/null; "$__ranq_env" >"$__ranq_file"; exit $__ranq_code"#;
+
+pub struct Launcher {
+    pub job: Job,
+    pub logs: Logs,
+    dir: Dir,
+    own: Peer,
+    peers: Vec<Peer>,
+    exported: Variables,
+    sockets: Vec<Socket>,
+}
+
+/// A process that could not be started.
+pub struct Unstarted {
+    pub exit: Exit,
+    pub detail: String,
+}
+
+/// Where a command is to run, and the request to send there. No address means here.
+pub struct Route {
+    pub address: Option<SocketAddr>,
+    pub exec: Vec<u8>,
+}
+
+impl Launcher {
+    pub fn new(job: Job, dir: Dir, logs: Logs, own: Peer) -> Self {
+        let sockets =
+            if job.assignment.ranks_per_socket > 0 { topology::sockets() } else { Vec::new() };
+        Self {
+            job,
+            logs,
+            dir,
+            peers: vec![own.clone()],
+            own,
+            exported: Variables::default(),
+            sockets,
+        }
+    }
+
+    fn variables(&self, place: Place<'_>) -> Variables {
+        environment::variables(&self.job, &self.own, &self.peers, &self.exported, place)
+    }
+
+    fn cores_of(&self, rank: u32) -> &[Core] {
+        match self.job.assignment.ranks_per_socket {
+            0 => &[],
+            _ if self.job.launch() == Launch::Leader => &[],
+            each => topology::cores_of_rank(
+                &self.sockets,
+                each as usize,
+                (rank - self.job.own_ranks().start) as usize,
+            ),
+        }
+    }
+
+    fn rank_variables(&self, rank: u32) -> Variables {
+        self.variables(Place::Rank(rank, self.cores_of(rank)))
+    }
+
+    /// What mpirun or the leader's script gets, and whatever they start on this node.
+    fn node_variables(&self) -> Variables {
+        match self.job.launch() {
+            Launch::Leader => self.rank_variables(self.job.own_ranks().start),
+            _ => self.variables(Place::Node),
+        }
+    }
+
+    fn command(&self, argv: &[impl AsRef<OsStr>], variables: &Variables) -> Command {
+        let mut command = Command::new(argv.first().map_or(OsStr::new(""), AsRef::as_ref));
+        command
+            .args(argv.iter().skip(1))
+            .env_clear()
+            .envs(&variables.0)
+            .current_dir(self.job.work());
+        // In a group of its own, so that a script's `kill 0` reaches no other rank, nor us.
+        command.process_group(0).stdin(Stdio::null());
+        command
+    }
+
+    fn spawn_logged(
+        &mut self,
+        argv: &[String],
+        variables: &Variables,
+        stdin: Stdio,
+        log: (LogSource, u32),
+    ) -> Result<Pid, Unstarted> {
+        let mut command = self.command(argv, variables);
+        let started = self.logs.pipes(log.0, log.1).and_then(|(stdout, stderr)| {
+            command.stdin(stdin).stdout(stdout).stderr(stderr).spawn()
+        });
+        started.map(|child| Pid::from_raw(child.id() as i32)).map_err(|error| {
+            let program = argv.first().map_or("", String::as_str);
+            let exists = diagnose::find_program(program, &self.job.work(), variables.get("PATH").unwrap_or_default()).is_some();
+            let (code, why) = match error.kind() {
+                io::ErrorKind::NotFound if exists => (127, "its interpreter is missing; check its #! line, and for CRLF line ends".into()),
+                io::ErrorKind::NotFound if log.0 == LogSource::Launcher => {
+                    (127, "it is not on the job's PATH; load MPI in `prep`, or name the launcher in `mpirun`".into())
+                }
+                io::ErrorKind::NotFound => (127, "there is no such program; is it on the node's PATH, or named in `send`?".into()),
+                _ => (126, error.to_string()),
+            };
+            Unstarted { exit: Exit::with_code(code), detail: format!("could not be started: `{program}`: {why}") }
+        })
+    }
+
+    pub fn start_prep(&mut self, prep: &v1::Command) -> Result<Pid, Unstarted> {
+        let file = |name| self.job.run_file(name).to_string_lossy().into_owned();
+        let argv = match prep.argv.is_empty() {
+            true => vec![
+                shell().into(),
+                "-c".into(),
+                PREP_FRAME.into(),
+                "prep".into(),
+                file("ranq-env"),
+                file(EXPORTED),
+                prep.script.clone(),
+            ],
+            false => argv(prep),
+        };
+        let log = (LogSource::Prep, self.job.assignment.node_rank);
+        self.spawn_logged(&argv, &self.variables(Place::Prep), Stdio::null(), log)
+    }
+
+    pub fn after_prep(&mut self) -> io::Result<()> {
+        let saved = fs::read(self.job.run_file(EXPORTED)).unwrap_or_default();
+        self.exported =
+            Variables::parse(wire::split(&saved)).changes_since(&self.variables(Place::Prep));
+        Baseline::take(&self.dir)
+    }
+
+    /// A job on one node is sent no peers.
+    pub fn meet(&mut self, peers: Vec<Peer>) {
+        if peers.len() == self.job.members().len() {
+            self.peers = peers;
+        }
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        let (ranks, first) = (self.job.world_size(), self.job.own_ranks().start);
+        if self.job.launch() != Launch::Ranks || ranks < 2 || self.job.node_rank() > 0 {
+            return None;
+        }
+        let variables = self.rank_variables(first);
+        let program = diagnose::mpi_program(
+            &self.job.argv_of(first),
+            &self.job.work(),
+            variables.get("PATH")?,
+        )?;
+        Some(format!(
+            "{program} uses MPI, but runs here as {ranks} separate programs; to join them, set `launch: mpi`"
+        ))
+    }
+
+    pub fn start_rank(&mut self, rank: u32) -> Result<Pid, Unstarted> {
+        // A child inherits our CPUs, so it never runs a moment on any but its own.
+        let (myself, cores) = (Pid::from_raw(0), self.cores_of(rank));
+        let usual = (!cores.is_empty()).then(|| sched_getaffinity(myself).ok()).flatten();
+        pin(myself, cores);
+        let started = self.spawn_logged(
+            &self.job.argv_of(rank),
+            &self.rank_variables(rank),
+            Stdio::null(),
+            (LogSource::Rank, rank),
+        );
+        usual.map(|usual| sched_setaffinity(myself, &usual));
+        started
+    }
+
+    /// Returns its stdin too, to be held open: MPICH can die of SIGPIPE while passing on the end of it.
+    pub fn start_mpirun(&mut self) -> Result<(Pid, Option<io::PipeWriter>), Unstarted> {
+        let (stdin, held) = io::pipe()
+            .map_or((Stdio::null(), None), |(reader, writer)| (reader.into(), Some(writer)));
+        let argv = mpi::launcher_argv(&self.job);
+        Ok((
+            self.spawn_logged(&argv, &self.node_variables(), stdin, (LogSource::Launcher, 0))?,
+            held,
+        ))
+    }
+
+    /// The answer to the wrapper of a rank that mpirun has started here.
+    pub fn admit_rank(&mut self, rank: u32, wrapper: Process) -> io::Result<(u8, Vec<u8>)> {
+        if !self.job.own_ranks().contains(&rank) {
+            let home = (0..self.peers.len())
+                .find(|&node| self.job.ranks_of(node).contains(&rank))
+                .map(|node| &self.peers[node]);
+            return match home.filter(|home| home.machine == self.own.machine) {
+                Some(home) => Ok((wire::REDIRECT, home.job_dir.clone().into())),
+                None => Err(io::Error::other(format!(
+                    "mpirun put rank {rank} on {}, where it does not belong; leave the mapping of ranks to ranq",
+                    self.job.me().name
+                ))),
+            };
+        }
+        let mut paths = vec![self.job.work()];
+        for stderr in [false, true] {
+            let stream = LogStream::new(LogSource::Rank, rank, stderr);
+            paths.push(self.job.run_file(&stream.to_string()));
+            self.logs.fifo(stream, &paths[paths.len() - 1])?;
+        }
+        pin(Pid::from_raw(wrapper.pid), self.cores_of(rank));
+        let argv = self.job.argv_of(rank);
+        let paths = paths.into_iter().map(|path| path.into_os_string().into_encoded_bytes());
+        let words = [argv.len().to_string()].into_iter().chain(argv).map(String::into_bytes);
+        Ok((wire::START, wire::join(paths.chain(words).chain(self.rank_variables(rank).items()))))
+    }
+
+    /// `None` if the host is not one of the job's.
+    pub fn route(&self, host: &str, command: &[u8], variables: Variables) -> Option<Route> {
+        let members = self.job.members();
+        let is_here = [&*self.job.me().name, "localhost"].contains(&host);
+        let named = members.iter().position(|member| member.name == host || member.address == host);
+        let by_host_name = || {
+            let mut ours_first = [self.job.node_rank()].into_iter().chain(0..self.peers.len());
+            ours_first.find(|&node| self.peers.get(node).is_some_and(|peer| peer.host_name == host))
+        };
+        let node = is_here.then(|| self.job.node_rank()).or(named).or_else(by_host_name)?;
+        let peer = self.peers.get(node)?;
+        let address = SocketAddr::new(members[node].address.parse().ok()?, peer.relay_port as u16);
+        // Paths in the job's folder mean the same place in that node's.
+        let moved =
+            |text: &[u8]| replace(text, self.own.job_dir.as_bytes(), peer.job_dir.as_bytes());
+        let changes = variables.changes_since(&self.node_variables());
+        let exec = wire::join(
+            [host.into(), moved(command)]
+                .into_iter()
+                .chain(changes.items().map(|item| moved(&item))),
+        );
+        Some(Route { address: (node != self.job.node_rank()).then_some(address), exec })
+    }
+
+    /// With no command, the shell reads one from stdin.
+    pub fn start_session(
+        &self,
+        script: OsString,
+        changes: Variables,
+    ) -> io::Result<(Pid, oneshot::Sender<Exit>, Session)> {
+        let mut variables = self.node_variables();
+        variables.0.extend(changes.0);
+        let argv = [OsStr::new(shell()), OsStr::new("-c"), &script];
+        let mut command =
+            self.command(&argv[..if script.as_bytes().is_empty() { 1 } else { 3 }], &variables);
+        let ((input, stdin), (stdout, output), (stderr, errors)) =
+            (io::pipe()?, io::pipe()?, io::pipe()?);
+        let (exited, exit) = oneshot::channel();
+        let session = Session {
+            stdin: pipe::Sender::from_owned_fd(stdin.into())?,
+            stdout: pipe::Receiver::from_owned_fd(stdout.into())?,
+            stderr: pipe::Receiver::from_owned_fd(stderr.into())?,
+            exit,
+        };
+        let child = command.stdin(input).stdout(output).stderr(errors).spawn()?;
+        Ok((Pid::from_raw(child.id() as i32), exited, session))
+    }
+}
+
+fn pin(pid: Pid, cores: &[Core]) {
+    let mut set = CpuSet::new();
+    if !cores.is_empty() && cores.iter().flatten().try_for_each(|&cpu| set.set(cpu)).is_ok() {
+        let _ = sched_setaffinity(pid, &set);
+    }
+}
+
+fn replace(mut text: &[u8], from: &[u8], to: &[u8]) -> Vec<u8> {
+    let mut replaced = Vec::with_capacity(text.len());
+    while let Some(at) = text.windows(from.len().max(1)).position(|window| window == from) {
+        replaced.extend([&text[..at], to].concat());
+        text = &text[at + from.len()..];
+    }
+    [&replaced, text].concat()
+}

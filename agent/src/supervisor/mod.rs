@@ -1,0 +1,91 @@
+//! One process for each attempt on each node. It runs as the job's account, owns the job's
+//! processes as their subreaper, writes their logs, and keeps their exits until the agent lets
+//! it go. It has one thread and never calls the scheduler, so no daemon's restart touches it.
+//!
+//! `life` makes the decisions. The other modules are tasks that send it events, or its tools.
+
+pub mod baseline;
+mod control;
+mod diagnose;
+mod environment;
+mod gang_tls;
+mod job;
+mod launch;
+mod launch_socket;
+mod life;
+mod logs;
+mod mpi;
+mod pause;
+mod ports;
+pub mod protocol;
+mod remote;
+mod stop;
+#[path = "../../helper/wire.rs"]
+mod wire;
+
+use crate::{account::RunAs, cgroup::Cgroup};
+use anyhow::{Context, Result};
+use nix::{
+    sys::{
+        prctl,
+        resource::{Resource, getrlimit, setrlimit},
+    },
+    unistd::{self, Gid, Uid},
+};
+use std::{ffi::CString, os::fd::AsFd, time::Duration};
+use tokio::{net::UnixListener, task::LocalSet};
+
+// The folders within a job's folder that the agent also uses.
+pub const WORK: &str = "work";
+pub const OUTPUT: &str = "output";
+pub const LOGS: &str = "logs";
+pub const TMP: &str = "tmp";
+
+/// An agent that died between starting us and sending the plan has this long to come back.
+const PLAN_DEADLINE: Duration = Duration::from_secs(3600);
+
+/// The whole of a supervisor process. Its standard input is the socket that the agent connects to.
+pub fn supervise() -> Result<()> {
+    unistd::setsid().context("a supervisor is started by the agent")?;
+    prctl::set_child_subreaper(true)?;
+    prctl::set_name(c"ranq-supervisor")?;
+    let listener =
+        std::os::unix::net::UnixListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    listener.set_nonblocking(true)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    LocalSet::new().block_on(&runtime, async {
+        let mut control = control::Control::start(UnixListener::from_std(listener)?);
+        let Ok(Some((plan, first))) =
+            tokio::time::timeout(PLAN_DEADLINE, control.wait_for_plan()).await
+        else {
+            return Ok(());
+        };
+        if let Some(Err(error)) = plan.cgroup.as_ref().map(|path| Cgroup(path.into()).enter()) {
+            eprintln!("cannot enter the job's cgroup: {error}");
+        }
+        raise_limits();
+        become_account(&plan.run_as.clone().unwrap_or_default())?;
+        life::live(job::Job::new(plan), first, control).await
+    })
+}
+
+/// Each rank costs four descriptors here, and RDMA pins memory.
+fn raise_limits() {
+    for (resource, enough) in
+        [(Resource::RLIMIT_NOFILE, 1 << 17), (Resource::RLIMIT_MEMLOCK, u64::MAX)]
+    {
+        if let Ok((soft, hard)) = getrlimit(resource) {
+            let _ = setrlimit(resource, soft.max(hard.min(enough)), hard);
+        }
+    }
+}
+
+fn become_account(account: &RunAs) -> Result<()> {
+    let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
+    if uid != Uid::effective() {
+        unistd::initgroups(&CString::new(account.name.as_str())?, gid)?;
+        unistd::setresgid(gid, gid, gid)?;
+        unistd::setresuid(uid, uid, uid)?;
+    }
+    Ok(())
+}

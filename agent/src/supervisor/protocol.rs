@@ -1,0 +1,72 @@
+//! Between an agent and its supervisors: protobuf messages, each after its length.
+//!
+//! An upgraded agent adopts older supervisors, so fields may be added but never changed.
+
+use crate::account::RunAs;
+use prost::Message;
+use ranq_proto::{
+    MAX_MESSAGE_BYTES,
+    v1::{Assignment, Goal, Peer, Report},
+};
+use std::io;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Plan {
+    #[prost(message, optional, tag = "1")]
+    pub assignment: Option<Assignment>,
+    #[prost(message, optional, tag = "2")]
+    pub run_as: Option<RunAs>,
+    #[prost(string, tag = "3")]
+    pub job_dir: String,
+    #[prost(string, tag = "4")]
+    pub helper: String,
+    #[prost(string, optional, tag = "5")]
+    pub cgroup: Option<String>,
+    /// Take the loss of the agent's connection for an abort.
+    #[prost(bool, tag = "6")]
+    pub end_with_agent: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Order {
+    /// With the first order of each connection.
+    #[prost(message, optional, tag = "1")]
+    pub plan: Option<Plan>,
+    #[prost(enumeration = "Goal", tag = "2")]
+    pub goal: i32,
+    #[prost(message, repeated, tag = "3")]
+    pub peers: Vec<Peer>,
+    /// On CLOCK_BOOTTIME; 0 leaves the lease as it is.
+    #[prost(uint64, tag = "4")]
+    pub lease_until_ms: u64,
+    /// Kill everything, and exit.
+    #[prost(bool, tag = "5")]
+    pub abort: bool,
+}
+
+/// Also sent empty, to say that the logs have grown.
+#[derive(Clone, PartialEq, Message)]
+pub struct Status {
+    #[prost(message, optional, tag = "1")]
+    pub report: Option<Report>,
+}
+
+pub async fn send(
+    writer: &mut (impl AsyncWrite + Unpin),
+    message: &impl Message,
+) -> io::Result<()> {
+    let mut frame = (message.encoded_len() as u32).to_be_bytes().to_vec();
+    message.encode(&mut frame)?;
+    writer.write_all(&frame).await
+}
+
+pub async fn receive<T: Message + Default>(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+    let length = reader.read_u32().await? as usize;
+    if length > MAX_MESSAGE_BYTES {
+        return Err(io::Error::other("a supervisor's message is too long"));
+    }
+    let mut bytes = vec![0; length];
+    reader.read_exact(&mut bytes).await?;
+    Ok(T::decode(&bytes[..])?)
+}

@@ -1,0 +1,61 @@
+//! Asks processes to stop, gently.
+//!
+//! The signal goes to each rank's main process alone, so that a trainer can still use its data
+//! loaders to save a checkpoint. When that process ends and leaves children, as a shell does,
+//! they get the signal in turn.
+
+use crate::process::{Family, Process};
+use nix::sys::signal::Signal;
+
+pub struct Stopping {
+    signal: Signal,
+    family: Family,
+    signalled: Vec<Process>,
+    /// On the job's own clock, which stands still while it is paused.
+    pub deadline_ms: u64,
+}
+
+impl Stopping {
+    /// A wrapper's child is the rank's main process.
+    pub fn begin(
+        mains: Vec<Process>,
+        wrappers: Vec<Process>,
+        signal: Signal,
+        deadline_ms: u64,
+    ) -> Self {
+        let mut stopping =
+            Self { signal, family: Family::now(), signalled: Vec::new(), deadline_ms };
+        mains.into_iter().for_each(|main| stopping.send_to(main));
+        wrappers.into_iter().for_each(|wrapper| stopping.send_to_children(wrapper));
+        stopping
+    }
+
+    fn send_to(&mut self, process: Process) {
+        // A shell sits these out until its child ends, as a terminal would have sent them to both.
+        let sits_out = matches!(self.signal, Signal::SIGINT | Signal::SIGQUIT)
+            && ["bash", "sh", "dash"].contains(&&*process.name());
+        process.signal(self.signal);
+        self.signalled.push(process);
+        if sits_out {
+            self.send_to_children(process);
+        }
+    }
+
+    fn send_to_children(&mut self, parent: Process) {
+        self.family.take_children(parent.pid).into_iter().for_each(|child| self.send_to(child));
+    }
+
+    /// Passes the signal on, and says whether all who got it have ended.
+    pub fn is_over(&mut self) -> bool {
+        while let Some(at) = self.signalled.iter().position(|process| !process.is_alive()) {
+            let ended = self.signalled.swap_remove(at);
+            self.send_to_children(ended);
+        }
+        self.signalled.is_empty()
+    }
+}
+
+/// Everything beneath the supervisor. As it is their subreaper, that is all that the job started.
+pub fn whole_job() -> Vec<Process> {
+    Family::now().descendants(std::process::id() as i32)
+}

@@ -1,0 +1,196 @@
+//! A connection to the scheduler that rides out its restarts.
+
+use crate::{
+    error::{describe, status_in},
+    profile,
+    terminal::say,
+};
+use anyhow::{Result, bail};
+use ranq_files::TransferError;
+use ranq_proto::{
+    Backoff, Connection, Token, is_transient, is_unreachable,
+    v1::{self, NodeState},
+};
+use std::{
+    path::Path,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+/// How long a call or a transfer is tried again. Following a job has no such limit.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// A try that lasted this long got somewhere, so patience starts afresh.
+const PROGRESS: Duration = Duration::from_secs(20);
+/// A shorter absence is not worth a word.
+const QUIET: Duration = Duration::from_secs(3);
+
+pub struct Client {
+    pub(crate) connection: Connection,
+    has_reached: AtomicBool,
+}
+
+impl Client {
+    pub fn new(token: &Token) -> Result<Self> {
+        Ok(Self { connection: Connection::with_token(token)?, has_reached: false.into() })
+    }
+
+    pub fn from_file(path: &Path) -> Result<Self> {
+        Self::new(&profile::load(path)?)
+    }
+
+    pub(crate) fn from_profile() -> Result<Self> {
+        Self::from_file(&profile::profile_in_use()?)
+    }
+
+    /// For work that is safe to repeat.
+    pub(crate) async fn retry<T>(&self, work: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+        self.retry_for(PATIENCE, work).await
+    }
+
+    pub(crate) async fn retry_for_ever<T>(
+        &self,
+        work: impl AsyncFnMut() -> Result<T>,
+    ) -> Result<T> {
+        self.retry_for(Duration::MAX, work).await
+    }
+
+    async fn retry_for<T>(
+        &self,
+        patience: Duration,
+        mut work: impl AsyncFnMut() -> Result<T>,
+    ) -> Result<T> {
+        let (mut backoff, mut failing_since, mut told, mut bad_checksums) =
+            (Backoff::default(), None, false, 0);
+        loop {
+            let started = Instant::now();
+            let result = work().await;
+            let status = result.as_ref().err().and_then(status_in);
+            // A scheduler that was never there is more likely a wrong address than a restart.
+            let is_reached = !status.is_some_and(is_unreachable);
+            let was_reached = self.has_reached.fetch_or(is_reached, Relaxed);
+            let Err(error) = &result else { return result };
+            let transfer = error.downcast_ref::<TransferError>();
+            bad_checksums += u32::from(transfer.is_some_and(TransferError::is_bad_checksum));
+            let may_pass = status.is_some_and(is_transient)
+                || transfer.is_some_and(|error| {
+                    error.is_transient() || (error.is_bad_checksum() && bad_checksums < 2)
+                });
+            if started.elapsed() > PROGRESS && is_reached {
+                (backoff, failing_since, told) = (Backoff::default(), None, false);
+            }
+            let failing_for = failing_since.get_or_insert_with(Instant::now).elapsed();
+            if !may_pass || !(is_reached || was_reached) || failing_for > patience {
+                return result;
+            }
+            if failing_for > QUIET && !std::mem::replace(&mut told, true) {
+                say(&format!("{}; still trying", describe(error)));
+            }
+            backoff.wait().await;
+        }
+    }
+
+    pub(crate) async fn job(&self, job: u64) -> Result<v1::Job> {
+        self.retry(async || {
+            Ok(self.connection.jobs().get_job(v1::GetJobRequest { job }).await?.into_inner())
+        })
+        .await
+    }
+
+    /// Calls `on_change` with each state of the job, and returns the last.
+    pub(crate) async fn watch(
+        &self,
+        job: u64,
+        mut on_change: impl FnMut(&v1::Job),
+    ) -> Result<v1::Job> {
+        self.retry_for_ever(async || {
+            let mut changes =
+                self.connection.jobs().watch_job(v1::GetJobRequest { job }).await?.into_inner();
+            while let Some(job) = changes.message().await? {
+                on_change(&job);
+                if job.state().has_ended() {
+                    return Ok(job);
+                }
+            }
+            Err(tonic::Status::unavailable("the scheduler stopped").into())
+        })
+        .await
+    }
+
+    pub(crate) async fn cancel(&self, job: u64) -> Result<v1::Job> {
+        self.retry(async || {
+            Ok(self.connection.jobs().cancel_job(v1::CancelJobRequest { job }).await?.into_inner())
+        })
+        .await
+    }
+
+    /// Newest first. The flag says whether there are more than `most`.
+    pub(crate) async fn jobs(
+        &self,
+        only_active: bool,
+        most: usize,
+    ) -> Result<(Vec<v1::Job>, bool)> {
+        let (mut jobs, mut before) = (Vec::new(), 0);
+        loop {
+            let limit = (most - jobs.len()).saturating_add(1).try_into().unwrap_or(0);
+            let request = v1::ListJobsRequest { before, limit, only_active };
+            let page = self
+                .retry(async || Ok(self.connection.jobs().list_jobs(request).await?.into_inner()))
+                .await?;
+            jobs.extend(page.jobs);
+            before = page.next_before;
+            if before == 0 || jobs.len() > most {
+                let has_more = jobs.len() > most;
+                jobs.truncate(most);
+                return Ok((jobs, has_more));
+            }
+        }
+    }
+
+    /// An empty name means all.
+    pub(crate) async fn nodes(&self, name: &str) -> Result<Vec<v1::Node>> {
+        self.retry(async || {
+            let request = v1::ListNodesRequest { name: name.to_owned() };
+            let (mut stream, mut nodes) =
+                (self.connection.cluster().list_nodes(request).await?.into_inner(), Vec::new());
+            while let Some(node) = stream.message().await? {
+                nodes.push(node);
+            }
+            Ok(nodes)
+        })
+        .await
+    }
+
+    /// For the nodes of a local cluster.
+    pub async fn join_token(&self) -> Result<String> {
+        let request = v1::CreateTokenRequest { grant: None, ttl_ms: Some(600_000) };
+        Ok(self.connection.cluster().create_token(request).await?.into_inner().token)
+    }
+
+    /// Whether each of these nodes is connected and prepared. One that is unhealthy is an error.
+    pub async fn are_ready(&self, names: &[String]) -> Result<bool> {
+        let mut nodes = self.nodes("").await?;
+        nodes.retain(|node| names.contains(&node.name));
+        if let Some(node) = nodes.iter().find(|node| node.state() == NodeState::Unhealthy) {
+            bail!("node {} is unhealthy: {}", node.name, node.reason);
+        }
+        Ok(nodes
+            .iter()
+            .filter(|node| matches!(node.state(), NodeState::Ready | NodeState::Drained))
+            .count()
+            == names.len())
+    }
+
+    /// Cancels every job in sight, and waits until they have ended.
+    pub async fn cancel_all(&self) -> Result<()> {
+        let (jobs, _) = self.jobs(true, usize::MAX).await?;
+        // The newest first, so that none starts in the room that another leaves.
+        for job in &jobs {
+            self.cancel(job.id).await?;
+            say(&format!("cancelling job {}", job.id));
+        }
+        for job in &jobs {
+            self.watch(job.id, |_| {}).await?;
+        }
+        Ok(())
+    }
+}

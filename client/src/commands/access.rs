@@ -1,0 +1,158 @@
+//! `login`, `token` and `user`.
+
+use crate::{
+    Client, Usage, profile,
+    terminal::{Format, print, remark, say, time},
+};
+use anyhow::Result;
+use ranq_proto::{
+    Token, TokenKind,
+    v1::{self, create_token_request::Grant},
+};
+use ranq_spec::{DEFAULT_POOL, Duration};
+
+#[derive(clap::Args)]
+pub struct Lifetime {
+    /// How long the token works, such as 12h [default: until revoked]
+    #[arg(long, value_name = "TIME")]
+    ttl: Option<Duration>,
+}
+
+impl Lifetime {
+    fn millis(&self) -> Option<u64> {
+        self.ttl.map(Duration::millis)
+    }
+}
+
+#[derive(clap::Subcommand)]
+pub enum TokenCommand {
+    /// Print a join token, with which any number of nodes can join a pool
+    Create {
+        #[arg(long, default_value = DEFAULT_POOL)]
+        pool: String,
+        #[command(flatten)]
+        lifetime: Lifetime,
+    },
+    /// List join and login tokens
+    List(Format),
+    /// Stop a token from working; nodes that have joined with it stay
+    Revoke {
+        /// An id from `ranq token list`, or the token itself
+        id: String,
+    },
+}
+
+#[derive(clap::Subcommand)]
+pub enum UserCommand {
+    /// Add a user, and print their login token
+    Add {
+        name: String,
+        /// Let them manage the cluster and see all jobs
+        #[arg(long)]
+        admin: bool,
+        /// An account that every node has [default: ranq-NAME, made when needed]
+        #[arg(long)]
+        account: Option<String>,
+        #[command(flatten)]
+        lifetime: Lifetime,
+    },
+    /// Print another login token for a user
+    Token {
+        name: String,
+        #[command(flatten)]
+        lifetime: Lifetime,
+    },
+    /// List the users
+    List(Format),
+    /// Revoke a user's tokens and cancel their jobs
+    Remove { name: String },
+}
+
+async fn create_token(client: &Client, grant: Grant, lifetime: Lifetime) -> Result<()> {
+    let request = v1::CreateTokenRequest { grant: Some(grant), ttl_ms: lifetime.millis() };
+    print(&client.connection.cluster().create_token(request).await?.into_inner().token)
+}
+
+impl TokenCommand {
+    pub async fn execute(self, client: &Client) -> Result<()> {
+        let mut cluster = client.connection.cluster();
+        match self {
+            Self::Create { pool, lifetime } => {
+                create_token(client, Grant::Pool(pool), lifetime).await
+            }
+            Self::Revoke { id } => {
+                Ok(cluster.revoke_token(v1::RevokeTokenRequest { id }).await.map(drop)?)
+            }
+            Self::List(format) => {
+                let tokens =
+                    cluster.list_tokens(v1::ListTokensRequest {}).await?.into_inner().tokens;
+                format.list(&tokens, "ID FOR CREATED EXPIRES", |token| {
+                    let purpose = token
+                        .pool
+                        .as_ref()
+                        .map_or(format!("user {}", token.user()), |pool| format!("pool {pool}"));
+                    vec![token.id.clone(), purpose, time(token.created_at), time(token.expires_at)]
+                })
+            }
+        }
+    }
+}
+
+impl UserCommand {
+    pub async fn execute(self, client: &Client) -> Result<()> {
+        let mut cluster = client.connection.cluster();
+        match self {
+            Self::Add { name, admin, account, lifetime } => {
+                let request = v1::AddUserRequest {
+                    name,
+                    admin,
+                    account: account.unwrap_or_default(),
+                    ttl_ms: lifetime.millis(),
+                };
+                print(&cluster.add_user(request).await?.into_inner().token)?;
+                Ok(remark("give them this token for `ranq login`; it is not shown again"))
+            }
+            Self::Token { name, lifetime } => {
+                create_token(client, Grant::User(name), lifetime).await
+            }
+            Self::Remove { name } => {
+                Ok(cluster.remove_user(v1::RemoveUserRequest { name }).await.map(drop)?)
+            }
+            Self::List(format) => {
+                let users = cluster.list_users(v1::ListUsersRequest {}).await?.into_inner().users;
+                let row = |user: &v1::User| {
+                    vec![
+                        user.name.clone(),
+                        if user.admin { "yes" } else { "no" }.into(),
+                        user.account.clone(),
+                    ]
+                };
+                format.list(&users, "NAME ADMIN ACCOUNT", row)
+            }
+        }
+    }
+}
+
+/// The old profile stays until the new token has proved good.
+pub async fn login(mut token: String) -> Result<()> {
+    if token == "-" {
+        token.clear();
+        std::io::stdin().read_line(&mut token)?;
+    }
+    let token =
+        Token::parse_as(&token, TokenKind::Login).map_err(|error| Usage(error.to_string()))?;
+    let user = Client::new(&token)?
+        .connection
+        .cluster()
+        .get_caller(v1::GetCallerRequest {})
+        .await?
+        .into_inner();
+    let path = profile::save(&token)?;
+    say(&format!(
+        "logged in to {} as {}; saved in {}",
+        token.addresses.join(", "),
+        user.name,
+        path.display()
+    ));
+    Ok(())
+}

@@ -1,0 +1,191 @@
+//! `files` and `get`.
+
+use crate::{
+    Client,
+    error::describe,
+    terminal::{Format, Indicator, remark, say, size, warn},
+};
+use anyhow::{Context, Result, bail};
+use ranq_files::{Folder, Remote, link_stays_inside, path_of};
+use ranq_proto::{
+    count,
+    v1::{File, FileKind, ListFilesRequest, Manifest},
+    word,
+};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
+use tonic::Streaming;
+
+#[derive(clap::Args)]
+struct Selection {
+    job: u64,
+    /// Files or folders, as `ranq files` lists them [default: all]
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// The outputs of this attempt [default: the latest that has any]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    attempt: Option<u32>,
+}
+
+impl Selection {
+    fn request(self) -> ListFilesRequest {
+        let paths =
+            self.paths.into_iter().map(|path| path.into_os_string().into_encoded_bytes()).collect();
+        ListFilesRequest { job: self.job, task: 0, attempt: self.attempt.unwrap_or(0), paths }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct List {
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(clap::Args)]
+pub struct Get {
+    #[command(flatten)]
+    selection: Selection,
+    /// Where to put them [default: ranq-out/JOB]
+    #[arg(long, value_name = "DIR")]
+    to: Option<PathBuf>,
+}
+
+#[derive(serde::Serialize)]
+struct Listed {
+    path: String,
+    kind: FileKind,
+    size_bytes: u64,
+    sha256: Option<String>,
+    link_target: Option<String>,
+    node: String,
+    on_node: bool,
+}
+
+impl List {
+    pub async fn execute(self, client: &Client) -> Result<()> {
+        let request = self.selection.request();
+        let text = |bytes: &[u8]| {
+            Some(String::from_utf8_lossy(bytes).into_owned()).filter(|text| !text.is_empty())
+        };
+        let listed = |file: File| Listed {
+            path: text(&file.path).unwrap_or_default(),
+            kind: file.kind(),
+            size_bytes: file.size,
+            sha256: text(file.sha256.as_bytes()),
+            link_target: text(&file.link_target),
+            node: file.node,
+            on_node: file.on_node,
+        };
+        let files: Vec<_> = list(client, &request).await?.into_iter().map(listed).collect();
+        if files.is_empty() {
+            say(&why_none(client, request.job).await?.0);
+        }
+        self.format.list(&files, "PATH SIZE NODE NOTE", |file| {
+            let note = match (&file.link_target, file.kind) {
+                (Some(target), _) => format!("link to {target}"),
+                (_, FileKind::Folder) => "empty folder".into(),
+                _ => if file.on_node { "still on the node" } else { "" }.into(),
+            };
+            vec![file.path.clone(), size(file.size_bytes), file.node.clone(), note]
+        })
+    }
+}
+
+impl Get {
+    pub async fn execute(self, client: &Client) -> Result<()> {
+        let to =
+            self.to.unwrap_or_else(|| Path::new("ranq-out").join(self.selection.job.to_string()));
+        fetch(client, self.selection.request(), &to).await
+    }
+}
+
+/// In words, and whether the job has ended.
+async fn why_none(client: &Client, id: u64) -> Result<(String, bool)> {
+    Ok(match client.job(id).await?.state() {
+        state if state.has_ended() => {
+            (format!("job {id} left no files; save them under $RANQ_OUTPUT"), true)
+        }
+        state => (
+            format!("job {id} is {}, and its outputs are collected when it ends", word(state)),
+            false,
+        ),
+    })
+}
+
+async fn gather(mut pages: Streaming<Manifest>) -> Result<Vec<File>> {
+    let mut files = Vec::new();
+    while let Some(page) = pages.message().await? {
+        files.extend(page.files);
+    }
+    Ok(files)
+}
+
+async fn list(client: &Client, request: &ListFilesRequest) -> Result<Vec<File>> {
+    client
+        .retry(async || {
+            gather(client.connection.jobs().list_files(request.clone()).await?.into_inner()).await
+        })
+        .await
+}
+
+/// Fetches all that can be had before it complains of the rest.
+pub async fn fetch(client: &Client, request: ListFilesRequest, to: &Path) -> Result<()> {
+    let mut files = list(client, &request).await?;
+    if files.is_empty() {
+        let (why, has_ended) = why_none(client, request.job).await?;
+        return if has_ended { Ok(say(&why)) } else { Err(anyhow::anyhow!(why)) };
+    }
+    if files.iter().any(|file| file.on_node) {
+        retrieve(client, &request, &mut files).await;
+    }
+    let wanted = files.len();
+    files.retain(|file| {
+        file.kind() != FileKind::Link
+            || link_stays_inside(path_of(&file.path), path_of(&file.link_target))
+    });
+    let bytes = files.iter().map(|file| file.size).fold(0, u64::saturating_add);
+    let cannot_write = || format!("cannot fetch the files into {}", to.display());
+    let folder =
+        std::fs::create_dir_all(to).and_then(|()| Folder::open(to)).with_context(cannot_write)?;
+    let remote = Remote::new(client.connection.clone(), request.job)
+        .with_progress(Indicator::transfer("fetching"));
+    let download = async || Ok(remote.download_tree(files.clone(), &folder, ".").await?);
+    let skipped = client.retry(download).await.with_context(cannot_write)?;
+    drop(remote);
+    skipped.iter().take(10).for_each(|file| warn(&format!("not fetched: {file}")));
+    match wanted - files.len() + skipped.len() {
+        0 => {
+            Ok(remark(&format!("{} ({}) in {}", count(wanted, "file"), size(bytes), to.display())))
+        }
+        missing => bail!(
+            "{missing} of {} could not be fetched; the rest are in {}",
+            count(wanted, "file"),
+            to.display()
+        ),
+    }
+}
+
+/// Has the nodes upload what they still hold, and fills in the digests of what came.
+async fn retrieve(client: &Client, request: &ListFilesRequest, files: &mut [File]) {
+    let status = Indicator::status();
+    status.set("waiting for the files that are still on their nodes");
+    let call = async || {
+        gather(client.connection.jobs().retrieve_files(request.clone()).await?.into_inner()).await
+    };
+    match client.retry(call).await {
+        Ok(retrieved) => {
+            let mut retrieved: HashMap<_, _> =
+                retrieved.into_iter().map(|file| (file.path.clone(), file)).collect();
+            for file in files {
+                if let Some(whole) = retrieved.remove(&file.path) {
+                    *file = whole;
+                }
+            }
+        }
+        Err(error) => warn(&describe(&error)),
+    }
+}

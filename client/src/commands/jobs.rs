@@ -1,0 +1,130 @@
+//! `jobs`, `wait` and `cancel`.
+
+use crate::{
+    Client,
+    terminal::{Format, Indicator, elapsed, remark, say, time, warn},
+};
+use anyhow::Result;
+use ranq_proto::{
+    printable,
+    v1::{Job, JobState},
+    word,
+};
+use std::collections::HashSet;
+
+const USUAL_ROWS: usize = 50;
+
+#[derive(clap::Args)]
+pub struct List {
+    /// Only jobs that have not ended
+    #[arg(long)]
+    active: bool,
+    /// Only the newest N [default: 50 in a table, all in JSON]
+    #[arg(long, value_name = "N")]
+    last: Option<usize>,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl List {
+    pub async fn execute(self, client: &Client) -> Result<()> {
+        let most = self.last.unwrap_or(if self.format.json { usize::MAX } else { USUAL_ROWS });
+        let (mut jobs, has_more) = client.jobs(self.active, most).await?;
+        jobs.reverse();
+        self.format.list(&jobs, "ID NAME USER STATE NODES SUBMITTED TIME REASON", |job| {
+            let reason =
+                if job.state() == JobState::Succeeded { String::new() } else { job.reason.clone() };
+            vec![
+                job.id.to_string(),
+                job.name.clone(),
+                job.user.clone(),
+                word(job.state()),
+                job.node_count.map(|nodes| nodes.to_string()).unwrap_or_default(),
+                time(job.submitted_at),
+                elapsed(job.started_at, job.ended_at),
+                reason,
+            ]
+        })?;
+        if has_more && self.last.is_none() {
+            say(&format!("these are the newest {most}; --last N shows more"));
+        }
+        Ok(())
+    }
+}
+
+/// Follows a job to its end, with a status line while it has no logs to show for itself.
+pub async fn watch(client: &Client, id: u64) -> Result<Job> {
+    let (mut status, mut warned, mut failures_told) = (None, HashSet::new(), 0);
+    let on_change = |job: &Job| {
+        if job.state().has_ended() || (job.state() == JobState::Running && job.reason.is_empty()) {
+            status = None;
+        } else {
+            status.get_or_insert_with(Indicator::status).set(&format!(
+                "job {id} {}: {}",
+                word(job.state()),
+                job.reason
+            ));
+        }
+        job.warnings
+            .iter()
+            .filter(|&warning| warned.insert(warning.clone()))
+            .for_each(|warning| warn(warning));
+        let retried =
+            job.attempts.len().saturating_sub(usize::from(job.state() != JobState::Queued));
+        for attempt in job.attempts.iter().take(retried).skip(failures_told) {
+            say(&format!(
+                "attempt {} of job {id} failed, and is retried: {}",
+                attempt.number,
+                printable(&attempt.reason)
+            ));
+            failures_told += 1;
+        }
+    };
+    client.watch(id, on_change).await
+}
+
+/// Returns the job's exit code.
+pub fn announce_end(job: &Job) -> u8 {
+    let (id, reason) = (job.id, printable(&job.reason));
+    match job.state() {
+        JobState::Succeeded => {
+            remark(&format!("job {id} succeeded in {}", elapsed(job.started_at, job.ended_at)))
+        }
+        JobState::Cancelled => say(&format!("job {id} was {reason}")),
+        _ => say(&format!("job {id} failed: {reason}")),
+    }
+    job.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(1)
+}
+
+pub async fn wait(client: &Client, ids: &[u64]) -> Result<u8> {
+    // A mistyped id is better heard of now than after the others have ended.
+    for &id in ids.iter().skip(1) {
+        client.job(id).await?;
+    }
+    let mut first_failure = 0;
+    for &id in ids {
+        let code = announce_end(&watch(client, id).await?);
+        if first_failure == 0 {
+            first_failure = code;
+        }
+    }
+    Ok(first_failure)
+}
+
+/// One bad id does not spare the other jobs.
+pub async fn cancel(client: &Client, ids: &[u64]) -> Result<u8> {
+    let mut exit_code = 0;
+    for &id in ids {
+        match client.cancel(id).await {
+            Ok(job) if job.state() == JobState::Cancelled => {
+                remark(&format!("job {id} is cancelled"))
+            }
+            Ok(job) if job.state().has_ended() => {
+                say(&format!("job {id} had already {}", word(job.state())))
+            }
+            Ok(_) => remark(&format!("job {id} is stopping; `ranq wait {id}` waits for its end")),
+            Err(error) => exit_code = crate::report(&error),
+        }
+    }
+    Ok(exit_code)
+}

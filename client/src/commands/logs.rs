@@ -1,0 +1,107 @@
+use crate::{
+    Client,
+    error::output_failed,
+    log_printer::{LogPrinter, Subject},
+    terminal::without_progress,
+};
+use anyhow::Result;
+use ranq_proto::v1::{LogChunk, LogPosition, LogSource, ReadLogsRequest};
+use std::{
+    collections::BTreeMap,
+    io::{self, IsTerminal, Write},
+    time::{Duration, Instant},
+};
+use tokio::sync::mpsc;
+
+const PROGRESS_BAR_GAP: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Logs {
+    job: u64,
+    /// Keep printing until the job ends
+    #[arg(short, long)]
+    follow: bool,
+    /// Only this rank, byte for byte
+    #[arg(long, value_name = "N", conflicts_with = "prep")]
+    rank: Option<u32>,
+    /// Only this attempt, counted from 1 [default: the latest]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    attempt: Option<u32>,
+    /// What the job's prep printed
+    #[arg(long)]
+    prep: bool,
+}
+
+impl Logs {
+    pub async fn execute(self, client: &Client) -> Result<()> {
+        let (subject, sources) = match (self.prep, self.rank) {
+            (true, _) => (Subject::Prep, vec![LogSource::Prep.into()]),
+            (_, Some(_)) => (Subject::OneRank, vec![LogSource::Rank.into()]),
+            // If prep is all that has run, its log is what the user is looking for.
+            _ if !has_got_past_prep(client, self.job).await? => (Subject::Job, Vec::new()),
+            _ => (Subject::Job, vec![LogSource::Rank.into(), LogSource::Launcher.into()]),
+        };
+        let request = ReadLogsRequest {
+            job: self.job,
+            attempt: self.attempt.unwrap_or(0),
+            sources,
+            rank: self.rank,
+            follow: self.follow,
+            later_attempts: self.follow && self.attempt.is_none(),
+            ..Default::default()
+        };
+        print(client, request, subject).await
+    }
+}
+
+async fn has_got_past_prep(client: &Client, job: u64) -> Result<bool> {
+    use ranq_proto::v1::RankState::{NotStarted, Waiting};
+    let job = client.job(job).await?;
+    Ok(job
+        .attempts
+        .iter()
+        .flat_map(|attempt| &attempt.ranks)
+        .any(|rank| ![Waiting, NotStarted].contains(&rank.state())))
+}
+
+/// After a broken connection it goes on from the very byte where it stopped.
+pub async fn print(client: &Client, mut request: ReadLogsRequest, subject: Subject) -> Result<()> {
+    // Writing can block for ever, and signals and keepalives must still be served.
+    let (sender, chunks) = mpsc::channel(4);
+    let printing = tokio::task::spawn_blocking(move || write_out(chunks, subject));
+    let follow = request.follow;
+    let mut offsets = BTreeMap::new();
+    let read = async move || {
+        request.resume =
+            offsets.iter().map(|(&stream, &offset)| LogPosition { stream, offset }).collect();
+        let mut stream = client.connection.jobs().read_logs(request.clone()).await?.into_inner();
+        while let Some(chunk) = stream.message().await? {
+            if std::mem::replace(&mut request.attempt, chunk.attempt) != chunk.attempt {
+                offsets.clear();
+            }
+            offsets.insert(chunk.stream, chunk.offset + chunk.data.len() as u64);
+            if sender.send(chunk).await.is_err() {
+                break;
+            }
+        }
+        Ok(())
+    };
+    let reading =
+        async { if follow { client.retry_for_ever(read).await } else { client.retry(read).await } };
+    tokio::try_join!(reading, async { printing.await?.map_err(output_failed) }).map(drop)
+}
+
+fn write_out(mut chunks: mpsc::Receiver<LogChunk>, subject: Subject) -> io::Result<()> {
+    let mut printer =
+        LogPrinter::<Box<dyn Write>>::new(subject, Box::new(io::stdout()), Box::new(io::stderr()));
+    let is_watched = io::stdout().is_terminal() && io::stderr().is_terminal();
+    let mut bars_shown = Instant::now();
+    while let Some(chunk) = chunks.blocking_recv() {
+        without_progress(|| printer.print(chunk))?;
+        if is_watched && bars_shown.elapsed() > PROGRESS_BAR_GAP {
+            bars_shown = Instant::now();
+            without_progress(|| printer.show_progress_bars())?;
+        }
+    }
+    without_progress(|| printer.finish())
+}

@@ -1,0 +1,104 @@
+mod access;
+mod files;
+mod jobs;
+mod logs;
+mod nodes;
+mod pools;
+mod run;
+mod show;
+mod submit;
+
+pub use run::{LocalRun, Run};
+
+use crate::{Client, job_args::JobArgs, terminal::Format};
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Run a job: stream its logs, and exit with its code. Ctrl-C cancels it
+    #[command(
+        after_help = "Examples:\n  ranq run job.yaml\n  ranq run -N 2 --gpus 8 --send . -- torchrun train.py\n  ranq run --local 2 -- hostname"
+    )]
+    Run(Run),
+    /// Queue a job, and print its id
+    Submit(JobArgs),
+    /// Check a job file, and print it with its defaults; needs no cluster
+    Check {
+        #[command(flatten)]
+        format: Format,
+        #[command(flatten)]
+        job: JobArgs,
+    },
+    /// List your jobs; an admin sees everyone's
+    Jobs(jobs::List),
+    /// Say how a job stands, and why
+    Show {
+        job: u64,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a job's logs
+    Logs(logs::Logs),
+    /// Wait for jobs to end, and exit with the code of the first that failed
+    Wait {
+        #[arg(required = true, value_name = "JOB")]
+        jobs: Vec<u64>,
+    },
+    /// Stop jobs; their outputs so far are kept
+    Cancel {
+        #[arg(required = true, value_name = "JOB")]
+        jobs: Vec<u64>,
+    },
+    /// List a job's outputs
+    Files(files::List),
+    /// Fetch a job's outputs
+    Get(files::Get),
+    /// List the nodes
+    Nodes(Format),
+    /// Look at one node, or take it in and out of service
+    #[command(subcommand)]
+    Node(nodes::Command),
+    /// List the pools
+    Pools(Format),
+    /// Define pools of nodes
+    #[command(subcommand)]
+    Pool(pools::Command),
+    /// Make join tokens for nodes; list and revoke any token
+    #[command(subcommand)]
+    Token(access::TokenCommand),
+    /// Add, list and remove users
+    #[command(subcommand)]
+    User(access::UserCommand),
+    /// Use a cluster from now on, with a token from its admin
+    Login {
+        /// The login token, or `-` to read it from stdin
+        token: String,
+    },
+}
+
+impl Command {
+    /// Returns the process's exit code.
+    pub async fn execute(self) -> Result<u8> {
+        let client = Client::from_profile;
+        match self {
+            Self::Run(run) => return run.execute().await,
+            Self::Wait { jobs } => return jobs::wait(&client()?, &jobs).await,
+            Self::Cancel { jobs } => return jobs::cancel(&client()?, &jobs).await,
+            Self::Submit(job) => submit::submit(job).await,
+            Self::Check { job, format } => submit::check(job, format),
+            Self::Jobs(list) => list.execute(&client()?).await,
+            Self::Show { job, format } => show::show(&client()?, job, format).await,
+            Self::Logs(logs) => logs.execute(&client()?).await,
+            Self::Files(list) => list.execute(&client()?).await,
+            Self::Get(get) => get.execute(&client()?).await,
+            Self::Nodes(format) => nodes::list(&client()?, format).await,
+            Self::Node(command) => command.execute(&client()?).await,
+            Self::Pools(format) => pools::list(&client()?, format).await,
+            Self::Pool(command) => command.execute().await,
+            Self::Token(command) => command.execute(&client()?).await,
+            Self::User(command) => command.execute(&client()?).await,
+            Self::Login { token } => access::login(token).await,
+        }
+        .map(|()| 0)
+    }
+}

@@ -1,0 +1,103 @@
+use crate::{
+    Client,
+    terminal::{Format, print_bytes, print_facts, print_json, remark, size},
+};
+use anyhow::{Context, Result};
+use ranq_proto::{
+    v1::{ChangeNodeRequest, Node, NodeChange, ReadNodeLogRequest},
+    word,
+};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show a node's state and hardware
+    Show {
+        name: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print the log of the pool's prep script
+    Logs { name: String },
+    /// Let its jobs finish, and give it no new ones
+    Drain {
+        name: String,
+        /// Shown in `ranq nodes`
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+    },
+    /// Undo a drain
+    Resume { name: String },
+    /// Run the pool's prep script again
+    Reprep { name: String },
+    /// Forget an idle or lost node; its certificate stops working
+    Remove { name: String },
+}
+
+pub async fn list(client: &Client, format: Format) -> Result<()> {
+    let nodes = client.nodes("").await?;
+    if nodes.is_empty() {
+        remark("no node has joined; `ranq token create` prints a token for `ranq agent run`");
+    }
+    format.list(&nodes, "NAME POOL STATE CPUS GPUS MEMORY JOBS REASON", |node| {
+        let hardware = node.hardware.clone().unwrap_or_default();
+        vec![
+            node.name.clone(),
+            node.pool.clone(),
+            word(node.state()),
+            format!("{}/{}", node.cpus_used, hardware.cpus),
+            format!("{}/{}", node.gpus_used, hardware.gpus.len()),
+            size(hardware.memory_bytes),
+            node.jobs.len().to_string(),
+            node.reason.clone(),
+        ]
+    })
+}
+
+impl Command {
+    pub async fn execute(self, client: &Client) -> Result<()> {
+        let mut cluster = client.connection.cluster();
+        let (name, change, reason) = match self {
+            Self::Show { name, format } => {
+                let node =
+                    client.nodes(&name).await?.pop().context("the scheduler sent no node")?;
+                return if format.json { print_json(&node) } else { show(node) };
+            }
+            Self::Logs { name } => {
+                let text =
+                    cluster.read_node_log(ReadNodeLogRequest { name }).await?.into_inner().text;
+                return if text.is_empty() {
+                    Ok(remark("no prep script has run on this node"))
+                } else {
+                    print_bytes(&text)
+                };
+            }
+            Self::Drain { name, reason } => (name, NodeChange::Drain, reason),
+            Self::Resume { name } => (name, NodeChange::Resume, None),
+            Self::Reprep { name } => (name, NodeChange::Reprep, None),
+            Self::Remove { name } => (name, NodeChange::Remove, None),
+        };
+        cluster
+            .change_node(ChangeNodeRequest {
+                name,
+                change: change.into(),
+                reason: reason.unwrap_or_default(),
+            })
+            .await?;
+        Ok(())
+    }
+}
+
+fn show(node: Node) -> Result<()> {
+    let mut facts = vec![
+        ("node", node.name.clone()),
+        ("state", word(node.state())),
+        ("reason", node.reason),
+        ("pool", node.pool),
+        ("address", node.address),
+        ("agent", node.agent_version),
+        ("jobs", node.jobs.iter().map(u64::to_string).collect::<Vec<_>>().join(" ")),
+    ];
+    facts.extend(node.hardware.unwrap_or_default().facts());
+    facts.extend(node.warnings.into_iter().map(|warning| ("warning", warning)));
+    print_facts(facts)
+}

@@ -1,0 +1,207 @@
+use super::{files, jobs, logs, submit};
+use crate::{
+    Client, Usage,
+    error::ReaderGone,
+    job_args::{JobArgs, LoadedJob},
+    log_printer::Subject,
+    terminal::{remark, say, size},
+};
+use anyhow::Result;
+use ranq_proto::v1::{Job, JobState, ListFilesRequest, ReadLogsRequest};
+use ranq_spec::{DEFAULT_POOL, NodeCount};
+use std::path::{Path, PathBuf};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+const EXIT_CANCELLED: u8 = 130;
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// Run on a private N-node cluster on this machine, which ends with the job
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=250))]
+    pub local: Option<u16>,
+    /// Fetch the outputs into this folder at the end [default with --local: ranq-out]
+    #[arg(long, value_name = "DIR")]
+    to: Option<PathBuf>,
+    #[command(flatten)]
+    job: JobArgs,
+}
+
+/// A job that is checked and waits for its private cluster.
+pub struct LocalRun {
+    job: LoadedJob,
+    to: PathBuf,
+    stops: Stops,
+}
+
+impl Run {
+    pub(super) async fn execute(self) -> Result<u8> {
+        if self.local.is_some() {
+            Err(Usage("this ranq was built as a client alone, and has no --local".into()))?;
+        }
+        let job = submit::load(self.job)?;
+        let client = Client::from_profile()?;
+        let inputs = submit::upload(&client, &job).await?;
+        // From here on a signal must not end us unheard, or the job would be left running.
+        let mut stops = Stops::catch(false)?;
+        let queued = tokio::select! {
+            queued = submit::enqueue(&client, &job, inputs) => queued?,
+            () = stops.twice() => return Ok(EXIT_CANCELLED),
+        };
+        remark(&format!("job {} submitted", queued.id));
+        let ended = attend(&client, queued.id, &mut stops).await;
+        if ended.as_ref().is_err_and(|error| error.is::<ReaderGone>()) {
+            say(&format!("job {0} goes on; `ranq cancel {0}` stops it", queued.id));
+        }
+        match ended? {
+            Some(ended) => conclude(&client, &ended, self.to.as_deref(), &mut stops).await,
+            None => Ok(EXIT_CANCELLED),
+        }
+    }
+
+    /// The job gets all `nodes` of the cluster unless it asks for a number.
+    pub fn for_local_cluster(self, nodes: u16) -> Result<LocalRun> {
+        let mut job = submit::load(self.job)?;
+        job.spec.pool = DEFAULT_POOL.into();
+        match job.spec.nodes {
+            _ if !job.names_nodes => job.spec.nodes = NodeCount::Exactly(nodes.into()),
+            NodeCount::Exactly(wanted) if wanted > nodes.into() => {
+                Err(Usage(format!(
+                    "the job needs {wanted} nodes; give --local {wanted}, or -N {nodes}"
+                )))?;
+            }
+            _ => {}
+        }
+        Ok(LocalRun {
+            job,
+            to: self.to.unwrap_or_else(|| "ranq-out".into()),
+            stops: Stops::catch(true)?,
+        })
+    }
+}
+
+impl LocalRun {
+    /// `ready` gives the client once the nodes are up.
+    pub async fn execute(mut self, ready: impl Future<Output = Result<Client>>) -> Result<u8> {
+        let start = async {
+            let client = ready.await?;
+            let inputs = submit::upload(&client, &self.job).await?;
+            anyhow::Ok((submit::enqueue(&client, &self.job, inputs).await?, client))
+        };
+        let (queued, client) = tokio::select! {
+            started = start => started?,
+            () = self.stops.next() => return Ok(EXIT_CANCELLED),
+        };
+        if queued.state() == JobState::Queued {
+            Err(Usage(format!("this machine cannot run the job: it {}", queued.reason)))?;
+        }
+        let ended = match attend(&client, queued.id, &mut self.stops).await {
+            Err(error) if error.is::<ReaderGone>() => {
+                client.cancel(queued.id).await?;
+                Some(client.watch(queued.id, |_| {}).await?)
+            }
+            ended => ended?,
+        };
+        match ended {
+            Some(ended) => conclude(&client, &ended, Some(&self.to), &mut self.stops).await,
+            None => Ok(EXIT_CANCELLED),
+        }
+    }
+}
+
+/// The signals that ask for a cancel. A hang-up does so only where the cluster would end
+/// with us: a closed laptop must not cancel a week's run.
+struct Stops {
+    interrupt: Signal,
+    terminate: Signal,
+    hangup: Option<Signal>,
+    is_pending: bool,
+}
+
+impl Stops {
+    fn catch(hangup_too: bool) -> Result<Self> {
+        let hangup =
+            if hangup_too && !is_nohup() { Some(signal(SignalKind::hangup())?) } else { None };
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            hangup,
+            is_pending: false,
+        })
+    }
+
+    async fn next(&mut self) {
+        if !std::mem::take(&mut self.is_pending) {
+            tokio::select! {
+                _ = self.interrupt.recv() => {}
+                _ = self.terminate.recv() => {}
+                Some(()) = async { self.hangup.as_mut()?.recv().await } => {}
+            }
+        }
+    }
+
+    /// If this is dropped after one signal, that one is kept for `next`.
+    async fn twice(&mut self) {
+        self.next().await;
+        self.is_pending = true;
+        self.interrupt.recv().await;
+    }
+}
+
+/// Whether we were started with SIGHUP, the lowest bit, ignored.
+fn is_nohup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_some_and(|mask| mask & 1 == 1)
+}
+
+/// Streams the logs until the job ends. `None` if the user would not wait for a cancel.
+async fn attend(client: &Client, id: u64, stops: &mut Stops) -> Result<Option<Job>> {
+    let request = ReadLogsRequest {
+        job: id,
+        attempt: 1,
+        follow: true,
+        later_attempts: true,
+        ..Default::default()
+    };
+    let following = async {
+        tokio::try_join!(jobs::watch(client, id), logs::print(client, request, Subject::Job))
+    };
+    let cancelling = async {
+        stops.next().await;
+        say(&format!("cancelling job {id}; Ctrl-C again to stop waiting"));
+        let cancel = async {
+            client.cancel(id).await?;
+            std::future::pending().await
+        };
+        tokio::select! {
+            failed = cancel => failed,
+            _ = stops.interrupt.recv() => anyhow::Ok(()),
+        }
+    };
+    tokio::select! {
+        followed = following => Ok(Some(followed?.0)),
+        gave_up = cancelling => gave_up.map(|()| None),
+    }
+}
+
+async fn conclude(client: &Client, job: &Job, to: Option<&Path>, stops: &mut Stops) -> Result<u8> {
+    let code = jobs::announce_end(job);
+    let outputs = job.outputs.unwrap_or_default();
+    if outputs.files + outputs.files_on_nodes > 0 {
+        let request = ListFilesRequest { job: job.id, ..Default::default() };
+        match to {
+            Some(to) => tokio::select! {
+                fetched = files::fetch(client, request, to) => fetched?,
+                () = stops.next() => anyhow::bail!("stopped before all outputs were fetched"),
+            },
+            None => remark(&format!(
+                "`ranq get {}` fetches its outputs ({})",
+                job.id,
+                size(outputs.bytes + outputs.bytes_on_nodes)
+            )),
+        }
+    }
+    Ok(code)
+}

@@ -1,0 +1,120 @@
+use crate::{
+    Client,
+    terminal::{Format, elapsed, print, print_facts, print_json, print_table, size, time},
+};
+use anyhow::Result;
+use ranq_proto::{
+    count, printable,
+    v1::{Attempt, Fault, Job, Rank},
+    word,
+};
+
+pub async fn show(client: &Client, id: u64, format: Format) -> Result<()> {
+    let job = client.job(id).await?;
+    if format.json {
+        return print_json(&job);
+    }
+    print_facts(facts(&job))?;
+    if let Some(cause) = job.cause.as_ref().filter(|cause| !cause.last_lines.is_empty()) {
+        let whose = cause.rank.map_or(String::new(), |rank| format!(" of rank {rank}"));
+        print(&format!("\nLast lines of stderr{whose} on {}:", cause.node))?;
+        cause
+            .last_lines
+            .iter()
+            .try_for_each(|line| print(&format!("  {}", printable(&line.replace('\t', "    ")))))?;
+    }
+    if let Some(latest) = job.attempts.last().filter(|attempt| attempt.ranks.len() > 1) {
+        print("")?;
+        let alike =
+            |a: &Rank, b: &Rank| (&a.node, a.state, a.exit_code) == (&b.node, b.state, b.exit_code);
+        print_table("RANK NODE STATE EXIT", latest.ranks.chunk_by(alike).map(ranks_row))?;
+    }
+    if job.attempts.len() > 1 {
+        print("")?;
+        print_table(
+            "ATTEMPT STATE NODES STARTED TIME REASON",
+            job.attempts.iter().map(attempt_row),
+        )?;
+    }
+    Ok(())
+}
+
+fn facts(job: &Job) -> Vec<(&'static str, String)> {
+    let spec: Option<ranq_spec::Job> = serde_json::from_str(&job.spec).ok();
+    let fault = job
+        .cause
+        .as_ref()
+        .map(|cause| if cause.fault() == Fault::Node { "a node's" } else { "the job's" });
+    let outputs = job.outputs.filter(|outputs| outputs.files > 0).map(|outputs| {
+        format!(
+            "{}, {}; `ranq get {}` fetches them",
+            count(outputs.files, "file"),
+            size(outputs.bytes),
+            job.id
+        )
+    });
+    let mut facts = vec![
+        ("job", job.id.to_string()),
+        ("name", job.name.clone()),
+        ("state", word(job.state())),
+        ("reason", job.reason.clone()),
+        ("fault", fault.unwrap_or_default().into()),
+        ("exit code", job.exit_code.map(|code| code.to_string()).unwrap_or_default()),
+        ("user", job.user.clone()),
+        ("pool", job.pool.clone()),
+        ("nodes", job.attempts.last().map(node_list).unwrap_or_default()),
+    ];
+    let command = spec.map(|spec| spec.command.to_string()).unwrap_or_default();
+    facts.extend(
+        command
+            .lines()
+            .enumerate()
+            .map(|(at, line)| (if at == 0 { "command" } else { "" }, line.to_owned())),
+    );
+    facts.extend([
+        ("submitted", time(job.submitted_at)),
+        ("started", time(job.started_at)),
+        ("time", elapsed(job.started_at, job.ended_at)),
+        ("outputs", outputs.unwrap_or_default()),
+    ]);
+    facts.extend(job.warnings.iter().map(|warning| ("warning", warning.clone())));
+    facts
+}
+
+fn node_list(attempt: &Attempt) -> String {
+    match attempt.nodes.split_at_checked(8) {
+        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(" "), rest.len()),
+        _ => attempt.nodes.join(" "),
+    }
+}
+
+/// For a run of ranks that fared alike.
+fn ranks_row(ranks: &[Rank]) -> Vec<String> {
+    let (first, last) = (&ranks[0], &ranks[ranks.len() - 1]);
+    let numbers = if ranks.len() == 1 {
+        first.rank.to_string()
+    } else {
+        format!("{}-{}", first.rank, last.rank)
+    };
+    let exit = first
+        .signal
+        .map(|signal| format!("signal {signal}"))
+        .or(first.exit_code.map(|code| code.to_string()));
+    vec![
+        numbers,
+        first.node.clone(),
+        word(first.state()).replace('_', " "),
+        exit.unwrap_or_default(),
+    ]
+}
+
+fn attempt_row(attempt: &Attempt) -> Vec<String> {
+    vec![
+        attempt.number.to_string(),
+        word(attempt.state()),
+        node_list(attempt),
+        time(attempt.started_at),
+        elapsed(attempt.started_at, attempt.ended_at),
+        attempt.reason.clone(),
+    ]
+}

@@ -1,0 +1,251 @@
+//! A job from the command line: a file, flags that win over it, or both.
+
+use crate::Usage;
+use anyhow::Result;
+use ranq_spec::{
+    Command, Document, Duration, Job, Launch, NodeCount, OnLost, RanksPerNode, Size, StopSignal,
+};
+use serde::de::IgnoredAny;
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+#[derive(clap::Args)]
+pub struct JobArgs {
+    /// A job file, YAML or JSON
+    #[arg(value_name = "FILE")]
+    file: Vec<PathBuf>,
+    /// The command to run, as it is, with no shell
+    #[arg(last = true, value_name = "COMMAND", conflicts_with = "command")]
+    argv: Vec<String>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Job fields, which win over the file")]
+struct Flags {
+    /// A name for listings [default: the command's first word]
+    #[arg(long)]
+    name: Option<String>,
+    /// The pool to run in [default: default]
+    #[arg(long)]
+    pool: Option<String>,
+    /// How many nodes, or `all` of the pool [default: 1]
+    #[arg(short = 'N', long, value_name = "N")]
+    nodes: Option<NodeCount>,
+    /// GPUs on each node
+    #[arg(long, value_name = "N")]
+    gpus: Option<u32>,
+    /// CPUs on each node [default: one for each rank, or the GPUs' share]
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
+    /// Memory on each node, such as 16G
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Size>,
+    /// Share no node with another job
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    exclusive: Option<bool>,
+    /// `ranks` starts the command once for each rank, `mpi` through mpirun, `leader` once [default: ranks]
+    #[arg(long, value_name = "MODE")]
+    launch: Option<Launch>,
+    /// The launcher for --launch mpi, with any arguments [default: mpirun]
+    #[arg(long, value_name = "TEXT")]
+    mpirun: Option<String>,
+    /// A number, `gpus` or `cpus` [default: 1]
+    #[arg(long, value_name = "N", conflicts_with = "ranks_per_socket")]
+    ranks_per_node: Option<RanksPerNode>,
+    /// Take whole nodes, and pin this many ranks to each socket
+    #[arg(long, value_name = "N")]
+    ranks_per_socket: Option<u32>,
+    /// A file or folder for every node's working folder; may be repeated
+    #[arg(long, value_name = "PATH")]
+    send: Vec<String>,
+    /// Shell text to run on every node before any rank starts
+    #[arg(long, value_name = "TEXT")]
+    prep: Option<String>,
+    /// Shell text to run as the command
+    #[arg(long, value_name = "TEXT")]
+    command: Option<String>,
+    /// A variable for the job; a bare NAME takes its value from here; may be repeated
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = variable)]
+    env: Vec<(String, String)>,
+    /// Stop the job after this long, such as 90m or 1:30:00
+    #[arg(long, value_name = "TIME")]
+    time_limit: Option<Duration>,
+    /// The signal that asks ranks to stop [default: TERM]
+    #[arg(long, value_name = "SIGNAL")]
+    stop_signal: Option<StopSignal>,
+    /// The time between the stop signal and KILL [default: 10s]
+    #[arg(long, value_name = "TIME")]
+    grace: Option<Duration>,
+    /// How often to try again after the job's own failure [default: 0]
+    #[arg(long, value_name = "N")]
+    retries: Option<u32>,
+    /// `pause` or `keep` running, on a node that has lost the scheduler [default: pause]
+    #[arg(long, value_name = "MODE")]
+    on_lost: Option<OnLost>,
+}
+
+fn variable(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some((name, value)) => Ok((name.into(), value.into())),
+        None => Ok((
+            text.into(),
+            std::env::var(text)
+                .map_err(|_| format!("{text} is not set here; write {text}=VALUE"))?,
+        )),
+    }
+}
+
+pub struct LoadedJob {
+    pub spec: Job,
+    /// What the paths in `send` are relative to.
+    pub base: PathBuf,
+    pub names_nodes: bool,
+}
+
+impl JobArgs {
+    pub fn load(self) -> Result<LoadedJob> {
+        let Self { file, argv, mut flags } = self;
+        let is_program = |path: &Path| {
+            !path.extension().is_some_and(|end| {
+                ["yaml", "yml", "json"].map(Into::into).contains(&end.to_owned())
+            })
+        };
+        let as_command = || {
+            let words: Vec<_> = file.iter().map(|word| word.to_string_lossy()).collect();
+            format!("to run a command, put `--` before it: `-- {}`", words.join(" "))
+        };
+        let (document, mut spec): (_, Job) = match &file[..] {
+            [] if argv.is_empty() && flags.command.is_none() => {
+                Err(Usage("give a job file, or `--` and a command".into()))?
+            }
+            [] => (None, Job::default()),
+            [path] => match Document::open(path)
+                .and_then(|document| Ok((document.parse()?, document)))
+            {
+                Ok((spec, document)) => (Some(document), spec),
+                Err(error) if is_program(path) => Err(Usage(format!("{error}\n{}", as_command())))?,
+                Err(error) => Err(error)?,
+            },
+            _ => Err(Usage(format!("give one job file; {}", as_command())))?,
+        };
+        let in_file = document
+            .as_ref()
+            .and_then(|document| document.parse::<BTreeMap<String, IgnoredAny>>().ok());
+        let names_nodes =
+            flags.nodes.is_some() || in_file.is_some_and(|fields| fields.contains_key("nodes"));
+        let folder = file.first().and_then(|path| path.parent()).filter(|_| flags.send.is_empty());
+        let base = Path::new(".").join(folder.unwrap_or(Path::new("")));
+
+        let from_file = serde_json::json!(spec);
+        if let Some(command) = flags
+            .command
+            .take()
+            .map(Command::Script)
+            .or((!argv.is_empty()).then_some(Command::Argv(argv)))
+        {
+            spec.command = command;
+        }
+        flags.apply(&mut spec);
+        match (spec.check(), document) {
+            (Ok(()), _) => Ok(LoadedJob { spec, base, names_nodes }),
+            (Err(invalid), Some(document))
+                if from_file[invalid.field] == serde_json::json!(spec)[invalid.field] =>
+            {
+                Err(document.blame(&invalid).into())
+            }
+            (Err(invalid), _) => Err(invalid.into()),
+        }
+    }
+}
+
+impl Flags {
+    fn apply(self, job: &mut Job) {
+        macro_rules! set {
+            ($($field:ident),*) => { $(if let Some(value) = self.$field { job.$field = value.into(); })* };
+        }
+        if self.ranks_per_node.is_some() || self.ranks_per_socket.is_some() {
+            (job.ranks_per_node, job.ranks_per_socket) =
+                (self.ranks_per_node, self.ranks_per_socket);
+        }
+        set!(
+            name,
+            pool,
+            nodes,
+            gpus,
+            cpus,
+            memory,
+            exclusive,
+            launch,
+            time_limit,
+            stop_signal,
+            grace,
+            retries,
+            on_lost
+        );
+        job.mpirun = self.mpirun.map(Command::Script).or(job.mpirun.take());
+        job.prep = self.prep.map(Command::Script).or(job.prep.take());
+        job.env.extend(self.env);
+        if !self.send.is_empty() {
+            job.send = self.send;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use clap::{Args, FromArgMatches};
+
+    fn load(args: &[&str]) -> Result<Job> {
+        let matches = JobArgs::augment_args(clap::Command::new("x").no_binary_name(true))
+            .try_get_matches_from(args)?;
+        Ok(JobArgs::from_arg_matches(&matches)?.load()?.spec)
+    }
+
+    #[test]
+    fn every_field_is_a_flag_that_sets_it() {
+        let unknown =
+            Document::from_bytes("f", b"zzz: 1").unwrap().parse::<Job>().unwrap_err().to_string();
+        let fields = unknown.lines().next().unwrap().split_once("the fields are ").unwrap().1;
+        for field in fields.split(", ") {
+            let flag = format!("--{}", field.replace('_', "-"));
+            let base = ["--launch=mpi", "--command=base"]
+                .into_iter()
+                .filter(|other| !other.starts_with(&flag));
+            let values = ["7", "7G", "7m", "true", "leader", "keep", "INT", "A=b"].into_iter();
+            let mut jobs = values.filter_map(|value| {
+                load(&base.clone().chain([&*format!("{flag}={value}")]).collect::<Vec<_>>()).ok()
+            });
+            let job = jobs.next().unwrap_or_else(|| panic!("there is no {flag}"));
+            assert_ne!(
+                serde_json::json!(job)[field],
+                serde_json::json!(Job::default())[field],
+                "{flag} does nothing"
+            );
+        }
+    }
+
+    #[test]
+    fn flags_win_and_variables_merge() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(
+            &file,
+            "command: a\nexclusive: true\nranks_per_socket: 2\nenv: {A: 1, B: 1}",
+        )
+        .unwrap();
+        let path = file.path().to_str().unwrap();
+        let job =
+            load(&[path, "--exclusive=false", "--ranks-per-node", "3", "-e", "B=2", "--", "b"])
+                .unwrap();
+        assert_eq!(
+            (job.exclusive, job.ranks_per_socket, job.ranks_per_node),
+            (false, None, Some(RanksPerNode::Exactly(3)))
+        );
+        assert_eq!(serde_json::json!(job.env), serde_json::json!({"A": "1", "B": "2"}));
+        assert_eq!(job.command, Command::Argv(vec!["b".into()]));
+    }
+}

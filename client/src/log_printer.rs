@@ -1,0 +1,163 @@
+//! Writes log chunks out: exactly for one rank, and with a label on each line for several.
+
+use ranq_proto::v1::{LogChunk, LogSource, LogStream};
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
+
+/// A line that grows past this is broken, so that memory stays bounded.
+const LONGEST_LINE: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subject {
+    /// All ranks. What prep and mpirun say goes to stderr, so that stdout has results alone.
+    Job,
+    OneRank,
+    Prep,
+}
+
+pub struct LogPrinter<W> {
+    subject: Subject,
+    /// Stdout, then stderr.
+    outputs: [W; 2],
+    attempt: u32,
+    unfinished: BTreeMap<LogStream, Line>,
+}
+
+struct Line {
+    label: String,
+    output: usize,
+    text: Vec<u8>,
+}
+
+impl<W: Write> LogPrinter<W> {
+    pub fn new(subject: Subject, stdout: W, stderr: W) -> Self {
+        Self { subject, outputs: [stdout, stderr], attempt: 0, unfinished: BTreeMap::new() }
+    }
+
+    pub fn print(&mut self, chunk: LogChunk) -> io::Result<()> {
+        if ![0, chunk.attempt].contains(&std::mem::replace(&mut self.attempt, chunk.attempt)) {
+            self.finish()?;
+            writeln!(self.outputs[1], "ranq: attempt {}", chunk.attempt)?;
+        }
+        let stream = chunk.stream.unwrap_or_default();
+        let cut = if chunk.cut_bytes > 0 {
+            format!("\n[ranq: {} bytes of log were cut here]\n", chunk.cut_bytes)
+        } else {
+            String::new()
+        };
+        let is_aside = self.subject == Subject::Job && stream.source() != LogSource::Rank;
+        let output = usize::from(stream.stderr || is_aside);
+        let label = match stream.source() {
+            LogSource::Rank if self.subject == Subject::OneRank || chunk.rank_count == 1 => {
+                return self.write(output, &[cut.as_bytes(), &chunk.data].concat());
+            }
+            LogSource::Rank => format!("[{}] ", stream.index),
+            LogSource::Prep => format!("[prep {}] ", chunk.node),
+            LogSource::Launcher | LogSource::Unspecified => "[mpirun] ".to_owned(),
+        };
+        let line =
+            self.unfinished.entry(stream).or_insert(Line { label, output, text: Vec::new() });
+        let mut ready = Vec::new();
+        for piece in cut
+            .as_bytes()
+            .split_inclusive(|&byte| byte == b'\n')
+            .chain(chunk.data.split_inclusive(|&byte| byte == b'\n'))
+        {
+            line.text.extend(piece);
+            if piece.ends_with(b"\n") || line.text.len() > LONGEST_LINE {
+                line.end(&mut ready);
+            }
+        }
+        self.write(output, &ready)
+    }
+
+    /// Shows the latest state of each progress bar, whose line may not end for an hour.
+    pub fn show_progress_bars(&mut self) -> io::Result<()> {
+        self.end_lines(|text| match text.trim_ascii_end().iter().rposition(|&byte| byte == b'\r') {
+            Some(redraw) => text.drain(..=redraw).count() > 0,
+            None => false,
+        })
+    }
+
+    pub fn finish(&mut self) -> io::Result<()> {
+        self.end_lines(|text| !text.is_empty())
+    }
+
+    fn end_lines(&mut self, pick: impl Fn(&mut Vec<u8>) -> bool) -> io::Result<()> {
+        let mut ready = [Vec::new(), Vec::new()];
+        for line in self.unfinished.values_mut() {
+            if pick(&mut line.text) {
+                line.end(&mut ready[line.output]);
+            }
+        }
+        self.write(0, &ready[0]).and_then(|()| self.write(1, &ready[1]))
+    }
+
+    fn write(&mut self, output: usize, bytes: &[u8]) -> io::Result<()> {
+        self.outputs[output].write_all(bytes).and_then(|()| self.outputs[output].flush())
+    }
+}
+
+impl Line {
+    fn end(&mut self, ready: &mut Vec<u8>) {
+        ready.extend(self.label.as_bytes());
+        ready.append(&mut self.text);
+        if !ready.ends_with(b"\n") {
+            ready.push(b'\n');
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chunk(source: LogSource, index: u32, data: &[u8]) -> LogChunk {
+        let stream = Some(LogStream::new(source, index, false));
+        LogChunk {
+            attempt: 1,
+            stream,
+            node: "n".into(),
+            data: data.into(),
+            rank_count: 2,
+            ..LogChunk::default()
+        }
+    }
+
+    fn printed(subject: Subject, chunks: Vec<LogChunk>) -> [String; 2] {
+        let mut printer = LogPrinter::new(subject, Vec::new(), Vec::new());
+        chunks.into_iter().for_each(|chunk| printer.print(chunk).unwrap());
+        printer.show_progress_bars().unwrap();
+        printer.finish().unwrap();
+        printer.outputs.map(|bytes| String::from_utf8(bytes).unwrap())
+    }
+
+    #[test]
+    fn lines_of_different_ranks_never_mix() {
+        let rank = |index, data| chunk(LogSource::Rank, index, data);
+        let chunks = vec![
+            chunk(LogSource::Prep, 0, b"p\n"),
+            rank(0, b"a\nb"),
+            rank(1, b"x\n\r1%\r2%"),
+            rank(0, b"c\nd"),
+        ];
+        assert_eq!(
+            printed(Subject::Job, chunks),
+            ["[0] a\n[1] x\n[0] bc\n[1] 2%\n[0] d\n", "[prep n] p\n"]
+        );
+    }
+
+    #[test]
+    fn one_rank_is_exact_but_for_the_mark_of_a_cut() {
+        let chunks = vec![
+            chunk(LogSource::Rank, 1, b"a\r\n\0"),
+            LogChunk { cut_bytes: 9, ..chunk(LogSource::Rank, 1, b"z") },
+        ];
+        assert_eq!(
+            printed(Subject::OneRank, chunks),
+            ["a\r\n\0\n[ranq: 9 bytes of log were cut here]\nz", ""]
+        );
+    }
+}

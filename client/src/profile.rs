@@ -1,0 +1,64 @@
+//! Finds the token that says which cluster to talk to, and as whom.
+
+use crate::Usage;
+use anyhow::{Context, Result};
+use ranq_proto::{Profile, Token, TokenKind};
+use ranq_spec::{Document, to_yaml};
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+fn from_env(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn xdg_dir(variable: &str, within_home: &str) -> Result<PathBuf> {
+    let dir = from_env(variable).or_else(|| Some(env::home_dir()?.join(within_home)));
+    Ok(dir
+        .ok_or_else(|| Usage(format!("there is no home folder; set HOME or {variable}")))?
+        .join("ranq"))
+}
+
+/// Where `ranq up` keeps its cluster unless told otherwise.
+pub fn local_cluster_dir() -> Result<PathBuf> {
+    Ok(xdg_dir("XDG_STATE_HOME", ".local/state")?.join("local"))
+}
+
+fn own_path() -> Result<PathBuf> {
+    from_env("RANQ_CONFIG")
+        .map_or_else(|| Ok(xdg_dir("XDG_CONFIG_HOME", ".config")?.join("config.yaml")), Ok)
+}
+
+/// `RANQ_CONFIG`; or else the last login; or else the cluster of a plain `ranq up`.
+pub fn profile_in_use() -> Result<PathBuf> {
+    let own = own_path()?;
+    if own.exists() || from_env("RANQ_CONFIG").is_some() {
+        return Ok(own);
+    }
+    let local =
+        local_cluster_dir().ok().map(|dir| dir.join("admin.yaml")).filter(|path| path.exists());
+    let advice = "no cluster is set up; `ranq login TOKEN` for your team's, `ranq up` for one on this machine, \
+                  or `ranq run --local 1 ...` for a single job";
+    Ok(local.ok_or_else(|| Usage(advice.into()))?)
+}
+
+pub fn load(path: &Path) -> Result<Token> {
+    let profile: Profile = Document::open(path)?.parse()?;
+    let token = Token::parse_as(&profile.token, TokenKind::Login);
+    let token = token.map_err(|error| Usage(format!("{}: {error}", path.display())))?;
+    Ok(if profile.addresses.is_empty() {
+        token
+    } else {
+        Token { addresses: profile.addresses, ..token }
+    })
+}
+
+pub fn save(token: &Token) -> Result<PathBuf> {
+    let path = std::path::absolute(own_path()?)?;
+    let text = to_yaml(&Profile { token: token.to_string(), addresses: Vec::new() })?;
+    ranq_files::create_private_dir(path.parent().unwrap_or(&path))
+        .and_then(|()| ranq_files::write_private(&path, text.as_bytes()))
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(path)
+}

@@ -1,0 +1,21 @@
+//! Logs and files on disk and on the wire, as the client, the scheduler and the agent all need them.
+
+mod blob;
+mod blob_store;
+mod folder;
+pub mod log;
+mod pieces;
+mod remote;
+mod tree;
+
+pub use blob::{blob_of_bytes, blob_of_reader, check_blob};
+pub use blob_store::BlobStore;
+pub use folder::{
+    Folder, create_private_dir, lock_dir, open_regular, write_private, write_readable,
+};
+pub use pieces::{Origin, Source, read_pieces};
+pub use remote::{Progress, Remote, TransferError};
+pub use tree::{Found, Skipped, blob_of, is_within, link_stays_inside, path_of, selects, walk};
+
+/// The largest manifest that is read into memory: about two million files.
+pub const MAX_MANIFEST_BYTES: u64 = 256 << 20;

@@ -1,0 +1,74 @@
+//! Cuts blobs into batches of pieces, so that small files share a message and large ones use little memory.
+
+use crate::{Folder, open_regular};
+use bytes::Bytes;
+use futures_util::{Stream, stream};
+use ranq_proto::v1::{Blob, Piece};
+use std::{collections::VecDeque, io, os::unix::fs::FileExt, path::PathBuf};
+
+const BATCH_BYTES: u64 = 1 << 20;
+/// Charged for each piece, which bounds the number of files in a batch.
+const PIECE_COST: u64 = 4 << 10;
+
+#[derive(Clone)]
+pub enum Origin {
+    File(Folder, PathBuf),
+    Memory(Bytes),
+}
+
+/// A blob to send from `offset` on.
+#[derive(Clone)]
+pub struct Source {
+    pub blob: Blob,
+    pub origin: Origin,
+    pub offset: u64,
+}
+
+impl Source {
+    fn read(&self, length: usize) -> io::Result<Bytes> {
+        match &self.origin {
+            Origin::Memory(bytes) => Ok(bytes.slice(self.offset as usize..).slice(..length)),
+            Origin::File(folder, path) => {
+                let mut data = vec![0; length];
+                folder
+                    .enter(|dir| open_regular(dir, path)?.read_exact_at(&mut data, self.offset))
+                    .map_err(|error| {
+                        io::Error::new(
+                            error.kind(),
+                            format!("cannot read {}: {error}", path.display()),
+                        )
+                    })?;
+                Ok(data.into())
+            }
+        }
+    }
+}
+
+/// Reads only as the stream is polled, and holds no thread while a slow peer keeps it waiting.
+pub fn read_pieces(
+    sources: Vec<Source>,
+) -> impl Stream<Item = io::Result<Vec<Piece>>> + Send + 'static {
+    stream::try_unfold(VecDeque::from(sources), |mut sources| async move {
+        if sources.is_empty() {
+            return Ok(None);
+        }
+        tokio::task::spawn_blocking(move || Ok(Some((next_batch(&mut sources)?, sources)))).await?
+    })
+}
+
+fn next_batch(sources: &mut VecDeque<Source>) -> io::Result<Vec<Piece>> {
+    let mut batch = Vec::new();
+    let mut room = BATCH_BYTES;
+    while let Some(source) = sources.front_mut().filter(|_| room > 0) {
+        source.offset = source.offset.min(source.blob.size);
+        let length = room.min(source.blob.size - source.offset);
+        let data = source.read(length as usize)?;
+        batch.push(Piece { blob: Some(source.blob.clone()), offset: source.offset, data });
+        room = room.saturating_sub(length + PIECE_COST);
+        source.offset += length;
+        if source.offset == source.blob.size {
+            sources.pop_front();
+        }
+    }
+    Ok(batch)
+}

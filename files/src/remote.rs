@@ -1,0 +1,193 @@
+//! The caller's side of the Blobs service. Each call takes up where a broken one left off.
+
+use crate::{
+    BlobStore, Folder, MAX_MANIFEST_BYTES, Origin, Skipped, Source, blob_of, blob_of_bytes,
+    blob_store::decode_manifest,
+    read_pieces,
+    tree::{is_in_place, lay_out},
+};
+use futures_util::TryStreamExt;
+use prost::Message;
+use ranq_proto::{
+    Connection,
+    v1::{
+        Blob, BlobRange, DownloadRequest, File, FindMissingRequest, Manifest, Piece, UploadRequest,
+    },
+};
+use std::{collections::BTreeMap, io, pin::pin, sync::Arc};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status};
+
+const BLOBS_PER_CALL: usize = 4096;
+
+#[derive(Debug, thiserror::Error)]
+pub enum TransferError {
+    #[error("{}", ranq_proto::describe(.0))]
+    Scheduler(Status),
+    #[error(transparent)]
+    Local(#[from] io::Error),
+}
+
+impl From<Status> for TransferError {
+    fn from(status: Status) -> Self {
+        Self::Scheduler(status)
+    }
+}
+
+impl TransferError {
+    pub fn is_transient(&self) -> bool {
+        match self {
+            Self::Scheduler(status) => ranq_proto::is_transient(status),
+            Self::Local(error) => error.kind() == io::ErrorKind::ResourceBusy,
+        }
+    }
+
+    /// The receiver has dropped what it had of the file, so a second try starts it afresh.
+    pub fn is_bad_checksum(&self) -> bool {
+        match self {
+            Self::Scheduler(status) => status.code() == Code::DataLoss,
+            Self::Local(error) => error.kind() == io::ErrorKind::InvalidData,
+        }
+    }
+}
+
+/// Hears how many bytes a transfer has to move, and then of each step.
+pub trait Progress: Send + Sync {
+    fn start(&self, _bytes: u64) {}
+    fn advance(&self, _bytes: u64) {}
+}
+
+impl Progress for () {}
+
+#[derive(Clone)]
+pub struct Remote {
+    connection: Connection,
+    job: u64,
+    progress: Arc<dyn Progress>,
+}
+
+impl Remote {
+    /// The store of that job's owner, or with 0 the caller's own.
+    pub fn new(connection: Connection, job: u64) -> Self {
+        Self { connection, job, progress: Arc::new(()) }
+    }
+
+    pub fn with_progress(self, progress: Arc<dyn Progress>) -> Self {
+        Self { progress, ..self }
+    }
+
+    /// Sends what the scheduler lacks of the files, and returns the name of their manifest.
+    pub async fn upload_tree(
+        &self,
+        manifest: &Manifest,
+        sources: &[Source],
+    ) -> Result<Blob, TransferError> {
+        let encoded = manifest.encode_to_vec();
+        let blob = blob_of_bytes(&encoded);
+        if blob.size > MAX_MANIFEST_BYTES {
+            return Err(io::Error::other(
+                "there are too many files to list; pack them into an archive",
+            )
+            .into());
+        }
+        let listing =
+            Source { blob: blob.clone(), origin: Origin::Memory(encoded.into()), offset: 0 };
+        let missing = self.find_missing(sources, &listing).await?;
+        self.progress.start(
+            missing.iter().map(|source| source.blob.size.saturating_sub(source.offset)).sum(),
+        );
+        if !missing.is_empty() {
+            self.upload(missing).await?;
+        }
+        Ok(blob)
+    }
+
+    async fn find_missing(
+        &self,
+        sources: &[Source],
+        listing: &Source,
+    ) -> Result<Vec<Source>, Status> {
+        let by_digest: BTreeMap<_, _> = sources
+            .iter()
+            .chain([listing])
+            .map(|source| (source.blob.sha256.as_str(), source))
+            .collect();
+        let blobs: Vec<_> = by_digest.values().map(|source| source.blob.clone()).collect();
+        let mut missing = Vec::new();
+        for page in blobs.chunks(BLOBS_PER_CALL) {
+            let request = FindMissingRequest { job: self.job, blobs: page.to_vec() };
+            for range in self.connection.blobs().find_missing(request).await?.into_inner().missing {
+                if let Some(&source) = by_digest.get(range.blob.unwrap_or_default().sha256.as_str())
+                {
+                    missing.push(Source { offset: range.offset, ..source.clone() });
+                }
+            }
+        }
+        Ok(missing)
+    }
+
+    async fn upload(&self, sources: Vec<Source>) -> Result<(), TransferError> {
+        let (sender, requests) = mpsc::channel(1);
+        let read = async move {
+            let mut batches = pin!(read_pieces(sources));
+            while let Some(pieces) = batches.try_next().await? {
+                self.progress.advance(bytes_in(&pieces));
+                // The call has ended, and will say why.
+                if sender.send(UploadRequest { job: self.job, pieces }).await.is_err() {
+                    break;
+                }
+            }
+            Ok::<_, TransferError>(())
+        };
+        let mut client = self.connection.blobs();
+        let send = async { Ok(client.upload(ReceiverStream::new(requests)).await?) };
+        tokio::try_join!(read, send).map(drop)
+    }
+
+    pub async fn download_manifest(&self, blob: &Blob) -> Result<Manifest, TransferError> {
+        let ranges = vec![BlobRange { blob: Some(blob.clone()), offset: 0 }];
+        let request = DownloadRequest { job: self.job, ranges };
+        let mut batches = self.connection.blobs().download(request).await?.into_inner();
+        let mut bytes = Vec::new();
+        while let Some(batch) =
+            batches.message().await?.filter(|_| bytes.len() as u64 <= MAX_MANIFEST_BYTES)
+        {
+            batch.pieces.iter().for_each(|piece| bytes.extend_from_slice(&piece.data));
+        }
+        Ok(decode_manifest(blob, &bytes)?)
+    }
+
+    /// Lays files out beneath `root` in `folder`, and returns those that could not be.
+    pub async fn download_tree(
+        &self,
+        files: Vec<File>,
+        folder: &Folder,
+        root: &'static str,
+    ) -> Result<Vec<Skipped>, TransferError> {
+        let staging = BlobStore::staging(folder.clone(), ".ranq-partial");
+        let still_wanted = move |dir: &_| {
+            Ok(files.into_iter().filter(|file| !is_in_place(dir, root, file)).collect())
+        };
+        let files: Vec<File> = folder.run(still_wanted).await?;
+        let blobs: BTreeMap<_, _> =
+            files.iter().filter_map(|file| Some((&file.sha256, blob_of(file)?))).collect();
+        let missing = staging.missing(blobs.into_values().collect()).await?;
+        let left =
+            |range: &BlobRange| range.blob.as_ref().map_or(0, |blob| blob.size - range.offset);
+        self.progress.start(missing.iter().map(left).sum());
+        for page in missing.chunks(BLOBS_PER_CALL) {
+            let request = DownloadRequest { job: self.job, ranges: page.to_vec() };
+            let batches = self.connection.blobs().download(request).await?.into_inner();
+            let batches = batches.map_ok(|batch| batch.pieces).map_err(TransferError::from);
+            staging
+                .receive(batches.inspect_ok(|pieces| self.progress.advance(bytes_in(pieces))))
+                .await?;
+        }
+        Ok(folder.run(move |dir| Ok(lay_out(dir, root, &staging, &files))).await?)
+    }
+}
+
+fn bytes_in(pieces: &[Piece]) -> u64 {
+    pieces.iter().map(|piece| piece.data.len() as u64).sum()
+}

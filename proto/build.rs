@@ -1,0 +1,71 @@
+//! Compiles the .proto files with protox, so that no `protoc` is needed.
+
+use prost::Message;
+use std::{env, error::Error, fs, path::PathBuf};
+
+const FILES: [&str; 6] = ["agents", "attempt", "blobs", "cluster", "hardware", "jobs"];
+
+/// Messages that the scheduler stores, or that a command reads back as JSON.
+const STORED: &str =
+    "Hardware Gpu RdmaPort Blob AttemptId Account Peer Report Exit RankExit Failure Collected";
+/// Messages that `--json` prints.
+const PRINTED: &str = "Job Cause Outputs Attempt Rank Node Pool User Token";
+
+/// Enum fields, which are numbers in Rust and words in JSON.
+const ENUM_FIELDS: [(&str, &str); 7] = [
+    ("Job.state", "JobState"),
+    ("Attempt.state", "JobState"),
+    ("Rank.state", "RankState"),
+    ("Cause.fault", "Fault"),
+    ("Node.state", "NodeState"),
+    ("Report.phase", "Phase"),
+    ("Failure.kind", "FailureKind"),
+];
+const ENUMS: &str = "JobState RankState Fault NodeState Phase FailureKind Goal FileKind LogSource";
+const TIMES: &str = "Job.submitted_at Job.started_at Job.ended_at Attempt.started_at Attempt.ended_at \
+                     Token.created_at Token.expires_at";
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=ranq");
+    let mut compiler = protox::Compiler::new(["."])?;
+    compiler.include_imports(true).include_source_info(true);
+    compiler.open_files(FILES.map(|name| format!("ranq/v1/{name}.proto")))?;
+    let descriptors = compiler.file_descriptor_set();
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
+
+    let path = |name: &str| format!(".ranq.v1.{name}");
+    let both_ways = "#[derive(serde::Serialize, serde::Deserialize)]";
+    let mut builder = tonic_prost_build::configure()
+        .build_transport(false)
+        .btree_map(".")
+        .bytes(path("Piece.data"))
+        .boxed(path("ToAgent.body.assign"))
+        .boxed(path("FromAgent.body.report"))
+        .type_attribute(path("AttemptId"), "#[derive(PartialOrd, Ord)]")
+        .type_attribute(path("LogStream"), "#[derive(PartialOrd, Ord)]")
+        .field_attribute(path("Node.hardware"), "#[serde(flatten)]");
+    for name in STORED.split_whitespace() {
+        builder = builder.type_attribute(path(name), format!("{both_ways} #[serde(default)]"));
+    }
+    for name in PRINTED.split_whitespace() {
+        builder = builder.type_attribute(path(name), "#[derive(serde::Serialize)]");
+    }
+    for name in ENUMS.split_whitespace() {
+        let attribute = format!("{both_ways} #[serde(rename_all = \"snake_case\")]");
+        builder = builder.type_attribute(path(name), attribute);
+    }
+    for (field, kind) in ENUM_FIELDS {
+        let attribute = format!("#[serde(with = \"crate::json::Word::<{kind}>\")]");
+        builder = builder.field_attribute(path(field), attribute);
+    }
+    for field in TIMES.split_whitespace() {
+        builder = builder
+            .field_attribute(path(field), "#[serde(serialize_with = \"crate::json::time\")]");
+    }
+    for field in ["Job.spec", "Pool.spec"] {
+        let attribute = "#[serde(serialize_with = \"crate::json::nested\")]";
+        builder = builder.field_attribute(path(field), attribute);
+    }
+    Ok(builder.compile_fds(descriptors)?)
+}

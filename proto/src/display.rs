@@ -1,0 +1,187 @@
+//! Text forms that the scheduler, the agent and the client share.
+
+use crate::v1::{AttemptId, Exit, Hardware, JobState, LogSource, LogStream};
+use std::{fmt, str::FromStr};
+
+/// "1 node", "2 nodes".
+pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
+    let number = number.try_into().unwrap_or(u64::MAX);
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// Text from a job or a node, with nothing in it that a terminal would obey.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() { safe.extend(c.escape_default()) } else { safe.push(c) }
+    }
+    safe
+}
+
+impl JobState {
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Cancelled)
+    }
+}
+
+/// `JOB.TASK.ATTEMPT`, which also names the attempt's folders.
+impl fmt::Display for AttemptId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.job, self.task, self.number)
+    }
+}
+
+impl FromStr for AttemptId {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let [job, task, number] = text.split('.').collect::<Vec<_>>()[..] else { return Err(()) };
+        match (job.parse(), task.parse(), number.parse()) {
+            (Ok(job), Ok(task), Ok(number)) => Ok(Self { job, task, number }),
+            _ => Err(()),
+        }
+    }
+}
+
+impl Hardware {
+    /// Labelled lines for a person to read.
+    pub fn facts(&self) -> Vec<(&'static str, String)> {
+        let size = |bytes: Option<u64>| {
+            bytes.map_or("unknown".into(), |bytes| bytesize::ByteSize(bytes).to_string())
+        };
+        let mut facts = vec![
+            ("cpus", format!("{} on {}", self.cpus, count(self.sockets, "socket"))),
+            ("memory", size(Some(self.memory_bytes))),
+            ("disk", format!("{} free of {}", size(self.disk_free_bytes), size(self.disk_bytes))),
+        ];
+        facts.extend(self.gpu_driver.iter().map(|version| ("driver", version.clone())));
+        facts.extend(self.gpus.is_empty().then(|| ("gpu", "none".into())));
+        facts.extend(self.gpus.iter().map(|gpu| {
+            (
+                "gpu",
+                format!(
+                    "{}, {}, {}",
+                    gpu.name.as_deref().unwrap_or("unknown"),
+                    size(gpu.memory_bytes),
+                    gpu.uuid
+                ),
+            )
+        }));
+        facts.extend(self.infiniband.is_empty().then(|| ("rdma", "none".into())));
+        facts.extend(self.infiniband.iter().map(|port| {
+            let rate = port.rate_gbps.map_or("unknown rate".into(), |rate| format!("{rate} Gb/s"));
+            (
+                "rdma",
+                format!(
+                    "{}:{}, {}, {}, {rate}",
+                    port.device, port.port, port.link_layer, port.state
+                ),
+            )
+        }));
+        facts.extend(self.problems.iter().map(|problem| ("problem", problem.clone())));
+        facts
+    }
+}
+
+impl LogStream {
+    pub fn new(source: LogSource, index: u32, stderr: bool) -> Self {
+        Self { source: source.into(), index, stderr }
+    }
+}
+
+/// `rank-3.stderr`, which also names the stream's files.
+impl fmt::Display for LogStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let channel = if self.stderr { "stderr" } else { "stdout" };
+        write!(f, "{}-{}.{channel}", crate::word(self.source()), self.index)
+    }
+}
+
+impl FromStr for LogStream {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let (source, rest) = text.split_once('-').ok_or(())?;
+        let source = match source {
+            "prep" => LogSource::Prep,
+            "rank" => LogSource::Rank,
+            "launcher" => LogSource::Launcher,
+            _ => return Err(()),
+        };
+        match rest.split_once('.') {
+            Some((index, channel @ ("stdout" | "stderr"))) => {
+                Ok(Self::new(source, index.parse().map_err(drop)?, channel == "stderr"))
+            }
+            _ => Err(()),
+        }
+    }
+}
+
+impl Exit {
+    pub fn with_code(code: i32) -> Self {
+        Self { code, signal: None }
+    }
+
+    pub fn by_signal(signal: i32) -> Self {
+        Self { code: signal.saturating_add(128), signal: Some(signal) }
+    }
+}
+
+/// Completes a sentence such as "rank 2 ...".
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(signal) = self.signal {
+            write!(f, "was killed by signal {signal}")?;
+            return signal_meaning(signal).map_or(Ok(()), |meaning| write!(f, " ({meaning})"));
+        }
+        write!(f, "exited with code {}", self.code)?;
+        match (self.code, signal_meaning(self.code.saturating_sub(128))) {
+            (126, _) => write!(f, " (a program could not be run)"),
+            (127, _) => write!(f, " (a program was not found)"),
+            (_, Some(meaning)) => write!(f, " (a shell's code for {meaning})"),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// By Linux's numbers, whatever system prints them: nodes are Linux.
+fn signal_meaning(signal: i32) -> Option<&'static str> {
+    Some(match signal {
+        1 => "SIGHUP",
+        2 => "SIGINT",
+        3 => "SIGQUIT",
+        4 => "SIGILL: illegal instruction",
+        6 => "SIGABRT: the program aborted",
+        7 => "SIGBUS: bus error, often a full /dev/shm",
+        8 => "SIGFPE: arithmetic error",
+        9 => "SIGKILL, often from the kernel when memory runs out",
+        10 => "SIGUSR1",
+        11 => "SIGSEGV: segmentation fault",
+        12 => "SIGUSR2",
+        13 => "SIGPIPE: broken pipe",
+        15 => "SIGTERM",
+        _ => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_read_back() {
+        let id = AttemptId { job: 12, task: 0, number: 3 };
+        assert_eq!("12.0.3".parse(), Ok(id));
+        assert_eq!(id.to_string(), "12.0.3");
+        for source in [LogSource::Prep, LogSource::Rank, LogSource::Launcher] {
+            let stream = LogStream::new(source, 7, true);
+            assert_eq!(stream.to_string().parse(), Ok(stream));
+        }
+        assert_eq!("rank-1.stdin".parse::<LogStream>(), Err(()));
+    }
+
+    #[test]
+    fn escapes_do_not_reach_the_terminal() {
+        assert_eq!(printable("a\x1b[2J\né"), "a\\u{1b}[2J\\né");
+    }
+}

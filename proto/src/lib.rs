@@ -1,0 +1,26 @@
+//! The `ranq.v1` gRPC API, and what it takes to reach it: tokens, TLS and retries.
+
+mod connect;
+mod display;
+mod json;
+mod retry;
+mod token;
+
+pub use connect::{
+    Connection, NodeCredential, SERVER_NAME, crypto_provider, describe, is_transient,
+    is_unreachable,
+};
+pub use display::{count, printable};
+pub use json::word;
+pub use retry::Backoff;
+pub use token::{Profile, Token, TokenError, TokenKind, random_hex, sha256_hex};
+
+pub mod v1 {
+    tonic::include_proto!("ranq.v1");
+}
+
+/// For gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The largest gRPC message that either side reads.
+pub const MAX_MESSAGE_BYTES: usize = 16 << 20;

@@ -1,0 +1,89 @@
+//! The cluster's own CA, and the certificates that it signs.
+
+use anyhow::{Context, Result};
+use ranq_proto::{SERVER_NAME, sha256_hex};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertificateSigningRequestParams, DnType,
+    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
+};
+use tonic::transport::{Certificate, Identity, ServerTlsConfig};
+use x509_parser::{parse_x509_certificate, pem::parse_x509_pem};
+
+pub struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    pub certificate_pem: String,
+    pub fingerprint: String,
+}
+
+/// Who a node's certificate says it is. The core decides whether that still holds.
+pub struct NodeIdentity {
+    pub name: String,
+    pub key_hash: String,
+}
+
+/// These never expire: access ends when the scheduler forgets a node's key.
+fn parameters(name: &str, host_names: Vec<String>) -> Result<CertificateParams> {
+    let mut parameters = CertificateParams::new(host_names)?;
+    parameters.distinguished_name.push(DnType::CommonName, name);
+    parameters.use_authority_key_identifier_extension = true;
+    Ok(parameters)
+}
+
+impl Authority {
+    /// Returns the certificate and the key, as PEM.
+    pub fn generate() -> Result<(String, String)> {
+        let key = KeyPair::generate()?;
+        let mut parameters = parameters("ranq cluster CA", Vec::new())?;
+        parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        Ok((parameters.self_signed(&key)?.pem(), key.serialize_pem()))
+    }
+
+    pub fn load(certificate_pem: &str, key_pem: &str) -> Result<Self> {
+        let (_, pem) =
+            parse_x509_pem(certificate_pem.as_bytes()).context("the CA certificate is damaged")?;
+        Ok(Self {
+            issuer: Issuer::from_ca_cert_pem(certificate_pem, KeyPair::from_pem(key_pem)?)?,
+            certificate_pem: certificate_pem.to_owned(),
+            fingerprint: sha256_hex(&pem.contents),
+        })
+    }
+
+    /// A fresh server certificate, good also for the host names that other gRPC clients check.
+    pub fn server_tls(&self, addresses: &[String]) -> Result<ServerTlsConfig> {
+        let hosts = addresses
+            .iter()
+            .filter_map(|address| Some(address.rsplit_once(':')?.0.trim_matches(['[', ']'])));
+        let hosts = hosts.chain([SERVER_NAME, "localhost", "127.0.0.1", "::1"]);
+        let mut parameters = parameters(SERVER_NAME, hosts.map(String::from).collect())?;
+        parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let key = KeyPair::generate()?;
+        // The CA is sent too, since a token has only its fingerprint.
+        let chain = parameters.signed_by(&key, &self.issuer)?.pem() + &self.certificate_pem;
+        Ok(ServerTlsConfig::new()
+            .identity(Identity::from_pem(chain, key.serialize_pem()))
+            .client_ca_root(Certificate::from_pem(&self.certificate_pem))
+            .client_auth_optional(true)
+            .timeout(std::time::Duration::from_secs(10)))
+    }
+
+    /// Takes only the key from the request. Returns the certificate as PEM, and the key's hash.
+    pub fn sign_node(&self, name: &str, signing_request_pem: &str) -> Result<(String, String)> {
+        let key = CertificateSigningRequestParams::from_pem(signing_request_pem)?.public_key;
+        let mut parameters = parameters(name, Vec::new())?;
+        parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        Ok((
+            parameters.signed_by(&key, &self.issuer)?.pem(),
+            sha256_hex(&key.subject_public_key_info()),
+        ))
+    }
+}
+
+impl NodeIdentity {
+    /// From a certificate that TLS has verified.
+    pub fn of(certificate: &[u8]) -> Option<Self> {
+        let (_, certificate) = parse_x509_certificate(certificate).ok()?;
+        let name = certificate.subject().iter_common_name().next()?.as_str().ok()?.to_owned();
+        Some(Self { name, key_hash: sha256_hex(certificate.public_key().raw) })
+    }
+}

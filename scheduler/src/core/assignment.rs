@@ -1,0 +1,86 @@
+//! Turns a job into what one node needs to know of it.
+
+use super::{Attempt, Core, Job, Settings};
+use ranq_proto::{
+    sha256_hex,
+    v1::{self, Assign, Assignment, AttemptId, Goal, Member, Role, to_agent::Body},
+};
+use ranq_spec::{Launch, OnLost};
+
+/// Jobs with more ranks than this share that many log limits between them.
+const FULL_LOG_RANKS: u64 = 16;
+const LEAST_LOG_BYTES: u64 = 1 << 20;
+
+impl Settings {
+    /// For each of the attempt's streams.
+    pub fn log_limit(&self, job: &Job, attempt: &Attempt) -> u64 {
+        let ranks = u64::from(attempt.followed_ranks(&job.spec)).max(1);
+        let shared = self.log_limit_bytes.saturating_mul(FULL_LOG_RANKS) / ranks;
+        shared.max(LEAST_LOG_BYTES).min(self.log_limit_bytes)
+    }
+}
+
+impl Core {
+    pub(super) fn send_assignment(&mut self, id: AttemptId, node: &str) {
+        if let Some(assign) = self.assign(id, node) {
+            self.send(node, Body::Assign(Box::new(assign)));
+        }
+    }
+
+    fn assign(&self, id: AttemptId, node: &str) -> Option<Assign> {
+        let job = self.live_job(id.job)?;
+        let (spec, attempt) = (&job.spec, job.attempt(id)?);
+        let node_rank = attempt.node_rank(node)?;
+        let share = &attempt.shares[node_rank];
+        let members = attempt.shares.iter();
+        let launch = match spec.launch {
+            Launch::Ranks => v1::Launch::Ranks,
+            Launch::Mpi => v1::Launch::Mpi,
+            Launch::Leader => v1::Launch::Leader,
+        };
+        let assignment = Assignment {
+            id: Some(id),
+            boot_id: share.boot_id.clone(),
+            account: Some(job.account.clone()),
+            members: members
+                .map(|m| Member {
+                    name: m.node.clone(),
+                    address: m.address.clone(),
+                    ranks: m.ranks,
+                })
+                .collect(),
+            node_rank: node_rank as u32,
+            gpus: share.grant.gpus.clone(),
+            cpus: spec.cpus,
+            ranks_per_socket: spec.ranks_per_socket.unwrap_or(0),
+            launch: launch.into(),
+            mpirun: spec.mpirun_words(),
+            prep: spec.prep.as_ref().map(command),
+            roles: vec![Role { first_rank: 0, command: Some(command(&spec.command)) }],
+            env: spec.env.clone(),
+            inputs: job.inputs.clone(),
+            restore_outputs: job.task(id.task)?.last_collected(id.number).is_some(),
+            time_limit_ms: spec.time_limit.map(ranq_spec::Duration::millis),
+            stop_signal: format!("SIG{}", spec.stop_signal),
+            grace_ms: spec.grace.millis(),
+            keep_when_lost: spec.on_lost == OnLost::Keep,
+            gang_secret: sha256_hex(format!("{id} {}", job.secret).as_bytes()),
+            log_limit_bytes: self.settings.log_limit(job, attempt),
+            work_limit_bytes: self.settings.work_limit_bytes,
+            keep_on_node_ms: self.settings.keep_on_node_ms,
+        };
+        let peers = if attempt.goal == Goal::Run && attempt.shares.len() > 1 {
+            attempt.peers()
+        } else {
+            Vec::new()
+        };
+        Some(Assign { assignment: Some(assignment), goal: attempt.goal.into(), peers })
+    }
+}
+
+pub(super) fn command(command: &ranq_spec::Command) -> v1::Command {
+    match command.clone() {
+        ranq_spec::Command::Script(script) => v1::Command { script, argv: Vec::new() },
+        ranq_spec::Command::Argv(argv) => v1::Command { script: String::new(), argv },
+    }
+}

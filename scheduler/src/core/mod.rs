@@ -1,0 +1,187 @@
+//! Every decision, and nothing else: no I/O, clock, randomness or hash order.
+//!
+//! The caller sets the time and calls methods named for what happened. It then calls
+//! `place`, commits `changed_rows`, and only then takes and carries out the effects.
+
+mod access;
+mod assignment;
+mod attempts;
+mod job;
+mod jobs;
+mod node;
+mod nodes;
+mod placement;
+mod pools;
+mod shape;
+#[cfg(test)]
+mod tests;
+mod verdict;
+mod view;
+
+pub use access::{Caller, StoredToken, TokenGrant, User};
+pub use job::{Attempt, Job, JobId, Task};
+pub use jobs::Submission;
+pub use node::{Node, SessionId};
+pub use pools::Pool;
+pub use view::{Detail, failed_stream};
+
+use ranq_proto::v1::to_agent;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Milliseconds since 1970, from a clock that never steps.
+pub type Time = i64;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub lease_ms: i64,
+    pub log_limit_bytes: u64,
+    pub work_limit_bytes: u64,
+    pub keep_on_node_ms: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Cluster {
+    pub incarnation: String,
+    pub epoch: u64,
+    pub last_job: JobId,
+    /// The lease that the last scheduler gave, which nodes may still hold.
+    pub lease_ms: i64,
+    pub ca_certificate_pem: String,
+    pub ca_key_pem: String,
+}
+
+/// What the store keeps, less the jobs that have ended.
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub cluster: Cluster,
+    pub users: BTreeMap<String, User>,
+    pub tokens: BTreeMap<String, StoredToken>,
+    pub pools: BTreeMap<String, Pool>,
+    pub nodes: BTreeMap<String, Node>,
+    pub jobs: BTreeMap<JobId, Job>,
+}
+
+/// A row to write, or with `None` to delete.
+pub enum Row<'a> {
+    Cluster(&'a Cluster),
+    User(&'a str, Option<&'a User>),
+    Token(&'a str, Option<&'a StoredToken>),
+    Pool(&'a str, Option<&'a Pool>),
+    Node(&'a str, Option<&'a Node>),
+    Job(&'a Job),
+    Task(JobId, &'a Task),
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum RowKey {
+    Cluster,
+    User(String),
+    Token(String),
+    Pool(String),
+    Node(String),
+    Job(JobId),
+    Task(JobId, u32),
+}
+
+#[derive(Debug)]
+pub enum Effect {
+    Send(SessionId, to_agent::Body),
+    Close(SessionId),
+    JobChanged(JobId),
+    /// For the scheduler's log.
+    Note(String),
+}
+
+/// Why a request was turned down, in words for the one who made it.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("{0}")]
+    Unknown(String),
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Invalid(String),
+    /// It may pass once something else has changed.
+    #[error("{0}")]
+    NotNow(String),
+}
+
+pub struct Core {
+    settings: Settings,
+    now: Time,
+    state: Snapshot,
+    queue: placement::Queue,
+    last_session: SessionId,
+    last_tick: Time,
+    changed: BTreeSet<RowKey>,
+    effects: Vec<Effect>,
+}
+
+impl Core {
+    pub fn restore(settings: Settings, state: Snapshot, now: Time) -> Self {
+        let mut core = Self {
+            settings,
+            now,
+            state,
+            queue: placement::Queue::default(),
+            last_session: 0,
+            last_tick: now,
+            changed: BTreeSet::from([RowKey::Cluster]),
+            effects: Vec::new(),
+        };
+        core.restart_leases();
+        core.state.cluster.epoch += 1;
+        core.state.cluster.lease_ms = core.settings.lease_ms;
+        core.ensure_default_pool();
+        core.restore_jobs();
+        core
+    }
+
+    pub fn set_time(&mut self, now: Time) {
+        self.now = self.now.max(now);
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn changed_rows(&self) -> impl Iterator<Item = Row<'_>> {
+        let state = &self.state;
+        self.changed.iter().filter_map(|key| {
+            Some(match key {
+                RowKey::Cluster => Row::Cluster(&state.cluster),
+                RowKey::User(name) => Row::User(name, state.users.get(name)),
+                RowKey::Token(hash) => Row::Token(hash, state.tokens.get(hash)),
+                RowKey::Pool(name) => Row::Pool(name, state.pools.get(name)),
+                RowKey::Node(name) => Row::Node(name, state.nodes.get(name)),
+                RowKey::Job(id) => Row::Job(state.jobs.get(id)?),
+                RowKey::Task(id, index) => Row::Task(*id, state.jobs.get(id)?.task(*index)?),
+            })
+        })
+    }
+
+    /// To be called once `changed_rows` are durable. Ended jobs then live in the store alone.
+    pub fn committed(&mut self) -> Vec<Effect> {
+        for key in std::mem::take(&mut self.changed) {
+            if let RowKey::Job(id) = key
+                && self.state.jobs.get(&id).is_some_and(|job| job.outcome.is_some())
+            {
+                self.state.jobs.remove(&id);
+            }
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    fn send(&mut self, node: &str, body: to_agent::Body) {
+        if let Some(session) = self.session_of(node) {
+            self.effects.push(Effect::Send(session, body));
+        }
+    }
+
+    fn note(&mut self, text: String) {
+        self.effects.push(Effect::Note(text));
+    }
+}

@@ -1,0 +1,274 @@
+//! What happens to nodes: joins, connections, heartbeats, leases and an admin's orders.
+
+use super::{
+    Core, Effect, Node, Refusal, RowKey, SessionId,
+    assignment::command,
+    node::{Live, Session},
+};
+use ranq_proto::v1::{
+    Heartbeat, Hello, Lease, NodeChange, NodePrep, PrepStatus, Synced, Welcome, to_agent::Body,
+};
+use ranq_spec::{Duration, OnLost, check_name, did_you_mean};
+use std::net::IpAddr;
+
+const SILENCE_MS: i64 = 10_000;
+const HEARTBEAT_MS: i64 = 2_000;
+const CLEAN_STOP_LEASE_MS: i64 = 30 * 60_000;
+/// A longer gap between ticks means that this process was frozen, and heard nothing.
+const STALL_MS: i64 = 3_000;
+
+impl Core {
+    /// Time for a supervisor to notice that its lease is over, and to pause.
+    fn margin_ms(&self) -> i64 {
+        (self.settings.lease_ms / 6).clamp(2_000, 10_000)
+    }
+
+    pub(super) fn lease_is_over(&self, node: &Node) -> bool {
+        node.live.session.is_none() && self.now >= node.live.lease_until + self.margin_ms()
+    }
+
+    pub(super) fn restart_leases(&mut self) {
+        let lease_until = self.now + self.settings.lease_ms.max(self.state.cluster.lease_ms);
+        for node in self.state.nodes.values_mut() {
+            node.live = Live {
+                why_lost: "not connected since the scheduler started",
+                last_heard: self.now,
+                lease_until: lease_until.max(node.extended_until),
+                ..Live::default()
+            };
+        }
+    }
+
+    pub fn node(&self, name: &str) -> Result<&Node, Refusal> {
+        self.state.nodes.get(name).ok_or_else(|| {
+            let hint = did_you_mean(name, self.state.nodes.keys().map(String::as_str));
+            Refusal::NotFound(format!("there is no node {name:?} in `ranq nodes`{hint}"))
+        })
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.state.nodes.values()
+    }
+
+    pub fn session_of(&self, name: &str) -> Option<SessionId> {
+        Some(self.state.nodes.get(name)?.live.session.as_ref()?.id)
+    }
+
+    /// The node, unless this session has been replaced or closed.
+    fn attending(&mut self, name: &str, session: SessionId) -> Option<&mut Node> {
+        let is_current = self.session_of(name) == Some(session);
+        self.state.nodes.get_mut(name).filter(|_| is_current)
+    }
+
+    pub fn authenticate_node(&self, name: &str, key_hash: &str) -> Result<(), Refusal> {
+        let why = match self.state.nodes.get(name) {
+            Some(node) if node.key_hash == key_hash => return Ok(()),
+            Some(_) => "has been taken over by another machine",
+            None => "was removed from the cluster",
+        };
+        Err(Refusal::Unknown(format!("node {name} {why}")))
+    }
+
+    pub fn join(&mut self, name: &str, pool: String, key_hash: String) -> Result<(), Refusal> {
+        check_name("node", name).map_err(Refusal::Invalid)?;
+        let drained = match self.state.nodes.get(name) {
+            Some(old) if old.key_hash == key_hash => return Ok(()),
+            Some(old) if self.lease_is_over(old) => old.drained.clone(),
+            Some(_) => {
+                return Err(Refusal::NotNow(format!(
+                    "another machine is node {name}, and its lease has not run out; \
+                     use another --name, wait, or `ranq node remove {name}`"
+                )));
+            }
+            None => None,
+        };
+        self.write_off_node(name, "was replaced by another machine", |_| true);
+        self.note(format!("node {name} joined pool {pool}"));
+        let live = Live {
+            last_heard: self.now,
+            lease_until: self.now + self.settings.lease_ms,
+            ..Live::default()
+        };
+        let node = Node { name: name.to_owned(), pool, key_hash, drained, live, ..Node::default() };
+        self.state.nodes.insert(name.to_owned(), node);
+        self.changed.insert(RowKey::Node(name.to_owned()));
+        Ok(())
+    }
+
+    pub fn connect(&mut self, name: &str, hello: Hello) -> Result<SessionId, Refusal> {
+        if self.node(name)?.live.session.as_ref().is_some_and(|old| old.instance != hello.instance)
+        {
+            let why = format!("node {name} is connected already; was its state folder copied?");
+            return Err(Refusal::NotNow(why));
+        } else if hello.address.parse::<IpAddr>().is_err() || hello.boot_id.is_empty() {
+            return Err(Refusal::Invalid("a node must give its IP address and its boot id".into()));
+        }
+        self.effects.extend(self.session_of(name).map(Effect::Close));
+        self.last_session += 1;
+        let id = self.last_session;
+        if let Some(node) = self.state.nodes.get_mut(name) {
+            node.address = hello.address;
+            node.boot_id = hello.boot_id;
+            node.agent_version = hello.version;
+            node.hardware = hello.hardware.unwrap_or_default();
+            node.warnings = hello.warnings;
+            node.live.session = Some(Session { id, instance: hello.instance });
+            node.live.last_heard = self.now;
+            node.live.prep = None;
+        }
+        self.changed.insert(RowKey::Node(name.to_owned()));
+        self.note(format!("node {name} connected"));
+        self.send_snapshot(name);
+        Ok(id)
+    }
+
+    fn send_snapshot(&mut self, name: &str) {
+        let cluster = &self.state.cluster;
+        let heartbeat_ms = HEARTBEAT_MS.min(self.settings.lease_ms / 5) as u64;
+        let welcome = Welcome {
+            incarnation: cluster.incarnation.clone(),
+            epoch: cluster.epoch,
+            heartbeat_ms,
+        };
+        self.send(name, Body::Welcome(welcome));
+        for id in self.held_by(name) {
+            self.send_assignment(id, name);
+        }
+        self.send(name, Body::Synced(Synced {}));
+        self.send_prep(name);
+    }
+
+    pub(super) fn send_prep(&mut self, name: &str) {
+        let Some(node) = self.state.nodes.get_mut(name) else { return };
+        let Some(pool) = self.state.pools.get(&node.pool) else { return };
+        node.live.wanted_prep = format!("{}.{}", pool.prep_revision, node.repreps);
+        let prep = NodePrep {
+            revision: node.live.wanted_prep.clone(),
+            command: pool.spec.prep.as_ref().map(command),
+            time_limit_ms: pool.spec.prep_time_limit.millis(),
+            retries: pool.spec.prep_retries,
+        };
+        self.send(name, Body::Prep(prep));
+    }
+
+    pub fn heartbeat(&mut self, name: &str, session: SessionId, beat: Heartbeat) {
+        let (now, lease_ms) = (self.now, self.settings.lease_ms);
+        let Some(node) = self.attending(name, session) else { return };
+        node.live.last_heard = now;
+        node.live.last_beat_sent_at = Some(beat.sent_at_ms);
+        node.hardware.disk_free_bytes = beat.disk_free_bytes;
+        // The answer may never arrive, so the lease that the node still holds counts too.
+        let held_until = match beat.lease_left_ms {
+            Some(left) => now + left.min(i64::MAX as u64 / 2) as i64,
+            None => node.live.lease_until,
+        };
+        node.live.lease_until = held_until.max(now + lease_ms);
+        if node.extended_until > node.live.lease_until {
+            node.extended_until = 0;
+            self.changed.insert(RowKey::Node(name.to_owned()));
+        }
+        self.send(
+            name,
+            Body::Lease(Lease { sent_at_ms: beat.sent_at_ms, duration_ms: lease_ms as u64 }),
+        );
+    }
+
+    pub fn prep_reported(&mut self, name: &str, session: SessionId, status: PrepStatus) {
+        if let Some(node) = self.attending(name, session) {
+            node.live.prep = Some(status);
+            self.queue.wake();
+        }
+    }
+
+    pub fn disconnect(&mut self, name: &str, session: SessionId, why: &'static str) {
+        let Some(node) = self.attending(name, session) else { return };
+        node.live.session = None;
+        node.live.last_beat_sent_at = None;
+        node.live.why_lost = why;
+        self.effects.push(Effect::Close(session));
+        self.note(format!("node {name} is lost: {why}"));
+        self.queue.wake();
+        let jobs = self.held_by(name).into_iter().map(|id| Effect::JobChanged(id.job));
+        self.effects.extend(jobs);
+    }
+
+    /// To be called a few times a second.
+    pub fn tick(&mut self) {
+        let gap = self.now - std::mem::replace(&mut self.last_tick, self.now);
+        if gap > STALL_MS {
+            for node in self.state.nodes.values_mut() {
+                node.live.last_heard = (node.live.last_heard + gap).min(self.now);
+                node.live.lease_until += gap;
+            }
+        }
+        let silent = self.nodes().filter(|node| self.now - node.live.last_heard >= SILENCE_MS);
+        let silent =
+            silent.filter_map(|node| Some((node.name.clone(), node.live.session.as_ref()?.id)));
+        for (name, session) in silent.collect::<Vec<_>>() {
+            self.disconnect(&name, session, "no heartbeat for 10s");
+        }
+        let expired =
+            self.nodes().filter(|node| !node.live.held.is_empty() && self.lease_is_over(node));
+        for name in expired.map(|node| node.name.clone()).collect::<Vec<_>>() {
+            let lease = Duration::from_millis(self.settings.lease_ms as u64);
+            let what = format!("was out of reach for longer than its lease of {lease}");
+            self.write_off_node(&name, &what, |job| {
+                job.spec.on_lost == OnLost::Pause || job.cancelled_by.is_some()
+            });
+        }
+        self.queue.tick(self.now);
+    }
+
+    /// Lets jobs run on while the scheduler is away. Nothing may be fed in after this.
+    pub fn stopping(&mut self) {
+        let duration_ms = CLEAN_STOP_LEASE_MS.max(self.settings.lease_ms);
+        for node in self.state.nodes.values_mut().filter(|node| !node.live.held.is_empty()) {
+            if let (Some(session), Some(sent_at_ms)) =
+                (&node.live.session, node.live.last_beat_sent_at)
+            {
+                node.extended_until = self.now + duration_ms;
+                self.changed.insert(RowKey::Node(node.name.clone()));
+                let lease = Lease { sent_at_ms, duration_ms: duration_ms as u64 };
+                self.effects.push(Effect::Send(session.id, Body::Lease(lease)));
+            }
+        }
+    }
+
+    pub fn change_node(
+        &mut self,
+        name: &str,
+        change: NodeChange,
+        reason: String,
+    ) -> Result<(), Refusal> {
+        self.node(name)?;
+        match (change, self.state.nodes.get_mut(name)) {
+            (NodeChange::Drain, Some(node)) => node.drained = Some(reason),
+            (NodeChange::Resume, Some(node)) => node.drained = None,
+            (NodeChange::Reprep, Some(node)) => {
+                node.repreps += 1;
+                self.send_prep(name);
+            }
+            (NodeChange::Remove, _) => self.remove_node(name)?,
+            _ => return Err(Refusal::Invalid("the request names no change".into())),
+        }
+        self.changed.insert(RowKey::Node(name.to_owned()));
+        self.queue.wake();
+        Ok(())
+    }
+
+    fn remove_node(&mut self, name: &str) -> Result<(), Refusal> {
+        let node = self.node(name)?;
+        // A retry must not start while this node's ranks can still write.
+        if let Some(id) = node.live.held.keys().next().filter(|_| !self.lease_is_over(node)) {
+            return Err(Refusal::NotNow(format!(
+                "node {name} may still be running job {}; `ranq node drain {name}`, \
+                 then wait for its jobs to end or its lease to run out",
+                id.job
+            )));
+        }
+        self.write_off_node(name, "was removed", |_| true);
+        self.effects.extend(self.session_of(name).map(Effect::Close));
+        self.state.nodes.remove(name);
+        Ok(())
+    }
+}

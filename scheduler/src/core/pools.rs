@@ -1,0 +1,80 @@
+use super::{Core, Refusal, RowKey, TokenGrant};
+use ranq_proto::{
+    count,
+    v1::{self, NodeState},
+};
+use ranq_spec::{DEFAULT_POOL, did_you_mean};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pool {
+    pub spec: ranq_spec::Pool,
+    /// Counts changes of the prep script.
+    pub prep_revision: u64,
+}
+
+impl Core {
+    pub(super) fn ensure_default_pool(&mut self) {
+        if !self.state.pools.contains_key(DEFAULT_POOL) {
+            self.apply_pool(ranq_spec::Pool { name: DEFAULT_POOL.into(), ..Default::default() });
+        }
+    }
+
+    pub(super) fn pool(&self, name: &str) -> Result<&Pool, Refusal> {
+        self.state.pools.get(name).ok_or_else(|| {
+            let hint = did_you_mean(name, self.state.pools.keys().map(String::as_str));
+            Refusal::NotFound(format!("there is no pool {name:?} in `ranq pools`{hint}"))
+        })
+    }
+
+    pub fn apply_pool(&mut self, spec: ranq_spec::Pool) {
+        let name = spec.name.clone();
+        let old = self.state.pools.get(&name);
+        let prep_revision =
+            old.map_or(0, |old| old.prep_revision + u64::from(old.spec.prep != spec.prep));
+        self.state.pools.insert(name.clone(), Pool { spec, prep_revision });
+        let members = self.state.nodes.values().filter(|node| node.pool == name);
+        for node in members.map(|node| node.name.clone()).collect::<Vec<_>>() {
+            self.send_prep(&node);
+        }
+        self.changed.insert(RowKey::Pool(name));
+    }
+
+    pub fn delete_pool(&mut self, name: &str) -> Result<(), Refusal> {
+        let nodes = self.pool_view(name, false)?.nodes;
+        let jobs = self
+            .state
+            .jobs
+            .values()
+            .filter(|job| job.spec.pool == name && job.outcome.is_none())
+            .count();
+        let obstacle = if name == DEFAULT_POOL {
+            "always exists; apply a file to change it".to_owned()
+        } else if nodes > 0 {
+            format!("has {}; first `ranq node remove` each", count(nodes, "node"))
+        } else if jobs > 0 {
+            format!("has {} waiting; first `ranq cancel` each", count(jobs, "job"))
+        } else {
+            self.revoke_grant(&TokenGrant::Join { pool: name.to_owned() });
+            self.state.pools.remove(name);
+            self.changed.insert(RowKey::Pool(name.to_owned()));
+            return Ok(());
+        };
+        Err(Refusal::Invalid(format!("pool {name} {obstacle}")))
+    }
+
+    pub fn pool_view(&self, name: &str, with_spec: bool) -> Result<v1::Pool, Refusal> {
+        let pool = self.pool(name)?;
+        let members = || self.state.nodes.values().filter(|node| node.pool == name);
+        Ok(v1::Pool {
+            name: name.to_owned(),
+            nodes: members().count() as u32,
+            nodes_ready: members().filter(|node| node.state() == NodeState::Ready).count() as u32,
+            spec: if with_spec { serde_json::json!(pool.spec).to_string() } else { String::new() },
+        })
+    }
+
+    pub fn pool_views(&self, with_spec: bool) -> Vec<v1::Pool> {
+        self.state.pools.keys().filter_map(|name| self.pool_view(name, with_spec).ok()).collect()
+    }
+}

@@ -1,0 +1,87 @@
+//! Why an attempt ended, in words and as an exit code.
+
+use super::{Attempt, Time, job::Outcome};
+use ranq_proto::v1::{Failure, FailureKind, JobState};
+
+const EXIT_TIME_LIMIT: i32 = 124;
+const EXIT_RANQ_FAILED: i32 = 125;
+/// A collective that was waiting on a paused node can time out this long after it resumes.
+const RESUME_EXCUSE_MS: Time = 60_000;
+
+pub(super) fn outcome(spec: &ranq_spec::Job, attempt: &Attempt, at: Time) -> Outcome {
+    let failed = |exit_code, reason| Outcome { state: JobState::Failed, exit_code, reason, at };
+    if let Some((_, failure)) = attempt.cause() {
+        return failed(exit_code(failure), describe_cause(spec, attempt).unwrap_or_default());
+    }
+    // Success takes a word from every rank, not just the lack of a complaint.
+    let exits = attempt.shares.iter().flat_map(|share| &share.report.exits);
+    let passed = exits.filter(|rank| rank.exit.is_some_and(|exit| exit.code == 0)).count() as u32;
+    let reason = match attempt.followed_ranks(spec) {
+        all if passed < all => {
+            let why = format!(
+                "the launcher ended without error, but only {passed} of {all} ranks ran to their end"
+            );
+            return failed(EXIT_RANQ_FAILED, why);
+        }
+        1 => "the command exited with code 0".to_owned(),
+        all => format!("all {all} ranks exited with code 0"),
+    };
+    Outcome { state: JobState::Succeeded, exit_code: 0, reason, at }
+}
+
+fn exit_code(failure: &Failure) -> i32 {
+    match (failure.kind(), failure.exit) {
+        (FailureKind::TimeLimit, _) => EXIT_TIME_LIMIT,
+        (_, Some(exit)) if (1..=255).contains(&exit.code) => exit.code,
+        (FailureKind::Rank, _) => 1,
+        _ => EXIT_RANQ_FAILED,
+    }
+}
+
+pub(super) fn describe_cause(spec: &ranq_spec::Job, attempt: &Attempt) -> Option<String> {
+    let (at, failure) = attempt.cause()?;
+    let node = &attempt.shares.get(at)?.node;
+    let what = match failure.exit {
+        Some(exit) if failure.detail.is_empty() => exit.to_string(),
+        _ => failure.detail.clone(),
+    };
+    let reason = match failure.kind() {
+        FailureKind::Node => format!("node {node} {what}"),
+        FailureKind::Setup => format!("could not be set up on {node}: {what}"),
+        FailureKind::Prep => format!("prep on {node} {what}"),
+        FailureKind::Rank => format!("rank {} on {node} {what}", failure.rank.unwrap_or(0)),
+        FailureKind::Launcher => format!("mpirun on {node} {what}"),
+        FailureKind::TimeLimit => {
+            format!(
+                "reached its time limit{}",
+                spec.time_limit.map(|limit| format!(" of {limit}")).unwrap_or_default()
+            )
+        }
+    };
+    Some(if follows_pause(attempt, failure) {
+        format!("{reason}, just after a node was paused")
+    } else {
+        reason
+    })
+}
+
+/// Whether the nodes are to blame, not the job.
+pub(super) fn is_excused(attempt: &Attempt) -> bool {
+    attempt.cause().is_some_and(|(_, failure)| {
+        failure.kind() == FailureKind::Node || follows_pause(attempt, failure)
+    })
+}
+
+fn follows_pause(attempt: &Attempt, failure: &Failure) -> bool {
+    matches!(failure.kind(), FailureKind::Rank | FailureKind::Launcher)
+        && attempt.shares.iter().any(|share| {
+            let until = share
+                .report
+                .resumed_unix_ms
+                .map_or(Time::MAX, |at| at.saturating_add(RESUME_EXCUSE_MS));
+            share
+                .report
+                .paused_unix_ms
+                .is_some_and(|from| (from..=until).contains(&failure.at_unix_ms))
+        })
+}

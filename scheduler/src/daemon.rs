@@ -1,0 +1,209 @@
+//! Starts and stops a scheduler.
+
+use crate::{
+    authority::Authority,
+    core::{Core, Settings},
+    engine::{Clock, Engine, State},
+    job_data::JobData,
+    links::Links,
+    services::{self, Services},
+    state_dir::StateDir,
+    watchers::Watchers,
+};
+use anyhow::{Context, Result, anyhow};
+use nix::net::if_::InterfaceFlags;
+use ranq_files::Folder;
+use ranq_proto::Token;
+use ranq_spec::{Duration, Size};
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+    time,
+};
+use tokio::{net::TcpListener, sync::oneshot};
+use tonic::transport::server::TcpIncoming;
+
+const TICK: time::Duration = time::Duration::from_millis(250);
+/// For the extended leases to reach the agents. Followers' streams would never close by themselves.
+const LAST_WORDS: time::Duration = time::Duration::from_millis(500);
+
+#[derive(clap::Parser, Debug)]
+pub struct Options {
+    /// Folder for the database, logs and outputs; the first start writes DIR/admin.yaml
+    #[arg(long, value_name = "DIR")]
+    state: PathBuf,
+    /// Address for gRPC
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7400")]
+    listen: String,
+    /// HOST[:PORT] that tokens send nodes and users to; may be repeated [default: from --listen]
+    #[arg(long, value_name = "ADDR", value_delimiter = ',')]
+    advertise: Vec<String>,
+    /// How long a node's ranks run on after it loses the scheduler
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = lease)]
+    lease: Duration,
+    /// Most that is kept of each rank's stdout, and of its stderr
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = log_limit)]
+    log_limit: Size,
+    /// Most that is collected from a job's working folder on each node
+    #[arg(long, value_name = "SIZE", default_value = "1GiB")]
+    work_limit: Size,
+    /// How long nodes keep the files that were not collected
+    #[arg(long, value_name = "TIME", default_value = "7d")]
+    keep_on_node: Duration,
+}
+
+fn lease(text: &str) -> Result<Duration, String> {
+    let lease: Duration = text.parse()?;
+    if lease < Duration::from_secs(1) {
+        Err("a lease must be at least 1s".into())
+    } else {
+        Ok(lease)
+    }
+}
+
+fn log_limit(text: &str) -> Result<Size, String> {
+    let limit: Size = text.parse()?;
+    if limit < Size(64 << 10) { Err("the limit must be at least 64KiB".into()) } else { Ok(limit) }
+}
+
+/// A scheduler that has opened its state and its port.
+pub struct Scheduler {
+    services: Services,
+    listener: TcpListener,
+    engine_ended: oneshot::Receiver<Result<()>>,
+    admin_token: Token,
+    _state_dir: StateDir,
+}
+
+impl Scheduler {
+    pub async fn open(options: Options) -> Result<Self> {
+        let state_dir = StateDir::lock(&options.state)?;
+        let cannot_listen =
+            || format!("cannot listen on {}; give another --listen HOST:PORT", options.listen);
+        let listener = TcpListener::bind(&options.listen).await.with_context(cannot_listen)?;
+        let addresses = advertised(&options.advertise, listener.local_addr()?)?;
+
+        let (store, snapshot) = state_dir.open_store()?;
+        let authority =
+            Authority::load(&snapshot.cluster.ca_certificate_pem, &snapshot.cluster.ca_key_pem)?;
+        let settings = Settings {
+            lease_ms: options.lease.millis() as i64,
+            log_limit_bytes: options.log_limit.0,
+            work_limit_bytes: options.work_limit.0,
+            keep_on_node_ms: options.keep_on_node.millis(),
+        };
+        let clock = Clock::start();
+        let mut core = Core::restore(settings, snapshot, clock.now());
+        let admin_secret = state_dir.admin_secret(&mut core)?;
+
+        let watchers = Arc::new(Watchers::default());
+        let state = State { core, store: Box::new(store), links: Links::default(), stopped: false };
+        let (engine, engine_ended) = Engine::start(state, clock, watchers.clone())?;
+        // The CA and the admin's token are durable before any file speaks of them.
+        if engine.call(|_| Ok(())).await.is_err() {
+            return Err(why_ended(engine_ended.await));
+        }
+        let data = JobData(Folder::open(&state_dir.data())?);
+        let services = Services {
+            engine,
+            watchers,
+            data,
+            authority: Arc::new(authority),
+            addresses: addresses.into(),
+        };
+        let admin_token = services.token(ranq_proto::TokenKind::Login, admin_secret);
+        state_dir.publish(&admin_token, &services.authority)?;
+        tracing::info!(
+            "listening on {}; tokens lead to {}",
+            listener.local_addr()?,
+            services.addresses.join(", ")
+        );
+        Ok(Self { services, listener, engine_ended, admin_token, _state_dir: state_dir })
+    }
+
+    pub fn admin_token(&self) -> &Token {
+        &self.admin_token
+    }
+
+    /// Serves until `stop` resolves, or the state can no longer be saved.
+    pub async fn serve(mut self, stop: impl Future<Output = ()>) -> Result<()> {
+        let (stop_accepting, stopped) = oneshot::channel();
+        let incoming = TcpIncoming::from(self.listener).with_nodelay(Some(true));
+        let serving =
+            services::router(&self.services).await?.serve_with_incoming_shutdown(incoming, async {
+                let _ = stopped.await;
+            });
+        let mut serving = tokio::spawn(serving);
+        tokio::select! {
+            () = stop => {}
+            () = tick(&self.services) => {}
+            ended = &mut self.engine_ended => return Err(why_ended(ended)),
+            served = &mut serving => return served?.context("the gRPC server failed"),
+        }
+        let last = |state: &mut State| {
+            state.core.stopping();
+            state.stopped = true;
+        };
+        self.services.engine.tell(last).await;
+        self.engine_ended.await.context("the scheduler's core failed")??;
+        let _ = stop_accepting.send(());
+        let _ = tokio::time::timeout(LAST_WORDS, serving).await;
+        Ok(())
+    }
+}
+
+fn why_ended(ended: Result<Result<()>, oneshot::error::RecvError>) -> anyhow::Error {
+    ended.ok().and_then(Result::err).unwrap_or_else(|| anyhow!("the scheduler's core failed"))
+}
+
+async fn tick(services: &Services) {
+    loop {
+        tokio::time::sleep(TICK).await;
+        services.engine.tell(|state| state.core.tick()).await;
+        services.watchers.forget_unwatched();
+    }
+}
+
+fn advertised(given: &[String], bound: SocketAddr) -> Result<Vec<String>> {
+    if given.is_empty() {
+        let ip = if bound.ip().is_unspecified() {
+            first_own_address(bound.is_ipv6())?
+        } else {
+            bound.ip()
+        };
+        return Ok(vec![SocketAddr::new(ip, bound.port()).to_string()]);
+    }
+    let with_port = |address: &String| {
+        let (host, port) = address.rsplit_once(':').unwrap_or((address, ""));
+        let is_host = ranq_spec::check_name("host", host.split('.').next().unwrap_or(host)).is_ok()
+            && host.is_ascii();
+        match address.parse::<IpAddr>() {
+            Ok(ip) => Ok(SocketAddr::new(ip, bound.port()).to_string()),
+            _ if address.parse::<SocketAddr>().is_ok()
+                || (is_host && port.parse::<u16>().is_ok()) =>
+            {
+                Ok(address.clone())
+            }
+            _ if is_host && port.is_empty() => Ok(format!("{host}:{}", bound.port())),
+            _ => Err(anyhow!("--advertise {address} is not HOST or HOST:PORT")),
+        }
+    };
+    given.iter().map(with_port).collect()
+}
+
+fn first_own_address(ipv6_too: bool) -> Result<IpAddr> {
+    let usable = nix::ifaddrs::getifaddrs()?
+        .filter(|interface| interface.flags.contains(InterfaceFlags::IFF_RUNNING));
+    let addresses = usable.filter_map(|interface| {
+        let address = interface.address?;
+        let v6 = address
+            .as_sockaddr_in6()
+            .map(|v6| v6.ip())
+            .filter(|ip| ipv6_too && !ip.is_unicast_link_local());
+        address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip())).or(v6.map(IpAddr::from))
+    });
+    addresses
+        .min_by_key(IpAddr::is_loopback)
+        .context("this machine has no address; give --advertise")
+}

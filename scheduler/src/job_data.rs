@@ -1,0 +1,75 @@
+//! Where logs and blobs lie: `logs/JOB/TASK.ATTEMPT/NODE_RANK/` and `blobs/USER/`.
+
+use ranq_files::{BlobStore, Folder, log};
+use ranq_proto::v1::{AttemptId, LogAppend, LogPosition, LogStream};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
+
+const LAST_LINES: usize = 10;
+const LAST_LINES_BYTES: usize = 4096;
+
+#[derive(Clone)]
+pub struct JobData(pub Folder);
+
+pub fn log_dir(id: AttemptId, node_rank: usize) -> PathBuf {
+    format!("logs/{}/{}.{}/{node_rank}", id.job, id.task, id.number).into()
+}
+
+impl JobData {
+    pub fn blobs(&self, user: &str) -> BlobStore {
+        BlobStore::durable(self.0.clone(), Path::new("blobs").join(user))
+    }
+
+    /// Applies the appends that continue their stream, and says where each stream then ends.
+    pub async fn append_logs(
+        &self,
+        path: PathBuf,
+        appends: Vec<LogAppend>,
+        limit: u64,
+        sync: bool,
+    ) -> io::Result<Vec<LogPosition>> {
+        self.0
+            .run(move |root| {
+                root.create_dir_all(&path)?;
+                let dir = root.open_dir(&path)?;
+                let mut logs = log::list(&dir)?;
+                for LogAppend { stream, expected_end, offset, data } in appends {
+                    let stream = stream.unwrap_or_default();
+                    let log = logs.entry(stream).or_insert_with(|| log::Log::new(stream));
+                    if log.end() == expected_end {
+                        log.write(&dir, offset, &data, limit)?;
+                    }
+                }
+                if sync {
+                    log::sync(&dir)?;
+                    path.ancestors()
+                        .skip(1)
+                        .try_for_each(|above| root.open(above.join("."))?.sync_all())?;
+                }
+                Ok(logs
+                    .iter()
+                    .map(|(&stream, log)| LogPosition { stream: Some(stream), offset: log.end() })
+                    .collect())
+            })
+            .await
+    }
+
+    /// Empty if the stream is, or cannot be read.
+    pub async fn last_lines(&self, path: PathBuf, stream: LogStream) -> Vec<String> {
+        let tail = self.0.run(move |root| {
+            let dir = root.open_dir(path)?;
+            log::list(&dir)?
+                .get(&stream)
+                .map_or(Ok(Vec::new()), |log| log.tail(&dir, LAST_LINES_BYTES))
+        });
+        let tail = String::from_utf8_lossy(&tail.await.unwrap_or_default()).into_owned();
+        // Of a line that a progress bar has redrawn, only the last state was ever on screen.
+        let lines = tail
+            .lines()
+            .filter_map(|line| line.rsplit('\r').find(|state| !state.trim().is_empty()));
+        let lines: Vec<_> = lines.map(String::from).collect();
+        lines[lines.len().saturating_sub(LAST_LINES)..].to_vec()
+    }
+}

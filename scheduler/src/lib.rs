@@ -1,0 +1,16 @@
+//! The scheduler. `core` decides, `engine` commits each decision to the `store` before
+//! anyone hears of it, and `services` speak gRPC. Logs and files bypass all but the last.
+
+mod authority;
+mod core;
+mod daemon;
+mod engine;
+mod job_data;
+mod links;
+mod outputs;
+mod services;
+mod state_dir;
+mod store;
+mod watchers;
+
+pub use daemon::{Options, Scheduler};

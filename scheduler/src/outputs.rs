@@ -1,0 +1,175 @@
+//! Merges the manifests of an attempt's nodes into the one tree that users see.
+
+use ranq_files::path_of;
+use ranq_proto::v1::{File, FileKind};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    ops::Bound,
+    path::{Path, PathBuf},
+};
+
+/// One node's files, with their paths as the node had them.
+pub struct NodeFiles {
+    pub node_rank: usize,
+    pub files: Vec<File>,
+}
+
+/// A file in the merged tree, and where it came from.
+pub struct Merged {
+    pub file: File,
+    pub node_rank: usize,
+    pub path_on_node: Vec<u8>,
+}
+
+/// The first node keeps a path that several wrote; different files from the others go under `.nodes/N/`.
+pub fn merge(nodes: Vec<NodeFiles>) -> Vec<Merged> {
+    let mut files = current_files(nodes);
+    files.sort_by_key(|(node_rank, file)| (file.from_work, *node_rank));
+    let mut tree = BTreeMap::<PathBuf, Merged>::new();
+    for (node_rank, mut file) in files {
+        let usual = Path::new(if file.from_work { "work" } else { "" }).join(path_of(&file.path));
+        let aside = |tries: usize| {
+            Path::new(&format!(".nodes{}/{node_rank}", "~".repeat(tries))).join(&usual)
+        };
+        let mut places = std::iter::once(usual.clone()).chain((0..).map(aside));
+        let place = places.find_map(|path| match claim(&tree, &path, &file) {
+            Claim::Free => Some(Some(path)),
+            Claim::Same => Some(None),
+            Claim::Taken => None,
+        });
+        if let Some(path) = place.flatten() {
+            let path_on_node =
+                std::mem::replace(&mut file.path, path.as_os_str().as_encoded_bytes().to_vec());
+            tree.insert(path, Merged { file, node_rank, path_on_node });
+        }
+    }
+    tree.into_values().collect()
+}
+
+/// What one node's `$RANQ_OUTPUT` starts with in a retry: everyone's outputs, its own winning.
+pub fn for_retry(nodes: Vec<NodeFiles>, own_rank: usize) -> Vec<File> {
+    let mut files = current_files(nodes);
+    files.sort_by_key(|(node_rank, _)| (*node_rank != own_rank, *node_rank));
+    let mut tree = BTreeMap::new();
+    for (node_rank, file) in files.into_iter().filter(|(_, file)| !file.from_work) {
+        let path = path_of(&file.path).to_owned();
+        if claim(&tree, &path, &file) == Claim::Free {
+            tree.insert(path, Merged { file, node_rank, path_on_node: Vec::new() });
+        }
+    }
+    tree.into_values().map(|merged| merged.file).collect()
+}
+
+/// Every node of a retry starts with a copy of each earlier file. If one node then rewrites
+/// or deletes it, the untouched copies on the others are stale.
+fn current_files(nodes: Vec<NodeFiles>) -> Vec<(usize, File)> {
+    let mut untouched = HashMap::<&[u8], usize>::new();
+    for file in nodes.iter().flat_map(|node| &node.files).filter(|file| file.inherited) {
+        *untouched.entry(&file.path).or_default() += 1;
+    }
+    let kept = untouched.into_iter().filter(|(_, copies)| *copies == nodes.len());
+    let kept: HashSet<_> = kept.map(|(path, _)| path.to_vec()).collect();
+    let files = nodes
+        .into_iter()
+        .flat_map(|node| node.files.into_iter().map(move |file| (node.node_rank, file)));
+    files
+        .filter(|(_, file)| {
+            ranq_files::is_within(path_of(&file.path))
+                && (!file.inherited || kept.contains(&file.path))
+        })
+        .collect()
+}
+
+#[derive(PartialEq)]
+enum Claim {
+    Free,
+    Same,
+    Taken,
+}
+
+fn claim(tree: &BTreeMap<PathBuf, Merged>, path: &Path, file: &File) -> Claim {
+    let is_folder = |file: &File| file.kind() == FileKind::Folder;
+    let same = |there: &File| {
+        (there.kind, &there.sha256, &there.link_target)
+            == (file.kind, &file.sha256, &file.link_target)
+            && !file.on_node
+    };
+    let next = tree.range::<Path, _>((Bound::Included(path), Bound::Unbounded)).next();
+    match next {
+        Some((there, merged)) if there == path && same(&merged.file) => Claim::Same,
+        Some((there, _)) if there != path && there.starts_with(path) && is_folder(file) => {
+            Claim::Same
+        }
+        Some((there, _)) if there.starts_with(path) => Claim::Taken,
+        _ if path
+            .ancestors()
+            .any(|above| tree.get(above).is_some_and(|above| !is_folder(&above.file))) =>
+        {
+            Claim::Taken
+        }
+        _ => Claim::Free,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `path=contents`; a leading `w:` is a working file, and `i:` an inherited one.
+    fn nodes(nodes: &[&str]) -> Vec<NodeFiles> {
+        let file = |text: &str| {
+            let (mark, entry) = text.split_once(':').unwrap_or(("", text));
+            let (path, contents) = entry.split_once('=').unwrap();
+            let (from_work, inherited) = (mark == "w", mark == "i");
+            File {
+                path: path.into(),
+                sha256: contents.into(),
+                from_work,
+                inherited,
+                ..File::default()
+            }
+        };
+        let node = |(node_rank, text): (usize, &&str)| NodeFiles {
+            node_rank,
+            files: text.split(' ').map(file).collect(),
+        };
+        nodes.iter().enumerate().map(node).collect()
+    }
+
+    fn show(files: impl IntoIterator<Item = File>) -> String {
+        let entry = |file: File| format!("{}={}", path_of(&file.path).display(), file.sha256);
+        files.into_iter().map(entry).collect::<Vec<_>>().join(" ")
+    }
+
+    fn merged(texts: &[&str]) -> String {
+        show(merge(nodes(texts)).into_iter().map(|merged| merged.file))
+    }
+
+    #[test]
+    fn the_first_node_keeps_a_disputed_path() {
+        assert_eq!(merged(&["a=0 b=x", "a=1 b=x c=1"]), ".nodes/1/a=1 a=0 b=x c=1");
+    }
+
+    #[test]
+    fn no_clash_of_names_loses_a_file() {
+        assert_eq!(merged(&["a=0 d/e=0", "a/b=1 d=1"]), ".nodes/1/a/b=1 .nodes/1/d=1 a=0 d/e=0");
+        assert_eq!(merged(&["work/m=out w:m=work"]), ".nodes/0/work/m=work work/m=out");
+        assert_eq!(merged(&[".nodes=0 a=0", "a=1"]), ".nodes=0 .nodes~/1/a=1 a=0");
+    }
+
+    #[test]
+    fn stale_copies_from_an_earlier_attempt_give_way() {
+        assert_eq!(
+            merged(&["i:model=old i:kept=k", "model=new i:kept=k i:deleted=d"]),
+            "kept=k model=new"
+        );
+    }
+
+    #[test]
+    fn a_retry_gets_all_outputs_and_its_own_version() {
+        assert_eq!(
+            show(for_retry(nodes(&["model=0 state=0 w:junk=0", "state=1"]), 1)),
+            "model=0 state=1"
+        );
+    }
+}

@@ -1,0 +1,177 @@
+//! Reads and follows a job's logs from the scheduler's disk. A slow reader costs no memory.
+
+use super::{Services, Sink, credential::Credential, disk_failed, rest_after};
+use crate::{job_data::log_dir, watchers::Interest};
+use ranq_files::log::{self, Log};
+use ranq_proto::v1::{AttemptId, LogChunk, LogSource, LogStream, ReadLogsRequest};
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+use tonic::Status;
+
+const CHUNK_BYTES: usize = 256 << 10;
+/// A follower's credential is checked again at least this often.
+const RECHECK: Duration = Duration::from_secs(10);
+
+/// An attempt, as far as its logs are concerned.
+struct Target {
+    id: AttemptId,
+    nodes: Vec<String>,
+    rank_count: u32,
+    /// Its logs are complete.
+    ended: bool,
+}
+
+struct Cursor {
+    /// 0 until there is a first attempt to settle on.
+    attempt: u32,
+    offsets: BTreeMap<LogStream, u64>,
+}
+
+impl Services {
+    pub(super) async fn send_logs(
+        self,
+        credential: Credential,
+        request: ReadLogsRequest,
+        sink: Sink<LogChunk>,
+    ) -> Result<(), Status> {
+        let mut changes = self.watchers.watch(request.job, Interest::StateAndLogs);
+        let offsets =
+            request.resume.iter().map(|at| (at.stream.unwrap_or_default(), at.offset)).collect();
+        let mut cursor = Cursor { attempt: request.attempt, offsets };
+        let mut has_read = false;
+        loop {
+            changes.mark_unchanged();
+            let started = Instant::now();
+            let (target, job_ended) =
+                self.target(credential.clone(), &request, cursor.attempt, has_read).await?;
+            let Some(target) = target else {
+                if job_ended || !request.follow {
+                    return Ok(());
+                }
+                let _ = tokio::time::timeout(RECHECK, changes.changed()).await;
+                continue;
+            };
+            (cursor.attempt, has_read) = (target.id.number, true);
+            let logs = self.list_logs(&target, &request).await.map_err(disk_failed)?;
+            let cost = started.elapsed();
+            let mut is_behind = false;
+            for (stream, (node_rank, log)) in logs {
+                let offset = cursor.offsets.entry(stream).or_default();
+                // While the job runs each stream gets a turn, so that a flood hides no other.
+                let mut turns = if request.follow && !target.ended { 4 } else { usize::MAX };
+                while *offset < log.end() && turns > 0 {
+                    let Some(chunk) =
+                        self.read_chunk(&target, node_rank, stream, &log, *offset).await?
+                    else {
+                        break;
+                    };
+                    *offset = chunk.offset + chunk.data.len() as u64;
+                    sink.send(chunk).await?;
+                    turns -= 1;
+                }
+                is_behind |= turns == 0;
+            }
+            if !request.follow || (target.ended && !request.later_attempts) {
+                return Ok(());
+            } else if target.ended {
+                cursor = Cursor { attempt: cursor.attempt + 1, offsets: BTreeMap::new() };
+            } else if !is_behind {
+                rest_after(cost).await;
+                let _ = tokio::time::timeout(RECHECK, changes.changed()).await;
+            }
+        }
+    }
+
+    /// The attempt to read, if it has started, and whether the job has ended.
+    async fn target(
+        &self,
+        credential: Credential,
+        request: &ReadLogsRequest,
+        number: u32,
+        has_read: bool,
+    ) -> Result<(Option<Target>, bool), Status> {
+        let (id, task, rank) = (request.job, request.task, request.rank);
+        let may_be_absent = number <= 1 || has_read || request.later_attempts;
+        self.engine
+            .call(move |state| {
+                let job = credential.job(state, id)?;
+                let task = job.get_task(task)?;
+                let attempt = match task.get_attempt(number) {
+                    _ if number == 0 => task.attempts.last(),
+                    found if may_be_absent => found.ok(),
+                    found => Some(found?),
+                };
+                let target = attempt.map(|attempt| Target {
+                    id: attempt.id,
+                    nodes: attempt.shares.iter().map(|share| share.node.clone()).collect(),
+                    rank_count: attempt.followed_ranks(&job.spec),
+                    ended: attempt.outcome.is_some(),
+                });
+                if let Some((rank, target)) =
+                    rank.zip(target.as_ref()).filter(|(rank, target)| *rank >= target.rank_count)
+                {
+                    let last = target.rank_count.saturating_sub(1);
+                    return Err(Status::not_found(format!(
+                        "job {id} has no rank {rank}; its last is {last}"
+                    )));
+                }
+                Ok((target, task.outcome.is_some()))
+            })
+            .await
+    }
+
+    /// The streams asked for, each with its node's place.
+    async fn list_logs(
+        &self,
+        target: &Target,
+        request: &ReadLogsRequest,
+    ) -> io::Result<BTreeMap<LogStream, (usize, Arc<Log>)>> {
+        let (id, nodes, sources, rank) =
+            (target.id, target.nodes.len(), request.sources.clone(), request.rank);
+        let wanted = move |stream: &LogStream| {
+            (sources.is_empty() || sources.contains(&stream.source))
+                && rank
+                    .is_none_or(|rank| stream.source() == LogSource::Rank && stream.index == rank)
+        };
+        self.data
+            .0
+            .run(move |root| {
+                let mut found = BTreeMap::new();
+                for node_rank in 0..nodes {
+                    let logs = match root.open_dir(log_dir(id, node_rank)) {
+                        Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                        dir => log::list(&dir?)?,
+                    };
+                    let logs = logs.into_iter().filter(|(stream, _)| wanted(stream));
+                    found.extend(logs.map(|(stream, log)| (stream, (node_rank, Arc::new(log)))));
+                }
+                Ok(found)
+            })
+            .await
+    }
+
+    async fn read_chunk(
+        &self,
+        target: &Target,
+        node_rank: usize,
+        stream: LogStream,
+        log: &Arc<Log>,
+        from: u64,
+    ) -> Result<Option<LogChunk>, Status> {
+        let (path, log) = (log_dir(target.id, node_rank), log.clone());
+        let read = self.data.0.run(move |root| log.read(&root.open_dir(path)?, from, CHUNK_BYTES));
+        Ok(read.await.map_err(disk_failed)?.map(|(offset, data)| LogChunk {
+            attempt: target.id.number,
+            stream: Some(stream),
+            node: target.nodes[node_rank].clone(),
+            offset,
+            data,
+            cut_bytes: offset - from,
+            rank_count: target.rank_count,
+        }))
+    }
+}

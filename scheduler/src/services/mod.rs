@@ -1,0 +1,150 @@
+//! The gRPC services. Each call checks its credential in the same engine step as its work.
+
+mod agents;
+mod blobs;
+mod cluster;
+mod credential;
+mod files;
+mod jobs;
+mod logs;
+
+use crate::{authority::Authority, engine::Engine, job_data::JobData, watchers::Watchers};
+use futures_util::{Stream, stream};
+use ranq_proto::{
+    DESCRIPTORS, MAX_MESSAGE_BYTES, Token, TokenKind,
+    v1::{
+        agents_server::AgentsServer, answer, blobs_server::BlobsServer,
+        cluster_server::ClusterServer, jobs_server::JobsServer, question::Topic,
+    },
+};
+use std::{io, pin::Pin, sync::Arc, time::Duration};
+use tokio::sync::mpsc;
+use tonic::{
+    Response, Status,
+    transport::{Server, server::Router},
+};
+
+type Reply<T> = Result<Response<T>, Status>;
+type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+
+#[derive(Clone)]
+pub struct Services {
+    pub engine: Engine,
+    pub watchers: Arc<Watchers>,
+    pub data: JobData,
+    pub authority: Arc<Authority>,
+    pub addresses: Arc<[String]>,
+}
+
+impl Services {
+    pub fn token(&self, kind: TokenKind, secret: String) -> Token {
+        Token {
+            kind,
+            addresses: self.addresses.to_vec(),
+            ca_fingerprint: self.authority.fingerprint.clone(),
+            secret,
+        }
+    }
+
+    async fn ask_node(&self, node: String, topic: Topic) -> Result<answer::Result, Status> {
+        let away = Status::failed_precondition(format!(
+            "node {node} is out of reach; try again when it is back"
+        ));
+        let name = node.clone();
+        let ask = self.engine.call(move |state| {
+            state.core.node(&name)?;
+            Ok(state.core.session_of(&name).map(|session| state.links.ask(session, topic)))
+        });
+        match ask.await?.ok_or(away.clone())?.await.map_err(|_| away)? {
+            answer::Result::Error(why) => {
+                Err(Status::failed_precondition(format!("node {node}: {why}")))
+            }
+            result => Ok(result),
+        }
+    }
+}
+
+pub async fn router(services: &Services) -> anyhow::Result<Router> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    reporter.set_serving::<JobsServer<Services>>().await;
+    reporter.set_serving::<BlobsServer<Services>>().await;
+    reporter.set_serving::<ClusterServer<Services>>().await;
+    reporter.set_serving::<AgentsServer<Services>>().await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    Ok(Server::builder()
+        .tls_config(services.authority.server_tls(&services.addresses)?)?
+        .http2_keepalive_interval(Some(Duration::from_secs(30)))
+        .http2_keepalive_timeout(Some(Duration::from_secs(30)))
+        .initial_stream_window_size(4 << 20)
+        .initial_connection_window_size(16 << 20)
+        .max_frame_size(256 << 10)
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
+        .add_service(JobsServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(
+            BlobsServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_service(
+            AgentsServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_service(ClusterServer::new(services.clone())))
+}
+
+fn list<T: Send + 'static>(items: Vec<T>) -> Reply<Replies<T>> {
+    Ok(Response::new(Box::pin(stream::iter(items.into_iter().map(Ok)))))
+}
+
+struct Sink<T>(mpsc::Sender<Result<T, Status>>);
+
+impl<T> Sink<T> {
+    /// Waits for a slow reader, so that it holds one message and no more.
+    async fn send(&self, item: T) -> Result<(), Status> {
+        self.0.send(Ok(item)).await.map_err(|_| Status::cancelled("the caller has gone"))
+    }
+}
+
+/// Streams what `produce` sends, and drops it as soon as the caller goes.
+fn produce<T, F>(produce: impl FnOnce(Sink<T>) -> F) -> Reply<Replies<T>>
+where
+    T: Send + 'static,
+    F: Future<Output = Result<(), Status>> + Send + 'static,
+{
+    let (sender, receiver) = mpsc::channel(1);
+    let producing = produce(Sink(sender.clone()));
+    tokio::spawn(async move {
+        tokio::select! {
+            () = sender.closed() => {}
+            result = producing => if let Err(status) = result {
+                let _ = sender.send(Err(status)).await;
+            }
+        }
+    });
+    Ok(Response::new(Box::pin(tokio_stream::wrappers::ReceiverStream::new(receiver))))
+}
+
+fn disk_failed(error: io::Error) -> Status {
+    match error.kind() {
+        io::ErrorKind::InvalidInput => Status::invalid_argument(error.to_string()),
+        io::ErrorKind::InvalidData => Status::data_loss(error.to_string()),
+        io::ErrorKind::ResourceBusy => Status::aborted(error.to_string()),
+        io::ErrorKind::NotFound => {
+            Status::not_found(format!("the scheduler has no such file: {error}"))
+        }
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+            Status::resource_exhausted("the scheduler's disk is full; ask an admin to make room")
+        }
+        _ => Status::internal(format!("the scheduler's disk failed: {error}")),
+    }
+}
+
+/// Keeps a follower of a large job from taking the engine's time, and costs a small one nothing.
+async fn rest_after(cost: Duration) {
+    if cost > Duration::from_millis(20) {
+        tokio::time::sleep((cost * 2).min(Duration::from_secs(1))).await;
+    }
+}

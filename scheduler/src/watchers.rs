@@ -1,0 +1,48 @@
+//! Wakes the streams that follow a job. A job that no one follows costs nothing here.
+
+use crate::core::JobId;
+use std::{
+    collections::HashMap,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+use tokio::sync::watch;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Interest {
+    State,
+    StateAndLogs,
+}
+
+type Senders = HashMap<(JobId, Interest), watch::Sender<()>>;
+
+#[derive(Default)]
+pub struct Watchers(Mutex<Senders>);
+
+impl Watchers {
+    fn senders(&self) -> MutexGuard<'_, Senders> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn watch(&self, job: JobId, interest: Interest) -> watch::Receiver<()> {
+        self.senders().entry((job, interest)).or_default().subscribe()
+    }
+
+    pub fn job_changed(&self, job: JobId) {
+        self.wake(job, Interest::State);
+        self.logs_grew(job);
+    }
+
+    pub fn logs_grew(&self, job: JobId) {
+        self.wake(job, Interest::StateAndLogs);
+    }
+
+    fn wake(&self, job: JobId, interest: Interest) {
+        if let Some(sender) = self.senders().get(&(job, interest)) {
+            sender.send_replace(());
+        }
+    }
+
+    pub fn forget_unwatched(&self) {
+        self.senders().retain(|_, sender| !sender.is_closed());
+    }
+}

@@ -1,0 +1,324 @@
+use crate::{
+    Command, DEFAULT_POOL, Duration, Invalid, Size, check_name,
+    command::{MAX_ARGUMENT_BYTES, one_or_many},
+    did_you_mean,
+    scalar::{self, serde_as_text, words},
+};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, fmt, str::FromStr};
+
+/// A job file. `docs/job-file.md` describes each field.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Job {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    pub pool: String,
+    pub nodes: NodeCount,
+    #[serde(deserialize_with = "scalar::whole")]
+    pub gpus: u32,
+    #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Size>,
+    #[serde(deserialize_with = "scalar::switch")]
+    pub exclusive: bool,
+    pub launch: Launch,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mpirun: Option<Command>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranks_per_node: Option<RanksPerNode>,
+    #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
+    pub ranks_per_socket: Option<u32>,
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub send: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prep: Option<Command>,
+    pub command: Command,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_limit: Option<Duration>,
+    pub stop_signal: StopSignal,
+    pub grace: Duration,
+    #[serde(deserialize_with = "scalar::whole")]
+    pub retries: u32,
+    pub on_lost: OnLost,
+}
+
+impl Default for Job {
+    fn default() -> Self {
+        Self {
+            name: None,
+            pool: DEFAULT_POOL.into(),
+            nodes: NodeCount::Exactly(1),
+            gpus: 0,
+            cpus: None,
+            memory: None,
+            exclusive: false,
+            launch: Launch::default(),
+            mpirun: None,
+            ranks_per_node: None,
+            ranks_per_socket: None,
+            send: Vec::new(),
+            prep: None,
+            command: Command::default(),
+            env: BTreeMap::new(),
+            time_limit: None,
+            stop_signal: StopSignal::default(),
+            grace: Duration::from_secs(10),
+            retries: 0,
+            on_lost: OnLost::default(),
+        }
+    }
+}
+
+words! {
+    /// Who starts the command, and how often.
+    Launch { #[default] Ranks = "ranks", Mpi = "mpi", Leader = "leader" }
+}
+
+words! {
+    /// What a node's ranks do when it cannot reach the scheduler for a whole lease.
+    OnLost { #[default] Pause = "pause", Keep = "keep" }
+}
+
+words! {
+    StopSignal {
+        #[default]
+        Term = "TERM" | "SIGTERM",
+        Int = "INT" | "SIGINT",
+        Hup = "HUP" | "SIGHUP",
+        Quit = "QUIT" | "SIGQUIT",
+        Usr1 = "USR1" | "SIGUSR1",
+        Usr2 = "USR2" | "SIGUSR2",
+        Kill = "KILL" | "SIGKILL",
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum NodeCount {
+    Exactly(u32),
+    All,
+}
+
+impl FromStr for NodeCount {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(number) => Ok(Self::Exactly(number)),
+            Err(_) if text.eq_ignore_ascii_case("all") => Ok(Self::All),
+            Err(_) => Err(format!("`{text}` is neither a whole number nor `all`")),
+        }
+    }
+}
+
+impl fmt::Display for NodeCount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exactly(number) => number.fmt(f),
+            Self::All => f.write_str("all"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RanksPerNode {
+    Exactly(u32),
+    Gpus,
+    Cpus,
+}
+
+impl FromStr for RanksPerNode {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "gpus" => Ok(Self::Gpus),
+            "cpus" => Ok(Self::Cpus),
+            number => number.parse().map(Self::Exactly).map_err(|_| {
+                let hint = did_you_mean(text, ["gpus", "cpus"]);
+                format!("`{text}` is not a whole number, `gpus` or `cpus`{hint}")
+            }),
+        }
+    }
+}
+
+impl fmt::Display for RanksPerNode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exactly(number) => number.fmt(f),
+            Self::Gpus => f.write_str("gpus"),
+            Self::Cpus => f.write_str("cpus"),
+        }
+    }
+}
+
+serde_as_text!(NodeCount, RanksPerNode);
+
+/// Whether ranq gives ranks this variable whatever the job's `env` says.
+pub fn is_set_by_ranq(variable: &str) -> bool {
+    const NAMES: &str = "RANQ_JOB_ID RANQ_ATTEMPT RANQ_TASK_INDEX RANQ_NODE RANQ_NODE_RANK RANQ_HOSTS \
+        RANQ_ADDRESSES RANQ_HOSTFILE RANQ_OUTPUT RANQ_JOB_DIR RANK LOCAL_RANK WORLD_SIZE \
+        LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT CUDA_VISIBLE_DEVICES";
+    NAMES.split_whitespace().any(|name| name == variable)
+}
+
+const MAX_RANKS_PER_NODE: u32 = 4096;
+const MAX_ENV_BYTES: usize = 512 << 10;
+
+impl Job {
+    /// The given name, or else the command's first word.
+    pub fn display_name(&self) -> String {
+        let first_word =
+            self.command.parts().first().and_then(|text| text.split_whitespace().next());
+        let program = first_word.and_then(|word| word.rsplit('/').next()).unwrap_or_default();
+        self.name.clone().unwrap_or_else(|| program.chars().take(40).collect())
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+
+    /// The launcher and its first arguments, for `launch: mpi`.
+    pub fn mpirun_words(&self) -> Vec<String> {
+        self.mpirun.as_ref().and_then(Command::words).unwrap_or_else(|| vec!["mpirun".into()])
+    }
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        if self.command.is_empty() {
+            return Err(Invalid::new(
+                "command",
+                "is missing; add a line such as `command: python train.py`",
+            ));
+        }
+        let commands = [
+            ("command", Some(&self.command)),
+            ("prep", self.prep.as_ref()),
+            ("mpirun", self.mpirun.as_ref()),
+        ];
+        for (field, command) in commands {
+            command.map_or(Ok(()), Command::check).map_err(|why| Invalid::new(field, why))?;
+        }
+        check_name("pool", &self.pool)
+            .map_err(|why| Invalid::new("pool", format!("is wrong: {why}")))?;
+        if let Some((_, field, why)) = self.rules().into_iter().find(|(broken, ..)| *broken) {
+            return Err(Invalid::new(field, why));
+        }
+        self.check_env().map_err(|why| Invalid::new("env", why))
+    }
+
+    /// Each is whether it is broken, the field at fault, and what to say.
+    fn rules(&self) -> impl IntoIterator<Item = (bool, &'static str, &'static str)> {
+        let out_of_range = |ranks: u32| !(1..=MAX_RANKS_PER_NODE).contains(&ranks);
+        let bad_name =
+            |name: &String| name.is_empty() || name.len() > 200 || name.contains(char::is_control);
+        let per_node = self.ranks_per_node;
+        [
+            (
+                self.name.as_ref().is_some_and(bad_name),
+                "name",
+                "must be one line of 1 to 200 bytes",
+            ),
+            (self.nodes == NodeCount::Exactly(0), "nodes", "must be at least 1"),
+            (self.cpus == Some(0), "cpus", "must be at least 1; leave it out for one per rank"),
+            (
+                self.memory == Some(Size(0)),
+                "memory",
+                "must be more than zero; leave it out for no limit",
+            ),
+            (
+                self.time_limit.is_some_and(|limit| limit.millis() == 0),
+                "time_limit",
+                "must be more than zero; leave it out for no limit",
+            ),
+            (
+                matches!(per_node, Some(RanksPerNode::Exactly(ranks)) if out_of_range(ranks)),
+                "ranks_per_node",
+                "must be from 1 to 4096",
+            ),
+            (
+                self.ranks_per_socket.is_some_and(out_of_range),
+                "ranks_per_socket",
+                "must be from 1 to 4096",
+            ),
+            (
+                per_node.is_some() && self.ranks_per_socket.is_some(),
+                "ranks_per_socket",
+                "cannot be used with `ranks_per_node`; keep one of them",
+            ),
+            (
+                per_node == Some(RanksPerNode::Gpus) && self.gpus == 0,
+                "ranks_per_node",
+                "is `gpus`, but the job asks for none; set `gpus` too",
+            ),
+            (self.mpirun.is_some() && self.launch != Launch::Mpi, "mpirun", "needs `launch: mpi`"),
+            (
+                self.mpirun
+                    .as_ref()
+                    .is_some_and(|mpirun| mpirun.words().is_none_or(|words| words.is_empty())),
+                "mpirun",
+                "cannot be split into words; check its quotes, or write it as a list",
+            ),
+            (
+                self.send.iter().any(String::is_empty),
+                "send",
+                "has an empty path; write `.` for the whole folder",
+            ),
+            (self.retries > 1000, "retries", "must be at most 1000"),
+        ]
+    }
+
+    fn check_env(&self) -> Result<(), String> {
+        let mut total = 0;
+        for (name, value) in &self.env {
+            total += name.len() + value.len();
+            if name.is_empty() || name.contains(['=', '\0']) {
+                return Err(format!(
+                    "has {name:?}, which cannot name a variable; write `NAME: value`"
+                ));
+            } else if value.contains('\0') {
+                return Err(format!("has a NUL character in {name}, which no variable can hold"));
+            } else if name.len() + value.len() > MAX_ARGUMENT_BYTES {
+                return Err(format!("has more than 127 KiB in {name}; `send` a file instead"));
+            } else if total > MAX_ENV_BYTES {
+                return Err("is larger than 512 KiB; `send` a file instead".into());
+            }
+        }
+        Ok(())
+    }
+
+    /// What is allowed, but probably not meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for name in self.env.keys().filter(|name| is_set_by_ranq(name)) {
+            warnings.push(format!("{name} in `env` is ignored: ranq sets it for each rank"));
+        }
+        if self.env.get("PATH").is_some_and(|path| path.contains("$PATH")) {
+            warnings.push(
+                "`env` is not expanded; to add to PATH, put `export PATH=...:$PATH` in `prep`"
+                    .into(),
+            );
+        }
+        let runs = |programs: &[&str]| {
+            let mut words = self.command.parts().iter().flat_map(|part| part.split_whitespace());
+            words.any(|word| programs.contains(&word.rsplit('/').next().unwrap_or(word)))
+        };
+        let several_per_node = self.ranks_per_socket.is_some()
+            || self.ranks_per_node.is_some_and(|ranks| ranks != RanksPerNode::Exactly(1));
+        let several = several_per_node || self.nodes != NodeCount::Exactly(1);
+        if self.launch != Launch::Leader && several && runs(&["mpirun", "mpiexec", "horovodrun"]) {
+            warnings.push(
+                "every rank will start an MPI job of its own; to start one, set `launch: leader`"
+                    .into(),
+            );
+        }
+        if several_per_node && self.gpus > 1 && runs(&["torchrun"]) {
+            warnings.push(
+                "torchrun starts a process for each GPU itself; leave `ranks_per_node` at 1".into(),
+            );
+        }
+        warnings
+    }
+}

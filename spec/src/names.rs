@@ -1,0 +1,42 @@
+//! Names end up in paths, host files and account names, so their letters are limited.
+
+/// For nodes and pools.
+pub fn check_name(what: &str, name: &str) -> Result<(), String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    if name.len() <= 63
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(allowed)
+    {
+        return Ok(());
+    }
+    Err(format!(
+        "{name:?} cannot name a {what}: use up to 63 letters, digits, `.`, `_` and `-`, \
+         starting with a letter or digit"
+    ))
+}
+
+/// `ranq-NAME` must be a valid Linux account, which has at most 32 characters.
+pub fn check_user_name(name: &str) -> Result<(), String> {
+    if check_name("user", name).is_ok() && name.len() <= 27 && name == name.to_ascii_lowercase() {
+        return Ok(());
+    }
+    Err(format!(
+        "{name:?} cannot name a user: use up to 27 lower-case letters, digits, `.`, `_` and `-`, \
+         starting with a letter or digit"
+    ))
+}
+
+/// "; did you mean `x`?" if a known word is close, or else nothing.
+pub fn did_you_mean<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let given: String = given.chars().take(64).collect::<String>().to_lowercase();
+    // The first measure knows prefixes, and the second one slip in a short word.
+    let likeness = |word: &str| {
+        let one_slip = if strsim::osa_distance(&given, word) <= 1 { 0.9 } else { 0.0 };
+        strsim::jaro_winkler(&given, word).max(one_slip)
+    };
+    let scored = known.into_iter().map(|word| (likeness(&word.to_lowercase()), word));
+    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((likeness, word)) if likeness > 0.78 => format!("; did you mean `{word}`?"),
+        _ => String::new(),
+    }
+}

@@ -1,0 +1,139 @@
+//! Reads YAML and JSON, and says where a mistake is.
+
+use crate::did_you_mean;
+use serde::{
+    Serialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
+use serde_saphyr::{Location, MessageFormatter, Spanned, UserMessageFormatter};
+use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// A mistake in a file, with its place and the line quoted.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct FileError(String);
+
+/// A field whose value cannot be used.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("`{field}` {why}")]
+pub struct Invalid {
+    pub field: &'static str,
+    why: String,
+}
+
+impl Invalid {
+    pub(crate) fn new(field: &'static str, why: impl Into<String>) -> Self {
+        Self { field, why: why.into() }
+    }
+}
+
+/// The text of a file, with the name to call it by.
+pub struct Document {
+    name: String,
+    text: String,
+}
+
+impl Document {
+    pub fn open(path: &Path) -> Result<Self, FileError> {
+        let name = path.display().to_string();
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|error| FileError(format!("cannot read {name}: {error}")))?;
+        Self::from_bytes(&name, &bytes)
+    }
+
+    pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self, FileError> {
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(FileError(format!(
+                "{name} is larger than 1 MiB; put data in files of its own"
+            )));
+        }
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+        if malformed {
+            let line = text.lines().position(|line| line.contains('\u{fffd}')).unwrap_or(0) + 1;
+            return Err(FileError(format!(
+                "{name}:{line}: this is not UTF-8; save the file as UTF-8"
+            )));
+        }
+        Ok(Self { name: name.to_owned(), text: text.into_owned() })
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, FileError> {
+        // JSON allows a few characters in strings that YAML does not.
+        self.parse_raw().or_else(|error| {
+            serde_json::from_str(&self.text)
+                .map_err(|_| self.error_at(error.location(), &explain(&error)))
+        })
+    }
+
+    pub fn parse_checked<T: DeserializeOwned>(
+        &self,
+        check: fn(&T) -> Result<(), Invalid>,
+    ) -> Result<T, FileError> {
+        let value = self.parse()?;
+        check(&value).map_err(|invalid| self.blame(&invalid))?;
+        Ok(value)
+    }
+
+    /// Points at the field in this file, if it is there.
+    pub fn blame(&self, invalid: &Invalid) -> FileError {
+        let fields = self.parse_raw::<BTreeMap<String, Spanned<IgnoredAny>>>().unwrap_or_default();
+        self.error_at(fields.get(invalid.field).map(|value| value.referenced), &invalid.to_string())
+    }
+
+    fn parse_raw<T: DeserializeOwned>(&self) -> Result<T, Box<serde_saphyr::Error>> {
+        // `command: yes` is a program, `VAR:` is empty, and `nodes: 010` is ten.
+        let options = serde_saphyr::options! {
+            strict_booleans: true,
+            null_as_string: true,
+            leading_zero_numbers_as_strings: true,
+            with_snippet: false,
+        };
+        serde_saphyr::from_str_with_options(&self.text, options).map_err(Box::new)
+    }
+
+    fn error_at(&self, location: Option<Location>, message: &str) -> FileError {
+        let Some(location) = location.filter(|location| location.line() > 0) else {
+            return FileError(format!("{}: {message}", self.name));
+        };
+        let (line, column) = (location.line() as usize, location.column() as usize);
+        let mut text = format!("{}:{line}:{column}: {message}", self.name);
+        if let Some(source) = self.text.lines().nth(line - 1).filter(|source| source.len() <= 200) {
+            let source = source.replace(char::is_control, " ");
+            text += &format!("\n  {source}\n  {:>column$}", "^", column = column.min(201));
+        }
+        FileError(text)
+    }
+}
+
+fn explain(error: &serde_saphyr::Error) -> String {
+    match error.original_error() {
+        serde_saphyr::Error::SerdeUnknownField { field, expected, .. } => {
+            match did_you_mean(field, expected.iter().copied()) {
+                hint if hint.is_empty() => {
+                    format!("unknown field `{field}`; the fields are {}", expected.join(", "))
+                }
+                hint => format!("unknown field `{field}`{hint}"),
+            }
+        }
+        other => {
+            let message = UserMessageFormatter.format_message(other).into_owned();
+            if message.contains("mapping values are not allowed") {
+                format!(
+                    "{message}; put quotes round a value that holds `: `, and check the indentation"
+                )
+            } else if message.contains("expected mapping") {
+                "expected lines of the form `name: value`".into()
+            } else {
+                message
+            }
+        }
+    }
+}
+
+pub fn to_yaml(value: &impl Serialize) -> Result<String, FileError> {
+    serde_saphyr::to_string(value).map_err(|error| FileError(format!("cannot write YAML: {error}")))
+}

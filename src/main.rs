@@ -1,0 +1,49 @@
+#[cfg(feature = "daemons")]
+mod daemons;
+
+use anyhow::Result;
+use clap::Parser;
+use std::process::ExitCode;
+
+/// Runs multi-node GPU and MPI jobs on your own VMs.
+#[derive(Parser)]
+#[command(name = "ranq", version, max_term_width = 110)]
+enum Cli {
+    #[command(flatten)]
+    Client(ranq_client::Command),
+    #[cfg(feature = "daemons")]
+    #[command(flatten)]
+    Daemons(daemons::Command),
+}
+
+fn main() -> ExitCode {
+    ExitCode::from(dispatch().unwrap_or_else(|error| ranq_client::report(&error)))
+}
+
+fn dispatch() -> Result<u8> {
+    let args: Vec<_> = std::env::args_os().collect();
+    #[cfg(feature = "daemons")]
+    let args = daemons::with_config_file(args, &<Cli as clap::CommandFactory>::command)?;
+    match Cli::parse_from(args) {
+        #[cfg(feature = "daemons")]
+        Cli::Client(ranq_client::Command::Run(
+            run @ ranq_client::Run { local: Some(nodes), .. },
+        )) => daemons::run_local(run, nodes),
+        Cli::Client(command) => {
+            block_on(tokio::runtime::Builder::new_current_thread(), command.execute())
+        }
+        #[cfg(feature = "daemons")]
+        Cli::Daemons(command) => command.execute().map(|()| 0),
+    }
+}
+
+/// Does not wait for threads that are stuck on a disk or a pipe.
+fn block_on<T>(
+    mut runtime: tokio::runtime::Builder,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let runtime = runtime.enable_all().build()?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    result
+}
