@@ -152,13 +152,13 @@ async fn hello(options: &Options, node: &Node) -> Result<Hello> {
 /// Work that waits on the disk, and so must be kept apart from heartbeats.
 async fn keep_house(node: &Node, disk_free: &watch::Sender<Option<u64>>) {
     loop {
-        tokio::time::sleep(HOUSEKEEPING).await;
         let state = node.state.clone();
         let look = tokio::task::spawn_blocking(move || {
             attempt::remove_expired(&state);
             hardware::disk_space(state.path()).map(|(_, free)| free)
         });
         disk_free.send_replace(look.await.ok().flatten());
+        tokio::time::sleep(HOUSEKEEPING).await;
     }
 }
 

@@ -213,12 +213,11 @@ mod tests {
         let fields = unknown.lines().next().unwrap().split_once("the fields are ").unwrap().1;
         for field in fields.split(", ") {
             let flag = format!("--{}", field.replace('_', "-"));
-            let base = ["--launch=mpi", "--command=base"]
-                .into_iter()
-                .filter(|other| !other.starts_with(&flag));
+            let mut base = vec!["--launch=mpi", "--command=base"];
+            base.retain(|other| !other.starts_with(&flag));
             let values = ["7", "7G", "7m", "true", "leader", "keep", "INT", "A=b"].into_iter();
             let mut jobs = values.filter_map(|value| {
-                load(&base.clone().chain([&*format!("{flag}={value}")]).collect::<Vec<_>>()).ok()
+                load(&[&base[..], &[&*format!("{flag}={value}")]].concat()).ok()
             });
             let job = jobs.next().unwrap_or_else(|| panic!("there is no {flag}"));
             assert_ne!(

@@ -1,0 +1,78 @@
+use super::*;
+
+#[test]
+fn a_gang_gets_all_its_nodes_or_none_and_cannot_starve() {
+    let mut rig = Rig::new(3);
+    let first = rig.submit("gpus: 1");
+    let gang = rig.submit("nodes: 3, gpus: 4");
+    let later = rig.submit("gpus: 1");
+    assert_eq!(
+        rig.view(gang).reason,
+        "waiting for 3 nodes with 4 GPUs in pool default: 1 busy, 2 free"
+    );
+    assert_eq!(
+        rig.view(later).reason,
+        "waiting for 1 node with 1 GPU in pool default: 3 kept for job 2"
+    );
+    assert!(rig.agents["n1"].held.is_empty());
+    rig.finish(first);
+    assert_eq!(rig.nodes_of(gang), ["n0", "n1", "n2"]);
+    assert_eq!(rig.state(later), JobState::Queued);
+}
+
+#[test]
+fn a_job_that_can_never_fit_says_so_and_holds_up_nothing() {
+    let mut rig = Rig::new(2);
+    let (wide, large, plain) =
+        (rig.submit("nodes: 3"), rig.submit("gpus: 8"), rig.submit("nodes: all"));
+    assert_eq!(rig.view(wide).reason, "needs 3 nodes, but pool default has 2 nodes");
+    assert_eq!(
+        rig.view(large).reason,
+        "needs 1 node with 8 GPUs, but pool default has 0 that large; \
+         the most that a node has is 4 GPUs, 8 CPUs and 64GiB of memory"
+    );
+    assert_eq!(rig.nodes_of(plain), ["n0", "n1"]);
+}
+
+#[test]
+fn cpus_and_ranks_follow_from_the_request() {
+    for (fields, cpus, ranks) in [
+        ("", 1, 1),
+        ("ranks_per_node: 3", 3, 3),
+        ("ranks_per_node: 20", 8, 20),
+        ("gpus: 2, ranks_per_node: gpus", 4, 2),
+        ("ranks_per_node: cpus", 8, 8),
+        ("cpus: 5, ranks_per_node: cpus", 5, 5),
+        ("ranks_per_socket: 3", 8, 6),
+        ("exclusive: true", 8, 1),
+    ] {
+        let mut rig = Rig::new(1);
+        let job = rig.submit(fields);
+        let found = (
+            rig.core.node("n0").unwrap().view().cpus_used,
+            rig.held("n0", job).unwrap().0.members[0].ranks,
+        );
+        assert_eq!(found, (cpus, ranks), "{fields}");
+    }
+}
+
+#[test]
+fn ranks_start_only_when_every_node_is_prepared() {
+    let mut rig = Rig::new(2);
+    let job = rig.submit("nodes: 2");
+    rig.report("n0", job, Phase::Prepared, None);
+    assert_eq!(rig.held("n0", job).unwrap().1, Goal::Prepare);
+    rig.report("n1", job, Phase::Prepared, None);
+    assert_eq!(rig.held("n0", job).unwrap().1, Goal::Run);
+}
+
+#[test]
+fn resources_are_held_until_the_node_is_done() {
+    let mut rig = Rig::new(1);
+    let (first, second) = (rig.submit("gpus: 4"), rig.submit("gpus: 4"));
+    rig.core.cancel(first, "ada");
+    rig.report("n0", first, Phase::Collecting, None);
+    assert_eq!((rig.state(first), rig.state(second)), (JobState::Finishing, JobState::Queued));
+    rig.finish(first);
+    assert_eq!((rig.state(first), rig.state(second)), (JobState::Cancelled, JobState::Preparing));
+}

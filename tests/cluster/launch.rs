@@ -1,0 +1,157 @@
+use crate::support::*;
+use std::{collections::BTreeSet, os::unix::fs::PermissionsExt};
+
+#[test]
+fn each_rank_knows_its_place() {
+    let cluster = Cluster::new(2);
+    let script = "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $RANQ_NODE $RANQ_NODE_RANK $RANQ_HOSTS \
+                  $RANQ_JOB_ID.$RANQ_TASK_INDEX.$RANQ_ATTEMPT $GLOO_SOCKET_IFNAME [${CUDA_VISIBLE_DEVICES-unset}] \
+                  $(wc -l <$RANQ_HOSTFILE) ${RUST_BACKTRACE-private}";
+    let ran = cluster.run("-N 2 --ranks-per-node 2 --env RANK=9", script).exits(0);
+    let expected = [
+        "[0] 0/4 0/2 n0 0 n0,n1 1.0.1 lo [] 4 private",
+        "[1] 1/4 1/2 n0 0 n0,n1 1.0.1 lo [] 4 private",
+        "[2] 2/4 0/2 n1 1 n0,n1 1.0.1 lo [] 4 private",
+        "[3] 3/4 1/2 n1 1 n0,n1 1.0.1 lo [] 4 private",
+    ];
+    assert_eq!(sorted_lines(&ran.stdout), expected);
+    assert_eq!(ran.stderr, "ranq: warning: RANK in `env` is ignored: ranq sets it for each rank\n");
+}
+
+#[test]
+fn arguments_and_variables_arrive_byte_for_byte() {
+    let cluster = Cluster::new(1);
+    let odd = " a  'b' \"c\" $HOME `d` \\n\n\té\u{7f}= ";
+    let variable = format!("ODD={odd}");
+    let ran = cluster.ranq(&[
+        "run",
+        "-e",
+        &variable,
+        "--prep",
+        "true",
+        "--",
+        "sh",
+        "-c",
+        r#"printf '%s|%s' "$ODD" "$1""#,
+        "sh",
+        odd,
+    ]);
+    assert_eq!(ran.ok(), format!("{odd}|{odd}"));
+}
+
+#[test]
+fn ranks_wait_for_prep_on_every_node_and_get_what_it_exported() {
+    let cluster = Cluster::new(2);
+    let (done, go) = (cluster.at("done-"), cluster.at("go"));
+    let prep = format!(
+        "export TOOL=$RANQ_NODE; until [ $TOOL = n0 -o -e {go} ]; do sleep .02; done; touch {done}$TOOL; echo ok; exit"
+    );
+    let run = cluster.start(&[
+        "run",
+        "-N2",
+        "--prep",
+        &prep,
+        "--command",
+        &format!("test -e {done}n1 && echo $TOOL"),
+    ]);
+    wait_until("prep on n0 alone", || {
+        cluster.path("done-n0").exists() && cluster.show("1")["reason"] == "running prep on n1"
+    });
+    assert_eq!(cluster.show("1")["state"], "preparing");
+    cluster.write("go", "");
+    assert_eq!(sorted_lines(&run.finish().ok()), ["[0] n0", "[1] n1"]);
+    assert_eq!(cluster.ranq(&["logs", "1", "--prep"]).ok(), "[prep n0] ok\n[prep n1] ok\n");
+}
+
+#[test]
+fn sent_files_reach_every_node_less_the_ignored_ones() {
+    let cluster = Cluster::new(2);
+    cluster.write("project/.gitignore", "*.bin\n");
+    cluster.write("project/data.bin", "");
+    cluster.write("project/deep/a b.txt", "text");
+    let script = cluster
+        .write("project/go.sh", "#!/bin/sh\necho $(LC_ALL=C ls -A) $(cat deep/*) $(cat link)\n");
+    std::fs::set_permissions(script, std::fs::Permissions::from_mode(0o755)).unwrap();
+    std::os::unix::fs::symlink("deep/a b.txt", cluster.path("project/link")).unwrap();
+    let job = cluster.write("project/job.yaml", "nodes: 2\nsend: [.]\ncommand: [./go.sh]\n");
+    let line = ".gitignore deep go.sh job.yaml link text text";
+    assert_eq!(
+        sorted_lines(&cluster.ranq(&["run", &job]).ok()),
+        [format!("[0] {line}"), format!("[1] {line}")]
+    );
+    assert_eq!(cluster.ranq(&["files", "1", "--json"]).json(), serde_json::json!([]));
+}
+
+#[test]
+fn gangs_that_share_nodes_have_ports_of_their_own() {
+    let cluster = Cluster::new(2);
+    let jobs = [(); 3].map(|()| {
+        cluster.submit(
+            "-N 2",
+            "echo $MASTER_ADDR:$MASTER_PORT $PET_MASTER_ADDR:$PET_MASTER_PORT; exec sleep 600",
+        )
+    });
+    let places = |job: &String| {
+        cluster
+            .wait_lines(job, 2)
+            .split_whitespace()
+            .filter(|word| word.contains(':'))
+            .map(String::from)
+            .collect()
+    };
+    let places: Vec<BTreeSet<_>> = jobs.iter().map(places).collect();
+    assert!(places.iter().all(|of_one_job| of_one_job.len() == 1), "{places:?}");
+    assert_eq!(places.iter().collect::<BTreeSet<_>>().len(), 3);
+}
+
+#[test]
+fn a_leaders_ssh_runs_commands_on_the_jobs_nodes() {
+    let cluster = Cluster::new(2);
+    let script = r#"
+        for host in $(cat $RANQ_HOSTFILE); do ssh -o StrictHostKeyChecking=no me@$host 'echo $RANQ_NODE $WORD'; done
+        head -c 3000000 /dev/urandom >data; ssh n1 'tee copy' <data | cmp - data && echo same
+        ssh n1 'echo oops >&2; exit 7'; echo code $?
+        echo 'echo from stdin' | ssh n1
+        ssh n1 "test \$PWD = $PWD" && echo in its own folder
+        ssh n1 'setsid sleep 600 >/dev/null 2>&1 </dev/null &'"#;
+    let ran = cluster.run("-N 2 --launch leader -e WORD=hi", script).exits(0);
+    assert_eq!(ran.stdout, "n0 hi\nn1 hi\nsame\ncode 7\nfrom stdin\nin its own folder\n");
+    assert_eq!(ran.stderr, "oops\n");
+    wait_until("the detached command to be ended", || cluster.is_quiet());
+}
+
+#[test]
+fn other_hosts_are_left_to_the_real_ssh() {
+    let cluster = Cluster::new(3);
+    let real = cluster.write("tools/ssh", "#!/bin/sh\necho real ssh: \"$@\"\n");
+    std::fs::set_permissions(real, std::fs::Permissions::from_mode(0o755)).unwrap();
+    let with_path = |folder| {
+        cluster.run(
+            &format!("-N 2 --launch leader -e PATH={}", cluster.at(folder)),
+            "ssh -p 22 n2 hostname",
+        )
+    };
+    assert_eq!(with_path("tools").ok(), "real ssh: -p 22 n2 hostname\n");
+    with_path("nothing")
+        .fails(255, "n2 is not one of this job's nodes, and no ssh client is installed");
+}
+
+#[test]
+fn pinned_ranks_get_cores_and_threads_to_match() {
+    let cluster = Cluster::new(1);
+    let hardware = cluster.ranq(&["agent", "inspect", "--json"]).json();
+    let (cpus, sockets) =
+        (hardware["cpus"].as_u64().unwrap(), hardware["sockets"].as_u64().unwrap());
+    let script = "echo $OMP_NUM_THREADS $(env -u OMP_NUM_THREADS nproc)";
+    let log = cluster.run(&format!("--ranks-per-socket {}", cpus.max(2)), script).ok();
+    assert_eq!(log.lines().count() as u64, cpus.max(2) * sockets);
+    // One core each, which has one or two threads.
+    assert!(
+        log.lines().all(|line| line.ends_with("] 1 1") || (cpus > 2 && line.ends_with("] 1 2"))),
+        "{log}"
+    );
+    assert_has(
+        cluster.run("--ranks-per-socket 1 -e OMP_NUM_THREADS=77", "echo $OMP_NUM_THREADS").ok(),
+        "77",
+    );
+}

@@ -1,0 +1,75 @@
+use crate::support::*;
+use nix::sys::signal::{SIGINT, SIGKILL};
+
+#[test]
+fn the_readmes_example_runs_and_leaves_nothing_behind() {
+    let sandbox = Sandbox::new();
+    std::fs::create_dir(sandbox.path("tmp")).unwrap();
+    let mut run = sandbox.command(RANQ);
+    run.env("TMPDIR", sandbox.path("tmp")).args([
+        "run",
+        "--local",
+        "2",
+        &in_project("examples/pi/job.yaml"),
+    ]);
+    let ran = Started::new(&mut run).finish().exits(0);
+    assert_has(&ran.stdout, "[3] rank 3 of 4 on node1\n");
+    assert_eq!(
+        sorted_lines(&ran.stderr),
+        ["[prep node0] compiled pi.c", "[prep node1] compiled pi.c"]
+    );
+    assert_eq!(sandbox.read("ranq-out/pi.txt"), "3.1415926536\n");
+    assert_eq!(sandbox.processes(), [0; 0]);
+    assert_eq!(std::fs::read_dir(sandbox.path("tmp")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_local_run_that_is_interrupted_keeps_its_outputs_and_one_that_is_killed_leaves_no_process() {
+    for signal in [SIGINT, SIGKILL] {
+        let sandbox = Sandbox::new();
+        let mut run = sandbox.command(RANQ);
+        let script = "echo so far >model; setsid sleep 600 & echo up; wait";
+        let run = Started::new(run.env("TMPDIR", sandbox.path("")).args([
+            "run",
+            "--local=2",
+            "--command",
+            script,
+        ]));
+        wait_until("both nodes", || run.stdout().lines().count() == 2);
+        run.signal(signal);
+        run.finish().exits(128 + signal as i32);
+        wait_until("every process to end", || sandbox.processes().is_empty());
+        assert_eq!(sandbox.path("ranq-out/work/model").exists(), signal == SIGINT);
+    }
+}
+
+#[test]
+fn a_local_job_that_cannot_fit_is_refused_at_once() {
+    let sandbox = Sandbox::new();
+    sandbox.ranq(&["run", "--local=1", "-N3", "--", "true"]).fails(2, "give --local 3, or -N 1");
+    sandbox
+        .ranq(&["run", "--local=1", "--gpus=99", "--", "true"])
+        .fails(2, "this machine cannot run the job");
+}
+
+#[test]
+fn up_and_down_keep_the_history_and_leave_nothing_running() {
+    let sandbox = Sandbox::new();
+    sandbox.ranq(&["jobs"]).fails(2, "no cluster is set up");
+    sandbox.ranq(&["up", "--nodes", "2"]).ok();
+    assert_eq!(
+        sorted_lines(&sandbox.ranq(&["run", "-N2", "--command", "echo $RANQ_NODE"]).ok()),
+        ["[0] node0", "[1] node1"]
+    );
+    sandbox.ranq(&["submit", "--", "sleep", "600"]).ok();
+    sandbox.ranq(&["up"]).ok();
+    sandbox.ranq(&["down"]).ok();
+    assert_eq!(sandbox.processes(), [0; 0]);
+    sandbox.ranq(&["jobs"]).fails(125, "cannot reach the scheduler at 127.0.0.1:");
+
+    sandbox.ranq(&["up"]).ok();
+    let jobs = sandbox.ranq(&["jobs", "--json"]).json();
+    assert_eq!([&jobs[0]["state"], &jobs[1]["state"]], ["succeeded", "cancelled"]);
+    sandbox.ranq(&["run", "-N2", "--", "true"]).ok();
+    sandbox.ranq(&["down"]).ok();
+}

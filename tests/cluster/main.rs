@@ -1,0 +1,16 @@
+//! Whole clusters on loopback. These need no root, and nothing but a C compiler.
+#![cfg(feature = "daemons")]
+#![allow(clippy::unwrap_used)]
+
+mod access;
+mod endings;
+mod hardware;
+mod launch;
+mod local;
+mod logs;
+mod nodes;
+mod outputs;
+mod restarts;
+#[path = "../support/mod.rs"]
+mod support;
+mod usage;

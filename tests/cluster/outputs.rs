@@ -1,0 +1,149 @@
+use crate::support::*;
+use std::{ffi::OsStr, fs, os::unix::ffi::OsStrExt};
+
+fn listed(cluster: &Cluster, job: &str) -> Vec<String> {
+    let files = cluster.ranq(&["files", job, "--json"]).json();
+    files.as_array().unwrap().iter().map(|file| file["path"].as_str().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn outputs_and_new_working_files_come_back_from_every_node_of_a_failed_job() {
+    let cluster = Cluster::new(2);
+    cluster.write("sent", "");
+    cluster.write("edited", "");
+    let done = cluster.at("done");
+    let script = format!(
+        "echo $RANK >$RANQ_OUTPUT/disputed; echo same >$RANQ_OUTPUT/agreed; mkdir $RANQ_OUTPUT/d; echo x >$RANQ_OUTPUT/d/$RANK
+         [ $RANK = 0 ] || exec touch {done}
+         echo model >checkpoint.h5; echo more >>edited; until [ -e {done} ]; do sleep .02; done; exit 3"
+    );
+    cluster
+        .ranq(&[
+            "run",
+            "-N2",
+            "--send=sent",
+            "--send=edited",
+            "--prep=touch built",
+            "--command",
+            &script,
+        ])
+        .exits(3);
+    let all = [
+        ".nodes/1/disputed",
+        "agreed",
+        "d/0",
+        "d/1",
+        "disputed",
+        "work/checkpoint.h5",
+        "work/edited",
+    ];
+    assert_eq!(listed(&cluster, "1"), all);
+    assert_eq!(cluster.ranq(&["get", "1"]).exits(0).stderr, "");
+    let contents = all.map(|path| cluster.read(&format!("ranq-out/1/{path}")));
+    assert_eq!(contents, ["1\n", "same\n", "x\n", "x\n", "0\n", "model\n", "more\n"]);
+
+    cluster.ranq(&["get", "1", "./d/", "--to", "part"]).ok();
+    assert_eq!(fs::read_dir(cluster.path("part")).unwrap().count(), 1);
+    cluster.ranq(&["get", "1", "nothing"]).fails(2, "job 1 has no output `nothing`");
+    wait_until("the nodes to tidy up", || {
+        fs::read_dir(cluster.path("n0/jobs")).unwrap().count() == 0
+    });
+}
+
+#[test]
+fn odd_files_block_nothing_and_links_never_lead_out() {
+    let cluster = Cluster::new(1);
+    let secret = cluster.write("private/secret", "secret");
+    let script = format!(
+        r#"cd $RANQ_OUTPUT; mkfifo fifo; ln -s {secret} out; ln -s ../../../../private up; mkdir empty sealed
+           echo 1 >$'caf\xe9\n'; : >zero; echo 2 >sealed/kept; chmod 500 sealed; ln -s $RANQ_OUTPUT/sealed/kept latest"#
+    );
+    let ran = cluster.run("--to got", &script).exits(0);
+    assert_has(
+        &ran.stderr,
+        "not collected from n0: output/fifo (a socket, pipe or device), output/out (a link that leads out",
+    );
+    assert_eq!(listed(&cluster, "1"), ["caf\u{fffd}\n", "empty", "latest", "sealed/kept", "zero"]);
+    assert_eq!(
+        fs::read(cluster.path("got").join(OsStr::from_bytes(b"caf\xe9\n"))).unwrap(),
+        b"1\n"
+    );
+    assert_eq!(cluster.read("got/latest"), "2\n");
+    assert!(cluster.path("got/empty").is_dir());
+    wait_until("the read-only folder to go", || !cluster.path("n0/jobs/1.0.1").exists());
+    assert_eq!(cluster.read("private/secret"), "secret");
+
+    let swapped =
+        format!("rmdir $RANQ_OUTPUT; ln -s {} $RANQ_OUTPUT; echo 3 >mine", cluster.at("private"));
+    cluster.run("", &swapped).ok();
+    assert_eq!(listed(&cluster, "2"), ["work/mine"]);
+}
+
+#[test]
+fn working_files_past_the_limit_stay_on_the_node_for_get() {
+    let mut cluster = Builder::default().scheduler(&["--work-limit", "1M"]).start(1);
+    let ran =
+        cluster.run("", "seq 500000 >big; echo 1 >small; seq 600000 >$RANQ_OUTPUT/bigger").exits(0);
+    let warning = "1 working file (3.2 MiB, such as work/big) went past the limit of 1MiB";
+    assert_has(ran.stderr, warning);
+    assert_has(cluster.ranq(&["show", "1"]).ok(), warning);
+
+    cluster.kill_agent(0);
+    cluster.wait_node(0, "lost");
+    cluster.ranq(&["get", "1"]).fails(125, "node n0 is out of reach");
+    assert_eq!(cluster.read("ranq-out/1/work/small"), "1\n");
+    assert_eq!(cluster.read("ranq-out/1/bigger").lines().count(), 600_000);
+    cluster.start_agent(0);
+    cluster.wait_node(0, "ready");
+    cluster.ranq(&["get", "1"]).ok();
+    assert_eq!(cluster.read("ranq-out/1/work/big").lines().count(), 500_000);
+}
+
+#[test]
+fn kept_files_go_when_their_time_is_up() {
+    let mut cluster =
+        Builder::default().scheduler(&["--work-limit", "1K", "--keep-on-node", "0"]).start(1);
+    cluster.run("", "seq 5000 >big").ok();
+    wait_until("the job to be put away", || cluster.path("n0/records/1.0.1/kept-until").exists());
+    cluster.kill_agent(0);
+    cluster.start_agent(0);
+    wait_until("the folder to go", || !cluster.path("n0/jobs/1.0.1").exists());
+    cluster.wait_node(0, "ready");
+    cluster.ranq(&["get", "1"]).fails(125, "have now been removed");
+}
+
+#[test]
+fn a_download_resumes_and_damage_is_caught() {
+    let cluster = Cluster::new(1);
+    cluster.run("", "seq 500000 >$RANQ_OUTPUT/model").ok();
+    let digest =
+        cluster.ranq(&["files", "1", "--json"]).json()[0]["sha256"].as_str().unwrap().to_owned();
+    let stored = format!("scheduler/data/blobs/admin/{digest}");
+    let whole = cluster.read(&stored);
+    cluster.write(&format!("bad-start/.ranq-partial/{digest}.part"), "not the start");
+    cluster.ranq(&["get", "1", "--to", "bad-start"]).ok();
+    assert!(cluster.read("bad-start/model") == whole);
+
+    // With the scheduler's copy damaged at its start, only a resumed download can pass.
+    cluster.write(&stored, whole.replacen("1\n", "X\n", 1));
+    cluster.ranq(&["get", "1", "--to", "afresh"]).fails(125, "does not match its checksum");
+    assert!(!cluster.path("afresh/model").exists());
+    cluster.write(&format!("resumed/.ranq-partial/{digest}.part"), &whole[..1_000_000]);
+    cluster.ranq(&["get", "1", "--to", "resumed"]).ok();
+    assert!(cluster.read("resumed/model") == whole);
+    assert!(!cluster.path("resumed/.ranq-partial").exists());
+}
+
+#[test]
+fn a_job_has_not_succeeded_until_its_outputs_are_stored() {
+    let cluster = Cluster::new(1);
+    cluster.write("scheduler/data/blobs", "a file in the folder's place");
+    let job = cluster.submit("", "echo model >$RANQ_OUTPUT/model");
+    wait_until("the upload to fail", || {
+        cluster.show(&job)["reason"].as_str().unwrap().contains("retrying the upload")
+    });
+    assert_eq!(cluster.show(&job)["state"], "finishing");
+    fs::remove_file(cluster.path("scheduler/data/blobs")).unwrap();
+    cluster.ranq(&["wait", &job]).ok();
+    assert_eq!(listed(&cluster, &job), ["model"]);
+}

@@ -1,0 +1,268 @@
+use super::{
+    RANQ, Ran, Sandbox, Started,
+    network::{Host, SCHEDULER_ADDRESS},
+    wait_for, wait_until,
+};
+use nix::sys::signal::Signal;
+use ranq_proto::Token;
+use serde_json::Value;
+use std::{
+    collections::BTreeMap,
+    net::Ipv4Addr,
+    ops::Deref,
+    process::Command,
+    sync::atomic::{AtomicU32, Ordering},
+    time::{Duration, Instant},
+};
+
+#[derive(Default)]
+pub struct Builder {
+    pub scheduler: Vec<String>,
+    pub agents: Vec<String>,
+    pub on_hosts: bool,
+}
+
+/// Its nodes are `n0`, `n1` and so on, each with 8 CPUs.
+pub struct Cluster {
+    scheduler: Option<Started>,
+    agents: BTreeMap<usize, Started>,
+    listen: String,
+    flags: Builder,
+    hub: Option<Host>,
+    hosts: Vec<Host>,
+    sandbox: Sandbox,
+}
+
+impl Deref for Cluster {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.sandbox
+    }
+}
+
+impl Builder {
+    pub fn on_hosts() -> Self {
+        Self { on_hosts: true, ..Self::default() }
+    }
+
+    pub fn scheduler(self, flags: &[&str]) -> Self {
+        Self { scheduler: flags.iter().map(|flag| flag.to_string()).collect(), ..self }
+    }
+
+    pub fn agents(self, flags: &[&str]) -> Self {
+        Self { agents: flags.iter().map(|flag| flag.to_string()).collect(), ..self }
+    }
+
+    pub fn start(self, nodes: usize) -> Cluster {
+        // An address of its own, so that no other test takes the port during a restart.
+        static CLUSTERS: AtomicU32 = AtomicU32::new(0);
+        let unique = (std::process::id() % 251 + 1) << 16
+            | (CLUSTERS.fetch_add(1, Ordering::Relaxed) % 256) << 8;
+        let loopback = Ipv4Addr::from_bits(Ipv4Addr::LOCALHOST.to_bits() | unique).to_string();
+        let listen = format!("{}:0", if self.on_hosts { SCHEDULER_ADDRESS } else { &loopback });
+        let (sandbox, hub) = (Sandbox::new(), self.on_hosts.then(Host::hub));
+        let hosts = hub
+            .iter()
+            .flat_map(|hub| {
+                (0..nodes).map(|index| hub.attach(&sandbox, &format!("n{index}"), index))
+            })
+            .collect();
+        let mut cluster = Cluster {
+            scheduler: None,
+            agents: BTreeMap::new(),
+            listen,
+            flags: self,
+            hub,
+            hosts,
+            sandbox,
+        };
+        cluster.start_scheduler();
+        cluster.listen = cluster.admin_token().addresses.remove(0);
+        cluster.write("join-token", cluster.ranq(&["token", "create"]).ok());
+        (0..nodes).for_each(|index| cluster.start_agent(index));
+        (0..nodes).for_each(|index| drop(cluster.wait_node(index, "ready")));
+        cluster
+    }
+}
+
+impl Cluster {
+    pub fn new(nodes: usize) -> Self {
+        Builder::default().start(nodes)
+    }
+
+    pub fn admin_token(&self) -> Token {
+        self.read("scheduler/admin.yaml").split_whitespace().last().unwrap().parse().unwrap()
+    }
+
+    fn command_on(&self, host: Option<&Host>) -> Command {
+        host.map_or_else(|| self.command(RANQ), |host| host.command(self, RANQ))
+    }
+
+    /// The client, with the profile in this file.
+    pub fn client(&self, profile: &str, args: &[&str]) -> Command {
+        let mut command = self.command_on(self.hub.as_ref());
+        command.env("RANQ_CONFIG", self.path(profile)).args(args);
+        command
+    }
+
+    pub fn start(&self, args: &[&str]) -> Started {
+        Started::new(&mut self.client("scheduler/admin.yaml", args))
+    }
+
+    #[track_caller]
+    pub fn ranq(&self, args: &[&str]) -> Ran {
+        self.start(args).finish()
+    }
+
+    /// For a user made by `add_user`.
+    #[track_caller]
+    pub fn ranq_as(&self, user: &str, args: &[&str]) -> Ran {
+        Started::new(&mut self.client(user, args)).finish()
+    }
+
+    pub fn add_user(&self, name: &str) -> String {
+        let token = self.ranq(&["user", "add", name]).ok().trim().to_owned();
+        self.ranq_as(name, &["login", &token]).ok();
+        token
+    }
+
+    /// `flags` are split at spaces.
+    fn with_script<'a>(verb: &'a str, flags: &'a str, script: &'a str) -> Vec<&'a str> {
+        [verb].into_iter().chain(flags.split_whitespace()).chain(["--command", script]).collect()
+    }
+
+    #[track_caller]
+    pub fn run(&self, flags: &str, script: &str) -> Ran {
+        self.ranq(&Self::with_script("run", flags, script))
+    }
+
+    /// Returns the job's id.
+    #[track_caller]
+    pub fn submit(&self, flags: &str, script: &str) -> String {
+        self.ranq(&Self::with_script("submit", flags, script)).ok().trim().to_owned()
+    }
+
+    #[track_caller]
+    pub fn show(&self, job: &str) -> Value {
+        self.ranq(&["show", job, "--json"]).json()
+    }
+
+    /// Returns the job's stdout once it has this many lines.
+    #[track_caller]
+    pub fn wait_lines(&self, job: &str, lines: usize) -> String {
+        wait_for("the job's log", || {
+            Some(self.ranq(&["logs", job]).ok()).filter(|log| log.lines().count() >= lines)
+        })
+    }
+
+    #[track_caller]
+    pub fn wait_node(&self, index: usize, state: &str) -> Value {
+        let name = format!("n{index}");
+        wait_for(&format!("{name} to be {state}"), || {
+            let nodes = self.ranq(&["nodes", "--json"]).json();
+            nodes
+                .as_array()?
+                .iter()
+                .find(|node| node["name"] == name && node["state"] == state)
+                .cloned()
+        })
+    }
+
+    pub fn start_scheduler(&mut self) {
+        let mut command = self.command_on(self.hub.as_ref());
+        command.args([
+            "scheduler",
+            "run",
+            "--state",
+            &self.at("scheduler"),
+            "--listen",
+            &self.listen,
+        ]);
+        self.scheduler = Some(Started::new(command.args(&self.flags.scheduler)));
+        wait_until("the scheduler", || self.ranq(&["pools"]).code == 0);
+    }
+
+    pub fn scheduler(&self) -> &Started {
+        self.scheduler.as_ref().unwrap()
+    }
+
+    pub fn stop_scheduler(&mut self, signal: Signal) -> Ran {
+        self.scheduler().signal(signal);
+        self.scheduler.take().unwrap().finish()
+    }
+
+    /// An agent with no flag but its state folder, on host `index` if there are hosts.
+    pub fn agent_command(&self, index: usize, state: &str) -> Command {
+        let mut command = self.command_on(self.hosts.get(index));
+        command.args(["agent", "run", "--state", state]);
+        command
+    }
+
+    pub fn start_agent(&mut self, index: usize) {
+        let name = format!("n{index}");
+        let mut command = self.agent_command(
+            index,
+            &if self.flags.on_hosts { "/srv/ranq".into() } else { self.at(&name) },
+        );
+        command
+            .args(["--token-file", &self.at("join-token"), "--cpus", "8"])
+            .args(&self.flags.agents);
+        if !self.flags.on_hosts {
+            let address = format!("{}.{}", self.listen.rsplit_once('.').unwrap().0, index + 2);
+            command.args([
+                "--name",
+                &name,
+                "--address",
+                &address,
+                "--run-as",
+                &nix::unistd::geteuid().to_string(),
+            ]);
+        }
+        self.agents.insert(index, Started::new(&mut command));
+    }
+
+    pub fn take_agent(&mut self, index: usize) -> Started {
+        self.agents.remove(&index).unwrap()
+    }
+
+    pub fn kill_agent(&mut self, index: usize) {
+        let agent = self.take_agent(index);
+        agent.signal(Signal::SIGKILL);
+        agent.finish();
+    }
+
+    /// As root.
+    #[track_caller]
+    pub fn on_host(&self, index: usize, script: &str) -> String {
+        self.hosts[index].shell(self, script)
+    }
+
+    #[track_caller]
+    pub fn on_hub(&self, script: &str) -> String {
+        self.hub.as_ref().unwrap().shell(self, script)
+    }
+
+    /// Whether the daemons are all that runs.
+    pub fn is_quiet(&self) -> bool {
+        self.processes().len() <= self.agents.len() + usize::from(self.scheduler.is_some())
+    }
+}
+
+impl Drop for Cluster {
+    /// Lets the agents remove their jobs' cgroups, which the sandbox could not.
+    fn drop(&mut self) {
+        if self.scheduler.is_some() && !self.is_quiet() {
+            let active: Value =
+                serde_json::from_str(&self.ranq(&["jobs", "--active", "--json"]).stdout)
+                    .unwrap_or_default();
+            for job in active.as_array().into_iter().flatten() {
+                self.ranq(&["cancel", &job["id"].to_string()]);
+            }
+            let started = Instant::now();
+            wait_until("the jobs to end", || {
+                self.is_quiet() || started.elapsed() > Duration::from_secs(20)
+            });
+        }
+    }
+}

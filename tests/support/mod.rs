@@ -1,0 +1,134 @@
+//! Real daemons in a temporary folder, driven through the real command.
+#![allow(dead_code, reason = "each suite uses its own part")]
+
+mod cluster;
+mod network;
+mod ran;
+
+pub use cluster::{Builder, Cluster};
+pub use ran::{Ran, Started};
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    time::{Duration, Instant},
+};
+
+pub const RANQ: &str = env!("CARGO_BIN_EXE_ranq");
+/// Only a test that is failing waits this long.
+const DEADLINE: Duration = Duration::from_secs(40);
+
+pub fn in_project(path: &str) -> String {
+    format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(started.elapsed() < DEADLINE, "gave up waiting for {what}");
+        std::thread::sleep(
+            (started.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(200)),
+        );
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    wait_for(what, || is_so().then_some(()));
+}
+
+#[track_caller]
+pub fn assert_has(text: impl AsRef<str>, part: &str) {
+    assert!(text.as_ref().contains(part), "{part:?} is not in:\n{}", text.as_ref());
+}
+
+pub fn sorted_lines(text: &str) -> Vec<&str> {
+    let mut lines: Vec<_> = text.lines().collect();
+    lines.sort_unstable();
+    lines
+}
+
+/// `R`, `S`, `T` and so on; `None` once the process has ended.
+pub fn process_state(pid: &str) -> Option<char> {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", pid.trim())).ok()?;
+    stat.rsplit_once(") ")?.1.chars().next().filter(|&state| state != 'Z')
+}
+
+/// A folder to work in. Everything started through it has the folder on its PATH, which is
+/// how we find what is left running, and nothing else.
+pub struct Sandbox(tempfile::TempDir);
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self(tempfile::Builder::new().prefix("ranq-test-").tempdir().unwrap())
+    }
+
+    pub fn path(&self, within: &str) -> PathBuf {
+        self.0.path().join(within)
+    }
+
+    /// The path as text, for a command line.
+    pub fn at(&self, within: &str) -> String {
+        self.path(within).to_str().unwrap().to_owned()
+    }
+
+    pub fn write(&self, within: &str, contents: impl AsRef<[u8]>) -> String {
+        fs::create_dir_all(self.path(within).parent().unwrap()).unwrap();
+        fs::write(self.path(within), contents).unwrap();
+        self.at(within)
+    }
+
+    #[track_caller]
+    pub fn read(&self, within: &str) -> String {
+        fs::read_to_string(self.path(within)).expect(within)
+    }
+
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        let path = format!("{}:{}", std::env::var("PATH").unwrap(), self.at("no-programs"));
+        command
+            .current_dir(self.0.path())
+            .env("PATH", path)
+            .env("RUST_BACKTRACE", "0")
+            .env_remove("RANQ_CONFIG");
+        command
+            .env("XDG_CONFIG_HOME", self.path("config"))
+            .env("XDG_STATE_HOME", self.path("state"));
+        command
+    }
+
+    pub fn start(&self, args: &[&str]) -> Started {
+        Started::new(self.command(RANQ).args(args))
+    }
+
+    pub fn ranq(&self, args: &[&str]) -> Ran {
+        self.start(args).finish()
+    }
+
+    pub fn processes(&self) -> Vec<i32> {
+        let mark = self.at("no-programs");
+        let is_ours = |pid: &i32| {
+            fs::read(format!("/proc/{pid}/environ"))
+                .is_ok_and(|all| String::from_utf8_lossy(&all).contains(&mark))
+        };
+        fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+            .filter(is_ours)
+            .collect()
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        for pid in self.processes() {
+            let _ =
+                nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), nix::sys::signal::SIGKILL);
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Hosts made of namespaces, on a bridge that leads nowhere else. Needs root.
+//!
+//! Each has its own name, network, /srv, /dev/shm and accounts, and no ssh. Each also has a
+//! `docker0` with the same address, which hangs any launcher that picks the wrong interface.
+
+use super::{Sandbox, Started};
+use std::{
+    io::{BufRead, BufReader},
+    process::{Child, Command, Stdio},
+};
+
+pub const SCHEDULER_ADDRESS: &str = "198.51.100.1";
+
+const HOST_SETUP: &str = r#"
+hostname "$1"
+mount -t tmpfs -o mode=755 tmpfs /srv
+mount -t tmpfs tmpfs /dev/shm
+mkdir /srv/etc /srv/etc-work /srv/home
+mount -t overlay -o lowerdir=/etc,upperdir=/srv/etc,workdir=/srv/etc-work overlay /etc
+echo HOME=/srv/home >>/etc/default/useradd
+ssh=$(command -v ssh) && mount --bind /dev/null "$ssh"
+ip link set lo up
+ip link add docker0 type bridge
+ip address add 203.0.113.1/24 dev docker0
+ip link set docker0 up
+"#;
+
+/// Its namespaces last as long as its holder, which ends with the test.
+pub struct Host(Child);
+
+impl Host {
+    fn new(name: &str, setup: &str) -> Self {
+        let script = format!("{setup}\necho ready\nexec cat");
+        let mut holder = Command::new("unshare");
+        holder.args([
+            "--net",
+            "--uts",
+            "--ipc",
+            "--mount",
+            "--propagation=private",
+            "sh",
+            "-ec",
+            &script,
+            "sh",
+            name,
+        ]);
+        let mut holder = holder.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let said = BufReader::new(holder.stdout.take().unwrap()).lines().next();
+        assert!(said.is_some(), "cannot make host {name}; is this root?");
+        Self(holder)
+    }
+
+    /// The one that holds the bridge, the scheduler and the client.
+    pub fn hub() -> Self {
+        let bridge =
+            format!("ip link add hub type bridge; ip address add {SCHEDULER_ADDRESS}/24 dev hub");
+        Self::new("hub", &format!("ip link set lo up; {bridge}; ip link set hub up"))
+    }
+
+    pub fn attach(&self, sandbox: &Sandbox, name: &str, index: usize) -> Self {
+        let host = Self::new(name, HOST_SETUP);
+        let pid = host.0.id();
+        self.shell(sandbox, &format!("ip link add {name} type veth peer eth0 netns {pid}; ip link set {name} master hub up"));
+        host.shell(
+            sandbox,
+            &format!("ip address add 198.51.100.{}/24 dev eth0; ip link set eth0 up", index + 10),
+        );
+        host
+    }
+
+    /// nsenter does not fork, so the process that starts is the program itself.
+    pub fn command(&self, sandbox: &Sandbox, program: &str) -> Command {
+        let mut command = sandbox.command("nsenter");
+        command.args(["--net", "--uts", "--ipc", "--mount", "--target", &self.0.id().to_string()]);
+        command.arg(format!("--wd={}", sandbox.at(""))).arg(program);
+        command
+    }
+
+    #[track_caller]
+    pub fn shell(&self, sandbox: &Sandbox, script: &str) -> String {
+        Started::new(self.command(sandbox, "sh").args(["-ec", script])).finish().ok()
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
