@@ -3,8 +3,10 @@
 //! - `ssh` runs a command on another of the job's nodes;
 //! - `ranq-ssh` does that for mpirun, and takes its environment along;
 //! - `ranq-rank` wraps one MPI rank;
+//! - `mpiexec.hydra` adds one flag for Intel MPI;
 //! - `ranq-env` prints its environment, so that ranks get what prep exported.
 
+mod hydra;
 mod rank;
 mod ssh;
 mod ssh_args;
@@ -35,6 +37,7 @@ fn main() -> ExitCode {
         "ssh" => ssh::run(&job_dir, &args, false),
         "ranq-ssh" => ssh::run(&job_dir, &args, true),
         "ranq-rank" => rank::run(job_dir),
+        "mpiexec.hydra" => hydra::run(&args),
         "ranq-env" => io::stdout().write_all(&wire::join(environment())).map(|()| 0),
         _ => Err(io::Error::other("this program is started by ranq, inside a job")),
     };
@@ -48,9 +51,25 @@ fn environment() -> Vec<Vec<u8>> {
     env::vars_os().map(|(name, value)| [name.into_vec(), value.into_vec()].join(&b'=')).collect()
 }
 
+/// The program on PATH that we stand in for.
+fn real_program(name: &str) -> Option<PathBuf> {
+    let is_us = |file: &Path| {
+        file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"ranq-helper"))
+    };
+    let path = env::var_os("PATH")?;
+    env::split_paths(&path)
+        .map(|dir| dir.join(name))
+        .find(|link| link.canonicalize().is_ok_and(|file| !is_us(&file)))
+}
+
 /// Goes through a descriptor, since a socket's path may have only 107 bytes.
 fn connect(job_dir: &Path) -> io::Result<UnixStream> {
     let socket = job_dir.join(wire::SOCKET);
+    if socket.try_exists().is_ok_and(|exists| !exists) {
+        return Err(io::Error::other(
+            "only a job with `launch: leader` can start commands on its other nodes",
+        ));
+    }
     File::open(job_dir)
         .and_then(|dir| {
             UnixStream::connect(format!("/proc/self/fd/{}/{}", dir.as_raw_fd(), wire::SOCKET))

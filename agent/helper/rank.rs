@@ -77,12 +77,11 @@ fn run_rank(start: &[u8]) -> io::Result<ExitStatus> {
     let mut errors = open(stderr)?;
     command.current_dir(work).stdout(open(stdout)?).stderr(errors.try_clone()?).status().or_else(
         |error| {
+            // A closed folder on PATH turns "not found" into "permission denied".
+            let is_missing =
+                error.kind() == io::ErrorKind::NotFound || !program.as_bytes().contains(&b'/');
             writeln!(errors, "ranq: cannot run {}: {error}", program.display())?;
-            Ok(ExitStatus::from_raw(if error.kind() == io::ErrorKind::NotFound {
-                127 << 8
-            } else {
-                126 << 8
-            }))
+            Ok(ExitStatus::from_raw(if is_missing { 127 << 8 } else { 126 << 8 }))
         },
     )
 }

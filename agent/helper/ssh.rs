@@ -1,10 +1,8 @@
 //! Stands in for ssh between the nodes of one job.
 
-use crate::{connect, environment, receive, send, ssh_args, wire};
+use crate::{connect, environment, real_program, receive, send, ssh_args, wire};
 use std::{
-    env,
     ffi::OsString,
-    fs,
     io::{self, Read, Write},
     os::unix::{net::UnixStream, process::CommandExt},
     path::Path,
@@ -43,12 +41,7 @@ pub fn run(job_dir: &Path, args: &[OsString], for_mpirun: bool) -> io::Result<u8
 
 /// Returns only if there is none, with the reason.
 fn exec_real_ssh(args: &[OsString]) -> String {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let is_helper = |file: &Path| {
-        file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"ranq-helper"))
-    };
-    let mut candidates = env::split_paths(&path).map(|dir| dir.join("ssh"));
-    match candidates.find(|ssh| fs::canonicalize(ssh).is_ok_and(|file| !is_helper(&file))) {
+    match real_program("ssh") {
         Some(ssh) => {
             format!("{} cannot be run: {}", ssh.display(), Command::new(&ssh).args(args).exec())
         }

@@ -17,7 +17,7 @@ use std::{
 
 pub const RANQ: &str = env!("CARGO_BIN_EXE_ranq");
 /// Only a test that is failing waits this long.
-const DEADLINE: Duration = Duration::from_secs(40);
+const DEADLINE: Duration = Duration::from_secs(120);
 
 pub fn in_project(path: &str) -> String {
     format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))

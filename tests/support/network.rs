@@ -3,7 +3,7 @@
 //! Each has its own name, network, /srv, /dev/shm and accounts, and no ssh. Each also has a
 //! `docker0` with the same address, which hangs any launcher that picks the wrong interface.
 
-use super::{Sandbox, Started};
+use super::{Sandbox, Started, wait_until};
 use std::{
     io::{BufRead, BufReader},
     process::{Child, Command, Stdio},
@@ -15,7 +15,10 @@ const HOST_SETUP: &str = r#"
 hostname "$1"
 mount -t tmpfs -o mode=755 tmpfs /srv
 mount -t tmpfs tmpfs /dev/shm
-mkdir /srv/etc /srv/etc-work /srv/home
+mkdir /srv/etc /srv/etc-work /srv/home /srv/cgroup
+mount --rbind /sys/fs/cgroup /srv/cgroup
+mount -t sysfs sysfs /sys
+mount --move /srv/cgroup /sys/fs/cgroup
 mount -t overlay -o lowerdir=/etc,upperdir=/srv/etc,workdir=/srv/etc-work overlay /etc
 echo HOME=/srv/home >>/etc/default/useradd
 ssh=$(command -v ssh) && mount --bind /dev/null "$ssh"
@@ -65,6 +68,10 @@ impl Host {
             sandbox,
             &format!("ip address add 198.51.100.{}/24 dev eth0; ip link set eth0 up", index + 10),
         );
+        // The kernel takes a moment to call the link up, and UCX passes over it until then.
+        wait_until("the link", || {
+            host.shell(sandbox, "cat /sys/class/net/eth0/operstate") == "up\n"
+        });
         host
     }
 

@@ -35,6 +35,10 @@ pub async fn inspect(options: &InspectOptions, folder: &Path) -> Hardware {
     }
 }
 
+pub fn has_rdma() -> bool {
+    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
 /// Total and free bytes. Only that one file system is asked, since another may be hung.
 pub fn disk_space(folder: &Path) -> Option<(u64, u64)> {
     let folder = folder.canonicalize().ok()?;

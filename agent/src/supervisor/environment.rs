@@ -2,7 +2,10 @@
 //! the job's `env`, what prep exported, and last the ones that say where a rank is.
 
 use super::{OUTPUT, TMP, job::Job, mpi, wire};
-use crate::{hardware::topology::Core, shell::shell};
+use crate::{
+    hardware::{self, topology::Core},
+    shell::shell,
+};
 use ranq_proto::v1::{Launch, Member, Peer};
 use std::{
     collections::BTreeMap,
@@ -78,9 +81,7 @@ pub fn variables(
     set_tuning(&mut all, job, own, place);
     if !matches!(place, Place::Prep) {
         set_torchrun(&mut all, job, peers, place);
-        if job.launch() != Launch::Ranks {
-            mpi::set_variables(&mut all, job, own, peers, exported);
-        }
+        mpi::set_variables(&mut all, job, own, peers, exported);
     }
     let from_job = job.assignment.env.iter().map(|(name, value)| (name.into(), value.into()));
     let chosen = from_job.chain(exported.0.clone());
@@ -89,7 +90,7 @@ pub fn variables(
             !name.to_str().is_some_and(ranq_spec::is_set_by_ranq)
         }),
     );
-    if job.launch() == Launch::Leader && !matches!(place, Place::Prep) {
+    if matches!((place, job.launch()), (Place::Node, _) | (Place::Rank(..), Launch::Leader)) {
         let path =
             [job.bin().as_os_str(), all.get("PATH").unwrap_or_default()].join(OsStr::new(":"));
         all.set_path("PATH", path);
@@ -118,6 +119,11 @@ fn set_tuning(all: &mut Variables, job: &Job, own: &Peer, place: Place<'_>) {
     if !own.interface.is_empty() {
         all.set("GLOO_SOCKET_IFNAME", &own.interface);
         all.set("NCCL_SOCKET_IFNAME", format!("={}", own.interface));
+        all.set("FI_TCP_IFACE", &own.interface);
+        // UCX has one list for all its devices, so naming this one would turn RDMA off.
+        if !hardware::has_rdma() {
+            all.set("UCX_NET_DEVICES", &own.interface);
+        }
     }
     match (place, job.assignment.cpus) {
         (Place::Rank(_, cores @ [_, ..]), _) => all.set("OMP_NUM_THREADS", cores.len()),

@@ -87,7 +87,7 @@ impl Job {
         self.dir.join("run").join(name)
     }
 
-    /// Holds `ssh`, and goes first on a leader's PATH.
+    /// Holds the stand-ins, and goes first on the PATH of mpirun or a leader's script.
     pub fn bin(&self) -> PathBuf {
         self.dir.join("bin")
     }
@@ -101,13 +101,13 @@ impl Job {
             dir.create_dir_all(folder)
                 .with_context(|| format!("cannot make {folder} in {}", self.dir.display()))?;
         }
-        let mut links = Vec::new();
+        let mut links = vec![self.run_file("ranq-ssh")];
         links.extend(self.assignment.prep.is_some().then(|| self.run_file("ranq-env")));
         if self.launch() != Launch::Ranks {
             links.extend([
-                self.run_file("ranq-ssh"),
                 self.run_file("ranq-rank"),
                 self.bin().join("ssh"),
+                self.bin().join("mpiexec.hydra"),
             ]);
         }
         links.iter().try_for_each(|link| std::os::unix::fs::symlink(&self.helper, link))?;

@@ -126,7 +126,9 @@ impl Launcher {
         started.map(|child| Pid::from_raw(child.id() as i32)).map_err(|error| {
             let program = argv.first().map_or("", String::as_str);
             let exists = diagnose::find_program(program, &self.job.work(), variables.get("PATH").unwrap_or_default()).is_some();
-            let (code, why) = match error.kind() {
+            // A closed folder on PATH turns "not found" into "permission denied".
+            let is_missing = !exists && !program.contains('/') && error.kind() == io::ErrorKind::PermissionDenied;
+            let (code, why) = match if is_missing { io::ErrorKind::NotFound } else { error.kind() } {
                 io::ErrorKind::NotFound if exists => (127, "its interpreter is missing; check its #! line, and for CRLF line ends".into()),
                 io::ErrorKind::NotFound if log.0 == LogSource::Launcher => {
                     (127, "it is not on the job's PATH; load MPI in `prep`, or name the launcher in `mpirun`".into())

@@ -52,16 +52,17 @@ pub fn set_variables(
     peers: &[Peer],
     exported: &Variables,
 ) {
-    for name in [
-        "OMPI_MCA_plm_rsh_agent",
-        "PRTE_MCA_plm_ssh_agent",
-        "HYDRA_LAUNCHER_EXEC",
-        "I_MPI_HYDRA_BOOTSTRAP_EXEC",
-    ] {
-        all.set_path(name, job.run_file("ranq-ssh"));
+    // Open MPI wants an ssh even to run on one node, so every job gets this much.
+    all.set_path("OMPI_MCA_plm_rsh_agent", job.run_file("ranq-ssh"));
+    all.set_path("PRTE_MCA_plm_ssh_agent", job.run_file("ranq-ssh"));
+    if job.run_as.uid == 0 {
+        all.set("OMPI_ALLOW_RUN_AS_ROOT", 1);
+        all.set("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", 1);
     }
-    set_open_mpi(all, job, peers, exported);
-    set_hydra(all, job, own);
+    if job.launch() != Launch::Ranks {
+        set_open_mpi(all, job, peers, exported);
+        set_hydra(all, job, own);
+    }
 }
 
 fn set_open_mpi(all: &mut Variables, job: &Job, peers: &[Peer], exported: &Variables) {
@@ -89,10 +90,6 @@ fn set_open_mpi(all: &mut Variables, job: &Job, peers: &[Peer], exported: &Varia
     ] {
         all.set(name, value);
     }
-    if job.run_as.uid == 0 {
-        all.set("OMPI_ALLOW_RUN_AS_ROOT", 1);
-        all.set("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", 1);
-    }
     // Shared memory files are named after the host, so nodes of one name would collide.
     if peers.iter().map(|peer| &peer.host_name).collect::<BTreeSet<_>>().len() < peers.len() {
         all.set("OMPI_MCA_btl", "tcp,self");
@@ -110,7 +107,9 @@ fn chooses_interfaces(job: &Job, exported: &Variables) -> bool {
         .keys()
         .cloned()
         .chain(exported.0.keys().map(|name| name.to_string_lossy().into()));
-    let mut texts = names.chain(job.assignment.mpirun.clone()).chain(job.argv_of(0));
+    let launch_line =
+        if job.launch() == Launch::Leader { job.argv_of(0) } else { job.assignment.mpirun.clone() };
+    let mut texts = names.chain(launch_line);
     texts.any(|text| text.contains("tcp_if_include") || text.contains("tcp_if_exclude"))
 }
 
@@ -135,13 +134,14 @@ fn set_open_mpi_interfaces(all: &mut Variables, job: &Job, peers: &[Peer]) {
 fn set_hydra(all: &mut Variables, job: &Job, own: &Peer) {
     for prefix in ["HYDRA", "I_MPI_HYDRA"] {
         all.set_path(&format!("{prefix}_HOST_FILE"), job.run_file(COUNTS_FILE));
-        // Hydra would copy the first node's variables over every other's, GPUs included.
-        // `ranq-ssh` takes along what the script has changed instead.
-        all.set(&format!("{prefix}_ENV"), "none");
         if !own.interface.is_empty() {
             all.set(&format!("{prefix}_IFACE"), &own.interface);
         }
     }
+    // MPICH would copy the first node's variables over every other's; `helper/hydra.rs` has more.
+    all.set("HYDRA_ENV", "none");
+    all.set_path("HYDRA_LAUNCHER_EXEC", job.run_file("ranq-ssh"));
+    all.set_path("I_MPI_HYDRA_BOOTSTRAP_EXEC", job.run_file("ranq-ssh"));
     all.set("HYDRA_LAUNCHER", "ssh");
     all.set("I_MPI_HYDRA_BOOTSTRAP", "ssh");
     all.set("I_MPI_PIN", "off");

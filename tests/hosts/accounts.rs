@@ -1,0 +1,93 @@
+use crate::support::*;
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn two_users_on_one_node_cannot_read_each_others_files_or_use_each_others_socket() {
+    let cluster = Builder::on_hosts().start(2);
+    cluster.add_user("ada");
+    cluster.add_user("bob");
+    let script = "echo private | tee secret $RANQ_OUTPUT/secret $TMPDIR/secret ~/secret >/dev/null
+                  for node in n0 n1; do ssh $node 'echo $(id -un) $(id -u) $(id -G)'; done; exec sleep 600";
+    cluster.ranq_as("ada", &["submit", "-N2", "--launch=leader", "--command", script]).ok();
+    let log = cluster.wait_lines("1", 2);
+    let uid = log.split(' ').nth(1).unwrap();
+    assert_eq!(log, format!("ranq-ada {uid} {uid}\n").repeat(2));
+
+    let theirs = "/srv/ranq/jobs/1.0.1";
+    let as_bob =
+        |script: &str| cluster.ranq_as("bob", &["run", "--launch=leader", "--command", script]);
+    let files = ["work/secret", "output/secret", "tmp/secret", "logs/rank-0.stdout.0"]
+        .map(|file| format!("{theirs}/{file}"));
+    for file in files
+        .iter()
+        .map(String::as_str)
+        .chain(["/srv/home/ranq-ada/secret", "/srv/ranq/identity/key.pem"])
+    {
+        cluster.on_host(0, &format!("test -s {file}"));
+        as_bob(&format!("cat {file}")).fails(1, "Permission denied");
+    }
+    as_bob(&format!("ln -s {theirs}/work/secret $RANQ_OUTPUT/link"))
+        .fails(0, "a link that leads out");
+
+    let borrow = format!("RANQ_JOB_DIR={theirs} ssh n1 id");
+    as_bob(&borrow).fails(255, "Permission denied");
+    // Even if the owner opens up her folder and her socket.
+    cluster.on_host(0, &format!("chmod 777 {theirs} {theirs}/run {theirs}/run/launch.sock"));
+    as_bob(&borrow).fails(255, "this socket is another account's");
+}
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn a_named_account_is_used_and_a_missing_one_fails_only_that_job() {
+    let cluster = Builder::on_hosts().start(1);
+    for (user, account) in [("ada", "nobody"), ("bob", "absent")] {
+        cluster
+            .ranq_as(
+                user,
+                &["login", &cluster.ranq(&["user", "add", user, "--account", account]).ok()],
+            )
+            .ok();
+    }
+    cluster
+        .ranq_as("bob", &["run", "--", "true"])
+        .fails(125, "could not be set up on n0: there is no account absent");
+    assert_eq!(cluster.ranq_as("ada", &["run", "--", "id", "-un"]).ok(), "nobody\n");
+    assert_eq!(cluster.run("", "id -un").ok(), "ranq-admin\n");
+    cluster.ranq(&["run", "--", "no-such-program"]).fails(127, "there is no such program");
+
+    let ran = cluster
+        .run("--to out", "cd $RANQ_OUTPUT; echo 1 >open; echo 2 >sealed; chmod 0 sealed")
+        .exits(0);
+    assert_has(
+        ran.stderr,
+        "unreadable on n0, and kept in /srv/ranq/jobs/5.0.1 for 7d: output/sealed",
+    );
+    assert_eq!(cluster.read("out/open"), "1\n");
+}
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn a_client_or_an_agent_without_a_valid_credential_is_refused() {
+    let cluster = Builder::on_hosts().start(1);
+    let forge = |token: ranq_proto::Token| {
+        ranq_proto::Token { secret: "00".repeat(24), ..token }.to_string()
+    };
+    cluster.write("forged", format!("token: {}", forge(cluster.admin_token())));
+    cluster.ranq_as("forged", &["submit", "--", "true"]).fails(125, "the token is not known here");
+
+    let join_token = cluster.read("join-token");
+    cluster.ranq(&["token", "revoke", join_token.trim()]).ok();
+    for (token, words) in [
+        (
+            forge(join_token.parse().unwrap()),
+            "refused to let this node join: the token is not known here",
+        ),
+        (join_token, "or was revoked"),
+        (cluster.admin_token().to_string(), "this is a login token"),
+    ] {
+        let flags = ["--name", "intruder", "--token-file", &cluster.write("bad-token", token)];
+        Started::new(cluster.agent_command(0, "/srv/other").args(flags)).finish().fails(125, words);
+    }
+    assert_eq!(cluster.ranq(&["nodes", "--json"]).json().as_array().unwrap().len(), 1);
+    assert_eq!(cluster.run("", "hostname").ok(), "n0\n");
+}

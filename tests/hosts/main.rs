@@ -1,0 +1,19 @@
+//! Real daemons and real MPIs on hosts made of namespaces. These need root and packages,
+//! so `cargo test` leaves them out and `tests/run` runs them.
+#![cfg(feature = "daemons")]
+#![allow(clippy::unwrap_used)]
+
+mod accounts;
+mod mpi;
+mod pytorch;
+mod restarts;
+#[path = "../support/mod.rs"]
+mod support;
+
+/// Where `tests/run --full` has installed what Debian does not have.
+fn part(name: &str) -> String {
+    format!(
+        "{}/{name}",
+        std::env::var("RANQ_TEST_PARTS").expect("run this through tests/run --full")
+    )
+}

@@ -1,0 +1,233 @@
+use crate::{part, support::*};
+use serde_json::json;
+
+pub struct Mpi {
+    /// Shell text that puts its `mpirun` and `mpicc` on PATH.
+    load: String,
+    ranks_per_host: usize,
+}
+
+/// Debian has both of its MPIs in /usr/bin, under longer names.
+fn debian(flavour: &str, ranks_per_host: usize) -> Mpi {
+    let script = format!(
+        r#"printf '#!/bin/sh\nexec %s.{flavour} "$@"\n' $tool >$TMPDIR/$tool; chmod +x $TMPDIR/$tool"#
+    );
+    Mpi {
+        load: format!("for tool in mpirun mpicc; do {script}; done; export PATH=$TMPDIR:$PATH"),
+        ranks_per_host,
+    }
+}
+
+pub fn open_mpi_4() -> Mpi {
+    debian("openmpi", 2)
+}
+
+/// UCX is held to TCP, or it would use shared memory between hosts that have one kernel.
+fn mpich() -> Mpi {
+    let mpi = debian("mpich", 1);
+    Mpi { load: format!("{}; export UCX_TLS=tcp,self; more=ucx_close.c", mpi.load), ..mpi }
+}
+
+fn open_mpi_5() -> Mpi {
+    Mpi { load: format!("export PATH={}/bin:$PATH", part("openmpi5")), ranks_per_host: 2 }
+}
+
+fn intel_mpi() -> Mpi {
+    Mpi {
+        load: format!("export I_MPI_ROOT={0} PATH={0}/bin:$PATH", part("intelmpi")),
+        ranks_per_host: 2,
+    }
+}
+
+impl Mpi {
+    /// The arguments of `run` or `submit`, for a job that has `./allreduce` and `./steps`.
+    pub fn job(&self, verb: &str, launch: &str, command: &str) -> Vec<String> {
+        let flags = [
+            verb.to_owned(),
+            "--nodes=2".into(),
+            "--time-limit=2m".into(),
+            format!("--launch={launch}"),
+            format!("--ranks-per-node={}", self.ranks_per_host),
+            format!("--send={}", in_project("examples/mpi/allreduce.c")),
+            format!("--send={}", in_project("tests/parts/steps.c")),
+            format!("--send={}", in_project("tests/parts/ucx_close.c")),
+            format!(
+                "--prep={}; for it in allreduce steps; do mpicc -o $it $it.c $more || exit; done",
+                self.load
+            ),
+            format!("--command={command}"),
+        ];
+        flags.into()
+    }
+
+    #[track_caller]
+    fn run(&self, cluster: &Cluster, launch: &str, command: &str, more: &[&str]) -> Ran {
+        cluster.ranq(&[&strs(&self.job("run", launch, command))[..], more].concat())
+    }
+
+    fn ranks(&self) -> usize {
+        2 * self.ranks_per_host
+    }
+
+    fn each_rank(&self, line: impl Fn(usize, String) -> String) -> Vec<String> {
+        (0..self.ranks())
+            .map(|rank| line(rank, format!("n{}", rank / self.ranks_per_host)))
+            .collect()
+    }
+
+    fn sum_line(&self, rank: usize, node: &str) -> String {
+        let ranks = self.ranks();
+        format!("rank {rank} of {ranks}, node {node}, host {node}: sum {}", ranks * (ranks + 1) / 2)
+    }
+}
+
+pub fn strs(strings: &[String]) -> Vec<&str> {
+    strings.iter().map(String::as_str).collect()
+}
+
+const ODD: &str = "ODD= a  'b' \"c\" $HOME ;*\\";
+
+fn sums_in_mpi_mode(mpi: &Mpi) {
+    let cluster = Builder::on_hosts().start(2);
+    let command =
+        r#"echo "$RANK $LOCAL_RANK $(basename $PWD) [$ODD]" >$RANQ_OUTPUT/$RANK; ./allreduce"#;
+    let log = mpi.run(&cluster, "mpi", command, &["-e", ODD, "--to", "out"]).ok();
+    assert_eq!(
+        sorted_lines(&log),
+        mpi.each_rank(|rank, node| format!("[{rank}] {}", mpi.sum_line(rank, &node)))
+    );
+    for rank in 0..mpi.ranks() {
+        assert_eq!(
+            cluster.read(&format!("out/{rank}")),
+            format!("{rank} {} work [{}]\n", rank % mpi.ranks_per_host, &ODD[4..])
+        );
+    }
+    assert_eq!(cluster.ranq(&["logs", "1", "--rank", "1"]).ok().lines().count(), 1);
+    wait_until("every daemon of MPI to go", || cluster.is_quiet());
+}
+
+fn sums_in_leader_mode(mpi: &Mpi) {
+    let cluster = Builder::on_hosts().start(2);
+    for launcher in
+        [format!("mpirun -np {}", mpi.ranks()), "mpirun --hostfile $RANQ_HOSTFILE".into()]
+    {
+        let log = mpi.run(&cluster, "leader", &format!("{launcher} ./allreduce"), &[]).ok();
+        assert_eq!(
+            sorted_lines(&log),
+            mpi.each_rank(|rank, node| mpi.sum_line(rank, &node)),
+            "{launcher}"
+        );
+    }
+    let command = r#"export LATE=set; mpirun -np $WORLD_SIZE sh -c 'echo "$RANQ_NODE $LATE [$ODD]"; exec ./allreduce >/dev/null'"#;
+    let log = mpi.run(&cluster, "leader", command, &["-e", ODD]).ok();
+    assert_eq!(sorted_lines(&log), mpi.each_rank(|_, node| format!("{node} set [{}]", &ODD[4..])));
+}
+
+fn names_the_rank_that_fails(mpi: &Mpi) {
+    let cluster = Builder::on_hosts().start(2);
+    let last = mpi.ranks() - 1;
+    let fail = |how: &str| {
+        mpi.run(&cluster, "mpi", &format!("./steps {how}:{last} wait:never"), &["--grace=2s"])
+    };
+    fail("exit").fails(7, &format!("failed: rank {last} on n1 exited with code 7"));
+    assert_eq!(cluster.show("1")["cause"]["last_lines"][0], json!("the marker"));
+    let aborted = fail("abort").exits(9);
+    assert_has(&aborted.stderr, &format!("failed: rank {last} on n1 "));
+    wait_until("every rank to go", || cluster.is_quiet());
+}
+
+fn gives_every_rank_its_grace(mpi: &Mpi) {
+    let cluster = Builder::on_hosts().start(2);
+    let command = "trap 'sleep $((RANQ_NODE_RANK * 2)); touch $RANQ_OUTPUT/saved-$RANK; exit 1' TERM; echo up; while :; do sleep .1; done";
+    cluster.ranq(&[&strs(&mpi.job("submit", "mpi", command))[..], &["--grace=1m"]].concat()).ok();
+    cluster.wait_lines("1", mpi.ranks());
+    cluster.ranq(&["cancel", "1"]).ok();
+    cluster.ranq(&["wait", "1"]).exits(130);
+    assert_eq!(
+        cluster.ranq(&["files", "1", "--json"]).json().as_array().unwrap().len(),
+        mpi.ranks()
+    );
+}
+
+fn runs_on_local_nodes(mpi: &Mpi) {
+    let sandbox = Sandbox::new();
+    for (launch, command) in
+        [("mpi", "./allreduce"), ("leader", "mpirun -np $WORLD_SIZE ./allreduce")]
+    {
+        let log = sandbox
+            .ranq(&[&strs(&mpi.job("run", launch, command))[..], &["--local=2"]].concat())
+            .ok();
+        let sum = format!(": sum {}", mpi.ranks() * (mpi.ranks() + 1) / 2);
+        assert_eq!(log.matches(&sum).count(), mpi.ranks(), "{log}");
+        assert!(launch == "leader" || log.contains("node node1"), "{log}");
+    }
+    assert_eq!(sandbox.processes(), [0; 0]);
+}
+
+macro_rules! for_each_mpi {
+    ($($mpi:ident),*) => {$(
+        mod $mpi {
+            for_each_mpi!(@ $mpi: sums_in_mpi_mode, sums_in_leader_mode, names_the_rank_that_fails,
+                          gives_every_rank_its_grace, runs_on_local_nodes);
+        }
+    )*};
+    (@ $mpi:ident: $($test:ident),*) => {$(
+        #[test]
+        #[ignore = "needs root and this MPI; tests/run runs it"]
+        fn $test() {
+            super::$test(&super::$mpi());
+        }
+    )*};
+}
+for_each_mpi!(open_mpi_4, mpich, open_mpi_5, intel_mpi);
+
+#[test]
+#[ignore = "needs root and hpcc; tests/run runs it"]
+fn hpcc_verifies_itself_across_two_hosts() {
+    let cluster = Builder::on_hosts().start(2);
+    let input = format!("--send={}", in_project("tests/parts/hpccinf.txt"));
+    let flags = [
+        "run",
+        "-N2",
+        "--launch=mpi",
+        "--mpirun=mpirun.openmpi",
+        "-e",
+        "OMPI_MCA_mpi_yield_when_idle=1",
+    ];
+    cluster.ranq(&[&flags[..], &[&input, "--", "hpcc"]].concat()).ok();
+    cluster.ranq(&["get", "1"]).ok();
+    let report = cluster.read("ranq-out/1/work/hpccoutf.txt");
+    assert_has(&report, "\nSuccess=1\n");
+    assert_has(&report, "\nCommWorldProcs=2\n");
+    assert_has(&report, "\nHPL_N=500\n");
+    assert_eq!(cluster.show("1")["attempts"][0]["nodes"], json!(["n0", "n1"]));
+}
+
+#[test]
+#[ignore = "needs root and Open MPI; tests/run runs it"]
+fn an_mpi_program_in_ranks_mode_is_warned_of() {
+    let cluster = Builder::on_hosts().start(2);
+    let ran = open_mpi_4().run(&cluster, "ranks", "cd . && ./allreduce", &[]).exits(0);
+    assert_has(ran.stderr, "warning: ./allreduce uses MPI, but runs here as 4 separate programs");
+    assert_eq!(cluster.run("-N 2", "hostname").exits(0).stderr, "");
+}
+
+#[test]
+#[ignore = "needs root and Open MPI; tests/run runs it"]
+fn mpi_ranks_are_pinned_and_kept_off_other_interfaces() {
+    let cluster = Builder::on_hosts().start(2);
+    let script = "echo $OMP_NUM_THREADS $(grep Cpus_allowed_list /proc/self/status | cut -f2) \
+                  $OMPI_MCA_btl_tcp_if_include $NCCL_SOCKET_IFNAME $GLOO_SOCKET_IFNAME";
+    let [in_mpi, in_ranks] =
+        ["--launch mpi --mpirun mpirun.openmpi", "-e OMPI_MCA_btl_tcp_if_include=eth0"]
+            .map(|flags| cluster.run(&format!("-N 2 --ranks-per-socket 2 {flags}"), script).ok());
+    assert_eq!(sorted_lines(&in_mpi), sorted_lines(&in_ranks));
+    assert!(in_mpi.lines().all(|line| line.ends_with(" eth0 =eth0 eth0")), "{in_mpi}");
+
+    for own_choice in ["-mca btl_tcp_if_exclude docker0,lo", "-mca btl_tcp_if_include eth0"] {
+        let log = open_mpi_4()
+            .run(&cluster, "leader", &format!("mpirun {own_choice} -np 6 ./allreduce"), &[])
+            .ok();
+        assert_eq!(log.matches("sum 21").count(), 6);
+    }
+}

@@ -1,0 +1,31 @@
+/* An MPI program for tests. It does an all-reduce for each argument, and then
+ *   wait:FILE   waits for FILE to exist
+ *   exit:R      has rank R exit with 7
+ *   abort:R     has rank R call MPI_Abort with 9 */
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+int main(int argc, char **argv) {
+    int rank, sum;
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    for (int step = 1; step < argc; step++) {
+        MPI_Allreduce(&step, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+        printf("rank %d step %d sum %d pid %d\n", rank, step, sum, getpid());
+        fflush(stdout);
+        const char *order = argv[step], *value = strchr(order, ':') + 1;
+        while (!strncmp(order, "wait:", 5) && access(value, F_OK))
+            usleep(20000);
+        if (!strncmp(order, "exit:", 5) && rank == atoi(value)) {
+            fprintf(stderr, "the marker\n");
+            exit(7);
+        }
+        if (!strncmp(order, "abort:", 6) && rank == atoi(value))
+            MPI_Abort(MPI_COMM_WORLD, 9);
+    }
+    MPI_Finalize();
+    return 0;
+}
