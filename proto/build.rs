@@ -42,6 +42,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(path("Piece.data"))
         .boxed(path("ToAgent.body.assign"))
         .boxed(path("FromAgent.body.report"))
+        .boxed(path("FromAgent.body.hello"))
         .type_attribute(path("AttemptId"), "#[derive(PartialOrd, Ord)]")
         .type_attribute(path("LogStream"), "#[derive(PartialOrd, Ord)]")
         .field_attribute(path("Node.hardware"), "#[serde(flatten)]");

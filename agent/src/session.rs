@@ -67,7 +67,7 @@ async fn attend(
         None => network::address_towards(&identity.addresses).await?.to_string(),
     };
     let (sender, outbound) = mpsc::channel(BACKLOG);
-    sender.try_send(FromAgent { body: Some(Body::Hello(hello)) })?;
+    sender.try_send(FromAgent { body: Some(Body::Hello(hello.into())) })?;
     // A connection of its own, and a new one each time, since the last may be half dead.
     let mut client = identity.connect()?.agents();
     let opening = client.attend(ReceiverStream::new(outbound));

@@ -15,7 +15,7 @@ use ranq_agent::{InspectOptions, ProbeOptions};
 use ranq_client::{print_facts, print_json};
 use ranq_scheduler::Scheduler;
 use std::{
-    io::IsTerminal,
+    io::{IsTerminal, Write},
     path::{Path, PathBuf},
 };
 use tokio::{
@@ -97,7 +97,7 @@ impl Command {
                 if json { print_json(&hardware) } else { print_facts(hardware.facts()) }
             }),
             Self::Agent(AgentCommand::ProbeGpus(options)) => {
-                Ok(println!("\n{}", ranq_agent::probe_gpus(&options)))
+                Ok(writeln!(std::io::stdout(), "\n{}", ranq_agent::probe_gpus(&options))?)
             }
             Self::Agent(AgentCommand::Supervise { .. }) => ranq_agent::supervise(),
         }

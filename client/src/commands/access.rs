@@ -110,7 +110,8 @@ impl UserCommand {
                     ttl_ms: lifetime.millis(),
                 };
                 print(&cluster.add_user(request).await?.into_inner().token)?;
-                Ok(remark("give them this token for `ranq login`; it is not shown again"))
+                remark("give them this token for `ranq login`; it is not shown again");
+                Ok(())
             }
             Self::Token { name, lifetime } => {
                 create_token(client, Grant::User(name), lifetime).await

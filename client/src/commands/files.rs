@@ -5,7 +5,7 @@ use crate::{
     error::describe,
     terminal::{Format, Indicator, remark, say, size, warn},
 };
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use ranq_files::{Folder, Remote, link_stays_inside, path_of};
 use ranq_proto::{
     count,
@@ -137,7 +137,9 @@ pub async fn fetch(client: &Client, request: ListFilesRequest, to: &Path) -> Res
     let mut files = list(client, &request).await?;
     if files.is_empty() {
         let (why, has_ended) = why_none(client, request.job).await?;
-        return if has_ended { Ok(say(&why)) } else { Err(anyhow::anyhow!(why)) };
+        ensure!(has_ended, why);
+        say(&why);
+        return Ok(());
     }
     if files.iter().any(|file| file.on_node) {
         retrieve(client, &request, &mut files).await;
@@ -157,16 +159,11 @@ pub async fn fetch(client: &Client, request: ListFilesRequest, to: &Path) -> Res
     let skipped = client.retry(download).await.with_context(cannot_write)?;
     drop(remote);
     skipped.iter().take(10).for_each(|file| warn(&format!("not fetched: {file}")));
-    match wanted - files.len() + skipped.len() {
-        0 => {
-            Ok(remark(&format!("{} ({}) in {}", count(wanted, "file"), size(bytes), to.display())))
-        }
-        missing => bail!(
-            "{missing} of {} could not be fetched; the rest are in {}",
-            count(wanted, "file"),
-            to.display()
-        ),
-    }
+    let (missing, all, to) =
+        (wanted - files.len() + skipped.len(), count(wanted, "file"), to.display());
+    ensure!(missing == 0, "{missing} of {all} could not be fetched; the rest are in {to}");
+    remark(&format!("{all} ({}) in {to}", size(bytes)));
+    Ok(())
 }
 
 /// Has the nodes upload what they still hold, and fills in the digests of what came.

@@ -65,11 +65,10 @@ impl Command {
             Self::Logs { name } => {
                 let text =
                     cluster.read_node_log(ReadNodeLogRequest { name }).await?.into_inner().text;
-                return if text.is_empty() {
-                    Ok(remark("no prep script has run on this node"))
-                } else {
-                    print_bytes(&text)
-                };
+                if text.is_empty() {
+                    remark("no prep script has run on this node");
+                }
+                return print_bytes(&text);
             }
             Self::Drain { name, reason } => (name, NodeChange::Drain, reason),
             Self::Resume { name } => (name, NodeChange::Resume, None),

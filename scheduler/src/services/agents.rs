@@ -45,7 +45,7 @@ impl Agents for Services {
                 let Some(Body::Hello(hello)) = first else {
                     return Err(Status::invalid_argument("the stream must open with Hello"));
                 };
-                let session = state.core.connect(&node, hello)?;
+                let session = state.core.connect(&node, *hello)?;
                 Ok((node, session, state.links.open(session)))
             });
             let (node, session, link) = connect.await?;
