@@ -9,7 +9,7 @@ use std::{
     io::{self, Write},
     os::unix::{ffi::OsStrExt, net::UnixStream, process::ExitStatusExt},
     path::PathBuf,
-    process::{Command, ExitStatus},
+    process::{Command, ExitStatus, Stdio},
     sync::atomic::{AtomicBool, Ordering},
 };
 
@@ -75,13 +75,17 @@ fn run_rank(start: &[u8]) -> io::Result<ExitStatus> {
     }
     let open = |log| File::options().write(true).open(log);
     let mut errors = open(stderr)?;
-    command.current_dir(work).stdout(open(stdout)?).stderr(errors.try_clone()?).status().or_else(
-        |error| {
+    command
+        .current_dir(work)
+        .stdin(Stdio::null())
+        .stdout(open(stdout)?)
+        .stderr(errors.try_clone()?)
+        .status()
+        .or_else(|error| {
             // A closed folder on PATH turns "not found" into "permission denied".
             let is_missing =
                 error.kind() == io::ErrorKind::NotFound || !program.as_bytes().contains(&b'/');
             writeln!(errors, "ranq: cannot run {}: {error}", program.display())?;
             Ok(ExitStatus::from_raw(if is_missing { 127 << 8 } else { 126 << 8 }))
-        },
-    )
+        })
 }

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-#[derive(Clone, PartialEq, prost::Message)]
+#[derive(Clone, PartialEq, prost::Message, serde::Serialize, serde::Deserialize)]
 pub struct RunAs {
     #[prost(string, tag = "1")]
     pub name: String,

@@ -4,7 +4,7 @@ use crate::clock;
 use nix::sys::signal::Signal;
 use rustix::process::{Pid, PidfdFlags, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
-use std::{collections::HashMap, fs, io, path::Path};
+use std::{collections::HashMap, fs, io, os::unix::fs::MetadataExt, path::Path};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Process {
@@ -17,6 +17,7 @@ struct Stat {
     parent: i32,
     name: String,
     ended: bool,
+    stopped: bool,
 }
 
 fn stat(pid: i32) -> Option<Stat> {
@@ -30,6 +31,7 @@ fn stat(pid: i32) -> Option<Stat> {
         name: head.split_once('(')?.1.to_owned(),
         // A main thread that has exited shows as a zombie while the other threads run on.
         ended: matches!(fields[0], "Z" | "X") && *fields.get(17)? == "1",
+        stopped: fields[0] == "T",
     })
 }
 
@@ -63,6 +65,10 @@ impl Process {
         self.stat().is_some_and(|stat| !stat.ended)
     }
 
+    pub(crate) fn is_stopped(self) -> bool {
+        self.stat().is_some_and(|stat| stat.stopped)
+    }
+
     pub(crate) fn name(self) -> String {
         self.stat().map(|stat| stat.name).unwrap_or_default()
     }
@@ -80,14 +86,19 @@ impl Process {
         }
     }
 
-    /// Those that were started with this `NAME=VALUE` in their environment.
-    pub(crate) fn with_variable(variable: &[u8]) -> Vec<Self> {
-        let has_it = |process: &Self| {
-            let environment =
-                fs::read(format!("/proc/{}/environ", process.pid)).unwrap_or_default();
-            environment.split(|&byte| byte == 0).any(|item| item == variable)
+    /// Those whose environment says that they belong to this job folder. In another mount
+    /// namespace the same path is another job's, so the folder itself is compared.
+    pub(crate) fn of_job(job_dir: &Path) -> Vec<Self> {
+        let mark = [b"RANQ_JOB_DIR=", job_dir.as_os_str().as_encoded_bytes()].concat();
+        let identity =
+            |path: &Path| fs::metadata(path).ok().map(|folder| (folder.dev(), folder.ino()));
+        let belongs = |Self { pid, .. }: &Self| {
+            let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+            environment.split(|&byte| byte == 0).any(|item| item == mark)
+                && identity(format!("/proc/{pid}/root{}", job_dir.display()).as_ref())
+                    == identity(job_dir)
         };
-        all().map(|stat| stat.process).filter(has_it).collect()
+        all().map(|stat| stat.process).filter(belongs).collect()
     }
 }
 

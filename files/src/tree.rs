@@ -163,8 +163,8 @@ fn place(
     dir.create_dir_all(path.parent().unwrap_or(&path))?;
     let Some(blob) = blob_of(file) else {
         return match file.kind() {
-            FileKind::Folder => dir.create_dir_all(&path),
-            FileKind::File => Err(io::Error::other("it is still on its node")),
+            FileKind::Folder if !file.on_node => dir.create_dir_all(&path),
+            FileKind::Folder | FileKind::File => Err(io::Error::other("it is still on its node")),
             FileKind::Link => {
                 if dir.symlink_metadata(&path).is_ok_and(|there| there.is_symlink()) {
                     dir.remove_file(&path)?;

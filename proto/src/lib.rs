@@ -3,6 +3,7 @@
 mod connect;
 mod display;
 mod json;
+mod ranks;
 mod retry;
 mod token;
 

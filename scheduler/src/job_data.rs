@@ -1,7 +1,9 @@
 //! Where logs and blobs lie: `logs/JOB/TASK.ATTEMPT/NODE_RANK/` and `blobs/USER/`.
+//! An empty file `retrieved/JOB/TASK.ATTEMPT/NODE_RANK/SHA256.SIZE` names each manifest that a
+//! node has sent since its attempt ended.
 
 use ranq_files::{BlobStore, Folder, log};
-use ranq_proto::v1::{AttemptId, LogAppend, LogPosition, LogStream};
+use ranq_proto::v1::{AttemptId, Blob, LogAppend, LogPosition, LogStream};
 use std::{
     io,
     path::{Path, PathBuf},
@@ -14,12 +16,53 @@ const LAST_LINES_BYTES: usize = 4096;
 pub struct JobData(pub Folder);
 
 pub fn log_dir(id: AttemptId, node_rank: usize) -> PathBuf {
-    format!("logs/{}/{}.{}/{node_rank}", id.job, id.task, id.number).into()
+    share_dir("logs", id, node_rank)
+}
+
+fn share_dir(root: &str, id: AttemptId, node_rank: usize) -> PathBuf {
+    format!("{root}/{}/{}.{}/{node_rank}", id.job, id.task, id.number).into()
 }
 
 impl JobData {
     pub fn blobs(&self, user: &str) -> BlobStore {
         BlobStore::durable(self.0.clone(), Path::new("blobs").join(user))
+    }
+
+    pub async fn note_retrieved(
+        &self,
+        id: AttemptId,
+        node_rank: usize,
+        manifest: Blob,
+    ) -> io::Result<()> {
+        ranq_files::check_blob(&manifest)?;
+        let (dir, name) = (
+            share_dir("retrieved", id, node_rank),
+            format!("{}.{}", manifest.sha256, manifest.size),
+        );
+        self.0
+            .run(move |root| {
+                root.create_dir_all(&dir).and_then(|()| root.write(dir.join(name), ""))
+            })
+            .await
+    }
+
+    pub async fn retrieved(&self, id: AttemptId, node_rank: usize) -> io::Result<Vec<Blob>> {
+        let parse = |name: std::ffi::OsString| {
+            let (sha256, size) = name.to_str()?.split_once('.')?;
+            Some(Blob { sha256: sha256.into(), size: size.parse().ok()? })
+        };
+        let dir = share_dir("retrieved", id, node_rank);
+        self.0
+            .run(move |root| {
+                Ok(root
+                    .read_dir(dir)
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                    .filter_map(|entry| parse(entry.file_name()))
+                    .collect())
+            })
+            .await
     }
 
     /// Applies the appends that continue their stream, and says where each stream then ends.

@@ -88,6 +88,10 @@ impl<'de> de::Visitor<'de> for TextOrList {
         Ok(Command::Script(text.to_owned()))
     }
 
+    fn visit_unit<E: de::Error>(self) -> Result<Command, E> {
+        Ok(Command::default())
+    }
+
     // `true` and `false` are programs too.
     fn visit_bool<E: de::Error>(self, value: bool) -> Result<Command, E> {
         self.visit_str(&value.to_string())

@@ -101,6 +101,13 @@ impl Document {
         };
         let (line, column) = (location.line() as usize, location.column() as usize);
         let mut text = format!("{}:{line}:{column}: {message}", self.name);
+        match self.text.lines().nth(line - 1).unwrap_or_default().trim_start_matches(' ') {
+            source if source.contains('\u{a0}') => {
+                text += "; this line has a no-break space, which is not a space to YAML"
+            }
+            source if source.starts_with("//") => text += "; comments start with #",
+            _ => {}
+        }
         if let Some(source) = self.text.lines().nth(line - 1).filter(|source| source.len() <= 200) {
             let source = source.replace(char::is_control, " ");
             text += &format!("\n  {source}\n  {:>column$}", "^", column = column.min(201));
@@ -121,9 +128,11 @@ fn explain(error: &serde_saphyr::Error) -> String {
         }
         other => {
             let message = UserMessageFormatter.format_message(other).into_owned();
-            if message.contains("mapping values are not allowed") {
+            if message.contains("mapping values are not allowed")
+                || message.contains("did not find expected key")
+            {
                 format!(
-                    "{message}; put quotes round a value that holds `: `, and check the indentation"
+                    "{message}; put quotes round a value that holds `: ` or starts with `[`, and check the indentation"
                 )
             } else if message.contains("expected mapping") {
                 "expected lines of the form `name: value`".into()

@@ -76,6 +76,7 @@ fn mistakes_have_a_place_and_a_way_out() {
         assert_eq!(first_line_of_error(text), expected);
     }
     assert!(first_line_of_error("command: echo a: b").contains("put quotes round"));
+    assert!(first_line_of_error("command:\u{a0}a").contains("no-break space"));
     assert!(first_line_of_error("command: a\ncommand: b").starts_with("job.yaml:2:1: duplicate"));
     assert!(first_line_of_error("command: a\nenv: [A=1]").contains("`name: value`"));
 }

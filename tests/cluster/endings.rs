@@ -143,3 +143,33 @@ fn a_retry_starts_with_the_outputs_of_the_last_attempt() {
     assert_eq!(cluster.ranq(&["logs", "1"]).ok(), "[0] had 1 2\n[1] had 1 2\n");
     assert_eq!(cluster.ranq(&["logs", "1", "--attempt", "2", "--rank", "0"]).ok(), "had 1\n");
 }
+
+#[test]
+fn a_job_that_signals_its_supervisor_or_litters_its_folder_ends_once_and_harms_nothing() {
+    let cluster = Cluster::new(1);
+    let deep = "deep=$(printf 'd/%.0s' $(seq 1500)); cd $TMPDIR; mkdir -p a/$deep; \
+                for more in $(seq 12); do mkdir -p b/$deep; mv a b/$deep; mv b a; done";
+    for script in [
+        "kill $PPID; kill -HUP $PPID",
+        "kill -STOP $PPID",
+        "echo stray >../logs/rank-7.stdout.0",
+        deep,
+    ] {
+        let job = cluster.submit("", &format!("{script}; echo done"));
+        cluster.ranq(&["wait", &job]).ok();
+        assert_eq!(cluster.ranq(&["logs", &job, "--attempt", "1"]).ok(), "done\n");
+        assert_eq!(cluster.show(&job)["attempts"].as_array().unwrap().len(), 1, "{script}");
+        wait_until("the folder to go", || !cluster.path(&format!("n0/jobs/{job}.0.1")).exists());
+    }
+}
+
+#[test]
+fn a_leaders_remote_commands_get_the_signal_and_the_grace_too() {
+    let cluster = Cluster::new(2);
+    let remote = r#"ssh n1 'trap "sleep .5; touch $RANQ_OUTPUT/saved; exit" TERM; echo up; while :; do sleep .1; done'"#;
+    let job = cluster.submit("-N 2 --launch leader --grace 1h", remote);
+    cluster.wait_lines(&job, 1);
+    cluster.ranq(&["cancel", &job]).ok();
+    cluster.ranq(&["wait", &job]).exits(130);
+    assert_eq!(cluster.ranq(&["files", &job, "--json"]).json()[0]["path"], "saved");
+}

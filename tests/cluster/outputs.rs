@@ -97,6 +97,8 @@ fn working_files_past_the_limit_stay_on_the_node_for_get() {
     cluster.wait_node(0, "ready");
     cluster.ranq(&["get", "1"]).ok();
     assert_eq!(cluster.read("ranq-out/1/work/big").lines().count(), 500_000);
+    cluster.kill_agent(0);
+    cluster.ranq(&["get", "1", "work/big", "--to", "again"]).ok();
 }
 
 #[test]
@@ -146,4 +148,30 @@ fn a_job_has_not_succeeded_until_its_outputs_are_stored() {
     fs::remove_file(cluster.path("scheduler/data/blobs")).unwrap();
     cluster.ranq(&["wait", &job]).ok();
     assert_eq!(listed(&cluster, &job), ["model"]);
+}
+
+#[test]
+fn a_cancel_ends_an_upload_that_cannot_pass_and_the_files_can_be_had_later() {
+    let cluster = Cluster::new(1);
+    cluster.write("scheduler/data/blobs", "a file in the folder's place");
+    let job = cluster.submit("", "echo model >$RANQ_OUTPUT/model");
+    wait_until("the upload to fail", || {
+        cluster.show(&job)["reason"].as_str().unwrap().contains("retrying the upload")
+    });
+    cluster.ranq(&["cancel", &job]).ok();
+    cluster.ranq(&["wait", &job]).fails(125, "its files could not be stored, and are still on n0");
+    fs::remove_file(cluster.path("scheduler/data/blobs")).unwrap();
+    wait_until("the node to hand them over", || cluster.ranq(&["get", &job]).code == 0);
+    assert_eq!(cluster.read("ranq-out/1/model"), "model\n");
+}
+
+#[test]
+fn an_earlier_attempts_working_files_are_not_lost() {
+    let script = "[ $RANQ_ATTEMPT = 2 ] || { echo model >checkpoint.h5; exit 1; }";
+    let sandbox = Sandbox::new();
+    sandbox.ranq(&["run", "--local=1", "--retries=1", "--command", script]).ok();
+    assert_eq!(sandbox.read("ranq-out/.attempts/1/work/checkpoint.h5"), "model\n");
+    Cluster::new(1)
+        .run("--retries 1", script)
+        .fails(0, "attempt 1 left 1 working file; see `ranq get 1 --attempt 1`");
 }

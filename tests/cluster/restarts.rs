@@ -47,7 +47,7 @@ fn jobs_outlive_the_scheduler_and_an_agent() {
 fn a_cut_off_attempt_is_paused_before_its_retry_starts_and_killed_on_return() {
     let mut cluster = Builder::default().scheduler(&["--lease", "4s"]).start(2);
     let script = format!(
-        "echo $$; while :; do echo $RANQ_ATTEMPT >>{}; sleep .02; done",
+        "echo $$ | tee $RANQ_OUTPUT/ck; while :; do echo $RANQ_ATTEMPT >>{}; sleep .02; done",
         cluster.at("writes")
     );
     let job = cluster.submit("", &script);
@@ -60,6 +60,14 @@ fn a_cut_off_attempt_is_paused_before_its_retry_starts_and_killed_on_return() {
     assert!(!cluster.read("writes").contains("2\n1\n"));
     assert_has(cluster.show(&job)["attempts"][0]["reason"].to_string(), "node n0 was out of reach");
     assert_eq!(cluster.ranq(&["logs", &job, "--attempt", "1"]).ok(), pid);
+    assert_has(
+        cluster.ranq(&["show", &job]).ok(),
+        "the files of attempt 1 on n0 were not collected",
+    );
+    wait_until("the node to hand them over", || {
+        cluster.ranq(&["get", &job, "--attempt=1"]).code == 0
+    });
+    assert_eq!(cluster.read("ranq-out/1/ck"), pid);
 }
 
 #[test]

@@ -4,9 +4,9 @@
 #![allow(clippy::unwrap_used)]
 
 mod accounts;
+mod faults;
 mod mpi;
 mod pytorch;
-mod restarts;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -90,7 +90,7 @@ const ODD: &str = "ODD= a  'b' \"c\" $HOME ;*\\";
 fn sums_in_mpi_mode(mpi: &Mpi) {
     let cluster = Builder::on_hosts().start(2);
     let command =
-        r#"echo "$RANK $LOCAL_RANK $(basename $PWD) [$ODD]" >$RANQ_OUTPUT/$RANK; ./allreduce"#;
+        r#"echo "$RANK $LOCAL_RANK $(basename $PWD) [$ODD]" >$RANQ_OUTPUT/$RANK; cat; ./allreduce"#;
     let log = mpi.run(&cluster, "mpi", command, &["-e", ODD, "--to", "out"]).ok();
     assert_eq!(
         sorted_lines(&log),
@@ -138,15 +138,24 @@ fn names_the_rank_that_fails(mpi: &Mpi) {
 
 fn gives_every_rank_its_grace(mpi: &Mpi) {
     let cluster = Builder::on_hosts().start(2);
-    let command = "trap 'sleep $((RANQ_NODE_RANK * 2)); touch $RANQ_OUTPUT/saved-$RANK; exit 1' TERM; echo up; while :; do sleep .1; done";
-    cluster.ranq(&[&strs(&mpi.job("submit", "mpi", command))[..], &["--grace=1m"]].concat()).ok();
-    cluster.wait_lines("1", mpi.ranks());
-    cluster.ranq(&["cancel", "1"]).ok();
-    cluster.ranq(&["wait", "1"]).exits(130);
-    assert_eq!(
-        cluster.ranq(&["files", "1", "--json"]).json().as_array().unwrap().len(),
-        mpi.ranks()
-    );
+    let rank = |code| {
+        let save = "sleep $((RANQ_NODE_RANK * 3)); touch $RANQ_OUTPUT/$$";
+        format!("trap '{save}; exit {code}' TERM; echo up; while :; do sleep .1; done")
+    };
+    // A leader's own mpirun kills the other ranks as soon as one fails.
+    for (launch, launcher, code) in [("mpi", "", 1), ("leader", "mpirun -np $WORLD_SIZE", 0)] {
+        let more = ["--grace=1m".to_owned(), format!("--env=SCRIPT={}", rank(code))];
+        let args =
+            [mpi.job("submit", launch, &format!(r#"{launcher} sh -c "$SCRIPT""#)), more.into()]
+                .concat();
+        let job = cluster.ranq(&strs(&args)).ok();
+        let job = job.trim();
+        cluster.wait_lines(job, mpi.ranks());
+        cluster.ranq(&["cancel", job]).ok();
+        cluster.ranq(&["wait", job]).exits(130);
+        let saved = cluster.ranq(&["files", job, "--json"]).json();
+        assert_eq!(saved.as_array().unwrap().len(), mpi.ranks(), "{launch}");
+    }
 }
 
 fn runs_on_local_nodes(mpi: &Mpi) {

@@ -69,7 +69,9 @@ pub async fn collect(
         files.fold((0, 0u64), |(count, bytes), file| (count + 1, bytes.saturating_add(file.size)))
     };
     let ((files, bytes), (files_on_node, bytes_on_node)) = (total(false), total(true));
-    let collected = Collected { manifest, files, bytes, files_on_node, bytes_on_node };
+    let working_files = scan.files.iter().filter(|file| file.from_work).count() as u64;
+    let collected =
+        Collected { manifest, files, bytes, files_on_node, bytes_on_node, working_files };
     // Without these notes the folder is merely kept for a while, so a full disk is no failure.
     for (root, note, held) in
         [(OUTPUT, Note::OutputCollected, 0), (WORK, Note::WorkCollected, files_on_node)]
@@ -99,18 +101,36 @@ async fn upload(
     Remote::new(node.data.clone(), record.id.job).upload_tree(&Manifest { files }, &sources).await
 }
 
-/// Uploads working files that were left on the node, and returns their manifest.
+/// Uploads files that were left on the node, and returns their manifest.
 pub async fn retrieve(node: &Node, question: RetrieveQuestion) -> anyhow::Result<Blob> {
     let record = Record::new(&node.state, question.attempt.unwrap_or_default());
     let folder = record
         .folder()
         .ok()
         .context("the files were kept for a time, and have now been removed")?;
-    let remote = Remote::new(node.data.clone(), record.id.job);
-    let wanted = remote.download_manifest(&question.wanted.unwrap_or_default()).await?.files;
-    let files = wanted.into_iter().map(|file| File { on_node: false, ..file }).collect();
-    let scan = folder.run(move |dir| Ok(Scan { files, ..Scan::default() }.hashed(dir))).await?;
-    ensure!(!scan.files.is_empty(), "cannot read {}", examples(&scan.unreadable));
+    let scan = match question.wanted {
+        Some(wanted) => {
+            let wanted = Remote::new(node.data.clone(), record.id.job)
+                .download_manifest(&wanted)
+                .await?
+                .files;
+            let files = wanted.into_iter().map(|file| File { on_node: false, ..file }).collect();
+            folder.run(move |dir| Ok(Scan { files, ..Scan::default() }.hashed(dir))).await?
+        }
+        None => {
+            ensure!(
+                record.read(Note::KeptUntil).is_some(),
+                "the attempt is still being stopped; try again shortly"
+            );
+            let job_dir = record.job_dir.clone();
+            folder.run(move |dir| Ok(Scan::of(dir, &job_dir, u64::MAX, &[]))).await?
+        }
+    };
+    ensure!(
+        !scan.files.is_empty() || scan.unreadable.is_empty(),
+        "cannot read {}",
+        examples(&scan.unreadable)
+    );
     Ok(upload(node, &record, &folder, scan.files).await?)
 }
 

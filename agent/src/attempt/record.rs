@@ -1,6 +1,6 @@
 //! What the agent keeps of an attempt, as a few small files in `records/ID`.
 
-use crate::{cgroup::Cgroup, clock, state_dir::StateDir};
+use crate::{cgroup::Cgroup, clock, process::Process, state_dir::StateDir};
 use ranq_files::Folder;
 use ranq_proto::v1::AttemptId;
 use std::{
@@ -18,6 +18,10 @@ const SOCKET: &str = "supervisor.sock";
 pub enum Note {
     /// The boot id and the path of the attempt's cgroup.
     Cgroup,
+    /// The account that runs it, as JSON.
+    RunAs,
+    /// The supervisor's process.
+    Supervisor,
     /// For how many milliseconds uncollected files are to be kept.
     KeepFor,
     /// Present once the scheduler has everything under `output`.
@@ -40,9 +44,11 @@ impl Record {
         Self { id, dir: state.record(id), job_dir: state.job(id) }
     }
 
-    fn path(&self, note: Note) -> PathBuf {
+    pub fn path(&self, note: Note) -> PathBuf {
         self.dir.join(match note {
             Note::Cgroup => "cgroup",
+            Note::RunAs => "run-as",
+            Note::Supervisor => "supervisor.pid",
             Note::KeepFor => "keep-for",
             Note::OutputCollected => "output-collected",
             Note::WorkCollected => "work-collected",
@@ -62,6 +68,17 @@ impl Record {
         let note = self.read(Note::Cgroup)?;
         let (boot_id, path) = note.split_once(' ')?;
         (boot_id == clock::boot_id().ok()?).then(|| Cgroup(path.into()))
+    }
+
+    pub fn supervisor(&self) -> Option<Process> {
+        Process::recall(&self.path(Note::Supervisor))
+    }
+
+    /// It shares the job's account, so a stray SIGSTOP from the job can reach it.
+    pub fn wake_supervisor(&self) {
+        if let Some(supervisor) = self.supervisor().filter(|supervisor| supervisor.is_stopped()) {
+            supervisor.signal(nix::sys::signal::SIGCONT);
+        }
     }
 
     /// The job's folder, with no more rights than its owner has.

@@ -15,7 +15,6 @@ use nix::sys::signal::Signal;
 use ranq_proto::v1::{AttemptId, Phase};
 use std::{
     fs, io,
-    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -51,10 +50,12 @@ pub async fn kill(record: &Record) {
     let tidy = timeout(PATIENCE, abort_supervisor(record)).await.unwrap_or(false);
     let deadline = Instant::now() + PATIENCE;
     let cgroup = record.cgroup();
-    // With no supervisor, the variable finds processes that no cgroup holds.
-    let mark = [b"RANQ_JOB_DIR=", record.job_dir.as_os_str().as_bytes()].concat();
     loop {
-        let strays = if tidy { Vec::new() } else { Process::with_variable(&mark) };
+        let mut strays = Vec::new();
+        if !tidy {
+            strays = Process::of_job(&record.job_dir);
+            strays.extend(record.supervisor());
+        }
         strays.iter().for_each(|process| process.signal(Signal::SIGKILL));
         let held =
             cgroup.as_ref().filter(|cgroup| !cgroup.remove()).inspect(|cgroup| cgroup.kill());
@@ -72,6 +73,7 @@ pub async fn kill(record: &Record) {
 
 /// True if it ended its job's processes before it went.
 async fn abort_supervisor(record: &Record) -> bool {
+    record.wake_supervisor();
     let Ok(mut connection) = record.connect().await else { return false };
     let _ = protocol::send(&mut connection, &Order { abort: true, ..Order::default() }).await;
     let mut phase = Phase::Preparing;
@@ -154,27 +156,35 @@ fn empty_out(record: &Record, chosen: impl Fn(&Path) -> bool) -> io::Result<()> 
         return Err(io::Error::other("something is mounted beneath it"));
     }
     let dir = Dir::open_ambient_dir(&record.job_dir, cap_std::ambient_authority())?;
-    for entry in dir.entries()? {
-        let entry = entry?;
-        let name = PathBuf::from(entry.file_name());
-        if !chosen(&name) {
-        } else if !entry.file_type()?.is_dir() {
+    let names: io::Result<Vec<_>> =
+        dir.entries()?.map(|entry| Ok(PathBuf::from(entry?.file_name()))).collect();
+    let mut pending: Vec<_> = names?.into_iter().filter(|name| chosen(name)).collect();
+    // Each subfolder is moved to the top before its turn, so no depth is too great.
+    while let Some(name) = pending.pop() {
+        if !unlock_folder(&dir, &name)? {
             dir.remove_file(&name)?;
-        } else if dir.remove_dir_all(&name).is_err() {
-            make_writable(&dir, name.clone());
-            dir.remove_dir_all(&name)?;
+            continue;
         }
+        for entry in dir.read_dir(&name)? {
+            let path = name.join(entry?.file_name());
+            if unlock_folder(&dir, &path)? {
+                let moved = PathBuf::from(ranq_proto::random_hex(16)?);
+                dir.rename(&path, &dir, &moved)?;
+                pending.push(moved);
+            } else {
+                dir.remove_file(&path)?;
+            }
+        }
+        dir.remove_dir(&name)?;
     }
     Ok(())
 }
 
-/// Package caches leave read-only folders, which stop an agent that is not root.
-fn make_writable(dir: &Dir, top: PathBuf) {
-    let mut pending = vec![top];
-    while let Some(folder) = pending.pop() {
-        let _ = dir.set_permissions(&folder, Permissions::from_mode(0o700));
-        let entries = dir.read_dir(&folder).into_iter().flatten().flatten();
-        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        pending.extend(folders.map(|entry| folder.join(entry.file_name())));
+/// False if it is no folder. Package caches leave read-only ones, which stop an agent that is not root.
+fn unlock_folder(dir: &Dir, path: &Path) -> io::Result<bool> {
+    let metadata = dir.symlink_metadata(path)?;
+    if metadata.is_dir() && metadata.permissions().mode() & 0o700 != 0o700 {
+        dir.set_permissions(path, Permissions::from_mode(0o700))?;
     }
+    Ok(metadata.is_dir())
 }

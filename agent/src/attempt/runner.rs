@@ -2,7 +2,7 @@
 
 use super::{
     Node, collect,
-    record::Record,
+    record::{Note, Record},
     retire,
     setup::{self, SetupError},
     ship::Shipper,
@@ -17,8 +17,13 @@ use ranq_proto::{
     Backoff,
     v1::{Assignment, Failure, FailureKind, Goal, Phase, Report, from_agent::Body},
 };
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 use tokio::sync::{Notify, mpsc, watch};
+use tonic::Code;
+
+const WATCH_MS: u64 = 2_000;
+/// Beyond the grace time, for a supervisor to end its job.
+const STUCK_MS: u64 = 60_000;
 
 pub struct Runner {
     node: Arc<Node>,
@@ -61,7 +66,8 @@ impl Runner {
             }
         }
         if self.record.was_started() {
-            let mut shipper = Shipper::new(self.node.clone(), self.record.clone());
+            let mut shipper =
+                Shipper::new(self.node.clone(), self.record.clone(), &self.assignment);
             if same_boot {
                 self.attend(&mut shipper).await;
             }
@@ -108,17 +114,15 @@ impl Runner {
     /// Returns when the job's processes are gone.
     async fn attend(&mut self, shipper: &mut Shipper) {
         let logs_grew = Notify::new();
+        let watchdog =
+            watch_over(self.record.clone(), self.orders.clone(), self.assignment.grace_ms);
         let attended = tokio::select! {
-            attended = self.converse(&logs_grew) => attended,
+            attended = self.converse(&logs_grew) => attended.map_err(|_| "lost the job's supervisor, which was killed"),
+            () = watchdog => Err("killed the job's supervisor, which was stuck"),
             never = shipper.follow(&logs_grew) => match never {},
         };
-        if let Err(error) = &attended {
-            tracing::debug!("attempt {}: {error}", self.record.id);
-            self.fail(
-                FailureKind::Node,
-                "lost the job's supervisor, which was killed".into(),
-                clock::unix_ms(),
-            );
+        if let Err(what) = attended {
+            self.fail(FailureKind::Node, what.into(), clock::unix_ms());
             self.send().await;
         }
         // The supervisor may not signal a process that has become another account's.
@@ -134,7 +138,7 @@ impl Runner {
         let (mut reader, mut writer) = connection.split();
         let mut orders = self.orders.clone();
         // A supervisor that has its plan ignores this one, but it may have been left without.
-        let mut plan = self.plan().await;
+        let mut plan = self.plan();
         let command = async {
             loop {
                 let Orders { goal, peers, lease_until_ms } = orders.borrow_and_update().clone();
@@ -170,10 +174,10 @@ impl Runner {
         }
     }
 
-    async fn plan(&self) -> Option<Plan> {
+    fn plan(&self) -> Option<Plan> {
         Some(Plan {
             assignment: Some(self.assignment.clone()),
-            run_as: Some(setup::account(&self.node, &self.assignment).await.ok()?),
+            run_as: Some(serde_json::from_str(&self.record.read(Note::RunAs)?).ok()?),
             job_dir: self.record.job_dir.to_str()?.into(),
             helper: self.node.helper.to_str()?.into(),
             cgroup: self.record.cgroup().and_then(|cgroup| Some(cgroup.0.to_str()?.into())),
@@ -181,10 +185,10 @@ impl Runner {
         })
     }
 
-    /// Keeps trying for as long as the scheduler is the obstacle, since giving up would lose results.
+    /// Keeps trying while the scheduler is away or short of disk, unless the job is cancelled.
     async fn collect(&mut self, shipper: &mut Shipper) {
         self.report.set_phase(Phase::Collecting);
-        let (mut backoff, mut local_failures, mut scan) = (Backoff::default(), 0, None);
+        let (mut backoff, mut final_failures, mut scan) = (Backoff::default(), 0, None);
         loop {
             let attempt = async {
                 shipper.finish().await?;
@@ -197,18 +201,42 @@ impl Runner {
                 }
                 Err(error) => error,
             };
-            if error.is_bad_checksum() || matches!(error, TransferError::Local(_)) {
-                (local_failures, scan) = (local_failures + 1, None);
+            let is_final = match &error {
+                TransferError::Local(_) => true,
+                TransferError::Scheduler(status) => {
+                    !error.is_transient()
+                        && ![Code::ResourceExhausted, Code::Internal].contains(&status.code())
+                }
+            };
+            if is_final {
+                (final_failures, scan) = (final_failures + 1, None);
             }
-            if local_failures == 3 {
-                return self.fail(
-                    FailureKind::Node,
-                    format!("could not collect the job's files: {error}"),
-                    clock::unix_ms(),
-                );
+            let is_cancelled = self.orders.borrow().goal == Goal::GiveUp && !error.is_transient();
+            if final_failures == 3 || is_cancelled {
+                let (kind, what) = match error {
+                    TransferError::Local(_) => {
+                        (FailureKind::Node, format!("could not read the job's files: {error}"))
+                    }
+                    _ => (FailureKind::Upload, error.to_string()),
+                };
+                return self.fail(kind, what, clock::unix_ms());
             }
             self.say(format!("retrying the upload ({error})")).await;
             backoff.wait().await;
+        }
+    }
+}
+
+/// Returns if the supervisor is long overdue with a stop. Until one is ordered it may take its
+/// time, since a slow disk is no reason to end a long run.
+async fn watch_over(record: Record, orders: watch::Receiver<Orders>, grace_ms: u64) {
+    let mut stopping_for_ms = 0;
+    while stopping_for_ms < grace_ms.saturating_add(STUCK_MS) {
+        tokio::time::sleep(Duration::from_millis(WATCH_MS)).await;
+        record.wake_supervisor();
+        let orders = orders.borrow();
+        if orders.goal >= Goal::Stop && orders.lease_until_ms > clock::boot_ms() {
+            stopping_for_ms += WATCH_MS;
         }
     }
 }

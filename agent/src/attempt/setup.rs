@@ -6,6 +6,7 @@ use super::{
 };
 use crate::{
     account::{self, RunAs},
+    process::Process,
     supervisor::{OUTPUT, WORK},
 };
 use anyhow::{Context, anyhow};
@@ -53,6 +54,7 @@ pub async fn lay_out(
 ) -> Result<(), SetupError> {
     create_private_dir(&record.dir)?;
     record.write(Note::KeepFor, assignment.keep_on_node_ms)?;
+    record.write(Note::RunAs, serde_json::json!(run_as))?;
     create_private_dir(&record.job_dir)?;
     std::os::unix::fs::chown(&record.job_dir, Some(run_as.uid), Some(run_as.gid))?;
     record
@@ -129,6 +131,7 @@ pub fn start_supervisor(node: &Node, record: &Record) -> Result<(), SetupError> 
     let mut child = started
         .context("cannot start a supervisor")
         .map_err(|error| io::Error::other(format!("{error:#}")))?;
+    Process::remember(child.id().unwrap_or(0), &record.path(Note::Supervisor))?;
     tokio::spawn(async move { child.wait().await });
     Ok(())
 }

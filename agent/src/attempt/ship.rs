@@ -7,9 +7,9 @@ use cap_std::fs::Dir;
 use ranq_files::{TransferError, log};
 use ranq_proto::{
     Backoff,
-    v1::{AppendLogsRequest, LogAppend, LogStream},
+    v1::{AppendLogsRequest, Assignment, LogAppend, LogStream},
 };
-use std::{collections::BTreeMap, convert::Infallible, io, sync::Arc};
+use std::{collections::BTreeMap, convert::Infallible, io, ops::Range, sync::Arc};
 use tokio::sync::Notify;
 
 const BATCH_BYTES: usize = 2 << 20;
@@ -17,13 +17,22 @@ const BATCH_BYTES: usize = 2 << 20;
 pub struct Shipper {
     node: Arc<Node>,
     record: Record,
+    node_rank: u32,
+    ranks: Range<u32>,
     /// Where the scheduler last said that each stream ends. A wrong guess is only refused.
     ends: BTreeMap<LogStream, u64>,
 }
 
 impl Shipper {
-    pub fn new(node: Arc<Node>, record: Record) -> Self {
-        Self { node, record, ends: BTreeMap::new() }
+    pub fn new(node: Arc<Node>, record: Record, assignment: &Assignment) -> Self {
+        let node_rank = assignment.node_rank;
+        Self {
+            node,
+            record,
+            node_rank,
+            ranks: assignment.ranks_of(node_rank as usize),
+            ends: BTreeMap::new(),
+        }
     }
 
     pub async fn follow(&mut self, logs_grew: &Notify) -> Infallible {
@@ -57,8 +66,10 @@ impl Shipper {
 
     /// False if there was nothing new.
     async fn ship_batch(&mut self) -> Result<bool, TransferError> {
-        let ends = self.ends.clone();
-        let appends = self.record.folder()?.run(move |dir| read_batch(dir, &ends)).await?;
+        let (ends, node_rank, ranks) = (self.ends.clone(), self.node_rank, self.ranks.clone());
+        // The job can write to its own log folder, and the scheduler would refuse a stray stream.
+        let is_ours = move |stream: &LogStream| stream.belongs_to(node_rank, &ranks);
+        let appends = self.record.folder()?.run(move |dir| read_batch(dir, &ends, is_ours)).await?;
         if appends.is_empty() {
             return Ok(false);
         }
@@ -75,11 +86,15 @@ impl Shipper {
 }
 
 /// Every stream with news gets an equal part of the batch.
-fn read_batch(job_dir: &Dir, ends: &BTreeMap<LogStream, u64>) -> io::Result<Vec<LogAppend>> {
+fn read_batch(
+    job_dir: &Dir,
+    ends: &BTreeMap<LogStream, u64>,
+    is_ours: impl Fn(&LogStream) -> bool,
+) -> io::Result<Vec<LogAppend>> {
     let Ok(dir) = job_dir.open_dir(LOGS) else { return Ok(Vec::new()) };
     let sent = |stream: &LogStream| ends.get(stream).copied().unwrap_or(0);
     let mut logs = log::list(&dir)?;
-    logs.retain(|stream, log| log.end() > sent(stream));
+    logs.retain(|stream, log| is_ours(stream) && log.end() > sent(stream));
     let mut appends = Vec::new();
     for (stream, log) in &logs {
         if let Some((offset, data)) =

@@ -60,17 +60,12 @@ impl Job {
         self.launch() != Launch::Ranks && self.node_rank() > 0
     }
 
-    pub fn ranks_of(&self, node_rank: usize) -> Range<u32> {
-        let first = self.members().iter().take(node_rank).map(|member| member.ranks).sum();
-        first..first + self.members().get(node_rank).map_or(0, |member| member.ranks)
-    }
-
     pub fn own_ranks(&self) -> Range<u32> {
-        self.ranks_of(self.node_rank())
+        self.assignment.ranks_of(self.node_rank())
     }
 
     pub fn world_size(&self) -> u32 {
-        self.ranks_of(self.members().len()).start
+        self.assignment.ranks_of(self.members().len()).start
     }
 
     pub fn argv_of(&self, rank: u32) -> Vec<String> {

@@ -218,7 +218,7 @@ impl Launcher {
     pub fn admit_rank(&mut self, rank: u32, wrapper: Process) -> io::Result<(u8, Vec<u8>)> {
         if !self.job.own_ranks().contains(&rank) {
             let home = (0..self.peers.len())
-                .find(|&node| self.job.ranks_of(node).contains(&rank))
+                .find(|&node| self.job.assignment.ranks_of(node).contains(&rank))
                 .map(|node| &self.peers[node]);
             return match home.filter(|home| home.machine == self.own.machine) {
                 Some(home) => Ok((wire::REDIRECT, home.job_dir.clone().into())),

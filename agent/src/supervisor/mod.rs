@@ -19,6 +19,7 @@ mod pause;
 mod ports;
 pub mod protocol;
 mod remote;
+mod signals;
 mod stop;
 #[path = "../../helper/wire.rs"]
 mod wire;

@@ -2,10 +2,15 @@
 //!
 //! The signal goes to each rank's main process alone, so that a trainer can still use its data
 //! loaders to save a checkpoint. When that process ends and leaves children, as a shell does,
-//! they get the signal in turn.
+//! they get the signal in turn. Launchers are passed over for their children, since they would
+//! answer it by killing their ranks long before the grace time is up.
 
 use crate::process::{Family, Process};
 use nix::sys::signal::Signal;
+
+/// As /proc names them, cut to 15 bytes.
+const LAUNCHERS: &str = "mpirun mpiexec mpirun.openmpi mpiexec.openmpi mpirun.mpich mpiexec.mpich mpiexec.hydra \
+                         orterun orted prterun prte prted hydra_pmi_proxy hydra_bstrap_pr ranq-ssh ranq-rank ssh";
 
 pub struct Stopping {
     signal: Signal,
@@ -16,24 +21,21 @@ pub struct Stopping {
 }
 
 impl Stopping {
-    /// A wrapper's child is the rank's main process.
-    pub fn begin(
-        mains: Vec<Process>,
-        wrappers: Vec<Process>,
-        signal: Signal,
-        deadline_ms: u64,
-    ) -> Self {
+    pub fn begin(mains: Vec<Process>, signal: Signal, deadline_ms: u64) -> Self {
         let mut stopping =
             Self { signal, family: Family::now(), signalled: Vec::new(), deadline_ms };
         mains.into_iter().for_each(|main| stopping.send_to(main));
-        wrappers.into_iter().for_each(|wrapper| stopping.send_to_children(wrapper));
         stopping
     }
 
     fn send_to(&mut self, process: Process) {
+        let name = process.name();
+        if LAUNCHERS.split_whitespace().any(|launcher| launcher == name) {
+            return self.send_to_children(process);
+        }
         // A shell sits these out until its child ends, as a terminal would have sent them to both.
         let sits_out = matches!(self.signal, Signal::SIGINT | Signal::SIGQUIT)
-            && ["bash", "sh", "dash"].contains(&&*process.name());
+            && ["bash", "sh", "dash"].contains(&&*name);
         process.signal(self.signal);
         self.signalled.push(process);
         if sits_out {

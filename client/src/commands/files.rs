@@ -9,14 +9,10 @@ use anyhow::{Context, Result, ensure};
 use ranq_files::{Folder, Remote, link_stays_inside, path_of};
 use ranq_proto::{
     count,
-    v1::{File, FileKind, ListFilesRequest, Manifest},
+    v1::{File, FileKind, ListFilesRequest},
     word,
 };
-use std::{
-    collections::HashMap,
-    path::{Path, PathBuf},
-};
-use tonic::Streaming;
+use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 struct Selection {
@@ -86,9 +82,10 @@ impl List {
         }
         self.format.list(&files, "PATH SIZE NODE NOTE", |file| {
             let note = match (&file.link_target, file.kind) {
+                _ if file.on_node => "still on the node".into(),
                 (Some(target), _) => format!("link to {target}"),
                 (_, FileKind::Folder) => "empty folder".into(),
-                _ => if file.on_node { "still on the node" } else { "" }.into(),
+                _ => String::new(),
             };
             vec![file.path.clone(), size(file.size_bytes), file.node.clone(), note]
         })
@@ -116,33 +113,30 @@ async fn why_none(client: &Client, id: u64) -> Result<(String, bool)> {
     })
 }
 
-async fn gather(mut pages: Streaming<Manifest>) -> Result<Vec<File>> {
-    let mut files = Vec::new();
-    while let Some(page) = pages.message().await? {
-        files.extend(page.files);
-    }
-    Ok(files)
-}
-
 async fn list(client: &Client, request: &ListFilesRequest) -> Result<Vec<File>> {
-    client
-        .retry(async || {
-            gather(client.connection.jobs().list_files(request.clone()).await?.into_inner()).await
-        })
-        .await
+    let read_pages = async || {
+        let mut pages = client.connection.jobs().list_files(request.clone()).await?.into_inner();
+        let mut files = Vec::new();
+        while let Some(page) = pages.message().await? {
+            files.extend(page.files);
+        }
+        Ok(files)
+    };
+    client.retry(read_pages).await
 }
 
 /// Fetches all that can be had before it complains of the rest.
 pub async fn fetch(client: &Client, request: ListFilesRequest, to: &Path) -> Result<()> {
     let mut files = list(client, &request).await?;
+    if files.iter().any(|file| file.on_node) {
+        retrieve(client, &request).await;
+        files = list(client, &request).await?;
+    }
     if files.is_empty() {
         let (why, has_ended) = why_none(client, request.job).await?;
         ensure!(has_ended, why);
         say(&why);
         return Ok(());
-    }
-    if files.iter().any(|file| file.on_node) {
-        retrieve(client, &request, &mut files).await;
     }
     let wanted = files.len();
     files.retain(|file| {
@@ -166,23 +160,12 @@ pub async fn fetch(client: &Client, request: ListFilesRequest, to: &Path) -> Res
     Ok(())
 }
 
-/// Has the nodes upload what they still hold, and fills in the digests of what came.
-async fn retrieve(client: &Client, request: &ListFilesRequest, files: &mut [File]) {
+/// Has the nodes upload what they still hold.
+async fn retrieve(client: &Client, request: &ListFilesRequest) {
     let status = Indicator::status();
     status.set("waiting for the files that are still on their nodes");
-    let call = async || {
-        gather(client.connection.jobs().retrieve_files(request.clone()).await?.into_inner()).await
-    };
-    match client.retry(call).await {
-        Ok(retrieved) => {
-            let mut retrieved: HashMap<_, _> =
-                retrieved.into_iter().map(|file| (file.path.clone(), file)).collect();
-            for file in files {
-                if let Some(whole) = retrieved.remove(&file.path) {
-                    *file = whole;
-                }
-            }
-        }
-        Err(error) => warn(&describe(&error)),
+    let call = async || Ok(client.connection.jobs().retrieve_files(request.clone()).await?);
+    if let Err(error) = client.retry(call).await {
+        warn(&describe(&error));
     }
 }

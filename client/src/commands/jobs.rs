@@ -83,6 +83,19 @@ pub async fn watch(client: &Client, id: u64) -> Result<Job> {
     client.watch(id, on_change).await
 }
 
+/// The earlier attempts whose working files a plain `get` would miss, each with a warning.
+pub fn earlier_work(job: &Job) -> impl Iterator<Item = (u32, String)> {
+    let earlier = job.attempts.split_last().map_or(&[][..], |(_, earlier)| earlier);
+    earlier.iter().filter(|attempt| attempt.working_files > 0).map(|attempt| {
+        let (number, files) =
+            (attempt.number, ranq_proto::count(attempt.working_files, "working file"));
+        (
+            number,
+            format!("attempt {number} left {files}; see `ranq get {} --attempt {number}`", job.id),
+        )
+    })
+}
+
 /// Returns the job's exit code.
 pub fn announce_end(job: &Job) -> u8 {
     let (id, reason) = (job.id, printable(&job.reason));

@@ -4,7 +4,7 @@ use crate::{
     error::ReaderGone,
     job_args::{JobArgs, LoadedJob},
     log_printer::Subject,
-    terminal::{remark, say, size},
+    terminal::{remark, say, size, warn},
 };
 use anyhow::Result;
 use ranq_proto::v1::{Job, JobState, ListFilesRequest, ReadLogsRequest};
@@ -189,19 +189,29 @@ async fn attend(client: &Client, id: u64, stops: &mut Stops) -> Result<Option<Jo
 async fn conclude(client: &Client, job: &Job, to: Option<&Path>, stops: &mut Stops) -> Result<u8> {
     let code = jobs::announce_end(job);
     let outputs = job.outputs.unwrap_or_default();
-    if outputs.files + outputs.files_on_nodes > 0 {
-        let request = ListFilesRequest { job: job.id, ..Default::default() };
-        match to {
-            Some(to) => tokio::select! {
-                fetched = files::fetch(client, request, to) => fetched?,
-                () = stops.next() => anyhow::bail!("stopped before all outputs were fetched"),
-            },
-            None => remark(&format!(
+    let has_outputs = outputs.files + outputs.files_on_nodes > 0;
+    let Some(to) = to else {
+        jobs::earlier_work(job).for_each(|(_, warning)| warn(&warning));
+        if has_outputs {
+            remark(&format!(
                 "`ranq get {}` fetches its outputs ({})",
                 job.id,
                 size(outputs.bytes + outputs.bytes_on_nodes)
-            )),
+            ));
         }
+        return Ok(code);
+    };
+    let fetch_all = async {
+        let request = ListFilesRequest { job: job.id, ..Default::default() };
+        for (attempt, _) in jobs::earlier_work(job) {
+            let aside = to.join(format!(".attempts/{attempt}"));
+            files::fetch(client, ListFilesRequest { attempt, ..request.clone() }, &aside).await?;
+            say(&format!("the files of attempt {attempt} are in {}", aside.display()));
+        }
+        if has_outputs { files::fetch(client, request, to).await } else { Ok(()) }
+    };
+    tokio::select! {
+        fetched = fetch_all => fetched.map(|()| code),
+        () = stops.next() => anyhow::bail!("stopped before all outputs were fetched"),
     }
-    Ok(code)
 }

@@ -78,6 +78,7 @@ fn facts(job: &Job) -> Vec<(&'static str, String)> {
         ("outputs", outputs.unwrap_or_default()),
     ]);
     facts.extend(job.warnings.iter().map(|warning| ("warning", warning.clone())));
+    facts.extend(super::jobs::earlier_work(job).map(|(_, warning)| ("warning", warning)));
     facts
 }
 

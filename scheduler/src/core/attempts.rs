@@ -155,7 +155,8 @@ impl Core {
     /// Moves the goal as far as the reports allow, and ends the attempt once all nodes are done.
     pub(super) fn advance(&mut self, id: AttemptId) {
         self.effects.push(Effect::JobChanged(id.job));
-        let Some(launch) = self.live_job(id.job).map(|job| job.spec.launch) else { return };
+        let Some(job) = self.live_job(id.job) else { return };
+        let (launch, is_cancelled) = (job.spec.launch, job.cancelled_by.is_some());
         let Some(attempt) = self.live_attempt_mut(id) else { return };
         attempt.launched |= attempt
             .shares
@@ -164,7 +165,10 @@ impl Core {
         if attempt.shares.iter().all(|share| share.has_reached(Phase::Done)) {
             return self.end_attempt(id);
         }
-        let goal = next_goal(attempt, launch);
+        let goal = match next_goal(attempt, launch) {
+            Goal::Finish if is_cancelled => Goal::GiveUp,
+            goal => goal,
+        };
         if goal > attempt.goal {
             attempt.goal = goal;
             let peers = if goal == Goal::Run { attempt.peers() } else { Vec::new() };
@@ -254,7 +258,10 @@ fn after_failure(
     let give_up = |why: String| {
         Next::End(Outcome { reason: format!("{}{why}", outcome.reason), ..outcome.clone() })
     };
-    if spent_retry && earlier >= job.spec.retries as usize {
+    // Running it again would not make the scheduler take its files.
+    let is_unstored =
+        attempt.cause().is_some_and(|(_, failure)| failure.kind() == FailureKind::Upload);
+    if is_unstored || (spent_retry && earlier >= job.spec.retries as usize) {
         give_up(String::new())
     } else if !spent_retry && earlier >= FREE_RETRIES {
         give_up(format!("; given up after {FREE_RETRIES} retries for faults of its nodes"))

@@ -171,6 +171,16 @@ impl Share {
         self.first_rank..self.first_rank.saturating_add(self.ranks)
     }
 
+    /// Whether the node may hold files of which the scheduler has no list.
+    pub fn is_uncollected(&self) -> bool {
+        let not_stored = self
+            .report
+            .failure
+            .as_ref()
+            .is_some_and(|failure| failure.kind() == FailureKind::Upload);
+        self.report.collected.is_none() && (self.written_off || not_stored)
+    }
+
     pub(super) fn has_reached(&self, phase: Phase) -> bool {
         self.written_off || self.report.phase() >= phase
     }

@@ -48,6 +48,9 @@ pub(super) fn describe_cause(spec: &ranq_spec::Job, attempt: &Attempt) -> Option
     let reason = match failure.kind() {
         FailureKind::Node => format!("node {node} {what}"),
         FailureKind::Setup => format!("could not be set up on {node}: {what}"),
+        FailureKind::Upload => {
+            format!("its files could not be stored, and are still on {node}: {what}")
+        }
         FailureKind::Prep => format!("prep on {node} {what}"),
         FailureKind::Rank => format!("rank {} on {node} {what}", failure.rank.unwrap_or(0)),
         FailureKind::Launcher => format!("mpirun on {node} {what}"),

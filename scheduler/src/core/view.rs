@@ -32,7 +32,9 @@ pub fn failed_stream(job: &Job) -> Option<(&Attempt, usize, LogStream)> {
         FailureKind::Rank => (LogSource::Rank, failure.rank?),
         FailureKind::Prep => (LogSource::Prep, node_rank as u32),
         FailureKind::Launcher => (LogSource::Launcher, node_rank as u32),
-        FailureKind::Node | FailureKind::Setup | FailureKind::TimeLimit => return None,
+        FailureKind::Node | FailureKind::Setup | FailureKind::TimeLimit | FailureKind::Upload => {
+            return None;
+        }
     };
     Some((attempt, node_rank, LogStream::new(source, index, true)))
 }
@@ -135,6 +137,12 @@ impl Core {
             nodes: attempt.shares.iter().map(|share| share.node.clone()).collect(),
             started_at: Some(timestamp(attempt.started_at)),
             ended_at: attempt.outcome.as_ref().map(|outcome| timestamp(outcome.at)),
+            working_files: attempt
+                .shares
+                .iter()
+                .filter_map(|share| share.report.collected.as_ref())
+                .map(|collected| collected.working_files)
+                .fold(0, u64::saturating_add),
             ranks: ranks.map(|(share, rank)| rank_view(attempt, share, rank, culprit)).collect(),
         }
     }
@@ -145,6 +153,21 @@ impl Core {
             let unfit = self.why_unfit(&Shape::of(&job.spec));
             warnings
                 .extend(unfit.map(|why| format!("the job {why}; it waits until such nodes join")));
+        }
+        for attempt in
+            job.attempts().filter(|attempt| attempt.launched && attempt.outcome.is_some())
+        {
+            if let Some(share) = attempt.shares.iter().find(|share| share.is_uncollected()) {
+                let (number, keep) = (
+                    attempt.id.number,
+                    ranq_spec::Duration::from_millis(self.settings.keep_on_node_ms),
+                );
+                warnings.push(format!(
+                    "the files of attempt {number} on {} were not collected; the node keeps them for {keep}, \
+                     and `ranq get {} --attempt {number}` fetches them while it is up",
+                    share.node, job.id
+                ));
+            }
         }
         let mut seen = BTreeSet::new();
         for share in job.attempts().next_back().into_iter().flat_map(|attempt| &attempt.shares) {

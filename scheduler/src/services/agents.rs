@@ -12,7 +12,7 @@ use crate::{
 use futures_util::StreamExt;
 use ranq_proto::v1::{
     AppendLogsRequest, AppendLogsResponse, AttemptId, Blob, FromAgent, JoinRequest, JoinResponse,
-    LogSource, Manifest, ToAgent, agents_server::Agents, from_agent::Body,
+    Manifest, ToAgent, agents_server::Agents, from_agent::Body,
 };
 use std::{borrow::Cow, sync::Arc};
 use tokio::sync::oneshot;
@@ -66,12 +66,8 @@ impl Agents for Services {
             let attempt = job.attempt(id).filter(|attempt| attempt.outcome.is_none());
             let attempt =
                 attempt.ok_or_else(|| Status::failed_precondition("the attempt has ended"))?;
-            let is_its_own = streams.iter().all(|stream| match stream.source() {
-                LogSource::Rank => attempt.shares[node_rank].rank_range().contains(&stream.index),
-                LogSource::Prep | LogSource::Launcher => stream.index as usize == node_rank,
-                LogSource::Unspecified => false,
-            });
-            if !is_its_own {
+            let ranks = attempt.shares[node_rank].rank_range();
+            if !streams.iter().all(|stream| stream.belongs_to(node_rank as u32, &ranks)) {
                 return Err(Status::permission_denied("that log is another node's"));
             }
             Ok((log_dir(id, node_rank), state.core.settings().log_limit(&job, attempt)))

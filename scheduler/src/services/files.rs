@@ -6,8 +6,9 @@ use crate::{
     outputs::{Merged, NodeFiles, merge},
 };
 use ranq_files::{path_of, selects};
-use ranq_proto::v1::{File, ListFilesRequest, Manifest, RetrieveQuestion, answer, question::Topic};
-use std::collections::HashMap;
+use ranq_proto::v1::{
+    File, FileKind, ListFilesRequest, Manifest, RetrieveQuestion, answer, question::Topic,
+};
 use tonic::Status;
 
 const FILES_PER_MESSAGE: usize = 1000;
@@ -23,6 +24,7 @@ struct Selection {
 }
 
 impl Services {
+    /// What was collected when the attempt ended.
     pub(super) async fn manifests(
         &self,
         user: &str,
@@ -33,14 +35,50 @@ impl Services {
             attempt.map_or(&[][..], |attempt| &attempt.shares).iter().enumerate()
         {
             let Some(collected) = &share.report.collected else { continue };
-            let mut files = match collected.manifest.clone() {
+            let files = match collected.manifest.clone() {
                 Some(blob) => {
                     self.data.blobs(user).read_manifest(blob).await.map_err(disk_failed)?.files
                 }
                 None => Vec::new(),
             };
-            files.iter_mut().for_each(|file| file.node.clone_from(&share.node));
             nodes.push(NodeFiles { node_rank, files });
+        }
+        Ok(nodes)
+    }
+
+    /// Adds what has been retrieved since, and a placeholder for each node that may hold more.
+    async fn current_manifests(
+        &self,
+        user: &str,
+        attempt: &Attempt,
+    ) -> Result<Vec<NodeFiles>, Status> {
+        let mut nodes = self.manifests(user, Some(attempt)).await?;
+        for (node_rank, share) in attempt.shares.iter().enumerate() {
+            if share.is_uncollected() && attempt.outcome.is_some() {
+                nodes.push(NodeFiles { node_rank, files: Vec::new() });
+            }
+        }
+        for NodeFiles { node_rank, files } in &mut nodes {
+            let share = &attempt.shares[*node_rank];
+            if share.is_uncollected() || files.iter().any(|file| file.on_node) {
+                let later =
+                    self.data.retrieved(attempt.id, *node_rank).await.map_err(disk_failed)?;
+                if share.is_uncollected() && later.is_empty() {
+                    let (path, kind) =
+                        (format!(".nodes/{node_rank}").into(), FileKind::Folder.into());
+                    files.push(File { path, kind, on_node: true, ..File::default() });
+                }
+                for blob in later {
+                    files.extend(
+                        self.data.blobs(user).read_manifest(blob).await.map_err(disk_failed)?.files,
+                    );
+                }
+                files.sort_by(|a, b| {
+                    (a.from_work, &a.path, a.on_node).cmp(&(b.from_work, &b.path, b.on_node))
+                });
+                files.dedup_by(|a, b| (a.from_work, &a.path) == (b.from_work, &b.path));
+            }
+            files.iter_mut().for_each(|file| file.node.clone_from(&share.node));
         }
         Ok(nodes)
     }
@@ -54,19 +92,23 @@ impl Services {
         let look = self.engine.call(move |state| {
             let job = credential.job(state, id)?;
             let task = job.get_task(task)?;
-            let attempt = if attempt == 0 {
-                task.last_collected(u32::MAX)
-            } else {
-                Some(task.get_attempt(attempt)?)
-            };
+            let latest = task.last_collected(u32::MAX).or(task.attempts.last());
+            let attempt = if attempt == 0 { latest } else { Some(task.get_attempt(attempt)?) };
             Ok((job.user.clone(), attempt.cloned()))
         });
         let (user, attempt) = look.await?;
-        let nodes = self.manifests(&user, attempt.as_ref()).await?;
+        let nodes = match &attempt {
+            Some(attempt) => self.current_manifests(&user, attempt).await?,
+            None => Vec::new(),
+        };
         let mut files =
             tokio::task::spawn_blocking(|| merge(nodes)).await.map_err(std::io::Error::from)?;
+        // A placeholder may stand for any path.
+        let is_wanted = |path: &Vec<u8>, file: &File| {
+            selects(path, file) || (file.on_node && file.kind() == FileKind::Folder)
+        };
         if let Some(absent) =
-            paths.iter().find(|path| !files.iter().any(|merged| selects(path, &merged.file)))
+            paths.iter().find(|path| !files.iter().any(|merged| is_wanted(path, &merged.file)))
         {
             let absent = path_of(absent).display();
             return Err(Status::not_found(format!(
@@ -74,7 +116,7 @@ impl Services {
             )));
         }
         files.retain(|merged| {
-            paths.is_empty() || paths.iter().any(|path| selects(path, &merged.file))
+            paths.is_empty() || paths.iter().any(|path| is_wanted(path, &merged.file))
         });
         Ok(Selection { user, attempt, files })
     }
@@ -93,57 +135,48 @@ impl Services {
             .collect())
     }
 
-    /// Returns the files that came. If none did, the error says why.
+    /// Every node is asked, even if one fails.
     pub(super) async fn retrieve_outputs(
         &self,
         credential: Credential,
         request: ListFilesRequest,
-    ) -> Result<Vec<File>, Status> {
+    ) -> Result<(), Status> {
         let Selection { user, attempt, files } = self.select(credential, request).await?;
-        let Some(attempt) = attempt else { return Ok(Vec::new()) };
+        let Some(attempt) = attempt else { return Ok(()) };
         let from_each = (0..attempt.shares.len()).map(|node_rank| {
             let held =
                 files.iter().filter(|merged| merged.file.on_node && merged.node_rank == node_rank);
-            self.retrieve_from(&user, &attempt, held.collect())
+            let held = held
+                .map(|merged| File { path: merged.path_on_node.clone(), ..merged.file.clone() });
+            self.retrieve_from(&user, &attempt, node_rank, held.collect())
         });
-        let (mut retrieved, mut failure) = (Vec::new(), None);
-        for result in futures_util::future::join_all(from_each).await {
-            match result {
-                Ok(files) => retrieved.extend(files),
-                Err(status) => failure = Some(status),
-            }
-        }
-        failure.filter(|_| retrieved.is_empty()).map_or(Ok(retrieved), Err)
+        futures_util::future::join_all(from_each).await.into_iter().collect()
     }
 
     async fn retrieve_from(
         &self,
         user: &str,
         attempt: &Attempt,
-        held: Vec<&Merged>,
-    ) -> Result<Vec<File>, Status> {
-        let Some(node) = held.first().map(|merged| merged.file.node.clone()) else {
-            return Ok(Vec::new());
+        node_rank: usize,
+        files: Vec<File>,
+    ) -> Result<(), Status> {
+        let wanted = match files.first().map(File::kind) {
+            None => return Ok(()),
+            Some(FileKind::Folder) => None,
+            Some(_) => Some(
+                self.data
+                    .blobs(user)
+                    .write_manifest(&Manifest { files })
+                    .await
+                    .map_err(disk_failed)?,
+            ),
         };
-        let store = self.data.blobs(user);
-        let files = held
-            .iter()
-            .map(|merged| File { path: merged.path_on_node.clone(), ..merged.file.clone() });
-        let wanted = store
-            .write_manifest(&Manifest { files: files.collect() })
-            .await
-            .map_err(disk_failed)?;
-        let question = RetrieveQuestion { attempt: Some(attempt.id), wanted: Some(wanted) };
-        let answer::Result::Retrieved(manifest) =
-            self.ask_node(node, Topic::Retrieve(question)).await?
-        else {
-            return Err(Status::internal("the node answered another question"));
-        };
-        let listed: HashMap<_, _> =
-            held.iter().map(|merged| (&merged.path_on_node, &merged.file.path)).collect();
-        let files = store.read_manifest(manifest).await.map_err(disk_failed)?.files.into_iter();
-        Ok(files
-            .filter_map(|file| Some(File { path: (*listed.get(&file.path)?).clone(), ..file }))
-            .collect())
+        let question = Topic::Retrieve(RetrieveQuestion { attempt: Some(attempt.id), wanted });
+        match self.ask_node(attempt.shares[node_rank].node.clone(), question).await? {
+            answer::Result::Retrieved(manifest) => {
+                self.data.note_retrieved(attempt.id, node_rank, manifest).await.map_err(disk_failed)
+            }
+            _ => Err(Status::internal("the node answered another question")),
+        }
     }
 }

@@ -14,7 +14,8 @@ use ranq_proto::{
     random_hex,
     v1::{
         Blob, CancelJobRequest, GetJobRequest, Job, ListFilesRequest, ListJobsRequest,
-        ListJobsResponse, LogChunk, Manifest, ReadLogsRequest, SubmitJobRequest, jobs_server::Jobs,
+        ListJobsResponse, LogChunk, Manifest, ReadLogsRequest, RetrieveFilesResponse,
+        SubmitJobRequest, jobs_server::Jobs,
     },
 };
 use ranq_spec::Document;
@@ -175,13 +176,13 @@ impl Jobs for Services {
         super::files::pages(self.list_outputs(credential, request).await?)
     }
 
-    type RetrieveFilesStream = Replies<Manifest>;
-
     async fn retrieve_files(
         &self,
         request: Request<ListFilesRequest>,
-    ) -> Reply<Self::RetrieveFilesStream> {
+    ) -> Reply<RetrieveFilesResponse> {
         let (credential, request) = open(request);
-        super::files::pages(self.retrieve_outputs(credential, request).await?)
+        self.retrieve_outputs(credential, request)
+            .await
+            .map(|()| Response::new(RetrieveFilesResponse {}))
     }
 }

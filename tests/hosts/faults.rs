@@ -68,3 +68,49 @@ fn a_gang_moves_off_a_host_that_is_cut_off() {
     cluster.wait_node(1, "ready");
     wait_until("the old rank to be killed", || process_state(&cut_off).is_none());
 }
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn after_a_reboot_prep_runs_again_and_the_job_resumes_from_its_outputs() {
+    let mut cluster = Builder::on_hosts().start(1);
+    cluster
+        .ranq(&[
+            "pool",
+            "apply",
+            &cluster.write("pool.yaml", "name: default\nprep: echo >>/srv/preps"),
+        ])
+        .ok();
+    let script = "echo $RANQ_ATTEMPT >>$RANQ_OUTPUT/ck; echo $PPID $$; [ $RANQ_ATTEMPT = 2 ] || exec sleep 600";
+    let job = cluster.submit("", script);
+    let pids = cluster.wait_lines(&job, 1);
+
+    // All that a reboot changes for ranq: the processes and their cgroup are gone, and the boot id is new.
+    cluster.kill_agent(0);
+    cluster.on_host(0, &format!("kill -9 {pids}"));
+    wait_until("the processes to end", || {
+        pids.split_whitespace().all(|pid| process_state(pid).is_none())
+    });
+    let remove_cgroup = "note=/srv/ranq/records/1.0.1/cgroup; [ ! -e $note ] || rmdir $(cut -d' ' -f2 $note) || true";
+    cluster.on_host(0, &format!("{remove_cgroup}; echo second >/srv/boot; mount --bind /srv/boot /proc/sys/kernel/random/boot_id"));
+    cluster.start_agent(0);
+
+    cluster.ranq(&["wait", &job]).ok();
+    assert_eq!(cluster.show(&job)["attempts"][0]["reason"], "node n0 was rebooted");
+    cluster.ranq(&["get", &job]).ok();
+    assert_eq!(cluster.read("ranq-out/1/ck"), "1\n2\n");
+    assert_eq!(cluster.on_host(0, "cat /srv/preps"), "\n\n");
+}
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn a_full_disk_on_a_node_costs_some_log_but_not_the_job() {
+    let cluster = Builder::on_hosts().start(1);
+    cluster.on_host(0, "mount -t tmpfs -o size=2M,mode=711 tmpfs /srv/ranq/jobs");
+    let script = "cat /dev/zero >filler 2>/dev/null; head -c 1M /dev/zero; rm filler; seq 100000; echo 1 >$RANQ_OUTPUT/f";
+    let ran = cluster.run("--to out", script).exits(0);
+    assert_has(ran.stderr, "some log data was lost on n0: No space left on device");
+    assert!(
+        ran.stdout.contains(" bytes of log were cut here]\n") && ran.stdout.ends_with("\n100000\n")
+    );
+    assert_eq!(cluster.read("out/f"), "1\n");
+}
