@@ -6,7 +6,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=helper");
     let (rustc, target) = (env::var("RUSTC")?, env::var("TARGET")?);
     let output = PathBuf::from(env::var("OUT_DIR")?).join("ranq-helper");
-    let compile = |linking: &str| {
+    let compile = |linking: &str, linker: Option<&String>| {
         Command::new(&rustc)
             .args([
                 "helper/main.rs",
@@ -16,15 +16,19 @@ fn main() -> Result<(), Box<dyn Error>> {
                 &target,
             ])
             .args(["-Copt-level=s", "-Clto", "-Cpanic=abort", "-Cstrip=symbols", linking])
-            .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
+            .args(linker.map(|linker| format!("-Clinker={linker}")))
             .arg("-o")
             .arg(&output)
             .output()
     };
-    if compile("-Ctarget-feature=+crt-static")?.status.success() {
-        return Ok(());
+    // Zig, which links the portable build, has no static glibc; the machine's own linker may.
+    let chosen = env::var("RUSTC_LINKER").ok();
+    for linker in [chosen.as_ref(), None] {
+        if compile("-Ctarget-feature=+crt-static", linker)?.status.success() {
+            return Ok(());
+        }
     }
-    let dynamic = compile("-Ctarget-feature=-crt-static")?;
+    let dynamic = compile("-Ctarget-feature=-crt-static", chosen.as_ref())?;
     if !dynamic.status.success() {
         return Err(String::from_utf8_lossy(&dynamic.stderr).into());
     }

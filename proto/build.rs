@@ -6,8 +6,8 @@ use std::{env, error::Error, fs, path::PathBuf};
 const FILES: [&str; 6] = ["agents", "attempt", "blobs", "cluster", "hardware", "jobs"];
 
 /// Messages that the scheduler stores, or that a command reads back as JSON.
-const STORED: &str =
-    "Hardware Gpu RdmaPort Blob AttemptId Account Peer Report Exit RankExit Failure Collected";
+const STORED: &str = "Hardware Gpu MigInstance GpuReadings RdmaPort PartitionKey Finding Fabric \
+    Blob AttemptId Account Peer Report Exit RankExit Failure Collected";
 /// Messages that `--json` prints.
 const PRINTED: &str = "Job Cause Outputs Attempt Rank Node Pool User Token";
 
@@ -43,6 +43,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(path("ToAgent.body.assign"))
         .boxed(path("FromAgent.body.report"))
         .boxed(path("FromAgent.body.hello"))
+        .boxed(path("FromAgent.body.status"))
         .type_attribute(path("AttemptId"), "#[derive(PartialOrd, Ord)]")
         .type_attribute(path("LogStream"), "#[derive(PartialOrd, Ord)]")
         .field_attribute(path("Node.hardware"), "#[serde(flatten)]");

@@ -33,7 +33,7 @@ fn dispatch() -> Result<u8> {
             block_on(tokio::runtime::Builder::new_current_thread(), command.execute())
         }
         #[cfg(feature = "daemons")]
-        Cli::Daemons(command) => command.execute().map(|()| 0),
+        Cli::Daemons(command) => command.execute(),
     }
 }
 

@@ -1,34 +1,125 @@
-//! One cgroup (v2) for each attempt, beneath the agent's own. It is the net under the
+//! One cgroup (v2) for each attempt. It enforces the job's limits, and is the net under the
 //! supervisor: it holds the job's processes even if that is killed, or may not signal them.
+//!
+//! Where there are limits, the supervisor and the job each have a leaf in it, so that the
+//! job's lack of memory never kills the one who must report it.
 
-use crate::process::Process;
-use nix::sys::signal::Signal;
+use crate::{device_filter, process::Process};
+use anyhow::{Context, Result};
+use nix::{
+    sys::signal::Signal,
+    unistd::{AccessFlags, access},
+};
 use std::{
     fs, io,
     path::{Path, PathBuf},
 };
 
-pub struct Cgroup(pub PathBuf);
+pub const SUPERVISOR_LEAF: &str = "supervisor";
+pub const JOB_LEAF: &str = "job";
+/// In a delegated cgroup: the unit's own process, and whatever the pool's prep leaves running.
+const HOLDER_LEAF: &str = "holder";
+const CONTROLLERS: [(&str, &str); 3] =
+    [("memory", "memory"), ("cpuset", "CPU"), ("pids", "process")];
 
-/// The agent's own cgroup, if it may make others beneath it.
-pub fn own() -> Option<PathBuf> {
-    let listing = fs::read_to_string("/proc/self/cgroup").ok()?;
-    let own = listing.lines().find_map(|line| line.strip_prefix("0::/"))?;
-    let roots = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(Path::new);
-    let path = roots.into_iter().find(|root| root.join("cgroup.controllers").exists())?.join(own);
-    let writable = |path: &Path| nix::unistd::access(path, nix::unistd::AccessFlags::W_OK).is_ok();
-    (writable(&path) && writable(&path.join("cgroup.procs"))).then_some(path)
+/// Where the attempts' cgroups go.
+pub struct Parent {
+    pub path: PathBuf,
+    pub controllers: Vec<String>,
+    pub filters_devices: bool,
+    pub holder: Option<Cgroup>,
 }
 
+pub fn mount_point() -> Option<&'static Path> {
+    ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"]
+        .map(Path::new)
+        .into_iter()
+        .find(|root| root.join("cgroup.controllers").exists())
+}
+
+impl Parent {
+    /// The agent's own cgroup, if it may make others beneath it. Its controllers are left as they are.
+    pub fn own() -> Option<Self> {
+        let listing = fs::read_to_string("/proc/self/cgroup").ok()?;
+        let path = mount_point()?.join(listing.lines().find_map(|line| line.strip_prefix("0::/"))?);
+        let is_writable = [&path, &path.join("cgroup.procs")]
+            .into_iter()
+            .all(|path| access(path, AccessFlags::W_OK).is_ok());
+        is_writable.then(|| Self::at(path, None))
+    }
+
+    /// Takes over a cgroup that was delegated for jobs.
+    pub fn delegated(within_tree: &Path) -> Result<Self> {
+        let root = mount_point().context("--cgroup needs cgroup v2, and this machine has none")?;
+        let path = root.join(within_tree.strip_prefix("/").unwrap_or(within_tree));
+        let (unit, holder) = (Cgroup(path.clone()), Cgroup(path.join(HOLDER_LEAF)));
+        let unusable =
+            || format!("cannot use cgroup {}; is ranq-jobs.service running?", path.display());
+        access(&path, AccessFlags::W_OK).with_context(unusable)?;
+        fs::create_dir_all(&holder.0).with_context(unusable)?;
+        // A cgroup that hands controllers down can hold no process itself.
+        unit.own_members()
+            .try_for_each(|process| holder.admit(process.pid))
+            .with_context(unusable)?;
+        for (controller, _) in CONTROLLERS {
+            let _ = fs::write(path.join("cgroup.subtree_control"), format!("+{controller}"));
+        }
+        Ok(Self::at(path, Some(holder)))
+    }
+
+    fn at(path: PathBuf, holder: Option<Cgroup>) -> Self {
+        let enabled = fs::read_to_string(path.join("cgroup.subtree_control")).unwrap_or_default();
+        let is_of_use = |name: &&str| CONTROLLERS.iter().any(|(controller, _)| controller == name);
+        let controllers = enabled.split_whitespace().filter(is_of_use).map(String::from).collect();
+        Self { path, controllers, filters_devices: device_filter::load(&[]).is_ok(), holder }
+    }
+
+    pub fn controls(&self, controller: &str) -> bool {
+        self.controllers.iter().any(|name| name == controller)
+    }
+
+    /// What a node with this parent, or with none, cannot do.
+    pub fn shortcomings(parent: Option<&Self>) -> Option<String> {
+        let Some(parent) = parent else {
+            return Some("no limits are enforced, and processes are tracked by their supervisor alone: no cgroup v2 is writable".into());
+        };
+        let lacking = CONTROLLERS
+            .iter()
+            .filter(|(controller, _)| !parent.controls(controller))
+            .map(|(_, limit)| *limit);
+        let lacking: Vec<_> =
+            lacking.chain((!parent.filters_devices).then_some("GPU device")).collect();
+        let advice = "they need root, a pure cgroup v2 tree and a delegated --cgroup, which the systemd units give";
+        (!lacking.is_empty())
+            .then(|| format!("these limits are not enforced: {}; {advice}", lacking.join(", ")))
+    }
+}
+
+pub struct Cgroup(pub PathBuf);
+
 impl Cgroup {
-    pub fn enter(&self) -> io::Result<()> {
-        fs::create_dir_all(&self.0)?;
-        fs::write(self.0.join("cgroup.procs"), "0")
+    /// 0 is the calling process.
+    pub fn admit(&self, pid: i32) -> io::Result<()> {
+        fs::write(self.0.join("cgroup.procs"), pid.to_string())
+    }
+
+    pub fn leaf(&self, name: &str) -> Self {
+        Self(self.0.join(name))
+    }
+
+    fn own_members(&self) -> impl Iterator<Item = Process> + use<> {
+        let pids = fs::read_to_string(self.0.join("cgroup.procs")).unwrap_or_default();
+        pids.lines()
+            .filter_map(|pid| Process::find(pid.parse().ok()?))
+            .collect::<Vec<_>>()
+            .into_iter()
     }
 
     pub fn members(&self) -> Vec<Process> {
-        let pids = fs::read_to_string(self.0.join("cgroup.procs")).unwrap_or_default();
-        pids.lines().filter_map(|pid| Process::find(pid.parse().ok()?)).collect()
+        self.own_members()
+            .chain(self.leaf(SUPERVISOR_LEAF).own_members())
+            .chain(self.leaf(JOB_LEAF).own_members())
+            .collect()
     }
 
     pub fn kill(&self) {
@@ -38,8 +129,16 @@ impl Cgroup {
         }
     }
 
-    /// False while it has processes.
+    /// False while it has processes. A job that runs as root may have made cgroups of its own.
     pub fn remove(&self) -> bool {
-        fs::remove_dir(&self.0).err().is_none_or(|error| error.kind() == io::ErrorKind::NotFound)
+        let beneath = fs::read_dir(&self.0)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|entry| entry.path().is_dir());
+        beneath.into_iter().all(|entry| Self(entry.path()).remove())
+            && fs::remove_dir(&self.0)
+                .err()
+                .is_none_or(|error| error.kind() == io::ErrorKind::NotFound)
     }
 }

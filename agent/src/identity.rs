@@ -1,15 +1,21 @@
 //! Trades a join token for a certificate, once. The key never leaves the node.
 
-use crate::{attempt, state_dir::StateDir};
-use anyhow::{Context, Result, anyhow, bail};
+use crate::{NodeFiles, attempt, state_dir::StateDir};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use ranq_files::write_private;
 use ranq_proto::{
     Backoff, Connection, NodeCredential, Token, TokenKind, describe, is_transient, v1::JoinRequest,
 };
 use rcgen::{CertificateParams, KeyPair};
 use serde::{Deserialize, Serialize};
-use std::{fs, io, path::Path};
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
 use tonic::Code;
+
+const NODE_FILE: &str = "node.json";
+const KEY_FILE: &str = "key.pem";
 
 /// The stored form is `identity/node.json`, with the key beside it.
 #[derive(Serialize, Deserialize)]
@@ -18,51 +24,77 @@ pub struct Identity {
     pub addresses: Vec<String>,
     ca_fingerprint: String,
     certificate_pem: String,
+    /// Where this file was written; see `StateDir::machine`.
+    pub machine: String,
     #[serde(skip)]
     key_pem: String,
 }
 
 impl Identity {
+    pub fn load(state: &StateDir) -> Result<Option<Self>> {
+        let read = |name| fs::read_to_string(state.identity().join(name));
+        let stored = match read(NODE_FILE) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            json => json.and_then(|json| {
+                Ok(Self { key_pem: read(KEY_FILE)?, ..serde_json::from_str(&json)? })
+            }),
+        };
+        stored
+            .map(Some)
+            .with_context(|| format!("cannot read this node's identity; {}", way_out(state)))
+    }
+
+    fn save(&self, state: &StateDir) -> Result<()> {
+        Ok(write_private(&state.identity().join(NODE_FILE), &serde_json::to_vec_pretty(self)?)?)
+    }
+
     pub async fn load_or_join(
         state: &StateDir,
         token_file: Option<&Path>,
-        name: Option<&str>,
+        given_name: Option<&str>,
     ) -> Result<Self> {
-        let (node_file, key_file) =
-            (state.identity().join("node.json"), state.identity().join("key.pem"));
-        let way_out = format!("to join afresh, delete {}", state.identity().display());
-        let stored = match fs::read(&node_file) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            read => Some(read.map_err(anyhow::Error::from).and_then(|json| {
-                Ok(Self {
-                    key_pem: fs::read_to_string(&key_file)?,
-                    ..serde_json::from_slice(&json)?
-                })
-            })),
-        };
-        let Some(stored) = stored else {
-            let token_file = token_file
-                .context("this node has not joined; give --token-file, from `ranq token create`")?;
-            let name = name.map_or_else(crate::network::host_name, String::from);
+        let (name, machine) =
+            (given_name.map_or_else(crate::network::host_name, String::from), state.machine());
+        let token = token_file
+            .context("this node has not joined; give --token-file, from `ranq token create`")
+            .and_then(read_token);
+        let mut stored = Self::load(state)?;
+        if let Some(original) = stored.as_mut().filter(|stored| stored.machine != machine) {
+            // The records speak of another agent's processes, which are not ours to end.
+            state.set_jobs_aside()?;
+            if original.name != name && token.is_ok() {
+                tracing::warn!(
+                    "this folder is a copy of node {}'s, so joining afresh",
+                    original.name
+                );
+                fs::remove_file(state.identity().join(NODE_FILE))?;
+                fs::remove_file(state.identity().join(KEY_FILE))?;
+                stored = None;
+            } else {
+                original.machine.clone_from(&machine);
+                original.save(state)?;
+            }
+        }
+        let Some(mut identity) = stored else {
             ranq_spec::check_name("node", &name).map_err(|why| anyhow!("{why}; give --name"))?;
-            let identity = join(&read_token(token_file)?, name, &key_file).await?;
+            let identity = join(&token?, name, machine, &state.identity().join(KEY_FILE)).await?;
             attempt::end_all(state).await;
             state.set_jobs_aside()?;
-            write_private(&node_file, &serde_json::to_vec_pretty(&identity)?)?;
-            return Ok(identity);
+            return identity.save(state).map(|()| identity);
         };
-        let mut identity =
-            stored.with_context(|| format!("this node's identity is damaged; {way_out}"))?;
-        if name.is_some_and(|name| name != identity.name) {
-            bail!("this state folder is node {}'s; {way_out}", identity.name);
+        if given_name.is_some_and(|name| name != identity.name) {
+            bail!("this state folder is node {}'s; {}", identity.name, way_out(state));
         }
         // The token is no longer needed, but a newer one may know where the scheduler has moved.
-        if let Some(token) = token_file.and_then(|file| read_token(file).ok()) {
+        if let Ok(token) = token {
             if token.ca_fingerprint != identity.ca_fingerprint {
-                bail!("the token is for another cluster than this node has joined; {way_out}");
+                bail!(
+                    "the token is for another cluster than this node has joined; {}",
+                    way_out(state)
+                );
             } else if token.addresses != identity.addresses {
                 identity.addresses = token.addresses;
-                write_private(&node_file, &serde_json::to_vec_pretty(&identity)?)?;
+                identity.save(state)?;
             }
         }
         Ok(identity)
@@ -78,13 +110,39 @@ impl Identity {
     }
 }
 
-fn read_token(file: &Path) -> Result<Token> {
+pub fn way_out(state: &StateDir) -> String {
+    format!("to join afresh, delete {}", state.identity().display())
+}
+
+/// Removes all that belongs to this one machine, before its disk is captured as an image.
+/// Returns what it removed.
+pub async fn generalize(files: &NodeFiles, discard_jobs: bool) -> Result<Vec<PathBuf>> {
+    let mut removed = Vec::new();
+    if files.state.exists() {
+        let (state, _lock) = StateDir::open(&files.state).context("stop the agent first")?;
+        let jobs = state.recorded_attempts().len();
+        ensure!(
+            jobs == 0 || discard_jobs,
+            "{jobs} jobs still have processes or uncollected files here; give --discard-jobs to lose them"
+        );
+        attempt::discard_all(&state).await?;
+        removed = state.remove_own_files()?;
+    }
+    if files.token_file.exists() {
+        fs::remove_file(&files.token_file)
+            .with_context(|| format!("cannot remove {}", files.token_file.display()))?;
+        removed.push(files.token_file.clone());
+    }
+    Ok(removed)
+}
+
+pub fn read_token(file: &Path) -> Result<Token> {
     let text = fs::read_to_string(file).map_err(anyhow::Error::from);
     let token = text.and_then(|text| Ok(Token::parse_as(&text, TokenKind::Join)?));
     token.with_context(|| format!("cannot use the token in {}", file.display()))
 }
 
-async fn join(token: &Token, name: String, key_file: &Path) -> Result<Identity> {
+async fn join(token: &Token, name: String, machine: String, key_file: &Path) -> Result<Identity> {
     // Stored first, so that a join whose answer is lost can be repeated.
     let key = match fs::read_to_string(key_file).ok().and_then(|pem| KeyPair::from_pem(&pem).ok()) {
         Some(key) => key,
@@ -110,5 +168,12 @@ async fn join(token: &Token, name: String, key_file: &Path) -> Result<Identity> 
     };
     tracing::info!("joined as node {name}");
     let Token { addresses, ca_fingerprint, .. } = token.clone();
-    Ok(Identity { name, addresses, ca_fingerprint, certificate_pem, key_pem: key.serialize_pem() })
+    Ok(Identity {
+        name,
+        addresses,
+        ca_fingerprint,
+        certificate_pem,
+        machine,
+        key_pem: key.serialize_pem(),
+    })
 }

@@ -2,15 +2,13 @@
 
 use crate::{
     attempt::Node,
+    health::Prep,
+    main_loop::Shared,
     process::Process,
-    shell::{argv, exit_of},
+    shell::{KillGroup, argv, exit_of},
     state_dir::StateDir,
 };
 use anyhow::{Context, Result};
-use nix::{
-    sys::signal::{Signal, killpg},
-    unistd::Pid,
-};
 use prost::Message;
 use ranq_proto::{
     sha256_hex,
@@ -31,13 +29,9 @@ const PASSED: &str = "passed";
 const RUNNING: &str = "running";
 const LOG_TAIL_BYTES: u64 = 1 << 20;
 
-pub async fn keep_prepared(
-    node: &Node,
-    name: &str,
-    mut wanted: watch::Receiver<Option<NodePrep>>,
-    mut attempts: watch::Receiver<usize>,
-    status: &watch::Sender<Option<PrepStatus>>,
-) {
+pub async fn keep_prepared(node: &Node, name: &str, shared: &Shared) {
+    let (mut wanted, mut attempts, status) =
+        (shared.wanted_prep.subscribe(), shared.attempts.subscribe(), &shared.prep_status);
     drop(KillGroup(Process::recall(&node.state.prep().join(RUNNING)).map(|orphan| orphan.pid)));
     let mut next = wanted.wait_for(Option::is_some).await.ok().and_then(|prep| prep.clone());
     while let Some(prep) = next {
@@ -62,6 +56,11 @@ struct Run<'a> {
 
 impl Run<'_> {
     fn say(&self, state: PrepState, detail: String) {
+        self.node.health.prep.send_replace(if state == PrepState::Passed {
+            Prep::Passed
+        } else {
+            Prep::Pending
+        });
         self.status.send_replace(Some(PrepStatus {
             revision: self.prep.revision.clone(),
             state: state.into(),
@@ -101,10 +100,14 @@ impl Run<'_> {
                 format!("running the pool's prep, try {number} of {tries}{after}"),
             );
             tokio::time::sleep(Duration::from_secs(u64::from(number - 1).pow(2).min(60))).await;
+            self.node.health.prep.send_replace(Prep::Running);
             failure = match self.try_once(command, number).await {
                 Ok(None) => {
                     tracing::info!("the pool's prep passed");
                     let _ = fs::write(folder.join(PASSED), fingerprint);
+                    // It may have loaded a driver, or cut the GPUs into instances.
+                    self.node.health.prep.send_replace(Prep::Pending);
+                    self.node.health.refresh().await;
                     return self.say(PrepState::Passed, String::new());
                 }
                 Ok(Some(failure)) => failure,
@@ -136,6 +139,12 @@ impl Run<'_> {
             .spawn()
             .with_context(|| words[0].clone())?;
         let mut group = KillGroup(child.id().map(|pid| pid as i32));
+        // Daemons that it starts must not end with the agent's own unit.
+        if let Some((holder, pid)) =
+            self.node.cgroup.as_ref().and_then(|parent| parent.holder.as_ref()).zip(group.0)
+        {
+            let _ = holder.admit(pid);
+        }
         Process::remember(child.id().unwrap_or(0), &folder.join(RUNNING))?;
         let limit = self.prep.time_limit_ms;
         let failure = match tokio::time::timeout(Duration::from_millis(limit), child.wait()).await {
@@ -151,17 +160,6 @@ impl Run<'_> {
         };
         writeln!(log, "[ranq: the script {failure}]")?;
         Ok(Some(failure))
-    }
-}
-
-/// Ends a run that timed out or was overtaken by a new script.
-struct KillGroup(Option<i32>);
-
-impl Drop for KillGroup {
-    fn drop(&mut self) {
-        if let Some(leader) = self.0 {
-            let _ = killpg(Pid::from_raw(leader), Signal::SIGKILL);
-        }
     }
 }
 

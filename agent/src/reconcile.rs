@@ -1,7 +1,8 @@
 //! Compares what the scheduler wants with what this node has. Pure: messages in, actions out.
 
 use ranq_proto::v1::{
-    Assign, Assignment, AttemptId, Goal, NodePrep, Peer, Question, Report, ToAgent, to_agent::Body,
+    Assign, Assignment, AttemptId, Goal, HealthRules, NodePrep, Peer, Question, Report, ToAgent,
+    to_agent::Body,
 };
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,6 +24,7 @@ pub enum Action {
     Report(Box<Report>),
     BeatEvery(u64),
     Prepare(NodePrep),
+    Judge(HealthRules),
     Answer(Question),
 }
 
@@ -98,6 +100,7 @@ impl Reconciler {
                 self.renew(lease.sent_at_ms.saturating_add(lease.duration_ms))
             }
             (Body::Prep(prep), None) => vec![Action::Prepare(prep)],
+            (Body::Rules(rules), None) => vec![Action::Judge(rules)],
             (Body::Question(question), None) => vec![Action::Answer(question)],
         })
     }

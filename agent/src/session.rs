@@ -6,7 +6,10 @@ use ranq_proto::{
     Backoff, describe,
     v1::{FromAgent, Hello, ToAgent, from_agent::Body},
 };
-use std::{net::IpAddr, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
@@ -43,7 +46,7 @@ pub async fn keep_open(
         };
         events.send(Event::Disconnected).await.map_err(|_| anyhow!("the agent has stopped"))?;
         // More than a snapshot's worth shows that the session was sound.
-        if heard > 5 {
+        if heard > 6 {
             (backoff, last_complaint) = (Backoff::default(), String::new());
         }
         if complaint != last_complaint {
@@ -66,6 +69,12 @@ async fn attend(
         Some(address) => address.to_string(),
         None => network::address_towards(&identity.addresses).await?.to_string(),
     };
+    // Whoever scrapes it needs an address, not "any".
+    if let (Ok(http), Ok(own)) = (hello.http_address.parse::<SocketAddr>(), hello.address.parse())
+        && http.ip().is_unspecified()
+    {
+        hello.http_address = SocketAddr::new(own, http.port()).to_string();
+    }
     let (sender, outbound) = mpsc::channel(BACKLOG);
     sender.try_send(FromAgent { body: Some(Body::Hello(hello.into())) })?;
     // A connection of its own, and a new one each time, since the last may be half dead.

@@ -1,5 +1,9 @@
 //! From a job's or a pool's command to a program and its arguments.
 
+use nix::{
+    sys::signal::{Signal, killpg},
+    unistd::Pid,
+};
 use ranq_proto::v1::{self, Exit};
 use std::{os::unix::process::ExitStatusExt, path::Path, process::ExitStatus};
 
@@ -21,4 +25,15 @@ pub fn argv(command: &v1::Command) -> Vec<String> {
 
 pub fn exit_of(status: ExitStatus) -> Exit {
     status.signal().map_or(Exit::with_code(status.code().unwrap_or(0)), Exit::by_signal)
+}
+
+/// Ends an admin's script, with all that it started, when dropped.
+pub struct KillGroup(pub Option<i32>);
+
+impl Drop for KillGroup {
+    fn drop(&mut self) {
+        if let Some(leader) = self.0 {
+            let _ = killpg(Pid::from_raw(leader), Signal::SIGKILL);
+        }
+    }
 }

@@ -9,7 +9,7 @@ use ranq_proto::{sha256_hex, v1::AttemptId};
 use std::{
     fs::{self, File},
     io,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -50,11 +50,54 @@ impl StateDir {
         Ok((state, lock))
     }
 
+    /// For reading, while an agent may be running.
+    pub fn at(path: &Path) -> Self {
+        Self(path.to_owned())
+    }
+
+    /// Changes if the folder is copied, or its disk goes to another VM; not with a reboot.
+    pub fn machine(&self) -> String {
+        let ids = ["/sys/class/dmi/id/product_uuid", "/etc/machine-id"]
+            .map(|file| fs::read_to_string(file).unwrap_or_default());
+        let folder = self.identity().metadata().map_or(0, |folder| folder.ino());
+        sha256_hex(format!("{ids:?} {folder}").as_bytes())
+    }
+
+    /// Only what the agent made, since an admin may have named any folder.
+    pub fn remove_own_files(&self) -> Result<Vec<PathBuf>> {
+        let mut removed = Vec::new();
+        for path in fs::read_dir(&self.0)?.map(|entry| entry.map(|entry| entry.path())) {
+            let path = path?;
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let result = match &*name {
+                "identity" | "prep" | "records" | "bin" => fs::remove_dir_all(&path),
+                "health.json" | "format" | "lock" => fs::remove_file(&path),
+                // Never with what is in them: that is users' data, and may be a mounted share.
+                name if name == "jobs" || name.starts_with("jobs-before-") => fs::remove_dir(&path),
+                _ => continue,
+            };
+            result.with_context(|| {
+                format!("cannot remove {}; move what it holds elsewhere", path.display())
+            })?;
+            removed.push(path);
+        }
+        removed.sort();
+        Ok(removed)
+    }
+
+    pub fn health_memory(&self) -> PathBuf {
+        self.0.join("health.json")
+    }
+
+    pub fn jobs(&self) -> PathBuf {
+        self.0.join("jobs")
+    }
+
     fn make_folders(&self) -> io::Result<()> {
         for private in [self.identity(), self.prep(), self.records()] {
             create_private_dir(&private)?;
         }
-        for passage in [self.0.clone(), self.0.join("jobs"), self.0.join("bin")] {
+        for passage in [self.0.clone(), self.jobs(), self.0.join("bin")] {
             fs::create_dir_all(&passage)?;
             let mode = passage.metadata()?.permissions().mode();
             fs::set_permissions(&passage, fs::Permissions::from_mode(mode | PASSAGE))?;
@@ -101,7 +144,7 @@ impl StateDir {
     }
 
     pub fn job(&self, id: AttemptId) -> PathBuf {
-        self.0.join("jobs").join(id.to_string())
+        self.jobs().join(id.to_string())
     }
 
     pub fn recorded_attempts(&self) -> Vec<AttemptId> {
@@ -109,14 +152,15 @@ impl StateDir {
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
     }
 
-    /// Moves the folders of an earlier identity's jobs out of the way, since their ids may come again.
+    /// Forgets an earlier identity's prep, and moves its jobs' folders away, since their ids may come again.
     pub fn set_jobs_aside(&self) -> io::Result<()> {
+        fs::remove_dir_all(self.prep()).and_then(|()| create_private_dir(&self.prep()))?;
         if self.recorded_attempts().is_empty() {
             return Ok(());
         }
         let aside = self.0.join(format!("jobs-before-{}", crate::clock::unix_ms()));
         tracing::warn!("uncollected files from before this join are in {}", aside.display());
-        fs::rename(self.0.join("jobs"), aside)?;
+        fs::rename(self.jobs(), aside)?;
         fs::remove_dir_all(self.records())?;
         self.make_folders()
     }

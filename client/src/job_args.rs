@@ -3,7 +3,8 @@
 use crate::Usage;
 use anyhow::Result;
 use ranq_spec::{
-    Command, Document, Duration, Job, Launch, NodeCount, OnLost, RanksPerNode, Size, StopSignal,
+    Command, Document, Duration, Fabric, Job, Launch, NodeCount, OnLost, RanksPerNode, Size,
+    StopSignal,
 };
 use serde::de::IgnoredAny;
 use std::{
@@ -38,6 +39,15 @@ struct Flags {
     /// GPUs on each node
     #[arg(long, value_name = "N")]
     gpus: Option<u32>,
+    /// Only GPUs with these words in their name, such as H100
+    #[arg(long, value_name = "MODEL")]
+    gpu_model: Option<String>,
+    /// Only GPUs with at least this much memory
+    #[arg(long, value_name = "SIZE")]
+    gpu_memory: Option<Size>,
+    /// `ib` waits for InfiniBand, `tcp` turns it off, `auto` uses it if the nodes share it [default: auto]
+    #[arg(long, value_name = "MODE")]
+    fabric: Option<Fabric>,
     /// CPUs on each node [default: one for each rank, or the GPUs' share]
     #[arg(long, value_name = "N")]
     cpus: Option<u32>,
@@ -176,6 +186,9 @@ impl Flags {
             pool,
             nodes,
             gpus,
+            gpu_model,
+            gpu_memory,
+            fabric,
             cpus,
             memory,
             exclusive,
@@ -213,9 +226,10 @@ mod tests {
         let fields = unknown.lines().next().unwrap().split_once("the fields are ").unwrap().1;
         for field in fields.split(", ") {
             let flag = format!("--{}", field.replace('_', "-"));
-            let mut base = vec!["--launch=mpi", "--command=base"];
+            let mut base = vec!["--launch=mpi", "--command=base", "--gpus=1"];
             base.retain(|other| !other.starts_with(&flag));
-            let values = ["7", "7G", "7m", "true", "leader", "keep", "INT", "A=b"].into_iter();
+            let values =
+                ["7", "7G", "7m", "true", "leader", "keep", "ib", "INT", "A=b"].into_iter();
             let mut jobs = values.filter_map(|value| {
                 load(&[&base[..], &[&*format!("{flag}={value}")]].concat()).ok()
             });

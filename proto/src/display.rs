@@ -1,6 +1,6 @@
 //! Text forms that the scheduler, the agent and the client share.
 
-use crate::v1::{AttemptId, Exit, Hardware, JobState, LogSource, LogStream};
+use crate::v1::{AttemptId, Exit, JobState, LogSource, LogStream};
 use std::{fmt, str::FromStr};
 
 /// "1 node", "2 nodes".
@@ -40,46 +40,6 @@ impl FromStr for AttemptId {
             (Ok(job), Ok(task), Ok(number)) => Ok(Self { job, task, number }),
             _ => Err(()),
         }
-    }
-}
-
-impl Hardware {
-    /// Labelled lines for a person to read.
-    pub fn facts(&self) -> Vec<(&'static str, String)> {
-        let size = |bytes: Option<u64>| {
-            bytes.map_or("unknown".into(), |bytes| bytesize::ByteSize(bytes).to_string())
-        };
-        let mut facts = vec![
-            ("cpus", format!("{} on {}", self.cpus, count(self.sockets, "socket"))),
-            ("memory", size(Some(self.memory_bytes))),
-            ("disk", format!("{} free of {}", size(self.disk_free_bytes), size(self.disk_bytes))),
-        ];
-        facts.extend(self.gpu_driver.iter().map(|version| ("driver", version.clone())));
-        facts.extend(self.gpus.is_empty().then(|| ("gpu", "none".into())));
-        facts.extend(self.gpus.iter().map(|gpu| {
-            (
-                "gpu",
-                format!(
-                    "{}, {}, {}",
-                    gpu.name.as_deref().unwrap_or("unknown"),
-                    size(gpu.memory_bytes),
-                    gpu.uuid
-                ),
-            )
-        }));
-        facts.extend(self.infiniband.is_empty().then(|| ("rdma", "none".into())));
-        facts.extend(self.infiniband.iter().map(|port| {
-            let rate = port.rate_gbps.map_or("unknown rate".into(), |rate| format!("{rate} Gb/s"));
-            (
-                "rdma",
-                format!(
-                    "{}:{}, {}, {}, {rate}",
-                    port.device, port.port, port.link_layer, port.state
-                ),
-            )
-        }));
-        facts.extend(self.problems.iter().map(|problem| ("problem", problem.clone())));
-        facts
     }
 }
 

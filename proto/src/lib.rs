@@ -2,6 +2,7 @@
 
 mod connect;
 mod display;
+mod hardware;
 mod json;
 mod ranks;
 mod retry;
@@ -12,6 +13,7 @@ pub use connect::{
     is_unreachable,
 };
 pub use display::{count, printable};
+pub use hardware::Offered;
 pub use json::word;
 pub use retry::Backoff;
 pub use token::{Profile, Token, TokenError, TokenKind, random_hex, sha256_hex};

@@ -13,6 +13,7 @@ use crate::{
 use anyhow::{Context, Result, anyhow};
 use nix::net::if_::InterfaceFlags;
 use ranq_files::Folder;
+use ranq_monitor::Http;
 use ranq_proto::Token;
 use ranq_spec::{Duration, Size};
 use std::{
@@ -39,6 +40,9 @@ pub struct Options {
     /// HOST[:PORT] that tokens send nodes and users to; may be repeated [default: from --listen]
     #[arg(long, value_name = "ADDR", value_delimiter = ',')]
     advertise: Vec<String>,
+    /// Address for /metrics, /healthz, /readyz and /targets, or `off` [default: 127.0.0.1:7401]
+    #[arg(long, value_name = "ADDR")]
+    http: Option<String>,
     /// How long a node's ranks run on after it loses the scheduler
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = lease)]
     lease: Duration,
@@ -71,6 +75,7 @@ fn log_limit(text: &str) -> Result<Size, String> {
 pub struct Scheduler {
     services: Services,
     listener: TcpListener,
+    http: Http,
     engine_ended: oneshot::Receiver<Result<()>>,
     admin_token: Token,
     _state_dir: StateDir,
@@ -83,6 +88,8 @@ impl Scheduler {
             || format!("cannot listen on {}; give another --listen HOST:PORT", options.listen);
         let listener = TcpListener::bind(&options.listen).await.with_context(cannot_listen)?;
         let addresses = advertised(&options.advertise, listener.local_addr()?)?;
+
+        let http = Http::bind(options.http.as_deref(), "127.0.0.1:7401").await?;
 
         let (store, snapshot) = state_dir.open_store()?;
         let authority =
@@ -119,7 +126,7 @@ impl Scheduler {
             listener.local_addr()?,
             services.addresses.join(", ")
         );
-        Ok(Self { services, listener, engine_ended, admin_token, _state_dir: state_dir })
+        Ok(Self { services, listener, http, engine_ended, admin_token, _state_dir: state_dir })
     }
 
     pub fn admin_token(&self) -> &Token {
@@ -138,6 +145,7 @@ impl Scheduler {
         tokio::select! {
             () = stop => {}
             () = tick(&self.services) => {}
+            () = self.http.serve(crate::http::routes(self.services.engine.clone())) => {}
             ended = &mut self.engine_ended => return Err(why_ended(ended)),
             served = &mut serving => return served?.context("the gRPC server failed"),
         }

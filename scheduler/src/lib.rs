@@ -5,6 +5,7 @@ mod authority;
 mod core;
 mod daemon;
 mod engine;
+mod http;
 mod job_data;
 mod links;
 mod outputs;

@@ -17,12 +17,17 @@ pub struct Job {
     pub nodes: NodeCount,
     #[serde(deserialize_with = "scalar::whole")]
     pub gpus: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_model: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_memory: Option<Size>,
     #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
     pub cpus: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Size>,
     #[serde(deserialize_with = "scalar::switch")]
     pub exclusive: bool,
+    pub fabric: Fabric,
     pub launch: Launch,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mpirun: Option<Command>,
@@ -53,9 +58,12 @@ impl Default for Job {
             pool: DEFAULT_POOL.into(),
             nodes: NodeCount::Exactly(1),
             gpus: 0,
+            gpu_model: None,
+            gpu_memory: None,
             cpus: None,
             memory: None,
             exclusive: false,
+            fabric: Fabric::default(),
             launch: Launch::default(),
             mpirun: None,
             ranks_per_node: None,
@@ -81,6 +89,10 @@ words! {
 words! {
     /// What a node's ranks do when it cannot reach the scheduler for a whole lease.
     OnLost { #[default] Pause = "pause", Keep = "keep" }
+}
+
+words! {
+    Fabric { #[default] Auto = "auto", Ib = "ib" | "infiniband", Tcp = "tcp" }
 }
 
 words! {
@@ -222,6 +234,13 @@ impl Job {
                 "must be one line of 1 to 200 bytes",
             ),
             (self.nodes == NodeCount::Exactly(0), "nodes", "must be at least 1"),
+            (
+                self.gpu_model.as_ref().is_some_and(bad_name),
+                "gpu_model",
+                "must be one line of 1 to 200 bytes",
+            ),
+            (self.gpu_model.is_some() && self.gpus == 0, "gpu_model", "needs `gpus` too"),
+            (self.gpu_memory.is_some() && self.gpus == 0, "gpu_memory", "needs `gpus` too"),
             (self.cpus == Some(0), "cpus", "must be at least 1; leave it out for one per rank"),
             (
                 self.memory == Some(Size(0)),

@@ -9,8 +9,8 @@ mod scalar;
 mod units;
 
 pub use command::Command;
-pub use job::{Job, Launch, NodeCount, OnLost, RanksPerNode, StopSignal, is_set_by_ranq};
+pub use job::{Fabric, Job, Launch, NodeCount, OnLost, RanksPerNode, StopSignal, is_set_by_ranq};
 pub use names::{check_name, check_user_name, did_you_mean};
-pub use pool::{DEFAULT_POOL, Pool};
+pub use pool::{Before, Check, DEFAULT_POOL, Expect, Pool};
 pub use reader::{Document, FileError, Invalid, to_yaml};
 pub use units::{Duration, Size};

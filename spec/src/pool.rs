@@ -1,5 +1,9 @@
-use crate::{Command, Duration, Invalid, check_name, scalar};
+use crate::{
+    Command, Duration, Invalid, check_name,
+    scalar::{self, words},
+};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
 /// The pool that always exists.
 pub const DEFAULT_POOL: &str = "default";
@@ -13,6 +17,43 @@ pub struct Pool {
     pub prep_time_limit: Duration,
     #[serde(deserialize_with = "scalar::whole")]
     pub prep_retries: u32,
+    /// Whether Ethernet RDMA ports are a fabric.
+    #[serde(deserialize_with = "scalar::switch")]
+    pub roce: bool,
+    pub expect: Expect,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<Check>,
+}
+
+/// The least that a healthy node has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Expect {
+    #[serde(deserialize_with = "scalar::whole")]
+    pub gpus: u32,
+    #[serde(deserialize_with = "scalar::whole")]
+    pub fabric_ports: u32,
+    /// Of each port.
+    #[serde(deserialize_with = "scalar::whole")]
+    pub fabric_gbps: u32,
+}
+
+/// An admin's health script.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Check {
+    pub name: String,
+    pub command: Command,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub every: Option<Duration>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub before: Option<Before>,
+    #[serde(default = "Check::usual_time_limit")]
+    pub time_limit: Duration,
+}
+
+words! {
+    Before { #[default] Job = "job" }
 }
 
 impl Default for Pool {
@@ -22,6 +63,9 @@ impl Default for Pool {
             prep: None,
             prep_time_limit: Duration::from_secs(30 * 60),
             prep_retries: 2,
+            roce: false,
+            expect: Expect::default(),
+            checks: Vec::new(),
         }
     }
 }
@@ -44,6 +88,41 @@ impl Pool {
         }
         if self.prep_retries > 100 {
             return Err(Invalid::new("prep_retries", "must be at most 100"));
+        }
+        if self.checks.len() > 64 {
+            return Err(Invalid::new(
+                "checks",
+                "has more than 64 entries; join some in one script",
+            ));
+        }
+        let mut names = BTreeSet::new();
+        for check in &self.checks {
+            let checked = if names.insert(&check.name) {
+                check.check()
+            } else {
+                Err("the name is used twice".into())
+            };
+            checked.map_err(|why| {
+                Invalid::new("checks", format!("has a mistake in {:?}: {why}", check.name))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl Check {
+    fn usual_time_limit() -> Duration {
+        Duration::from_secs(60)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        check_name("check", &self.name)?;
+        self.command.check().map_err(|why| format!("`command` {why}"))?;
+        if self.every.is_none() && self.before.is_none() {
+            return Err("say when it runs, with `every: 1m` or `before: job`".into());
+        }
+        if self.every.unwrap_or(self.time_limit).min(self.time_limit) < Duration::from_millis(100) {
+            return Err("`every` and `time_limit` must be at least 100ms".into());
         }
         Ok(())
     }

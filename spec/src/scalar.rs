@@ -71,7 +71,7 @@ pub(crate) use serde_as_text;
 macro_rules! words {
     ($(#[$doc:meta])* $kind:ident { $($(#[$mark:meta])* $variant:ident = $word:literal $(| $alias:literal)?),* $(,)? }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
         pub enum $kind { $($(#[$mark])* $variant),* }
 
         impl std::str::FromStr for $kind {

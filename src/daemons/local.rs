@@ -37,7 +37,11 @@ impl LocalCluster {
 
     /// It takes any free port, and agents learn of it from a fresh token.
     pub fn scheduler_flags(&self) -> Vec<OsString> {
-        Self::with_path(words(["--listen", "127.0.0.1:0"]), "--state", &self.dir.join("scheduler"))
+        Self::with_path(
+            words(["--listen", "127.0.0.1:0", "--http", "off"]),
+            "--state",
+            &self.dir.join("scheduler"),
+        )
     }
 
     /// Addresses start at 127.0.0.2, since Open MPI takes 127.0.0.1 for its own node.
@@ -48,6 +52,8 @@ impl LocalCluster {
         let (me, index, count) =
             (nix::unistd::geteuid().to_string(), index.to_string(), self.nodes.to_string());
         let flags = words([
+            "--http",
+            "off",
             "--name",
             name,
             "--address",

@@ -3,6 +3,7 @@
 mod config_file;
 mod local;
 mod run_local;
+mod service;
 mod up;
 
 pub use config_file::with_config_file;
@@ -10,19 +11,12 @@ pub use run_local::run_local;
 
 use crate::block_on;
 use anyhow::Result;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use ranq_agent::{InspectOptions, ProbeOptions};
-use ranq_client::{print_facts, print_json};
+use ranq_agent::{InspectOptions, NodeFiles, ProbeOptions, Verdict};
+use ranq_client::{print_facts, print_json, say};
 use ranq_scheduler::Scheduler;
-use std::{
-    io::{IsTerminal, Write},
-    path::{Path, PathBuf},
-};
-use tokio::{
-    runtime::Builder,
-    signal::unix::{SignalKind, signal},
-};
-use tracing_subscriber::EnvFilter;
+use service::LogFormat;
+use std::path::{Path, PathBuf};
+use tokio::runtime::Builder;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -45,6 +39,9 @@ pub struct WithConfig<T: clap::Args> {
     /// A YAML file of these flags, such as `state: /var/lib/ranq`; the command line wins
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// How to log to stderr; RANQ_LOG=debug logs more
+    #[arg(long, value_enum, value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
 }
 
 #[derive(clap::Subcommand)]
@@ -65,6 +62,24 @@ pub enum AgentCommand {
         #[arg(long)]
         json: bool,
     },
+    /// Check this machine or image, and say how to mend what is wrong; exits 1 if it cannot work
+    Doctor {
+        #[command(flatten)]
+        files: NodeFiles,
+        #[command(flatten)]
+        options: InspectOptions,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove this node's identity, token and job state, before its disk becomes an image
+    Generalize {
+        #[command(flatten)]
+        files: NodeFiles,
+        /// Also end the jobs that are still here, and delete their files
+        #[arg(long)]
+        discard_jobs: bool,
+    },
     #[command(hide = true)]
     ProbeGpus(ProbeOptions),
     /// The attempt is named only for `ps` to show.
@@ -73,59 +88,63 @@ pub enum AgentCommand {
 }
 
 impl Command {
-    pub fn execute(self) -> Result<()> {
+    /// Returns the process's exit code.
+    pub fn execute(self) -> Result<u8> {
         let one_thread = Builder::new_current_thread();
         match self {
             Self::Up(up) => block_on(one_thread, up::up(up)),
             Self::Down(place) => block_on(one_thread, up::down(place)),
-            Self::Scheduler(SchedulerCommand::Run(WithConfig { options, .. })) => {
+            Self::Scheduler(SchedulerCommand::Run(run)) => {
                 block_on(Builder::new_multi_thread(), async {
-                    let stopped = become_daemon()?;
-                    Scheduler::open(options).await?.serve(stopped).await
+                    let stopped = service::begin(run.log_format)?;
+                    let scheduler = Scheduler::open(run.options).await?;
+                    service::announce_ready();
+                    scheduler.serve(stopped).await
                 })
             }
-            Self::Agent(AgentCommand::Run(WithConfig { options, .. })) => {
-                block_on(one_thread, async {
-                    tokio::select! {
-                        () = become_daemon()? => Ok(()),
-                        ended = ranq_agent::run(options) => ended,
-                    }
-                })
-            }
+            // It is ready at once: joining may take for ever, and must not hold up the boot.
+            Self::Agent(AgentCommand::Run(run)) => block_on(one_thread, async {
+                let stopped = service::begin(run.log_format)?;
+                service::announce_ready();
+                tokio::select! {
+                    () = stopped => Ok(()),
+                    ended = ranq_agent::run(run.options) => ended,
+                }
+            }),
             Self::Agent(AgentCommand::Inspect { options, json }) => block_on(one_thread, async {
                 let hardware = ranq_agent::inspect(&options, Path::new(".")).await;
                 if json { print_json(&hardware) } else { print_facts(hardware.facts()) }
             }),
-            Self::Agent(AgentCommand::ProbeGpus(options)) => {
-                Ok(writeln!(std::io::stdout(), "\n{}", ranq_agent::probe_gpus(&options))?)
+            Self::Agent(AgentCommand::Doctor { files, options, json }) => {
+                return block_on(one_thread, doctor(files, options, json));
             }
+            Self::Agent(AgentCommand::Generalize { files, discard_jobs }) => {
+                block_on(one_thread, async {
+                    ranq_agent::generalize(&files, discard_jobs)
+                        .await?
+                        .iter()
+                        .for_each(|path| say(&format!("removed {}", path.display())));
+                    Ok(())
+                })
+            }
+            Self::Agent(AgentCommand::ProbeGpus(options)) => Ok(ranq_agent::probe_gpus(&options)?),
             Self::Agent(AgentCommand::Supervise { .. }) => ranq_agent::supervise(),
         }
+        .map(|()| 0)
     }
 }
 
-/// Sets up logging and limits. The future resolves when the daemon is asked to stop.
-fn become_daemon() -> Result<impl Future<Output = ()>> {
-    let filter = EnvFilter::try_from_env("RANQ_LOG").unwrap_or_else(|_| "info".into());
-    let log = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .log_internal_errors(false);
-    log.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).init();
-    allow_many_files();
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
-}
-
-/// The usual soft limit of 1024 would cap a scheduler at 500 nodes.
-fn allow_many_files() {
-    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(1 << 17)), hard);
+async fn doctor(files: NodeFiles, options: InspectOptions, json: bool) -> Result<u8> {
+    let diagnoses = ranq_agent::doctor(&files, &options).await;
+    let mut lines = Vec::new();
+    for diagnosis in &diagnoses {
+        let verdict = serde_json::json!(diagnosis.verdict);
+        lines.push((
+            diagnosis.check,
+            format!("{}: {}", verdict.as_str().unwrap_or_default(), diagnosis.found),
+        ));
+        lines.extend(diagnosis.remedy.iter().map(|remedy| ("", format!("to mend: {remedy}"))));
     }
+    if json { print_json(&diagnoses) } else { print_facts(lines) }?;
+    Ok(diagnoses.iter().any(|diagnosis| diagnosis.verdict == Verdict::Error).into())
 }

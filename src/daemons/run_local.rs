@@ -11,7 +11,7 @@ use std::{ffi::OsString, fs, os::unix::fs::PermissionsExt};
 pub fn run_local(run: Run, nodes: u16) -> Result<u8> {
     crate::block_on(tokio::runtime::Builder::new_multi_thread(), async {
         let run = run.for_local_cluster(nodes)?;
-        super::allow_many_files();
+        super::service::allow_many_files();
         let dir = tempfile::Builder::new()
             .prefix("ranq-")
             .permissions(fs::Permissions::from_mode(0o700))

@@ -5,9 +5,12 @@
 mod access;
 mod endings;
 mod hardware;
+mod health;
+mod images;
 mod launch;
 mod local;
 mod logs;
+mod monitoring;
 mod nodes;
 mod outputs;
 mod restarts;

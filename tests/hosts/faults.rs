@@ -1,7 +1,4 @@
-use crate::{
-    mpi::{open_mpi_4, strs},
-    support::*,
-};
+use crate::{mpi::open_mpi_4, support::*};
 use nix::sys::signal::SIGKILL;
 
 #[test]
@@ -113,4 +110,17 @@ fn a_full_disk_on_a_node_costs_some_log_but_not_the_job() {
         ran.stdout.contains(" bytes of log were cut here]\n") && ran.stdout.ends_with("\n100000\n")
     );
     assert_eq!(cluster.read("out/f"), "1\n");
+}
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn a_full_disk_takes_the_node_out_until_there_is_room() {
+    let cluster = Builder::on_hosts().agents(&["--check-interval=200ms"]).start(1);
+    cluster.on_host(0, "mount -o remount,size=64M /srv; cat /dev/zero >/srv/filler || true");
+    assert_has(
+        cluster.wait_node(0, "unhealthy")["reason"].to_string(),
+        "the disk for jobs is full",
+    );
+    cluster.on_host(0, "rm /srv/filler");
+    assert_eq!(cluster.run("", "echo room").ok(), "room\n");
 }

@@ -9,11 +9,3 @@ mod mpi;
 mod pytorch;
 #[path = "../support/mod.rs"]
 mod support;
-
-/// Where `tests/run --full` has installed what Debian does not have.
-fn part(name: &str) -> String {
-    format!(
-        "{}/{name}",
-        std::env::var("RANQ_TEST_PARTS").expect("run this through tests/run --full")
-    )
-}

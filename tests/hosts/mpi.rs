@@ -1,4 +1,4 @@
-use crate::{part, support::*};
+use crate::support::*;
 use serde_json::json;
 
 pub struct Mpi {
@@ -79,10 +79,6 @@ impl Mpi {
         let ranks = self.ranks();
         format!("rank {rank} of {ranks}, node {node}, host {node}: sum {}", ranks * (ranks + 1) / 2)
     }
-}
-
-pub fn strs(strings: &[String]) -> Vec<&str> {
-    strings.iter().map(String::as_str).collect()
 }
 
 const ODD: &str = "ODD= a  'b' \"c\" $HOME ;*\\";

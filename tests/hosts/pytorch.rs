@@ -1,4 +1,4 @@
-use crate::{part, support::*};
+use crate::support::*;
 
 #[test]
 #[ignore = "needs root and PyTorch; tests/run --full runs it"]

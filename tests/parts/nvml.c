@@ -1,42 +1,157 @@
-/* A stand-in for libnvidia-ml.so.1 with four GPUs. Build with -DINIT=N to fail with NVML's error N. */
+/* A stand-in for libnvidia-ml.so.1. It reads its state from files in FOLDER at every call,
+ * so a test can break it while an agent watches. Each file holds a number; NAME.N is for GPU N.
+ *
+ *   init, count, first   what nvmlInit returns; how many GPUs (4); the first one's number (1)
+ *   hang                 calls block while it is 1
+ *   error.N              what every reading of that GPU returns
+ *   ecc.N, remap.N       uncorrected errors; 1 for a pending remapping
+ *   mig.N                1 for MIG mode, with two instances
+ *   xids.N               Xids to deliver, one a line; the file is consumed */
 #include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
 
-#ifndef INIT
-#define INIT 0
-#endif
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TIMEOUT = 10, MIG = 100 };
+typedef unsigned long long u64;
 
-enum { SUCCESS = 0, NO_PERMISSION = 4 };
+static const char *path(const char *name, long gpu) {
+    static char text[4096];
+    snprintf(text, sizeof text, gpu ? "%s/%s.%ld" : "%s/%s", FOLDER, name, gpu);
+    return text;
+}
 
-struct memory {
-    unsigned version;
-    unsigned long long total, reserved, free, used;
-};
+static int setting(const char *name, long gpu, int value) {
+    FILE *file = fopen(path(name, gpu), "r");
+    if (file) {
+        int found;
+        value = fscanf(file, "%d", &found) == 1 ? found : value;
+        fclose(file);
+    }
+    return value;
+}
 
-int nvmlInit_v2(void) { return INIT; }
+static int answer(long gpu) { return setting("error", gpu, SUCCESS); }
+
+int nvmlInit_v2(void) { return setting("init", 0, SUCCESS); }
+
+int nvmlSystemGetDriverVersion(char *version, unsigned size) {
+    snprintf(version, size, "550.1");
+    return SUCCESS;
+}
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
-    *count = 4;
+    while (setting("hang", 0, 0))
+        usleep(20000);
+    *count = setting("count", 0, 4);
     return SUCCESS;
 }
 
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *device) {
-    *device = index + 1;
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *gpu) {
+    *gpu = index + setting("first", 0, 1);
     return SUCCESS;
 }
 
-int nvmlDeviceGetName(long device, char *name, unsigned size) {
-    (void)device;
-    snprintf(name, size, "Stand-in GPU");
+int nvmlDeviceGetUUID(long gpu, char *uuid, unsigned size) {
+    snprintf(uuid, size, gpu >= MIG ? "MIG-%ld" : "GPU-%ld", gpu);
     return SUCCESS;
 }
 
-int nvmlDeviceGetUUID(long device, char *uuid, unsigned size) {
-    snprintf(uuid, size, "GPU-%ld", device);
+int nvmlDeviceGetName(long gpu, char *name, unsigned size) {
+    snprintf(name, size, gpu == 3 ? "Stand-in A10" : "Stand-in A100-80GB");
+    return answer(gpu);
+}
+
+/* Not in the order of the indices: GPUs 1 to 4 have 2, 0, 3 and 1. */
+int nvmlDeviceGetMinorNumber(long gpu, unsigned *minor) {
+    *minor = (unsigned[]){1, 2, 0, 3}[gpu % 4];
+    return answer(gpu);
+}
+
+struct pci { char legacy[16]; unsigned domain, bus, device, id, subsystem; char name[32]; };
+
+int nvmlDeviceGetPciInfo_v3(long gpu, struct pci *pci) {
+    *pci = (struct pci){.domain = gpu};
+    return answer(gpu);
+}
+
+struct memory { unsigned version; u64 total, reserved, free, used; };
+
+int nvmlDeviceGetMemoryInfo_v2(long gpu, struct memory *memory) {
+    memory->total = (gpu >= MIG ? 10ULL : gpu == 3 ? 24ULL : 80ULL) << 30;
+    memory->used = 1 << 30;
+    return setting("mig", gpu, 0) ? NO_PERMISSION : answer(gpu);
+}
+
+int nvmlDeviceGetUtilizationRates(long gpu, unsigned rates[2]) {
+    rates[0] = rates[1] = 50;
+    return setting("mig", gpu, 0) ? NOT_SUPPORTED : answer(gpu);
+}
+
+int nvmlDeviceGetTemperature(long gpu, int sensor, unsigned *degrees) {
+    *degrees = 60 + sensor;
+    return answer(gpu);
+}
+
+int nvmlDeviceGetPowerUsage(long gpu, unsigned *milliwatts) {
+    *milliwatts = 250500;
+    return answer(gpu);
+}
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(long gpu, u64 *reasons) {
+    *reasons = 0x4;
+    return answer(gpu);
+}
+
+int nvmlDeviceGetTotalEccErrors(long gpu, int uncorrected, int lifetime, u64 *errors) {
+    *errors = lifetime ? 99 : uncorrected ? setting("ecc", gpu, 0) : 7;
+    return answer(gpu);
+}
+
+struct field { unsigned id, scope; long long time, latency; int type, result; u64 value; };
+
+int nvmlDeviceGetFieldValues(long gpu, int count, struct field *fields) {
+    for (struct field *field = fields; field < fields + count; field++)
+        *field = (struct field){.id = field->id, .type = 1, .value = field->id == 144 && setting("remap", gpu, 0)};
+    return answer(gpu);
+}
+
+int nvmlDeviceGetMigMode(long gpu, unsigned *current, unsigned *pending) {
+    *current = *pending = setting("mig", gpu, 0);
+    return answer(gpu);
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(long gpu, unsigned *slots) {
+    *slots = 7;
+    return answer(gpu);
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(long gpu, unsigned slot, long *instance) {
+    *instance = gpu * MIG + slot;
+    return slot == 0 || slot == 2 ? SUCCESS : NOT_FOUND;
+}
+
+struct set { long gpu; FILE *pending; };
+struct event { long gpu; u64 type, xid; unsigned instances[2]; };
+
+int nvmlEventSetCreate(struct set **set) {
+    *set = calloc(1, sizeof **set);
     return SUCCESS;
 }
 
-/* The last GPU refuses, as one in MIG mode does. */
-int nvmlDeviceGetMemoryInfo_v2(long device, struct memory *memory) {
-    memory->total = 80ULL << 30;
-    return device == 4 ? NO_PERMISSION : SUCCESS;
+int nvmlDeviceRegisterEvents(long gpu, u64 types, struct set *set) {
+    set->gpu = gpu;
+    return types == 0x8 ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlEventSetWait_v2(struct set *set, struct event *event, unsigned milliseconds) {
+    if (!set->pending && (set->pending = fopen(path("xids", set->gpu), "r")))
+        unlink(path("xids", set->gpu));
+    *event = (struct event){.gpu = set->gpu, .type = 0x8};
+    if (set->pending && fscanf(set->pending, "%llu", &event->xid) == 1)
+        return SUCCESS;
+    if (set->pending)
+        fclose(set->pending);
+    set->pending = NULL;
+    usleep(milliseconds * 1000);
+    return TIMEOUT;
 }

@@ -1,5 +1,5 @@
 use super::{
-    RANQ, Ran, Sandbox, Started,
+    Devices, RANQ, Ran, Sandbox, Started,
     network::{Host, SCHEDULER_ADDRESS},
     wait_for, wait_until,
 };
@@ -20,6 +20,7 @@ pub struct Builder {
     pub scheduler: Vec<String>,
     pub agents: Vec<String>,
     pub on_hosts: bool,
+    pub each_agent: BTreeMap<usize, Vec<String>>,
 }
 
 /// Its nodes are `n0`, `n1` and so on, each with 8 CPUs.
@@ -52,6 +53,13 @@ impl Builder {
 
     pub fn agents(self, flags: &[&str]) -> Self {
         Self { agents: flags.iter().map(|flag| flag.to_string()).collect(), ..self }
+    }
+
+    /// One set for each node.
+    pub fn devices(self, devices: &[Devices]) -> Self {
+        let flags =
+            |devices: &Devices| [devices.flags(), vec!["--check-interval=200ms".into()]].concat();
+        Self { each_agent: devices.iter().map(flags).enumerate().collect(), ..self }
     }
 
     pub fn start(self, nodes: usize) -> Cluster {
@@ -208,6 +216,7 @@ impl Cluster {
         command
             .args(["--token-file", &self.at("join-token"), "--cpus", "8"])
             .args(&self.flags.agents);
+        command.args(self.flags.each_agent.get(&index).into_iter().flatten());
         if !self.flags.on_hosts {
             let address = format!("{}.{}", self.listen.rsplit_once('.').unwrap().0, index + 2);
             command.args([
@@ -243,9 +252,14 @@ impl Cluster {
         self.hub.as_ref().unwrap().shell(self, script)
     }
 
-    /// Whether the daemons are all that runs.
+    /// Whether the daemons and their GPU probes are all that runs.
     pub fn is_quiet(&self) -> bool {
-        self.processes().len() <= self.agents.len() + usize::from(self.scheduler.is_some())
+        let is_probe = |pid: &i32| {
+            std::fs::read_to_string(format!("/proc/{pid}/cmdline"))
+                .is_ok_and(|line| line.contains("probe-gpus"))
+        };
+        self.processes().iter().filter(|pid| !is_probe(pid)).count()
+            <= self.agents.len() + usize::from(self.scheduler.is_some())
     }
 }
 

@@ -2,10 +2,12 @@
 #![allow(dead_code, reason = "each suite uses its own part")]
 
 mod cluster;
+mod devices;
 mod network;
 mod ran;
 
 pub use cluster::{Builder, Cluster};
+pub use devices::Devices;
 pub use ran::{Ran, Started};
 
 use std::{
@@ -45,6 +47,15 @@ pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
 #[track_caller]
 pub fn assert_has(text: impl AsRef<str>, part: &str) {
     assert!(text.as_ref().contains(part), "{part:?} is not in:\n{}", text.as_ref());
+}
+
+pub fn strs(strings: &[String]) -> Vec<&str> {
+    strings.iter().map(String::as_str).collect()
+}
+
+/// Where `tests/run` has put what is not installed on the machine.
+pub fn part(name: &str) -> String {
+    format!("{}/{name}", std::env::var("RANQ_TEST_PARTS").expect("run this through tests/run"))
 }
 
 pub fn sorted_lines(text: &str) -> Vec<&str> {

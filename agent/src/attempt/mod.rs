@@ -1,7 +1,9 @@
 //! The agent's part in an attempt: set it up, attend its supervisor, ship its logs, collect
 //! its files, and retire it. A new agent can take over at any point.
 
+mod blame;
 mod collect;
+mod limits;
 mod record;
 mod retire;
 mod runner;
@@ -9,9 +11,11 @@ mod setup;
 mod ship;
 
 pub use collect::retrieve;
-pub use retire::{end_all, end_all_jobs, remove_expired, unretired};
+pub use retire::{discard_all, end_all, end_all_jobs, remove_expired, unretired};
 
-use crate::{account::RunAs, reconcile::Orders, state_dir::StateDir};
+use crate::{
+    account::RunAs, cgroup::Parent, health::Health, reconcile::Orders, state_dir::StateDir,
+};
 use ranq_proto::{
     Connection,
     v1::{Assignment, AttemptId, from_agent::Body},
@@ -30,7 +34,9 @@ pub struct Node {
     pub helper: PathBuf,
     /// For logs and files, apart from the control stream.
     pub data: Connection,
-    pub cgroup: Option<PathBuf>,
+    pub cgroup: Option<Parent>,
+    pub health: Arc<Health>,
+    pub closed_ancestor: Option<PathBuf>,
     pub run_as: Option<RunAs>,
     pub end_jobs_on_exit: bool,
 }
@@ -71,12 +77,13 @@ impl Runners {
     pub fn retire(&mut self, id: AttemptId) {
         let (record, running, killing) =
             (Record::new(&self.node.state, id), self.running.remove(&id), self.killing.subscribe());
+        let health = self.node.health.clone();
         tokio::spawn(async move {
             if let Some(running) = running {
                 running.task.abort();
                 let _ = running.task.await;
             }
-            retire::kill(&record).await;
+            health.note_survivors(id.job, retire::kill(&record).await);
             drop(killing);
             retire::put_away(record).await;
         });

@@ -20,6 +20,8 @@ pub enum Note {
     Cgroup,
     /// The account that runs it, as JSON.
     RunAs,
+    /// The CPUs that it is confined to, with commas between.
+    Cpus,
     /// The supervisor's process.
     Supervisor,
     /// For how many milliseconds uncollected files are to be kept.
@@ -47,6 +49,7 @@ impl Record {
     pub fn path(&self, note: Note) -> PathBuf {
         self.dir.join(match note {
             Note::Cgroup => "cgroup",
+            Note::Cpus => "cpus",
             Note::RunAs => "run-as",
             Note::Supervisor => "supervisor.pid",
             Note::KeepFor => "keep-for",

@@ -43,9 +43,22 @@ pub async fn end_all(state: &StateDir) {
     futures_util::future::join_all(records.iter().map(kill)).await;
 }
 
-pub async fn kill(record: &Record) {
+/// Ends every job, and removes its files whether or not they were collected.
+pub async fn discard_all(state: &StateDir) -> anyhow::Result<()> {
+    end_all(state).await;
+    state.recorded_attempts().into_iter().for_each(|id| remove(&Record::new(state, id)));
+    anyhow::ensure!(
+        state.recorded_attempts().is_empty(),
+        "cannot empty {}; is something mounted there?",
+        state.jobs().display()
+    );
+    Ok(())
+}
+
+/// Returns the processes that would not die.
+pub async fn kill(record: &Record) -> Vec<Process> {
     if !record.was_started() {
-        return;
+        return Vec::new();
     }
     let tidy = timeout(PATIENCE, abort_supervisor(record)).await.unwrap_or(false);
     let deadline = Instant::now() + PATIENCE;
@@ -60,12 +73,9 @@ pub async fn kill(record: &Record) {
         let held =
             cgroup.as_ref().filter(|cgroup| !cgroup.remove()).inspect(|cgroup| cgroup.kill());
         if strays.is_empty() && held.is_none() {
-            return;
+            return strays;
         } else if Instant::now() > deadline {
-            return tracing::error!(
-                "processes of attempt {} do not die; the node may need a reboot",
-                record.id
-            );
+            return held.into_iter().flat_map(|cgroup| cgroup.members()).chain(strays).collect();
         }
         sleep(POLL).await;
     }

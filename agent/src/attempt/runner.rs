@@ -1,7 +1,9 @@
 //! Takes one attempt from wherever it is to `Phase::Done`.
 
 use super::{
-    Node, collect,
+    Node,
+    blame::Blame,
+    collect, limits,
     record::{Note, Record},
     retire,
     setup::{self, SetupError},
@@ -32,6 +34,7 @@ pub struct Runner {
     orders: watch::Receiver<Orders>,
     outbox: mpsc::Sender<Body>,
     report: Report,
+    blame: Blame,
 }
 
 impl Runner {
@@ -43,7 +46,8 @@ impl Runner {
     ) -> Self {
         let record = Record::new(&node.state, assignment.id.unwrap_or_default());
         let report = Report { id: assignment.id, ..Report::default() };
-        Self { node, record, assignment, orders, outbox, report }
+        let blame = Blame::new(&assignment, node.health.latest());
+        Self { node, record, assignment, orders, outbox, report, blame }
     }
 
     /// `killing` is open while the processes of stale attempts are being ended.
@@ -70,6 +74,7 @@ impl Runner {
                 Shipper::new(self.node.clone(), self.record.clone(), &self.assignment);
             if same_boot {
                 self.attend(&mut shipper).await;
+                self.judge().await;
             }
             self.collect(&mut shipper).await;
         }
@@ -102,6 +107,9 @@ impl Runner {
 
     async fn start(&mut self, killing: watch::Sender<()>) -> Result<(), SetupError> {
         tracing::info!("attempt {} starts here", self.record.id);
+        if let Some(why) = self.node.health.check_before(&self.assignment).await {
+            return Err(SetupError(FailureKind::Node, format!("was set aside: {why}")));
+        }
         let run_as = setup::account(&self.node, &self.assignment).await?;
         if self.assignment.inputs.is_some() || self.assignment.restore_outputs {
             self.say("fetching files".into()).await;
@@ -129,7 +137,35 @@ impl Runner {
         if attended.is_err()
             || self.record.cgroup().is_some_and(|cgroup| cgroup.members().len() > 1)
         {
-            retire::kill(&self.record).await;
+            self.node.health.note_survivors(self.record.id.job, retire::kill(&self.record).await);
+        }
+    }
+
+    /// A job often dies of a broken GPU or link before the next look at the machine would see it.
+    async fn judge(&mut self) {
+        let has_failed = self.report.failure.as_ref().is_some_and(|failure| {
+            matches!(failure.kind(), FailureKind::Rank | FailureKind::Launcher | FailureKind::Prep)
+        });
+        let was_stopped =
+            self.report.failure.is_none() && self.report.exits.iter().any(|rank| rank.stopped);
+        let health = &self.node.health;
+        let view = if has_failed || self.blame.uses_devices() {
+            health.refresh().await
+        } else {
+            health.latest()
+        };
+        let notes = self.blame.notes(&view);
+        if !notes.is_empty() {
+            self.report.notes = notes;
+        }
+        let blamed = if has_failed {
+            self.blame.excuse(&view)
+        } else {
+            self.blame.fault(&view).filter(|_| was_stopped)
+        };
+        if let Some(detail) = blamed {
+            self.report.failure = None;
+            self.fail(FailureKind::Node, detail, 0);
         }
     }
 
@@ -139,18 +175,29 @@ impl Runner {
         let mut orders = self.orders.clone();
         // A supervisor that has its plan ignores this one, but it may have been left without.
         let mut plan = self.plan();
+        let (blame, mut health) = (self.blame.clone(), self.node.health.view.subscribe());
         let command = async {
+            let mut last = None;
             loop {
                 let Orders { goal, peers, lease_until_ms } = orders.borrow_and_update().clone();
+                let view = health.borrow_and_update().clone();
+                let (fault, notes) = (blame.fault(&view), blame.notes(&view));
                 let order = Order {
-                    plan: plan.take(),
+                    plan: None,
                     goal: goal.into(),
                     peers,
                     lease_until_ms,
                     abort: false,
+                    fault,
+                    notes,
                 };
-                protocol::send(&mut writer, &order).await?;
-                orders.changed().await.map_err(io::Error::other)?;
+                if last.replace(order.clone()).as_ref() != Some(&order) {
+                    protocol::send(&mut writer, &Order { plan: plan.take(), ..order }).await?;
+                }
+                tokio::select! {
+                    changed = orders.changed() => changed.map_err(io::Error::other)?,
+                    Ok(()) = health.changed(), if blame.uses_devices() => {}
+                }
             }
         };
         let listen = async {
@@ -182,6 +229,7 @@ impl Runner {
             helper: self.node.helper.to_str()?.into(),
             cgroup: self.record.cgroup().and_then(|cgroup| Some(cgroup.0.to_str()?.into())),
             end_with_agent: self.node.end_jobs_on_exit,
+            limits: limits::of(&self.node, &self.record, &self.assignment),
         })
     }
 

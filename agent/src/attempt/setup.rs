@@ -113,7 +113,7 @@ pub async fn earlier_outputs(
 pub fn start_supervisor(node: &Node, record: &Record) -> Result<(), SetupError> {
     if let Some(parent) = &node.cgroup {
         // Local nodes share a parent, and a cgroup that was once killed must never be reused.
-        let cgroup = parent.join(format!("ranq-{}-{}", record.id, random_hex(4)?));
+        let cgroup = parent.path.join(format!("ranq-{}-{}", record.id, random_hex(4)?));
         record.write(Note::Cgroup, format!("{} {}", node.boot_id, cgroup.display()))?;
     }
     let inherited = INHERITED.split(' ').filter_map(|name| Some((name, std::env::var_os(name)?)));

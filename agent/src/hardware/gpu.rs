@@ -1,71 +1,178 @@
-//! NVIDIA GPUs. NVML can hang beyond the reach of SIGKILL, so only a child process calls it.
+//! Reads NVIDIA GPUs. NVML can hang beyond the reach of SIGKILL, so this runs only in the
+//! child process that `probe` starts.
 
-use anyhow::{Result, ensure};
-use nvml_wrapper::{Nvml, error::NvmlError};
-use ranq_proto::v1::{Gpu, Hardware};
-use std::{path::PathBuf, process::Stdio, time::Duration};
+use super::probe::{ProbeOptions, Reading};
+use nvml_wrapper::{
+    Device, EventSet, Nvml,
+    bitmasks::event::EventTypes,
+    enum_wrappers::device::{EccCounter, MemoryError, TemperatureSensor},
+    enums::{device::SampleValue, event::XidError},
+    error::NvmlError,
+    structs::device::FieldId,
+};
+use ranq_proto::v1::{Gpu, GpuReadings, MigInstance};
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
 
-/// The first call wakes every GPU, which takes seconds each without persistence mode.
-const DEADLINE: Duration = Duration::from_secs(60);
+/// NVML's ids for rows remapped after corrected and uncorrected errors, pending, and failed.
+const REMAP_FIELDS: [u32; 4] = [142, 143, 144, 145];
+const THROTTLE_BITS: [(&str, u64); 5] = [
+    ("power_cap", 0x4),
+    ("hardware_slowdown", 0x8),
+    ("software_thermal", 0x20),
+    ("hardware_thermal", 0x40),
+    ("power_brake", 0x80),
+];
+/// Xid 45 can come in thousands. The rest wait for the next reading.
+const MOST_EVENTS: usize = 10_000;
 
-#[derive(clap::Args, Debug)]
-pub struct ProbeOptions {
-    /// Load NVML from this file instead of libnvidia-ml.so.1
-    #[arg(long, value_name = "FILE")]
-    nvml_library: Option<PathBuf>,
-}
-
-/// Fills only the fields that concern GPUs.
-pub(super) async fn from_child(options: &ProbeOptions) -> Hardware {
-    let problem = match tokio::time::timeout(DEADLINE, run_child(options)).await {
-        Ok(Ok(found)) => return found,
-        Ok(Err(error)) => format!("the GPU probe failed: {error:#}"),
-        Err(_) => format!("the GPU driver did not answer within {DEADLINE:?}"),
-    };
-    Hardware { problems: vec![problem], ..Hardware::default() }
-}
-
-async fn run_child(options: &ProbeOptions) -> Result<Hardware> {
-    let mut command = tokio::process::Command::new("/proc/self/exe");
-    command.arg0("ranq").args(["agent", "probe-gpus"]).stdin(Stdio::null()).kill_on_drop(true);
-    if let Some(library) = &options.nvml_library {
-        command.arg("--nvml-library").arg(library);
-    }
-    let output = command.output().await?;
-    ensure!(output.status.success(), "it {}", crate::shell::exit_of(output.status));
-    // The driver may print warnings of its own first.
-    let last_line =
-        output.stdout.trim_ascii_end().rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
-    Ok(serde_json::from_slice(last_line)?)
-}
-
-/// The child's part: what it finds, as JSON.
-pub fn probe_gpus(options: &ProbeOptions) -> String {
+/// Answers each line on stdin with a line of JSON.
+pub fn probe_gpus(options: &ProbeOptions) -> io::Result<()> {
     let mut builder = Nvml::builder();
     if let Some(library) = &options.nvml_library {
         builder.lib_path(library.as_os_str());
     }
-    let mut found = Hardware::default();
-    let listed = match builder.init() {
-        Err(NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded) => Ok(()),
-        // Never dropped: that panics with a library that lacks nvmlShutdown.
-        loaded => loaded.and_then(|nvml| list(Box::leak(Box::new(nvml)), &mut found)),
-    };
-    found.problems.extend(listed.err().map(|error| format!("the GPU driver is unusable: {error}")));
-    serde_json::json!(found).to_string()
-}
-
-fn list(nvml: &Nvml, found: &mut Hardware) -> Result<(), NvmlError> {
-    found.gpu_driver = nvml.sys_driver_version().ok();
-    for index in 0..nvml.device_count()? {
-        let gpu = nvml.device_by_index(index).and_then(|device| {
-            let memory_bytes = device.memory_info().ok().map(|memory| memory.total);
-            Ok(Gpu { uuid: device.uuid()?, name: device.name().ok(), memory_bytes })
-        });
-        match gpu {
-            Ok(gpu) => found.gpus.push(gpu),
-            Err(error) => found.problems.push(format!("GPU {index} cannot be read: {error}")),
-        }
+    // Nothing is dropped: that panics with a library that lacks the call to free it.
+    let nvml = builder.init().map(|nvml| &*Box::leak(Box::new(nvml)));
+    let events: Vec<_> =
+        nvml.iter().flat_map(|nvml| listen(nvml)).map(|set| &*Box::leak(Box::new(set))).collect();
+    for request in io::stdin().lines() {
+        request?;
+        let unusable = |error: &NvmlError| Reading {
+            driver_error: Some(format!("the GPU driver is unusable: {error}")),
+            ..Reading::default()
+        };
+        let reading = match &nvml {
+            Err(NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded) => Reading::default(),
+            Err(error) => unusable(error),
+            Ok(nvml) => Reading {
+                xids: drain(&events),
+                ..read(nvml).unwrap_or_else(|error| unusable(&error))
+            },
+        };
+        // The driver may have printed a warning with no line end.
+        writeln!(io::stdout(), "\n{}", serde_json::json!(reading))?;
     }
     Ok(())
+}
+
+/// A set for each GPU, since one that refuses takes its set with it.
+fn listen(nvml: &Nvml) -> Vec<EventSet<'_>> {
+    let register = |index| {
+        nvml.device_by_index(index)
+            .ok()?
+            .register_events(EventTypes::CRITICAL_XID_ERROR, nvml.create_event_set().ok()?)
+            .ok()
+    };
+    (0..nvml.device_count().unwrap_or(0)).filter_map(register).collect()
+}
+
+fn drain(events: &[&EventSet<'_>]) -> Vec<(String, u64, u64)> {
+    let mut counts = BTreeMap::<_, u64>::new();
+    for event in events.iter().flat_map(|set| (0..MOST_EVENTS).map_while(|_| set.wait(1).ok())) {
+        if let (Some(XidError::Value(xid)), Ok(uuid)) = (event.event_data, event.device.uuid()) {
+            *counts.entry((uuid, xid)).or_default() += 1;
+        }
+    }
+    counts.into_iter().map(|((uuid, xid), count)| (uuid, xid, count)).collect()
+}
+
+fn read(nvml: &Nvml) -> Result<Reading, NvmlError> {
+    let mut reading =
+        Reading { has_driver: true, driver: nvml.sys_driver_version().ok(), ..Reading::default() };
+    for index in 0..nvml.device_count()? {
+        match nvml.device_by_index(index).and_then(|device| describe(&device)) {
+            Ok(gpu) => reading.gpus.push(gpu),
+            // Inside a container or a device cgroup, the others' GPUs are counted but closed.
+            Err(NvmlError::NoPermission) => {}
+            Err(error) => reading.unreadable.push(format!("GPU {index} cannot be read: {error}")),
+        }
+    }
+    Ok(reading)
+}
+
+/// Keeps the first error that speaks of the GPU itself, and not of one value.
+#[derive(Default)]
+struct Faults(Option<String>);
+
+impl Faults {
+    fn value<T>(&mut self, result: Result<T, NvmlError>) -> Option<T> {
+        use NvmlError::{GpuLost, InsufficientPower, IrqIssue, ResetRequired};
+        if let Err(error @ (GpuLost | ResetRequired | IrqIssue | InsufficientPower)) = &result {
+            self.0.get_or_insert_with(|| error.to_string());
+        }
+        result.ok()
+    }
+}
+
+fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
+    let (uuid, mut faults) = (device.uuid()?, Faults::default());
+    let memory = faults.value(device.memory_info());
+    let mig_enabled = faults.value(device.mig_mode()).is_some_and(|mode| mode.current == 1);
+    let pci = faults.value(device.pci_info());
+    let readings = GpuReadings {
+        memory_used_bytes: memory.as_ref().map(|memory| memory.used),
+        ..readings(device, &mut faults)
+    };
+    Ok(Gpu {
+        uuid,
+        name: faults.value(device.name()),
+        memory_bytes: memory.map(|memory| memory.total),
+        minor: faults.value(device.minor_number()),
+        pci_address: pci
+            .map(|pci| format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device)),
+        numa_node: None,
+        mig_enabled,
+        mig_instances: if mig_enabled { instances(device) } else { Vec::new() },
+        readings: Some(readings),
+        fault: faults.0,
+    })
+}
+
+/// The count is of slots, and some are empty.
+fn instances(parent: &Device<'_>) -> Vec<MigInstance> {
+    let instance = |slot| {
+        let device = parent.mig_device_by_index(slot).ok()?;
+        Some(MigInstance {
+            uuid: device.uuid().ok()?,
+            name: device.name().ok(),
+            memory_bytes: device.memory_info().ok().map(|memory| memory.total),
+        })
+    };
+    (0..parent.mig_device_count().unwrap_or(0)).filter_map(instance).collect()
+}
+
+fn readings(device: &Device<'_>, faults: &mut Faults) -> GpuReadings {
+    let fields =
+        faults.value(device.field_values_for(&REMAP_FIELDS.map(FieldId))).unwrap_or_default();
+    let field = |at: usize| match fields.get(at)?.as_ref().ok()?.value {
+        Ok(SampleValue::U32(value)) => Some(u64::from(value)),
+        Ok(SampleValue::U64(value)) => Some(value),
+        _ => None,
+    };
+    let throttling = faults.value(device.current_throttle_reasons());
+    let throttling = throttling.iter().flat_map(|reasons| {
+        THROTTLE_BITS.map(|(name, bit)| (name.to_owned(), reasons.bits() & bit != 0))
+    });
+    GpuReadings {
+        utilization_ratio: faults
+            .value(device.utilization_rates())
+            .map(|rates| f64::from(rates.gpu) / 100.0),
+        memory_used_bytes: None,
+        temperature_celsius: faults.value(device.temperature(TemperatureSensor::Gpu)),
+        power_watts: faults
+            .value(device.power_usage())
+            .map(|milliwatts| f64::from(milliwatts) / 1000.0),
+        ecc_corrected: faults
+            .value(device.total_ecc_errors(MemoryError::Corrected, EccCounter::Volatile)),
+        ecc_uncorrected: faults
+            .value(device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile)),
+        rows_remapped_corrected: field(0),
+        rows_remapped_uncorrected: field(1),
+        row_remap_pending: field(2).map(|value| value != 0),
+        row_remap_failed: field(3).map(|value| value != 0),
+        throttling: throttling.collect(),
+    }
 }

@@ -1,10 +1,8 @@
 //! RDMA ports, from sysfs. Any file there may be missing or fail to read.
 
-use ranq_proto::v1::RdmaPort;
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use super::entries;
+use ranq_proto::v1::{PartitionKey, RdmaPort};
+use std::{collections::BTreeMap, fs, path::Path};
 
 pub fn ports(sysfs: &Path) -> Vec<RdmaPort> {
     let mut ports = Vec::new();
@@ -25,6 +23,9 @@ pub fn ports(sysfs: &Path) -> Vec<RdmaPort> {
                 state: known(read("state").split_once(": ").map_or("", |(_, name)| name)),
                 link_layer: known(&read("link_layer")),
                 rate_gbps: rate.filter(|rate| rate.is_finite()),
+                is_fabric: false,
+                partition_keys: partition_keys(&path),
+                counters: counters(&path),
             });
         }
     }
@@ -32,9 +33,32 @@ pub fn ports(sysfs: &Path) -> Vec<RdmaPort> {
     ports
 }
 
-fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
+fn partition_keys(port: &Path) -> Vec<PartitionKey> {
+    let slot = |(index, path): (String, _)| {
+        let key =
+            u32::from_str_radix(fs::read_to_string(path).ok()?.trim().strip_prefix("0x")?, 16)
+                .ok()?;
+        Some(PartitionKey { index: index.parse().ok()?, key }).filter(|_| key & 0x7fff != 0)
+    };
+    let mut keys: Vec<_> = entries(&port.join("pkeys")).filter_map(slot).collect();
+    keys.sort_by_key(|slot| slot.index);
+    keys
+}
+
+/// The 64-bit counters of older cards come last, and replace their narrow namesakes.
+fn counters(port: &Path) -> BTreeMap<String, u64> {
+    let counter = |(name, path): (String, _)| {
+        let name = name.strip_suffix("_64").unwrap_or(&name).to_owned();
+        let value: u64 = fs::read_to_string(path).ok()?.trim().parse().ok()?;
+        // Data is counted in words of four bytes, and `lifespan` is a setting.
+        let scale = if name == "port_xmit_data" || name == "port_rcv_data" { 4 } else { 1 };
+        (name != "lifespan").then(|| (name, value.saturating_mul(scale)))
+    };
+    ["hw_counters", "counters", "counters_ext"]
+        .into_iter()
+        .flat_map(|folder| entries(&port.join(folder)))
+        .filter_map(counter)
+        .collect()
 }
 
 #[cfg(test)]
@@ -49,6 +73,12 @@ mod tests {
             ("1/state", "4: ACTIVE\n"),
             ("1/link_layer", "InfiniBand\n"),
             ("1/rate", "2.5 Gb/sec (1X SDR)\n"),
+            ("1/pkeys/0", "0x7fff\n"),
+            ("1/pkeys/1", "0x800b\n"),
+            ("1/pkeys/2", "0x0000\n"),
+            ("1/pkeys/3", "?"),
+            ("1/counters/port_rcv_data", "10\n"),
+            ("1/counters/symbol_error", "N/A (no PMA)\n"),
             ("2/state", "1: DOWN\n"),
             ("2/rate", "garbage\n"),
         ] {
@@ -60,6 +90,8 @@ mod tests {
         std::os::unix::fs::symlink(device, sysfs.path().join("class/infiniband/mlx5_ib0")).unwrap();
 
         let found = ports(sysfs.path());
+        assert_eq!((found[0].partition_keys.len(), found[0].partition()), (2, 0xb));
+        assert_eq!(found[0].counters, BTreeMap::from([("port_rcv_data".into(), 40)]));
         let found: Vec<_> = found
             .iter()
             .map(|p| (&*p.device, p.port, &*p.state, &*p.link_layer, p.rate_gbps))

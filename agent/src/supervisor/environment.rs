@@ -1,11 +1,8 @@
 //! The variables that a job's processes get. Later layers win: the agent's few, ranq's tuning,
 //! the job's `env`, what prep exported, and last the ones that say where a rank is.
 
-use super::{OUTPUT, TMP, job::Job, mpi, wire};
-use crate::{
-    hardware::{self, topology::Core},
-    shell::shell,
-};
+use super::{OUTPUT, TMP, fabric, job::Job, mpi, wire};
+use crate::{hardware::topology::Core, shell::shell};
 use ranq_proto::v1::{Launch, Member, Peer};
 use std::{
     collections::BTreeMap,
@@ -116,15 +113,7 @@ fn set_account(all: &mut Variables, job: &Job) {
 fn set_tuning(all: &mut Variables, job: &Job, own: &Peer, place: Place<'_>) {
     // Python holds its output back when that is a pipe, and logs would not be live.
     all.set("PYTHONUNBUFFERED", 1);
-    if !own.interface.is_empty() {
-        all.set("GLOO_SOCKET_IFNAME", &own.interface);
-        all.set("NCCL_SOCKET_IFNAME", format!("={}", own.interface));
-        all.set("FI_TCP_IFACE", &own.interface);
-        // UCX has one list for all its devices, so naming this one would turn RDMA off.
-        if !hardware::has_rdma() {
-            all.set("UCX_NET_DEVICES", &own.interface);
-        }
-    }
+    fabric::set_variables(all, &job.assignment.fabric.clone().unwrap_or_default(), &own.interface);
     match (place, job.assignment.cpus) {
         (Place::Rank(_, cores @ [_, ..]), _) => all.set("OMP_NUM_THREADS", cores.len()),
         (Place::Rank(..), Some(cpus)) => {

@@ -1,6 +1,6 @@
 //! The attempt as one supervisor sees it: its place in the gang, and its folder.
 
-use super::{LOGS, TMP, WORK, protocol::Plan};
+use super::{LOGS, TMP, WORK, confinement::Confinement, protocol::Plan};
 use crate::{account::RunAs, clock, network, shell};
 use anyhow::{Context, Result};
 use cap_std::fs::Dir;
@@ -18,16 +18,18 @@ pub struct Job {
     pub dir: PathBuf,
     pub helper: PathBuf,
     pub end_with_agent: bool,
+    pub confinement: Confinement,
 }
 
 impl Job {
-    pub fn new(plan: Plan) -> Self {
+    pub fn new(plan: Plan, confinement: Confinement) -> Self {
         Self {
             assignment: plan.assignment.unwrap_or_default(),
             run_as: plan.run_as.unwrap_or_default(),
             dir: plan.job_dir.into(),
             helper: plan.helper.into(),
             end_with_agent: plan.end_with_agent,
+            confinement,
         }
     }
 

@@ -17,13 +17,14 @@ use crate::{
 };
 use cap_std::fs::Dir;
 use nix::{
-    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
+    sched::{CpuSet, sched_setaffinity},
     unistd::Pid,
 };
 use ranq_proto::v1::{self, Exit, Launch, LogSource, LogStream, Peer};
 use std::{
     ffi::{OsStr, OsString},
-    fs, io,
+    fs,
+    io::{self, Write},
     net::SocketAddr,
     os::unix::{ffi::OsStrExt, process::CommandExt},
     process::{Command, Stdio},
@@ -100,7 +101,12 @@ impl Launcher {
         }
     }
 
-    fn command(&self, argv: &[impl AsRef<OsStr>], variables: &Variables) -> Command {
+    fn command(
+        &self,
+        argv: &[impl AsRef<OsStr>],
+        variables: &Variables,
+        cores: &[Core],
+    ) -> Command {
         let mut command = Command::new(argv.first().map_or(OsStr::new(""), AsRef::as_ref));
         command
             .args(argv.iter().skip(1))
@@ -109,6 +115,17 @@ impl Launcher {
             .current_dir(self.job.work());
         // In a group of its own, so that a script's `kill 0` reaches no other rank, nor us.
         command.process_group(0).stdin(Stdio::null());
+        let (door, cpus) = (self.job.confinement.door(), cpu_set(cores));
+        if door.is_some() || cpus.is_some() {
+            // In this order, since entering a cgroup can reset a process's CPUs.
+            let settle = move || {
+                door.as_deref().map_or(Ok(()), |mut door| door.write_all(b"0"))?;
+                cpus.map(|cpus| sched_setaffinity(Pid::from_raw(0), &cpus));
+                Ok(())
+            };
+            // SAFETY: it makes two system calls and allocates nothing.
+            unsafe { command.pre_exec(settle) };
+        }
         command
     }
 
@@ -119,7 +136,8 @@ impl Launcher {
         stdin: Stdio,
         log: (LogSource, u32),
     ) -> Result<Pid, Unstarted> {
-        let mut command = self.command(argv, variables);
+        let cores = if log.0 == LogSource::Rank { self.cores_of(log.1) } else { &[] };
+        let mut command = self.command(argv, variables, cores);
         let started = self.logs.pipes(log.0, log.1).and_then(|(stdout, stderr)| {
             command.stdin(stdin).stdout(stdout).stderr(stderr).spawn()
         });
@@ -189,18 +207,12 @@ impl Launcher {
     }
 
     pub fn start_rank(&mut self, rank: u32) -> Result<Pid, Unstarted> {
-        // A child inherits our CPUs, so it never runs a moment on any but its own.
-        let (myself, cores) = (Pid::from_raw(0), self.cores_of(rank));
-        let usual = (!cores.is_empty()).then(|| sched_getaffinity(myself).ok()).flatten();
-        pin(myself, cores);
-        let started = self.spawn_logged(
+        self.spawn_logged(
             &self.job.argv_of(rank),
             &self.rank_variables(rank),
             Stdio::null(),
             (LogSource::Rank, rank),
-        );
-        usual.map(|usual| sched_setaffinity(myself, &usual));
-        started
+        )
     }
 
     /// Returns its stdin too, to be held open: MPICH can die of SIGPIPE while passing on the end of it.
@@ -234,7 +246,8 @@ impl Launcher {
             paths.push(self.job.run_file(&stream.to_string()));
             self.logs.fifo(stream, &paths[paths.len() - 1])?;
         }
-        pin(Pid::from_raw(wrapper.pid), self.cores_of(rank));
+        cpu_set(self.cores_of(rank))
+            .map(|cpus| sched_setaffinity(Pid::from_raw(wrapper.pid), &cpus));
         let argv = self.job.argv_of(rank);
         let paths = paths.into_iter().map(|path| path.into_os_string().into_encoded_bytes());
         let words = [argv.len().to_string()].into_iter().chain(argv).map(String::into_bytes);
@@ -274,8 +287,11 @@ impl Launcher {
         let mut variables = self.node_variables();
         variables.0.extend(changes.0);
         let argv = [OsStr::new(shell()), OsStr::new("-c"), &script];
-        let mut command =
-            self.command(&argv[..if script.as_bytes().is_empty() { 1 } else { 3 }], &variables);
+        let mut command = self.command(
+            &argv[..if script.as_bytes().is_empty() { 1 } else { 3 }],
+            &variables,
+            &[],
+        );
         let ((input, stdin), (stdout, output), (stderr, errors)) =
             (io::pipe()?, io::pipe()?, io::pipe()?);
         let (exited, exit) = oneshot::channel();
@@ -290,11 +306,11 @@ impl Launcher {
     }
 }
 
-fn pin(pid: Pid, cores: &[Core]) {
+/// `None` for no pinning.
+fn cpu_set(cores: &[Core]) -> Option<CpuSet> {
     let mut set = CpuSet::new();
-    if !cores.is_empty() && cores.iter().flatten().try_for_each(|&cpu| set.set(cpu)).is_ok() {
-        let _ = sched_setaffinity(pid, &set);
-    }
+    cores.iter().flatten().try_for_each(|&cpu| set.set(cpu)).ok()?;
+    (!cores.is_empty()).then_some(set)
 }
 
 fn replace(mut text: &[u8], from: &[u8], to: &[u8]) -> Vec<u8> {

@@ -5,9 +5,11 @@
 //! `life` makes the decisions. The other modules are tasks that send it events, or its tools.
 
 pub mod baseline;
+mod confinement;
 mod control;
 mod diagnose;
 mod environment;
+mod fabric;
 mod gang_tls;
 mod job;
 mod launch;
@@ -24,7 +26,7 @@ mod stop;
 #[path = "../../helper/wire.rs"]
 mod wire;
 
-use crate::{account::RunAs, cgroup::Cgroup};
+use crate::account::RunAs;
 use anyhow::{Context, Result};
 use nix::{
     sys::{
@@ -61,12 +63,10 @@ pub fn supervise() -> Result<()> {
         else {
             return Ok(());
         };
-        if let Some(Err(error)) = plan.cgroup.as_ref().map(|path| Cgroup(path.into()).enter()) {
-            eprintln!("cannot enter the job's cgroup: {error}");
-        }
+        let confinement = confinement::Confinement::set_up(&plan);
         raise_limits();
         become_account(&plan.run_as.clone().unwrap_or_default())?;
-        life::live(job::Job::new(plan), first, control).await
+        life::live(job::Job::new(plan, confinement), first, control).await
     })
 }
 

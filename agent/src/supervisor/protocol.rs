@@ -26,6 +26,29 @@ pub struct Plan {
     /// Take the loss of the agent's connection for an abort.
     #[prost(bool, tag = "6")]
     pub end_with_agent: bool,
+    #[prost(message, optional, tag = "7")]
+    pub limits: Option<Limits>,
+}
+
+/// Only those that this node can enforce.
+#[derive(Clone, PartialEq, Message)]
+pub struct Limits {
+    #[prost(string, repeated, tag = "1")]
+    pub controllers: Vec<String>,
+    #[prost(uint64, optional, tag = "2")]
+    pub memory_bytes: Option<u64>,
+    #[prost(string, optional, tag = "3")]
+    pub cpus: Option<String>,
+    #[prost(uint64, optional, tag = "4")]
+    pub processes: Option<u64>,
+    #[prost(message, optional, tag = "5")]
+    pub gpu_filter: Option<GpuFilter>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct GpuFilter {
+    #[prost(uint32, repeated, tag = "1")]
+    pub minors: Vec<u32>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -43,6 +66,12 @@ pub struct Order {
     /// Kill everything, and exit.
     #[prost(bool, tag = "5")]
     pub abort: bool,
+    /// Stop the job, as the node has broken under it.
+    #[prost(string, optional, tag = "6")]
+    pub fault: Option<String>,
+    /// For the report.
+    #[prost(string, repeated, tag = "7")]
+    pub notes: Vec<String>,
 }
 
 /// Also sent empty, to say that the logs have grown.

@@ -29,6 +29,8 @@ pub enum Command {
     Resume { name: String },
     /// Run the pool's prep script again
     Reprep { name: String },
+    /// Take its hardware as it now is, and forget its past faults
+    Reset { name: String },
     /// Forget an idle or lost node; its certificate stops working
     Remove { name: String },
 }
@@ -45,7 +47,7 @@ pub async fn list(client: &Client, format: Format) -> Result<()> {
             node.pool.clone(),
             word(node.state()),
             format!("{}/{}", node.cpus_used, hardware.cpus),
-            format!("{}/{}", node.gpus_used, hardware.gpus.len()),
+            format!("{}/{}", node.gpus_used, hardware.offered_gpus().count()),
             size(hardware.memory_bytes),
             node.jobs.len().to_string(),
             node.reason.clone(),
@@ -73,6 +75,7 @@ impl Command {
             Self::Drain { name, reason } => (name, NodeChange::Drain, reason),
             Self::Resume { name } => (name, NodeChange::Resume, None),
             Self::Reprep { name } => (name, NodeChange::Reprep, None),
+            Self::Reset { name } => (name, NodeChange::Reset, None),
             Self::Remove { name } => (name, NodeChange::Remove, None),
         };
         cluster
@@ -97,6 +100,11 @@ fn show(node: Node) -> Result<()> {
         ("jobs", node.jobs.iter().map(u64::to_string).collect::<Vec<_>>().join(" ")),
     ];
     facts.extend(node.hardware.unwrap_or_default().facts());
+    facts.extend(
+        node.findings
+            .iter()
+            .map(|finding| ("failing", format!("{}: {}", finding.check, finding.detail))),
+    );
     facts.extend(node.warnings.into_iter().map(|warning| ("warning", warning)));
     print_facts(facts)
 }

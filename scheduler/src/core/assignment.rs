@@ -1,11 +1,11 @@
 //! Turns a job into what one node needs to know of it.
 
-use super::{Attempt, Core, Job, Settings};
+use super::{Attempt, Core, Job, Node, Settings};
 use ranq_proto::{
     sha256_hex,
     v1::{self, Assign, Assignment, AttemptId, Goal, Member, Role, to_agent::Body},
 };
-use ranq_spec::{Launch, OnLost};
+use ranq_spec::{Fabric, Launch, OnLost};
 
 /// Jobs with more ranks than this share that many log limits between them.
 const FULL_LOG_RANKS: u64 = 16;
@@ -68,6 +68,8 @@ impl Core {
             log_limit_bytes: self.settings.log_limit(job, attempt),
             work_limit_bytes: self.settings.work_limit_bytes,
             keep_on_node_ms: self.settings.keep_on_node_ms,
+            memory_limit_bytes: spec.memory.map(|size| size.0),
+            fabric: Some(share.fabric.clone()),
         };
         let peers = if attempt.goal == Goal::Run && attempt.shares.len() > 1 {
             attempt.peers()
@@ -76,6 +78,24 @@ impl Core {
         };
         Some(Assign { assignment: Some(assignment), goal: attempt.goal.into(), peers })
     }
+}
+
+/// The fabric is on for every node of a gang or for none, since a mixed gang hangs.
+pub(super) fn fabrics(wanted: Fabric, gang: &[&Node]) -> Vec<v1::Fabric> {
+    let shared = gang.first().and_then(|first| first.partition());
+    let shared = shared
+        .filter(|_| wanted != Fabric::Tcp && gang.iter().all(|node| node.partition() == shared));
+    let has_rdma = gang.iter().any(|node| !node.hardware.infiniband.is_empty());
+    let of_node = |node: &&Node| v1::Fabric {
+        ports: node
+            .hardware
+            .active_fabric_ports()
+            .filter(|port| Some(port.partition()) == shared)
+            .cloned()
+            .collect(),
+        force_tcp: wanted == Fabric::Tcp || (shared.is_none() && has_rdma),
+    };
+    gang.iter().map(of_node).collect()
 }
 
 pub(super) fn command(command: &ranq_spec::Command) -> v1::Command {

@@ -1,7 +1,7 @@
 //! An attempt from start to end: its nodes' reports move its goal, and its end decides on a retry.
 
 use super::{
-    Attempt, Core, Effect, Job, RowKey, SessionId, Task, Time,
+    Attempt, Core, Effect, Job, RowKey, SessionId, Task, Time, assignment,
     job::{Grant, Outcome, Share},
     jobs::cancelled,
     placement::TaskKey,
@@ -24,12 +24,16 @@ impl Core {
         shape: &Shape,
         gang: Vec<(String, Grant)>,
     ) {
+        let fabrics = assignment::fabrics(
+            shape.fabric,
+            &gang.iter().filter_map(|(name, _)| self.node(name).ok()).collect::<Vec<_>>(),
+        );
         let Some(task) = self.state.jobs.get_mut(&job).and_then(|job| job.task_mut(index)) else {
             return;
         };
         let id = AttemptId { job, task: index, number: task.attempts.len() as u32 + 1 };
         let mut shares: Vec<Share> = Vec::new();
-        for (name, grant) in gang {
+        for ((name, grant), fabric) in gang.into_iter().zip(fabrics) {
             let Some(node) = self.state.nodes.get_mut(&name) else { continue };
             node.live.held.insert(id, grant.clone());
             shares.push(Share {
@@ -39,6 +43,7 @@ impl Core {
                 ranks: shape.ranks_on(&node.hardware),
                 node: name,
                 grant,
+                fabric,
                 report: Report::default(),
                 written_off: false,
             });
@@ -88,16 +93,13 @@ impl Core {
             return;
         }
         // After a reboot a node knows less than it had told us.
-        if report.failure.as_ref().is_some_and(|failure| failure.kind() == FailureKind::Node) {
-            report.peer = report.peer.or(old.peer.clone());
-            report.failure = old
+        if report.peer.is_none() && old.peer.is_some() {
+            let failure = old
                 .failure
                 .clone()
                 .filter(|old| old.kind() != FailureKind::Launcher)
                 .or(report.failure);
-            if report.exits.is_empty() {
-                report.exits = old.exits.clone();
-            }
+            report = Report { peer: old.peer.clone(), exits: old.exits.clone(), failure, ..report };
         }
         // Anything else the node says again after a restart, so it need not be stored.
         let must_store = report.phase() == Phase::Done || report.failure != old.failure;

@@ -3,7 +3,7 @@
 
 use super::{Refusal, Time};
 use ranq_proto::v1::{
-    Account, AttemptId, Blob, Failure, FailureKind, Goal, JobState, Peer, Phase, Report,
+    Account, AttemptId, Blob, Fabric, Failure, FailureKind, Goal, JobState, Peer, Phase, Report,
 };
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
@@ -58,6 +58,7 @@ pub struct Share {
     pub address: String,
     pub boot_id: String,
     pub grant: Grant,
+    pub fabric: Fabric,
     pub first_rank: u32,
     pub ranks: u32,
     pub report: Report,
@@ -102,6 +103,10 @@ impl Job {
 
     pub fn attempts(&self) -> impl DoubleEndedIterator<Item = &Attempt> {
         self.tasks.iter().flat_map(|task| &task.attempts)
+    }
+
+    pub fn is_placed(&self) -> bool {
+        self.tasks.iter().any(|task| task.live_attempt().is_some())
     }
 
     pub fn ran_on(&self, node: &str) -> bool {

@@ -43,6 +43,14 @@ impl Core {
         self.state.jobs.get(&id)
     }
 
+    pub fn live_jobs(&self) -> impl Iterator<Item = &Job> {
+        self.state.jobs.values()
+    }
+
+    pub fn jobs_ended(&self, state: JobState) -> u64 {
+        self.jobs_ended.get(&state).copied().unwrap_or(0)
+    }
+
     /// The store answers for the jobs that are committed.
     pub fn uncommitted_job_with_key(&self, user: &str, key: &str) -> Option<JobId> {
         let changed = self.changed.range(RowKey::Job(0)..=RowKey::Job(JobId::MAX));
@@ -123,6 +131,7 @@ impl Core {
             .min_by_key(|outcome| outcome.state == JobState::Succeeded);
         if let Some(outcome) = worst.cloned() {
             let note = format!("job {id} {}", ranq_proto::word(outcome.state));
+            *self.jobs_ended.entry(outcome.state).or_default() += 1;
             job.outcome = Some(Outcome { at: self.now, ..outcome });
             self.changed.insert(RowKey::Job(id));
             self.note(note);

@@ -6,6 +6,7 @@
 mod access;
 mod assignment;
 mod attempts;
+mod fitness;
 mod job;
 mod jobs;
 mod node;
@@ -25,7 +26,7 @@ pub use node::{Node, SessionId};
 pub use pools::Pool;
 pub use view::{Detail, failed_stream};
 
-use ranq_proto::v1::to_agent;
+use ranq_proto::v1::{JobState, to_agent};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -116,6 +117,8 @@ pub struct Core {
     queue: placement::Queue,
     last_session: SessionId,
     last_tick: Time,
+    /// Since this scheduler started.
+    jobs_ended: BTreeMap<JobState, u64>,
     changed: BTreeSet<RowKey>,
     effects: Vec<Effect>,
 }
@@ -129,6 +132,7 @@ impl Core {
             queue: placement::Queue::default(),
             last_session: 0,
             last_tick: now,
+            jobs_ended: BTreeMap::new(),
             changed: BTreeSet::from([RowKey::Cluster]),
             effects: Vec::new(),
         };

@@ -1,13 +1,17 @@
 //! A node: what is stored of it, and what is known only while the scheduler runs.
 
 use super::{Time, job::Grant};
-use ranq_proto::v1::{self, AttemptId, Hardware, NodeState, PrepState, PrepStatus};
+use ranq_proto::{
+    Offered,
+    v1::{self, AttemptId, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort},
+};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 pub type SessionId = u64;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Node {
     pub name: String,
     pub pool: String,
@@ -16,13 +20,18 @@ pub struct Node {
     pub address: String,
     /// Empty until its first connection.
     pub boot_id: String,
+    pub machine: String,
     pub agent_version: String,
+    pub http_address: String,
     pub hardware: Hardware,
     pub warnings: Vec<String>,
+    pub findings: Vec<Finding>,
     /// An admin's reason.
     pub drained: Option<String>,
     /// Counts `ranq node reprep`.
     pub repreps: u64,
+    /// Counts `ranq node reset`.
+    pub resets: u64,
     /// The end of a long lease that it may hold from a clean stop.
     pub extended_until: Time,
     #[serde(skip)]
@@ -40,6 +49,9 @@ pub(super) struct Live {
     pub lease_until: Time,
     pub wanted_prep: String,
     pub prep: Option<PrepStatus>,
+    pub wanted_rules: String,
+    /// The rules by which it last judged itself in this session.
+    pub judged_by: Option<String>,
     pub held: BTreeMap<AttemptId, Grant>,
 }
 
@@ -63,7 +75,12 @@ impl Node {
             Some(PrepState::Failed) => NodeState::Unhealthy,
             None if self.live.prep.is_none() => NodeState::Starting,
             None | Some(PrepState::Running) => NodeState::Preparing,
-            Some(PrepState::Passed) if !self.hardware.problems.is_empty() => NodeState::Unhealthy,
+            Some(PrepState::Passed) if !self.findings.is_empty() => NodeState::Unhealthy,
+            Some(PrepState::Passed)
+                if self.live.judged_by.as_ref() != Some(&self.live.wanted_rules) =>
+            {
+                NodeState::Starting
+            }
             Some(PrepState::Passed) => NodeState::Ready,
         }
     }
@@ -71,12 +88,14 @@ impl Node {
     pub(super) fn reason(&self) -> String {
         let prep = self.current_prep().filter(|prep| prep.state() != PrepState::Passed);
         match (self.state(), prep) {
-            (NodeState::Starting, _) => "its agent is connecting".into(),
+            (NodeState::Starting, _) => "connecting, and checking its health".into(),
             (NodeState::Lost, _) => self.live.why_lost.into(),
             (NodeState::Drained, _) => self.drained.clone().unwrap_or_default(),
             (_, Some(prep)) => prep.detail.clone(),
             (NodeState::Preparing, None) => "the pool's prep is due".into(),
-            _ => self.hardware.problems.join("; "),
+            _ => {
+                self.findings.iter().map(|finding| &*finding.detail).collect::<Vec<_>>().join("; ")
+            }
         }
     }
 
@@ -88,10 +107,15 @@ impl Node {
         self.live.held.values().map(|grant| grant.memory_bytes).sum()
     }
 
-    pub(super) fn free_gpus(&self) -> impl Iterator<Item = &String> {
-        let is_free =
-            |uuid: &&String| !self.live.held.values().any(|grant| grant.gpus.contains(uuid));
-        self.hardware.gpus.iter().map(|gpu| &gpu.uuid).filter(is_free)
+    pub(super) fn free_gpus(&self) -> impl Iterator<Item = Offered<'_>> {
+        self.hardware
+            .offered_gpus()
+            .filter(|gpu| !self.live.held.values().any(|grant| grant.gpus.contains(gpu.uuid)))
+    }
+
+    /// That of its first active fabric port.
+    pub(super) fn partition(&self) -> Option<u32> {
+        self.hardware.active_fabric_ports().next().map(RdmaPort::partition)
     }
 
     pub fn view(&self) -> v1::Node {
@@ -104,10 +128,11 @@ impl Node {
             agent_version: self.agent_version.clone(),
             hardware: Some(self.hardware.clone()),
             cpus_used: self.cpus_used(),
-            gpus_used: (self.hardware.gpus.len() - self.free_gpus().count()) as u32,
+            gpus_used: self.live.held.values().map(|grant| grant.gpus.len() as u32).sum(),
             memory_used_bytes: self.memory_used(),
             jobs: self.live.held.keys().map(|id| id.job).collect(),
             warnings: self.warnings.clone(),
+            findings: self.findings.clone(),
         }
     }
 }

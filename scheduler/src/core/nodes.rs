@@ -2,12 +2,9 @@
 
 use super::{
     Core, Effect, Node, Refusal, RowKey, SessionId,
-    assignment::command,
     node::{Live, Session},
 };
-use ranq_proto::v1::{
-    Heartbeat, Hello, Lease, NodeChange, NodePrep, PrepStatus, Synced, Welcome, to_agent::Body,
-};
+use ranq_proto::v1::{Heartbeat, Hello, Lease, NodeChange, Synced, Welcome, to_agent::Body};
 use ranq_spec::{Duration, OnLost, check_name, did_you_mean};
 use std::net::IpAddr;
 
@@ -55,7 +52,7 @@ impl Core {
     }
 
     /// The node, unless this session has been replaced or closed.
-    fn attending(&mut self, name: &str, session: SessionId) -> Option<&mut Node> {
+    pub(super) fn attending(&mut self, name: &str, session: SessionId) -> Option<&mut Node> {
         let is_current = self.session_of(name) == Some(session);
         self.state.nodes.get_mut(name).filter(|_| is_current)
     }
@@ -96,12 +93,25 @@ impl Core {
     }
 
     pub fn connect(&mut self, name: &str, hello: Hello) -> Result<SessionId, Refusal> {
-        if self.node(name)?.live.session.as_ref().is_some_and(|old| old.instance != hello.instance)
-        {
-            let why = format!("node {name} is connected already; was its state folder copied?");
+        let node = self.node(name)?;
+        let is_copy = match &node.live.session {
+            Some(session) => session.instance != hello.instance,
+            None => {
+                !node.boot_id.is_empty()
+                    && node.machine != hello.machine
+                    && !self.lease_is_over(node)
+            }
+        };
+        if is_copy {
+            let why = format!(
+                "another agent is node {name}, and its lease has not run out; was its state folder copied?"
+            );
             return Err(Refusal::NotNow(why));
         } else if hello.address.parse::<IpAddr>().is_err() || hello.boot_id.is_empty() {
             return Err(Refusal::Invalid("a node must give its IP address and its boot id".into()));
+        }
+        if node.machine != hello.machine {
+            self.write_off_node(name, "was replaced by another machine", |_| true);
         }
         self.effects.extend(self.session_of(name).map(Effect::Close));
         self.last_session += 1;
@@ -110,11 +120,11 @@ impl Core {
             node.address = hello.address;
             node.boot_id = hello.boot_id;
             node.agent_version = hello.version;
-            node.hardware = hello.hardware.unwrap_or_default();
-            node.warnings = hello.warnings;
+            node.machine = hello.machine;
+            node.http_address = hello.http_address;
             node.live.session = Some(Session { id, instance: hello.instance });
             node.live.last_heard = self.now;
-            node.live.prep = None;
+            (node.live.prep, node.live.judged_by) = (None, None);
         }
         self.changed.insert(RowKey::Node(name.to_owned()));
         self.note(format!("node {name} connected"));
@@ -135,20 +145,7 @@ impl Core {
             self.send_assignment(id, name);
         }
         self.send(name, Body::Synced(Synced {}));
-        self.send_prep(name);
-    }
-
-    pub(super) fn send_prep(&mut self, name: &str) {
-        let Some(node) = self.state.nodes.get_mut(name) else { return };
-        let Some(pool) = self.state.pools.get(&node.pool) else { return };
-        node.live.wanted_prep = format!("{}.{}", pool.prep_revision, node.repreps);
-        let prep = NodePrep {
-            revision: node.live.wanted_prep.clone(),
-            command: pool.spec.prep.as_ref().map(command),
-            time_limit_ms: pool.spec.prep_time_limit.millis(),
-            retries: pool.spec.prep_retries,
-        };
-        self.send(name, Body::Prep(prep));
+        self.send_pool_settings(name);
     }
 
     pub fn heartbeat(&mut self, name: &str, session: SessionId, beat: Heartbeat) {
@@ -156,7 +153,6 @@ impl Core {
         let Some(node) = self.attending(name, session) else { return };
         node.live.last_heard = now;
         node.live.last_beat_sent_at = Some(beat.sent_at_ms);
-        node.hardware.disk_free_bytes = beat.disk_free_bytes;
         // The answer may never arrive, so the lease that the node still holds counts too.
         let held_until = match beat.lease_left_ms {
             Some(left) => now + left.min(i64::MAX as u64 / 2) as i64,
@@ -171,13 +167,6 @@ impl Core {
             name,
             Body::Lease(Lease { sent_at_ms: beat.sent_at_ms, duration_ms: lease_ms as u64 }),
         );
-    }
-
-    pub fn prep_reported(&mut self, name: &str, session: SessionId, status: PrepStatus) {
-        if let Some(node) = self.attending(name, session) {
-            node.live.prep = Some(status);
-            self.queue.wake();
-        }
     }
 
     pub fn disconnect(&mut self, name: &str, session: SessionId, why: &'static str) {
@@ -246,7 +235,11 @@ impl Core {
             (NodeChange::Resume, Some(node)) => node.drained = None,
             (NodeChange::Reprep, Some(node)) => {
                 node.repreps += 1;
-                self.send_prep(name);
+                self.send_pool_settings(name);
+            }
+            (NodeChange::Reset, Some(node)) => {
+                node.resets += 1;
+                self.send_pool_settings(name);
             }
             (NodeChange::Remove, _) => self.remove_node(name)?,
             _ => return Err(Refusal::Invalid("the request names no change".into())),

@@ -5,7 +5,7 @@
 
 use super::{Core, JobId, Node, Time, job::Grant, shape::Shape};
 use ranq_proto::{count, v1::NodeState, word};
-use ranq_spec::{NodeCount, Size};
+use ranq_spec::{Fabric, NodeCount, Size};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Bounds a pass, so that heartbeats are not kept waiting.
@@ -116,22 +116,18 @@ impl Core {
     fn find_gang(&self, shape: &Shape, job: JobId) -> Option<Vec<(String, Grant)>> {
         let size = self.gang_size(shape);
         let open = self.ready_for(shape).filter(|node| self.queue.reserver(node, job).is_none());
-        let gang: Vec<_> = open
-            .filter_map(|node| Some((node.name.clone(), shape.grant_on(node)?)))
-            .take(size)
-            .collect();
-        (gang.len() == size).then_some(gang)
+        let gang = shape.pick(size, open.filter(|node| shape.grant_on(node).is_some()))?;
+        gang.into_iter().map(|node| Some((node.name.clone(), shape.grant_on(node)?))).collect()
     }
 
     /// A job that the ready nodes could not hold even when idle reserves nothing.
     fn reserve(&mut self, shape: &Shape, job: JobId) {
         if !self.queue.reservations.contains_key(&shape.pool) {
-            let size = self.gang_size(shape);
-            let nodes: BTreeSet<_> =
-                self.ready_for(shape).take(size).map(|node| node.name.clone()).collect();
-            if nodes.len() == size {
-                self.queue.reservations.insert(shape.pool.clone(), Reservation { job, nodes });
-            }
+            let Some(nodes) = shape.pick(self.gang_size(shape), self.ready_for(shape)) else {
+                return;
+            };
+            let nodes = nodes.into_iter().map(|node| node.name.clone()).collect();
+            self.queue.reservations.insert(shape.pool.clone(), Reservation { job, nodes });
         }
     }
 
@@ -139,19 +135,42 @@ impl Core {
     pub(super) fn why_unfit(&self, shape: &Shape) -> Option<String> {
         let (size, pool) = (self.gang_size(shape), &shape.pool);
         let members: Vec<_> = self.nodes().filter(|node| node.pool == *pool).collect();
-        let suited =
-            members.iter().filter(|node| shape.suits(node) || node.boot_id.is_empty()).count();
-        if suited >= size {
+        let suited: Vec<_> = members.iter().copied().filter(|node| shape.suits(node)).collect();
+        let unseen = members.iter().filter(|node| node.hardware.cpus == 0).count();
+        if size <= unseen || shape.pick(size - unseen, suited.iter().copied()).is_some() {
             return None;
         }
-        let needs = format!("needs {}, but pool {pool} has", shape.describe(size));
-        if suited == members.len() {
+        let (needs, suited) =
+            (format!("needs {}, but pool {pool} has", shape.describe(size)), suited.len() + unseen);
+        let mut partitions = BTreeMap::<_, usize>::new();
+        members
+            .iter()
+            .filter_map(|node| node.partition())
+            .for_each(|key| *partitions.entry(key).or_default() += 1);
+        let largest = partitions.into_values().max().unwrap_or(0);
+        if shape.fabric == Fabric::Ib && (largest < size || suited >= size) {
+            return Some(format!("{needs} at most {} in any one", largest.min(size - 1)));
+        } else if suited == members.len() {
             return Some(format!("{needs} {}", count(suited, "node")));
+        } else if shape.is_particular_about_gpus() {
+            let gpus = members.iter().flat_map(|node| node.hardware.offered_gpus());
+            let kinds: BTreeSet<_> = gpus
+                .map(|gpu| {
+                    format!(
+                        "{} of {}",
+                        gpu.parent.name(),
+                        Size(gpu.memory_bytes.unwrap_or(0) >> 20 << 20)
+                    )
+                })
+                .collect();
+            let kinds =
+                if kinds.is_empty() { "none".into() } else { Vec::from_iter(kinds).join(", ") };
+            return Some(format!("{needs} {suited} such; its GPUs are: {kinds}"));
         }
         let most = |of: fn(&Node) -> u64| members.iter().map(|node| of(node)).max().unwrap_or(0);
         Some(format!(
             "{needs} {suited} that large; the most that a node has is {}, {} and {} of memory",
-            count(most(|node| node.hardware.gpus.len() as u64), "GPU"),
+            count(most(|node| node.hardware.offered_gpus().count() as u64), "GPU"),
             count(most(|node| node.hardware.cpus.into()), "CPU"),
             Size(most(|node| node.hardware.memory_bytes) >> 20 << 20),
         ))

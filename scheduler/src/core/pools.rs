@@ -35,7 +35,7 @@ impl Core {
         self.state.pools.insert(name.clone(), Pool { spec, prep_revision });
         let members = self.state.nodes.values().filter(|node| node.pool == name);
         for node in members.map(|node| node.name.clone()).collect::<Vec<_>>() {
-            self.send_prep(&node);
+            self.send_pool_settings(&node);
         }
         self.changed.insert(RowKey::Pool(name));
     }

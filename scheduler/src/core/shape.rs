@@ -1,15 +1,18 @@
 //! What a job asks of each node, and what that comes to on a given one.
 
 use super::{Node, job::Grant};
-use ranq_proto::{count, v1::Hardware};
-use ranq_spec::{NodeCount, RanksPerNode, Size};
+use ranq_proto::{Offered, count, v1::Hardware};
+use ranq_spec::{Fabric, NodeCount, RanksPerNode, Size};
 
 /// Jobs of one shape fit or fail alike, so a pass tries each shape only until it fails.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Shape {
     pub pool: String,
     pub nodes: NodeCount,
+    pub fabric: Fabric,
     gpus: u32,
+    gpu_model: Option<String>,
+    gpu_memory: Option<Size>,
     cpus: Option<u32>,
     memory_bytes: u64,
     exclusive: bool,
@@ -17,12 +20,22 @@ pub(super) struct Shape {
     ranks_per_socket: Option<u32>,
 }
 
+/// By whole words, so that `A10` is no `A100`.
+fn is_model(wanted: &str, name: &str) -> bool {
+    let words =
+        |text| str::split(text, |c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
+    words(wanted).all(|word| words(name).any(|other| other.eq_ignore_ascii_case(word)))
+}
+
 impl Shape {
     pub fn of(spec: &ranq_spec::Job) -> Self {
         Self {
             pool: spec.pool.clone(),
             nodes: spec.nodes,
+            fabric: spec.fabric,
             gpus: spec.gpus,
+            gpu_model: spec.gpu_model.clone(),
+            gpu_memory: spec.gpu_memory,
             cpus: spec.cpus,
             memory_bytes: spec.memory.map_or(0, |size| size.0),
             exclusive: spec.exclusive,
@@ -46,7 +59,7 @@ impl Shape {
             return hardware.cpus.max(self.cpus.unwrap_or(1));
         }
         self.cpus.unwrap_or_else(|| {
-            let wanted = match hardware.gpus.len() as u64 {
+            let wanted = match hardware.offered_gpus().count() as u64 {
                 all if self.gpus > 0 && all > 0 => {
                     u64::from(hardware.cpus) * u64::from(self.gpus) / all
                 }
@@ -56,13 +69,21 @@ impl Shape {
         })
     }
 
+    /// A process can use only one MIG instance, and NCCL cannot join them.
+    fn accepts(&self, gpu: &Offered<'_>) -> bool {
+        (!gpu.parent.mig_enabled || (self.gpus, self.nodes) == (1, NodeCount::Exactly(1)))
+            && self.gpu_model.as_ref().is_none_or(|model| is_model(model, gpu.parent.name()))
+            && self.gpu_memory.is_none_or(|least| gpu.memory_bytes >= Some(least.0))
+    }
+
     /// Whether it would fit if the node were idle.
     pub fn suits(&self, node: &Node) -> bool {
         let hardware = &node.hardware;
         node.pool == self.pool
             && hardware.cpus >= self.cpus_on(hardware).max(1)
             && hardware.memory_bytes >= self.memory_bytes
-            && hardware.gpus.len() >= self.gpus as usize
+            && hardware.offered_gpus().filter(|gpu| self.accepts(gpu)).count() >= self.gpus as usize
+            && (self.fabric != Fabric::Ib || node.partition().is_some())
     }
 
     /// What it would take of the node, if that much is free now.
@@ -73,19 +94,48 @@ impl Shape {
             && held.values().all(|other| !other.exclusive && !self.exclusive)
             && cpus <= hardware.cpus.saturating_sub(node.cpus_used())
             && self.memory_bytes <= hardware.memory_bytes.saturating_sub(node.memory_used());
-        let gpus: Vec<_> =
-            fits.then(|| node.free_gpus().take(self.gpus as usize).cloned().collect())?;
+        let free = node.free_gpus().filter(|gpu| self.accepts(gpu)).take(self.gpus as usize);
+        let gpus: Vec<_> = fits.then(|| free.map(|gpu| gpu.uuid.clone()).collect())?;
         let grant =
             Grant { cpus, memory_bytes: self.memory_bytes, gpus, exclusive: self.exclusive };
         (grant.gpus.len() == self.gpus as usize).then_some(grant)
     }
 
+    /// The first `size` of the nodes that share a partition; or any, unless it needs the fabric.
+    pub fn pick<'a>(
+        &self,
+        size: usize,
+        nodes: impl Iterator<Item = &'a Node>,
+    ) -> Option<Vec<&'a Node>> {
+        let (mut any, mut by_partition) =
+            (Vec::new(), std::collections::BTreeMap::<_, Vec<_>>::new());
+        for node in nodes {
+            any.extend((any.len() < size).then_some(node));
+            let uses_fabric =
+                self.fabric == Fabric::Ib || (self.fabric == Fabric::Auto && size > 1);
+            let together =
+                by_partition.entry(node.partition().filter(|_| uses_fabric)).or_default();
+            together.push(node);
+            if together.len() == size && (!uses_fabric || node.partition().is_some()) {
+                return Some(std::mem::take(together));
+            }
+        }
+        Some(any).filter(|any| any.len() == size && self.fabric != Fabric::Ib)
+    }
+
+    pub fn is_particular_about_gpus(&self) -> bool {
+        self.gpu_model.is_some() || self.gpu_memory.is_some()
+    }
+
     /// Such as "2 nodes with 4 GPUs and 16GiB of memory".
     pub fn describe(&self, nodes: usize) -> String {
+        let gpu = self.gpu_model.as_ref().map_or("GPU".into(), |model| format!("{model} GPU"));
+        let each = self.gpu_memory.map(|size| format!(" of {size}")).unwrap_or_default();
         let parts: Vec<_> = [
-            (self.gpus > 0).then(|| count(self.gpus, "GPU")),
+            (self.gpus > 0).then(|| count(self.gpus, &gpu) + &each),
             self.cpus.map(|cpus| count(cpus, "CPU")),
             (self.memory_bytes > 0).then(|| format!("{} of memory", Size(self.memory_bytes))),
+            (self.fabric == Fabric::Ib).then(|| "active fabric ports in one partition".into()),
         ]
         .into_iter()
         .flatten()

@@ -51,6 +51,12 @@ pub(super) fn describe_cause(spec: &ranq_spec::Job, attempt: &Attempt) -> Option
         FailureKind::Upload => {
             format!("its files could not be stored, and are still on {node}: {what}")
         }
+        FailureKind::Memory => match spec.memory {
+            Some(limit) => {
+                format!("ran out of memory on {node}: its limit is {limit}; raise `memory`")
+            }
+            None => format!("ran out of memory on {node}, and the kernel killed it"),
+        },
         FailureKind::Prep => format!("prep on {node} {what}"),
         FailureKind::Rank => format!("rank {} on {node} {what}", failure.rank.unwrap_or(0)),
         FailureKind::Launcher => format!("mpirun on {node} {what}"),

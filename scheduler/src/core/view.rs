@@ -29,7 +29,7 @@ pub fn failed_stream(job: &Job) -> Option<(&Attempt, usize, LogStream)> {
     let attempt = job.attempts().next_back()?;
     let (node_rank, failure) = attempt.cause()?;
     let (source, index) = match failure.kind() {
-        FailureKind::Rank => (LogSource::Rank, failure.rank?),
+        FailureKind::Rank | FailureKind::Memory => (LogSource::Rank, failure.rank?),
         FailureKind::Prep => (LogSource::Prep, node_rank as u32),
         FailureKind::Launcher => (LogSource::Launcher, node_rank as u32),
         FailureKind::Node | FailureKind::Setup | FailureKind::TimeLimit | FailureKind::Upload => {
@@ -169,10 +169,27 @@ impl Core {
                 ));
             }
         }
+        if let Some(attempt) = job.attempts().next_back().filter(|attempt| attempt.shares.len() > 1)
+        {
+            let goes_unused = |share: &Share| {
+                share.fabric.force_tcp
+                    && self.node(&share.node).is_ok_and(|node| node.partition().is_some())
+            };
+            if job.spec.fabric == ranq_spec::Fabric::Auto && attempt.shares.iter().any(goes_unused)
+            {
+                warnings.push("its nodes share no fabric, so it runs over TCP; `fabric: ib` would wait for nodes that do".into());
+            }
+        }
         let mut seen = BTreeSet::new();
         for share in job.attempts().next_back().into_iter().flat_map(|attempt| &attempt.shares) {
             warnings.extend(
-                share.report.warnings.iter().filter(|warning| seen.insert(*warning)).cloned(),
+                share
+                    .report
+                    .warnings
+                    .iter()
+                    .chain(&share.report.notes)
+                    .filter(|warning| seen.insert(*warning))
+                    .cloned(),
             );
         }
         if warnings.len() > MOST_WARNINGS {

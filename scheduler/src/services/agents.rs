@@ -130,6 +130,7 @@ async fn listen(
         let hear = move |state: &mut State| match message.body {
             Some(Body::Heartbeat(beat)) => state.core.heartbeat(&node, session, beat),
             Some(Body::Prep(status)) => state.core.prep_reported(&node, session, status),
+            Some(Body::Status(status)) => state.core.status_reported(&node, session, *status),
             Some(Body::Report(report)) => state.core.reported(&node, session, *report),
             Some(Body::Answer(answer)) => state.links.answered(session, answer),
             // A newer agent may say things that this scheduler has no use for.

@@ -83,6 +83,27 @@ impl Life {
         }
     }
 
+    /// To the job it looks like any SIGKILL; only its cgroup knows better.
+    pub(super) fn notice_lack_of_memory(&mut self) {
+        // Under a limit the kernel kills the whole job. Without one the job may have coped.
+        let is_suspect = match &self.report.failure {
+            Some(failure) => matches!(
+                failure.kind(),
+                FailureKind::Rank | FailureKind::Prep | FailureKind::Launcher
+            ),
+            None => self.job().assignment.memory_limit_bytes.is_some(),
+        };
+        if is_suspect && !self.is_ending() && self.job().confinement.ran_out_of_memory() {
+            let rank = self.report.failure.take().and_then(|failure| failure.rank);
+            let killed = Some(Exit::by_signal(nix::libc::SIGKILL));
+            // Freeing its memory takes time, in which ranks elsewhere may already have failed.
+            self.fail(Failure {
+                at_unix_ms: 1,
+                ..failure(FailureKind::Memory, rank, killed, String::new())
+            });
+        }
+    }
+
     /// Only the first failure counts, and none that follows from our own signals.
     pub(super) fn fail(&mut self, failure: Failure) {
         if self.report.failure.is_none() && !self.is_ending() {

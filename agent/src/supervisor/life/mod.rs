@@ -165,7 +165,12 @@ impl Life {
             control.logs_grew.clone(),
         );
         Ok(Self {
-            report: Report { id: job.assignment.id, peer: Some(own.clone()), ..Report::default() },
+            report: Report {
+                id: job.assignment.id,
+                peer: Some(own.clone()),
+                warnings: job.confinement.warning.iter().cloned().collect(),
+                ..Report::default()
+            },
             launcher: Launcher::new(job, dir, logs, own),
             goal: Goal::Prepare,
             peers: Vec::new(),
@@ -191,6 +196,13 @@ impl Life {
         self.goal = self.goal.max(order.goal());
         if order.lease_until_ms > 0 {
             self.lease_until_ms = order.lease_until_ms;
+        }
+        // It broke before it was noticed, and before what that did to the other nodes.
+        if let Some(detail) = order.fault.filter(|_| self.report.phase() < Phase::Exited) {
+            self.fail(Failure { at_unix_ms: 0, ..failure(FailureKind::Node, None, None, detail) });
+        }
+        if !order.notes.is_empty() {
+            self.report.notes = order.notes;
         }
         if !order.peers.is_empty() {
             self.peers = order.peers;

@@ -21,6 +21,7 @@ impl Life {
     /// Returns how long it may be left alone.
     pub(super) fn advance(&mut self) -> u64 {
         self.reap();
+        self.notice_lack_of_memory();
         if self.goal >= Goal::Finish {
             self.finish();
         }

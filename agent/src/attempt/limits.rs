@@ -1,0 +1,70 @@
+//! Works out what an attempt's cgroup is to enforce.
+
+use super::{
+    Node,
+    record::{Note, Record},
+    retire::unretired,
+};
+use crate::{
+    hardware::topology,
+    supervisor::protocol::{GpuFilter, Limits},
+};
+use ranq_proto::v1::Assignment;
+use std::{
+    collections::HashMap,
+    fs,
+    sync::{Mutex, PoisonError},
+};
+
+pub fn of(node: &Node, record: &Record, assignment: &Assignment) -> Option<Limits> {
+    let parent = node.cgroup.as_ref()?;
+    let wants_cpus =
+        assignment.cpus.filter(|_| assignment.ranks_per_socket == 0 && parent.controls("cpuset"));
+    Some(Limits {
+        controllers: parent.controllers.clone(),
+        memory_bytes: assignment.memory_limit_bytes.filter(|_| parent.controls("memory")),
+        cpus: wants_cpus.map(|count| choose_cpus(node, record, count)),
+        processes: parent.controls("pids").then(most_processes).flatten(),
+        gpu_filter: gpu_filter(node, assignment).filter(|_| parent.filters_devices),
+    })
+}
+
+/// The CPUs that the fewest other jobs have, kept together by core and socket.
+fn choose_cpus(node: &Node, record: &Record, count: u32) -> String {
+    static CHOOSING: Mutex<()> = Mutex::new(());
+    let _one_at_a_time = CHOOSING.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(chosen) = record.read(Note::Cpus) {
+        return chosen;
+    }
+    let mut users = HashMap::<usize, u32>::new();
+    for list in unretired(&node.state)
+        .into_iter()
+        .filter_map(|id| Record::new(&node.state, id).read(Note::Cpus))
+    {
+        list.split(',')
+            .filter_map(|cpu| cpu.parse().ok())
+            .for_each(|cpu| *users.entry(cpu).or_default() += 1);
+    }
+    let mut cpus: Vec<_> = topology::sockets().into_iter().flatten().flatten().collect();
+    cpus.sort_by_key(|cpu| users.get(cpu));
+    let chosen =
+        cpus.iter().take(count as usize).map(usize::to_string).collect::<Vec<_>>().join(",");
+    let _ = record.write(Note::Cpus, &chosen);
+    chosen
+}
+
+/// Half of the machine's, so that a fork bomb leaves room for the agent.
+fn most_processes() -> Option<u64> {
+    let read = |name| {
+        fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse::<u64>().ok()
+    };
+    Some(read("pid_max")?.min(read("threads-max")?) / 2)
+}
+
+/// None if the node has no GPUs, or the device file of one of the job's is unknown.
+fn gpu_filter(node: &Node, assignment: &Assignment) -> Option<GpuFilter> {
+    let view = node.health.latest();
+    let hardware = view.hardware.as_ref().filter(|hardware| !hardware.gpus.is_empty())?;
+    let minor = |uuid: &String| hardware.offered_gpus().find(|gpu| gpu.uuid == uuid)?.parent.minor;
+    Some(GpuFilter { minors: assignment.gpus.iter().map(minor).collect::<Option<_>>()? })
+}

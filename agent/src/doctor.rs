@@ -1,0 +1,255 @@
+//! Looks an image or a node over, and says how to mend what it finds. It changes nothing.
+
+use crate::{
+    cgroup, device_filter,
+    hardware::{self, InspectOptions},
+    identity::{self, Identity},
+    state_dir::StateDir,
+};
+use nix::{
+    sys::{
+        resource::{RLIM_INFINITY, Resource, getrlimit},
+        statvfs::{FsFlags, statvfs},
+    },
+    unistd::geteuid,
+};
+use ranq_proto::{
+    Connection, count, describe, is_transient,
+    v1::{GetCallerRequest, Hardware},
+};
+use serde::Serialize;
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+#[derive(clap::Args, Debug)]
+pub struct NodeFiles {
+    /// The agent's state folder
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/ranq")]
+    pub(crate) state: PathBuf,
+    /// The file with its join token
+    #[arg(long, value_name = "FILE", default_value = "/etc/ranq/join-token")]
+    pub(crate) token_file: PathBuf,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Ok,
+    /// Some jobs will suffer.
+    Warning,
+    /// The node cannot work.
+    Error,
+}
+
+#[derive(Serialize)]
+pub struct Diagnosis {
+    pub check: &'static str,
+    pub verdict: Verdict,
+    pub found: String,
+    pub remedy: Option<String>,
+}
+
+type Outcome = Result<String, (Verdict, String, String)>;
+
+fn warning(found: impl Into<String>, remedy: impl Into<String>) -> Outcome {
+    Err((Verdict::Warning, found.into(), remedy.into()))
+}
+
+fn error(found: impl Into<String>, remedy: impl Into<String>) -> Outcome {
+    Err((Verdict::Error, found.into(), remedy.into()))
+}
+
+pub async fn doctor(files: &NodeFiles, options: &InspectOptions) -> Vec<Diagnosis> {
+    let state = std::path::absolute(&files.state).unwrap_or(files.state.clone());
+    let existing = state.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("/"));
+    let hardware = hardware::inspect(options, existing).await;
+    let outcomes = [
+        ("driver", driver(&hardware, hardware::scan(&options.sysfs, existing).nvidia_gpus.len())),
+        ("fabric", fabric(&hardware)),
+        ("memlock", memlock(&hardware)),
+        ("limits", limits()),
+        ("folder", folder(&StateDir::at(&state), existing)),
+        ("helpers", helpers()),
+        (
+            "runtimes",
+            Ok(format!(
+                "found: {}",
+                installed(&["mpirun", "docker", "podman", "apptainer", "singularity"])
+            )),
+        ),
+        ("scheduler", scheduler(files).await),
+    ];
+    let diagnose = |(check, outcome): (_, Outcome)| match outcome {
+        Ok(found) => Diagnosis { check, verdict: Verdict::Ok, found, remedy: None },
+        Err((verdict, found, remedy)) => Diagnosis { check, verdict, found, remedy: Some(remedy) },
+    };
+    outcomes.map(diagnose).into()
+}
+
+fn driver(hardware: &Hardware, on_bus: usize) -> Outcome {
+    let (gpus, faults) = (
+        hardware.gpus.len(),
+        hardware
+            .gpus
+            .iter()
+            .filter_map(|gpu| Some(format!("{}: {}", gpu.uuid, gpu.fault.as_ref()?))),
+    );
+    if let Some(problem) = hardware.problems.iter().cloned().chain(faults).next() {
+        error(
+            problem,
+            "reboot; if it stays, reinstall the driver so that its library and kernel module match",
+        )
+    } else if gpus < on_bus {
+        error(
+            format!("PCI shows {}, and the driver {gpus}", count(on_bus, "NVIDIA GPU")),
+            "install and load NVIDIA's driver, with libnvidia-ml.so.1",
+        )
+    } else if let Some(gpu) =
+        hardware.gpus.iter().find(|gpu| gpu.mig_enabled && gpu.mig_instances.is_empty())
+    {
+        warning(
+            format!("{} has MIG on and no instances, so it offers nothing", gpu.uuid),
+            "make instances in the pool's prep, or `nvidia-smi -mig 0`",
+        )
+    } else {
+        Ok(hardware.gpu_driver.as_ref().map_or(count(gpus, "GPU"), |version| {
+            format!("{}, driver {version}", count(gpus, "GPU"))
+        }))
+    }
+}
+
+fn fabric(hardware: &Hardware) -> Outcome {
+    let (active, roce) = (
+        hardware.active_fabric_ports().count(),
+        hardware.infiniband.iter().filter(|port| !port.is_fabric).count(),
+    );
+    match hardware.infiniband.iter().find(|port| port.is_fabric && !port.is_active()) {
+        Some(port) if port.state == "init" => warning(
+            format!("port {} has a link, but is not set up", port.name()),
+            "start a subnet manager, such as opensm",
+        ),
+        Some(port) => warning(
+            format!("port {} is {}", port.name(), port.state),
+            "check its cable and switch, unless it is meant to be unused",
+        ),
+        None if roce > 0 => Ok(format!(
+            "{}; {} only for a pool with `roce: true`",
+            count(active, "active port"),
+            count(roce, "Ethernet port")
+        )),
+        None => Ok(count(active, "active port")),
+    }
+}
+
+/// Set if RDMA would fail for want of locked memory.
+pub fn low_memlock(hardware: &Hardware) -> Option<String> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
+    let is_low = hard != RLIM_INFINITY && hardware.infiniband.iter().any(|port| port.is_fabric);
+    is_low.then(|| {
+        format!(
+            "locked memory (memlock) is limited to {}, and RDMA needs it unlimited",
+            bytesize::ByteSize(hard)
+        )
+    })
+}
+
+fn memlock(hardware: &Hardware) -> Outcome {
+    let remedy = "start the agent from ranq-agent.service, which lifts the limit; or `ulimit -l unlimited` as root";
+    low_memlock(hardware).map_or(Ok("enough".into()), |found| warning(found, remedy))
+}
+
+fn limits() -> Outcome {
+    let offered = cgroup::mount_point()
+        .and_then(|root| fs::read_to_string(root.join("cgroup.controllers")).ok())
+        .unwrap_or_default();
+    if !["memory", "cpuset", "pids"]
+        .iter()
+        .all(|name| offered.split_whitespace().any(|offered| offered == *name))
+    {
+        warning(
+            "cgroup v2 lacks controllers, so jobs cannot be confined",
+            "boot with systemd.unified_cgroup_hierarchy=1",
+        )
+    } else if let Err(why) = device_filter::load(&[]) {
+        warning(
+            format!("jobs cannot be kept from each other's GPUs: {why}"),
+            "run as root, on a kernel with CONFIG_CGROUP_BPF",
+        )
+    } else {
+        Ok("cgroup v2 can confine memory, CPUs, processes and GPUs".into())
+    }
+}
+
+fn folder(state: &StateDir, existing: &Path) -> Outcome {
+    if statvfs(existing).is_ok_and(|system| system.flags().contains(FsFlags::ST_NOEXEC)) {
+        error(
+            format!("{} is mounted noexec, and jobs run from there", existing.display()),
+            "give the agent another --state",
+        )
+    } else if let Some(closed) =
+        state.closed_ancestor().filter(|closed| *closed != state.path() && geteuid().is_root())
+    {
+        error(
+            format!("jobs' accounts cannot pass through {}", closed.display()),
+            format!("chmod o+x {}", closed.display()),
+        )
+    } else {
+        Ok(state.path().display().to_string())
+    }
+}
+
+fn installed(programs: &[&str]) -> String {
+    let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default());
+    let found: Vec<_> = programs
+        .iter()
+        .copied()
+        .filter(|name| std::env::split_paths(&path).any(|dir| dir.join(name).is_file()))
+        .collect();
+    if found.is_empty() { "none".into() } else { found.join(" ") }
+}
+
+fn helpers() -> Outcome {
+    match installed(&["bash", "groupadd", "useradd"]) {
+        found if !found.contains("groupadd useradd") => warning(
+            "useradd or groupadd is missing, so users' accounts cannot be made",
+            "install passwd (Debian) or shadow-utils (RHEL)",
+        ),
+        found if !found.contains("bash") => {
+            warning("bash is missing, so commands run in sh", "install bash")
+        }
+        found => Ok(found),
+    }
+}
+
+/// Any answer shows that the route, the port and the CA are right.
+async fn scheduler(files: &NodeFiles) -> Outcome {
+    let (connection, addresses) = match Identity::load(&StateDir::at(&files.state)) {
+        Ok(Some(identity)) => (identity.connect(), identity.addresses),
+        Err(why) => {
+            return error(
+                format!("{why:#}"),
+                "run this as the agent's account; or `ranq agent generalize`, to join afresh",
+            );
+        }
+        Ok(None) if !files.token_file.exists() => {
+            return Ok("not tried: there is no identity or token, as is right for an image".into());
+        }
+        Ok(None) => match identity::read_token(&files.token_file) {
+            Ok(token) => (Connection::with_token(&token).map_err(Into::into), token.addresses),
+            Err(why) => {
+                return error(format!("{why:#}"), "write what `ranq token create` prints into it");
+            }
+        },
+    };
+    let remedy =
+        "start the scheduler, open its port to this node, and check its --listen and --advertise";
+    match connection {
+        Err(why) => error(format!("{why:#}"), "`ranq agent generalize`, to join afresh"),
+        Ok(connection) => match connection.cluster().get_caller(GetCallerRequest {}).await {
+            Err(status) if is_transient(&status) => error(describe(&status), remedy),
+            _ => Ok(format!("answers at {}", addresses.join(" or "))),
+        },
+    }
+}

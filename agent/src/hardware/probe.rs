@@ -1,0 +1,89 @@
+//! Asks a child process for the GPUs, so that a hung driver can be walked away from.
+
+use anyhow::{Context, Result, anyhow};
+use ranq_proto::v1::Gpu;
+use serde::{Deserialize, Serialize};
+use std::{path::PathBuf, process::Stdio, time::Duration};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
+    process::{Child, ChildStdout, Command},
+};
+
+#[derive(clap::Args, Clone, Debug)]
+pub struct ProbeOptions {
+    /// Load NVML from this file instead of libnvidia-ml.so.1
+    #[arg(long, value_name = "FILE")]
+    pub(super) nvml_library: Option<PathBuf>,
+    /// How long the GPU driver may take to answer before it counts as hung
+    #[arg(long, value_name = "TIME", default_value = "20s")]
+    pub probe_timeout: ranq_spec::Duration,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Reading {
+    pub has_driver: bool,
+    pub driver: Option<String>,
+    /// Set if nothing could be read, so that `gpus` says nothing.
+    pub driver_error: Option<String>,
+    pub gpus: Vec<Gpu>,
+    pub unreadable: Vec<String>,
+    /// Since the last reading: the GPU, the Xid, and how often.
+    pub xids: Vec<(String, u64, u64)>,
+}
+
+pub struct Probe {
+    child: Child,
+    answers: Lines<BufReader<ChildStdout>>,
+    timeout: ranq_spec::Duration,
+}
+
+impl Probe {
+    pub fn start(options: &ProbeOptions) -> Result<Self> {
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0("ranq")
+            .args(["agent", "probe-gpus"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        if let Some(library) = &options.nvml_library {
+            command.arg("--nvml-library").arg(library);
+        }
+        // Out of the terminal's group, where Ctrl-C would look like a failed probe.
+        let mut child = command
+            .process_group(0)
+            .kill_on_drop(true)
+            .spawn()
+            .context("cannot start the GPU probe")?;
+        let answers =
+            BufReader::new(child.stdout.take().context("the GPU probe has no output")?).lines();
+        Ok(Self { child, answers, timeout: options.probe_timeout })
+    }
+
+    /// After an error the probe is of no more use.
+    pub async fn read(&mut self) -> Result<Reading> {
+        let timeout = self.timeout;
+        let ask = async {
+            self.child.stdin.as_mut()?.write_all(b"\n").await.ok()?;
+            loop {
+                if let Ok(reading) = serde_json::from_str(&self.answers.next_line().await.ok()??) {
+                    return Some(reading);
+                }
+            }
+        };
+        match tokio::time::timeout(Duration::from_millis(timeout.millis()), ask).await {
+            Ok(reading) => reading.context("the GPU probe crashed"),
+            Err(_) => Err(anyhow!("the GPU driver hangs: no answer within {timeout}")),
+        }
+    }
+
+    /// Returns when the child is gone, which with a wedged driver is never. So probes do not pile up.
+    pub async fn end(mut self) {
+        let _ = self.child.kill().await;
+    }
+}
+
+impl Reading {
+    pub fn failed(error: anyhow::Error) -> Self {
+        Self { driver_error: Some(format!("{error:#}")), ..Self::default() }
+    }
+}

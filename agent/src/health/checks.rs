@@ -1,0 +1,278 @@
+//! The built-in checks. Pure: what the node has now and what it remembers go in, findings come out.
+
+use super::xid;
+use bytesize::ByteSize;
+use ranq_proto::{
+    count,
+    v1::{Finding, Gpu, Hardware, HealthRules, RdmaPort},
+};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// A link that is back this soon is one that transfers can ride out.
+const PORT_DOWN_PATIENCE_MS: u64 = 10_000;
+const FLAPS: usize = 3;
+const FLAP_WINDOW_MS: u64 = 10 * 60_000;
+const LEAST_FREE_BYTES: u64 = 1 << 30;
+
+/// Stored as `health.json`, so that a restart of the agent clears no fault.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    boot_id: String,
+    resets: u64,
+    gpus: BTreeSet<String>,
+    this_boot: ThisBoot,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct ThisBoot {
+    has_seen_gpus: bool,
+    ecc_baselines: BTreeMap<String, u64>,
+    fatal_xids: BTreeMap<String, u64>,
+    /// Those that have been active.
+    ports: BTreeMap<String, PortHistory>,
+    most_active_ports: usize,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct PortHistory {
+    best_gbps: f64,
+    down_since_ms: Option<u64>,
+    link_downed: Option<u64>,
+    drops_ms: Vec<u64>,
+}
+
+pub fn finding(check: &str, detail: String, broken: impl IntoIterator<Item = String>) -> Finding {
+    Finding { check: check.into(), detail, broken: broken.into_iter().collect() }
+}
+
+impl Memory {
+    pub fn in_boot(self, boot_id: &str) -> Self {
+        if self.boot_id == boot_id {
+            self
+        } else {
+            Self { boot_id: boot_id.into(), this_boot: ThisBoot::default(), ..self }
+        }
+    }
+
+    pub fn obey(&mut self, rules: &HealthRules) {
+        if self.resets != rules.resets {
+            *self = Self { boot_id: self.boot_id.clone(), resets: rules.resets, ..Self::default() };
+        }
+    }
+
+    pub fn note_xid(&mut self, uuid: &str, xid: u64) {
+        if xid::fatal_meaning(xid).is_some() {
+            self.this_boot.fatal_xids.entry(uuid.into()).or_insert(xid);
+        }
+    }
+
+    /// Only for a list that the driver really gave. `on_bus` is whether PCI shows any GPU.
+    pub fn check_gpu_count(
+        &mut self,
+        hardware: &Hardware,
+        rules: &HealthRules,
+        on_bus: bool,
+    ) -> Option<Finding> {
+        let now: BTreeSet<_> = hardware.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
+        // A VM that comes back with other GPUs, or as a size with none, is taken as it now is.
+        if !now.is_subset(&self.gpus)
+            || (now.is_empty() && !self.this_boot.has_seen_gpus && !on_bus)
+        {
+            self.gpus.clone_from(&now);
+        }
+        self.this_boot.has_seen_gpus |= !now.is_empty();
+        let missing: Vec<_> = self.gpus.difference(&now).cloned().collect();
+        // One that leaves and returns has been reset.
+        self.this_boot.fatal_xids.retain(|uuid, _| now.contains(uuid));
+        if !missing.is_empty() {
+            return Some(finding(
+                "gpu_missing",
+                format!("{} went missing", missing.join(", ")),
+                missing,
+            ));
+        }
+        let detail = format!(
+            "it has {}, and its pool expects {}",
+            count(now.len(), "GPU"),
+            rules.expected_gpus
+        );
+        (now.len() < rules.expected_gpus as usize).then(|| finding("gpu_missing", detail, []))
+    }
+
+    pub fn check_gpu(&mut self, gpu: &Gpu) -> Vec<Finding> {
+        let (uuid, readings) = (&gpu.uuid, gpu.readings.clone().unwrap_or_default());
+        let broken =
+            |check, what: String| finding(check, format!("{uuid}: {what}"), [uuid.clone()]);
+        let mut findings = Vec::from_iter(gpu.fault.clone().map(|fault| broken("gpu_lost", fault)));
+        findings.extend(
+            self.this_boot.fatal_xids.get(uuid).map(|&xid| broken("gpu_xid", xid::describe(xid))),
+        );
+        if let Some(errors) = readings.ecc_uncorrected {
+            let baseline = self.this_boot.ecc_baselines.entry(uuid.clone()).or_insert(errors);
+            *baseline = errors.min(*baseline);
+            findings.extend((errors > *baseline).then(|| {
+                broken("gpu_ecc", count(errors - *baseline, "new uncorrected ECC error"))
+            }));
+        }
+        if readings.row_remap_failed() {
+            findings.push(broken(
+                "gpu_row_remap",
+                "a memory row could not be remapped; replace it".into(),
+            ));
+        } else if readings.row_remap_pending() {
+            findings.push(finding(
+                "gpu_row_remap",
+                format!("{uuid}: a memory row waits to be remapped; reset it, or reboot"),
+                [],
+            ));
+        }
+        findings
+    }
+
+    pub fn check_fabric(
+        &mut self,
+        hardware: &Hardware,
+        rules: &HealthRules,
+        now_ms: u64,
+    ) -> Vec<Finding> {
+        let ThisBoot { ports, most_active_ports, .. } = &mut self.this_boot;
+        // A pool may stop counting RoCE ports.
+        let disowned = hardware
+            .infiniband
+            .iter()
+            .filter(|port| !port.is_fabric && ports.remove(&port.name()).is_some());
+        *most_active_ports = most_active_ports.saturating_sub(disowned.count());
+        let active: BTreeMap<_, _> =
+            hardware.active_fabric_ports().map(|port| (port.name(), port)).collect();
+        let mut findings = Vec::new();
+        for (name, port) in &active {
+            findings
+                .extend(ports.entry(name.clone()).or_default().check_active(port, rules, now_ms));
+        }
+        // Devices get renamed at boot, so it is the number of active ports that must not fall.
+        if active.len() >= *most_active_ports {
+            *most_active_ports = active.len();
+            ports.retain(|name, _| active.contains_key(name));
+        }
+        for (name, history) in ports.iter_mut().filter(|(name, _)| !active.contains_key(*name)) {
+            let is_lasting = now_ms.saturating_sub(*history.down_since_ms.get_or_insert(now_ms))
+                >= PORT_DOWN_PATIENCE_MS;
+            findings.push(finding(
+                "fabric_down",
+                format!("port {name} is down"),
+                is_lasting.then(|| name.clone()),
+            ));
+        }
+        if active.len() == *most_active_ports && active.len() < rules.expected_fabric_ports as usize
+        {
+            let detail = format!(
+                "it has {}, and its pool expects {}",
+                count(active.len(), "active fabric port"),
+                rules.expected_fabric_ports
+            );
+            findings.push(finding("fabric_down", detail, []));
+        }
+        findings
+    }
+}
+
+impl PortHistory {
+    fn check_active(&mut self, port: &RdmaPort, rules: &HealthRules, now_ms: u64) -> Vec<Finding> {
+        // The card's own counter also sees the drops that fall between two scans.
+        let counter = port.counters.get("link_downed").copied();
+        let counted = counter
+            .zip(std::mem::replace(&mut self.link_downed, counter))
+            .map_or(0, |(now, before)| now.saturating_sub(before));
+        let drops = counted.max(self.down_since_ms.take().is_some().into()).min(FLAPS as u64);
+        self.drops_ms.extend((0..drops).map(|_| now_ms));
+        self.drops_ms.retain(|&at| now_ms.saturating_sub(at) < FLAP_WINDOW_MS);
+        self.best_gbps = self.best_gbps.max(port.rate_gbps());
+
+        let (name, least) = (port.name(), self.best_gbps.max(rules.expected_fabric_gbps.into()));
+        let slow = port.rate_gbps.filter(|&rate| rate < least);
+        let slow = slow.map(|rate| {
+            finding("fabric_slow", format!("port {name} runs at {rate} Gb/s, not {least}"), [])
+        });
+        let flapping = format!("port {name} is flapping: down {FLAPS} times or more in 10 minutes");
+        slow.into_iter()
+            .chain((self.drops_ms.len() >= FLAPS).then(|| finding("fabric_flapping", flapping, [])))
+            .collect()
+    }
+}
+
+pub fn check_disk(hardware: &Hardware) -> Option<Finding> {
+    let least = LEAST_FREE_BYTES.min(hardware.disk_bytes? / 50);
+    let detail = format!("the disk for jobs is full: less than {} is free", ByteSize(least));
+    (hardware.disk_free_bytes? < least).then(|| finding("disk_full", detail, []))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_gpus(uuids: &str) -> Hardware {
+        Hardware {
+            gpus: uuids
+                .split_whitespace()
+                .map(|uuid| Gpu { uuid: uuid.into(), ..Gpu::default() })
+                .collect(),
+            ..Hardware::default()
+        }
+    }
+
+    #[test]
+    fn a_lost_gpu_is_remembered_across_boots_but_other_hardware_is_accepted() {
+        let mut memory = Memory::default();
+        for (boot, uuids, on_bus, missing) in [
+            ("1", "a b", true, ""),
+            ("1", "", false, "a b"),
+            ("2", "a", true, "b"),
+            ("3", "c", true, ""),
+            ("4", "", true, "c"),
+            ("5", "", false, ""),
+        ] {
+            memory = memory.in_boot(boot);
+            let found = memory.check_gpu_count(&with_gpus(uuids), &HealthRules::default(), on_bus);
+            assert_eq!(found.unwrap_or_default().broken.join(" "), missing, "boot {boot}");
+        }
+    }
+
+    #[test]
+    fn ports_are_judged_by_what_they_have_been() {
+        let mut memory = Memory::default();
+        // The time in seconds; the device, its state, rate and link_downed; what is found.
+        for (seconds, device, state, rate, link_downed, expected) in [
+            (0, "mlx5_0", "init", 200.0, 9, ""),
+            (1, "mlx5_0", "active", 200.0, 9, ""),
+            (2, "mlx5_ib0", "active", 200.0, 9, ""),
+            (3, "mlx5_ib0", "down", 200.0, 10, "fabric_down"),
+            (13, "mlx5_ib0", "down", 200.0, 10, "fabric_down mlx5_ib0:1"),
+            (14, "mlx5_ib0", "active", 100.0, 10, "fabric_slow"),
+            (15, "mlx5_ib0", "active", 200.0, 12, "fabric_flapping"),
+            (615, "mlx5_ib0", "active", 200.0, 12, ""),
+        ] {
+            let (device, state, counters) =
+                (device.into(), state.into(), [("link_downed".into(), link_downed)].into());
+            let port = RdmaPort {
+                device,
+                port: 1,
+                state,
+                rate_gbps: Some(rate),
+                is_fabric: true,
+                counters,
+                ..RdmaPort::default()
+            };
+            let hardware = Hardware { infiniband: vec![port], ..Hardware::default() };
+            let found = memory.check_fabric(&hardware, &HealthRules::default(), seconds * 1000);
+            let words: Vec<_> = found
+                .into_iter()
+                .flat_map(|finding| [finding.check].into_iter().chain(finding.broken))
+                .collect();
+            assert_eq!(words.join(" "), expected, "at {seconds}s");
+        }
+    }
+}

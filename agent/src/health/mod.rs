@@ -1,0 +1,227 @@
+//! The node's health. `watchers` and `scripts` each feed in what they see, at their own pace;
+//! everything else reads the latest `View`, and so never waits for a probe.
+
+mod checks;
+mod scripts;
+mod watchers;
+pub mod xid;
+
+use crate::{
+    clock,
+    hardware::{self, InspectOptions, Scan, probe::Reading},
+    process::Process,
+};
+use checks::{Memory, finding};
+use ranq_proto::v1::{Finding, Hardware, HealthRules};
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+use tokio::sync::{Notify, watch};
+
+const MOST_XID_KINDS: usize = 512;
+
+pub struct Settings {
+    pub inspect: InspectOptions,
+    pub fixed: Hardware,
+    pub interval: Duration,
+    /// Of the machine's GPUs dealt out to `count` local nodes, those of `index`.
+    pub gpu_share: Option<(usize, usize)>,
+    pub node_name: String,
+    pub jobs_dir: PathBuf,
+    pub memory_file: PathBuf,
+}
+
+#[derive(Default)]
+pub struct View {
+    /// `None` until the first look at the machine is complete.
+    pub hardware: Option<Hardware>,
+    pub findings: Vec<Finding>,
+    /// Empty until every check of the rules has run.
+    pub rules_revision: String,
+    /// How often each GPU has had each Xid since the agent started.
+    pub xids: BTreeMap<(String, u64), u64>,
+    looks: [u64; 2],
+}
+
+#[derive(Default)]
+struct Inputs {
+    scan: Option<Scan>,
+    scan_hangs: bool,
+    reading: Option<Reading>,
+    /// For each script that has run, how it failed, if it did.
+    scripts: BTreeMap<String, Option<String>>,
+    survivors: Vec<(u64, Process)>,
+    xids: BTreeMap<(String, u64), u64>,
+    memory: Memory,
+    /// Counts scans, and GPU readings.
+    looks: [u64; 2],
+}
+
+/// Where the pool's prep stands, as far as health is concerned.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Prep {
+    Pending,
+    /// The driver is left alone, so that the script can reload it.
+    Running,
+    Passed,
+}
+
+pub struct Health {
+    settings: Settings,
+    inputs: Mutex<Inputs>,
+    pub view: watch::Sender<Arc<View>>,
+    rules: watch::Sender<Option<HealthRules>>,
+    pub prep: watch::Sender<Prep>,
+    rescan: Notify,
+    reprobe: Notify,
+}
+
+impl Health {
+    pub fn new(settings: Settings, boot_id: &str) -> Self {
+        let stored = std::fs::read(&settings.memory_file).unwrap_or_default();
+        let memory = serde_json::from_slice::<Memory>(&stored).unwrap_or_default().in_boot(boot_id);
+        Self {
+            settings,
+            inputs: Mutex::new(Inputs { memory, ..Inputs::default() }),
+            view: watch::Sender::default(),
+            rules: watch::Sender::new(None),
+            prep: watch::Sender::new(Prep::Pending),
+            rescan: Notify::new(),
+            reprobe: Notify::new(),
+        }
+    }
+
+    /// Never returns.
+    pub async fn keep_watch(&self) {
+        tokio::join!(self.watch_gpus(), self.watch_machine(), self.run_scripts());
+    }
+
+    pub fn latest(&self) -> Arc<View> {
+        self.view.borrow().clone()
+    }
+
+    pub fn set_rules(&self, rules: HealthRules) {
+        if self.rules.borrow().as_ref() != Some(&rules) {
+            self.rules.send_replace(Some(rules));
+            self.update(|inputs| inputs.scripts.clear());
+        }
+    }
+
+    pub fn note_survivors(&self, job: u64, processes: Vec<Process>) {
+        if !processes.is_empty() {
+            self.update(|inputs| {
+                inputs.survivors.extend(processes.into_iter().map(|process| (job, process)))
+            });
+        }
+    }
+
+    /// Looks at the machine again now, and waits for that as long as a probe may take.
+    pub async fn refresh(&self) -> Arc<View> {
+        let [scans, readings] = self.latest().looks;
+        self.rescan.notify_one();
+        self.reprobe.notify_one();
+        let (mut view, patience) = (self.view.subscribe(), self.probe_timeout() * 2);
+        let _ = tokio::time::timeout(
+            patience,
+            view.wait_for(|view| view.looks[0] > scans && view.looks[1] > readings),
+        )
+        .await;
+        self.latest()
+    }
+
+    fn probe_timeout(&self) -> Duration {
+        Duration::from_millis(self.settings.inspect.probe.probe_timeout.millis())
+    }
+
+    fn update<R>(&self, change: impl FnOnce(&mut Inputs) -> R) -> R {
+        let mut inputs = self.inputs.lock().unwrap_or_else(PoisonError::into_inner);
+        let result = change(&mut inputs);
+        self.view
+            .send_replace(Arc::new(inputs.judge(&self.settings, self.rules.borrow().as_ref())));
+        result
+    }
+}
+
+impl Inputs {
+    fn take_reading(&mut self, mut reading: Reading) {
+        for (uuid, xid, count) in std::mem::take(&mut reading.xids) {
+            self.memory.note_xid(&uuid, xid);
+            if self.xids.len() < MOST_XID_KINDS || self.xids.contains_key(&(uuid.clone(), xid)) {
+                *self.xids.entry((uuid, xid)).or_default() += count;
+            }
+        }
+        // The GPUs are still there, and their jobs may be fine. Only their values are now unknown.
+        if let Some(last) = self.reading.take().filter(|_| reading.driver_error.is_some()) {
+            reading.gpus = last
+                .gpus
+                .into_iter()
+                .map(|gpu| ranq_proto::v1::Gpu { readings: None, ..gpu })
+                .collect();
+        }
+        self.reading = Some(reading);
+        self.looks[1] += 1;
+    }
+
+    fn judge(&mut self, settings: &Settings, known_rules: Option<&HealthRules>) -> View {
+        let mut view = View { xids: self.xids.clone(), looks: self.looks, ..View::default() };
+        let (Some(scan), Some(reading)) = (&self.scan, &self.reading) else { return view };
+        let rules = known_rules.cloned().unwrap_or_default();
+        let mut hardware = hardware::assemble(settings.fixed.clone(), scan, reading, rules.roce);
+        let (memory, findings) = (&mut self.memory, &mut view.findings);
+
+        known_rules.inspect(|rules| memory.obey(rules));
+        match &reading.driver_error {
+            Some(error) => findings.push(finding("gpu_driver", error.clone(), [])),
+            None => findings.extend(memory.check_gpu_count(
+                &hardware,
+                &rules,
+                !scan.nvidia_gpus.is_empty(),
+            )),
+        }
+        findings.extend(reading.unreadable.iter().map(|why| finding("gpu_lost", why.clone(), [])));
+        findings.extend(hardware.gpus.iter().flat_map(|gpu| memory.check_gpu(gpu)));
+        // Which ports are a fabric is the pool's to say.
+        if known_rules.is_some() {
+            findings.extend(memory.check_fabric(&hardware, &rules, clock::boot_ms()));
+        }
+        findings.extend(checks::check_disk(&hardware));
+        findings.extend(
+            self.scan_hangs.then(|| {
+                finding("scan_hung", "reading sysfs or the disk for jobs hangs".into(), [])
+            }),
+        );
+        self.survivors.retain(|(_, process)| process.is_alive());
+        findings.extend(self.survivors.first().map(|(job, process)| {
+            finding(
+                "unkillable",
+                format!(
+                    "process {} of job {job} does not die; the node may need a reboot",
+                    process.pid
+                ),
+                [],
+            )
+        }));
+        for (name, failure) in &self.scripts {
+            findings.extend(
+                failure.as_ref().map(|how| {
+                    finding(&format!("script:{name}"), format!("check {name} {how}"), [])
+                }),
+            );
+        }
+
+        if rules
+            .scripts
+            .iter()
+            .all(|script| script.every_ms.is_none() || self.scripts.contains_key(&script.name))
+        {
+            view.rules_revision = rules.revision;
+        }
+        if let Some((index, count)) = settings.gpu_share {
+            hardware.gpus = hardware.gpus.into_iter().skip(index).step_by(count.max(1)).collect();
+        }
+        View { hardware: Some(hardware), ..view }
+    }
+}

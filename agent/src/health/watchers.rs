@@ -1,0 +1,102 @@
+//! Looks at the GPUs and at the rest of the machine, each with at most one probe under way.
+
+use super::{Health, Prep};
+use crate::hardware::{
+    self, Scan,
+    probe::{Probe, Reading},
+};
+use std::time::Duration;
+use tokio::time::{Instant, timeout};
+
+/// A probe that is already running would not notice that the driver's library was replaced.
+const PROBE_LIFE: Duration = Duration::from_secs(30);
+
+impl Health {
+    pub(super) async fn watch_gpus(&self) {
+        let mut prep = self.prep.subscribe();
+        loop {
+            let _ = prep.wait_for(|prep| *prep != Prep::Running).await;
+            tokio::select! {
+                _ = prep.wait_for(|prep| *prep == Prep::Running) => {}
+                () = self.probe_gpus() => {}
+            }
+        }
+    }
+
+    async fn probe_gpus(&self) {
+        let mut listening: Option<Probe> = None;
+        loop {
+            let started = Instant::now();
+            let mut probe = Probe::start(&self.settings.inspect.probe);
+            loop {
+                let mut reading = match &mut probe {
+                    Ok(probe) => probe.read().await.unwrap_or_else(Reading::failed),
+                    Err(error) => Reading::failed(anyhow::anyhow!("{error:#}")),
+                };
+                // The last probe goes only now, so that no Xid falls between the two.
+                if let Some(mut last) = listening.take() {
+                    if reading.driver_error.is_none() {
+                        reading.xids.extend(last.read().await.unwrap_or_default().xids);
+                    }
+                    self.update(|inputs| inputs.take_reading(reading.clone()));
+                    last.end().await;
+                } else {
+                    self.update(|inputs| inputs.take_reading(reading.clone()));
+                }
+                if !reading.has_driver {
+                    if let Ok(probe) = probe {
+                        probe.end().await;
+                    }
+                    // A machine that has no driver is not worth a new process every few seconds.
+                    let is_cpu_node =
+                        reading.driver_error.is_none() && self.latest().findings.is_empty();
+                    let rest = self.settings.interval * if is_cpu_node { 6 } else { 1 };
+                    let _ = timeout(rest, self.reprobe.notified()).await;
+                    break;
+                }
+                let _ = timeout(self.settings.interval, self.reprobe.notified()).await;
+                if started.elapsed() > PROBE_LIFE.min(self.settings.interval * 6) {
+                    listening = probe.ok();
+                    break;
+                }
+            }
+        }
+    }
+
+    pub(super) async fn watch_machine(&self) {
+        let mut saved = None;
+        loop {
+            let memory = self.update(|inputs| inputs.memory.clone());
+            let unsaved = Some(memory.clone()).filter(|_| saved.replace(memory) != saved);
+            let (sysfs, jobs, file) = (
+                self.settings.inspect.sysfs.clone(),
+                self.settings.jobs_dir.clone(),
+                self.settings.memory_file.clone(),
+            );
+            let mut scanning = tokio::task::spawn_blocking(move || {
+                if let Some(memory) = unsaved {
+                    let _ = ranq_files::write_private(
+                        &file,
+                        serde_json::json!(memory).to_string().as_bytes(),
+                    );
+                }
+                hardware::scan(&sysfs, &jobs)
+            });
+            let scan = match timeout(self.probe_timeout(), &mut scanning).await {
+                Ok(scan) => scan,
+                Err(_) => {
+                    self.update(|inputs| {
+                        (inputs.scan_hangs, _) =
+                            (true, inputs.scan.get_or_insert_with(Scan::default))
+                    });
+                    scanning.await
+                }
+            };
+            self.update(|inputs| {
+                (inputs.scan, inputs.scan_hangs) = (Some(scan.unwrap_or_default()), false);
+                inputs.looks[0] += 1;
+            });
+            let _ = timeout(self.settings.interval, self.rescan.notified()).await;
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! Carries out what the reconciler decides, and tells the scheduler what happens here.
+
+use crate::{
+    attempt::{self, Node, Runners},
+    cgroup::Parent,
+    clock, doctor, node_prep,
+    reconcile::{Action, Reconciler},
+    session::Event,
+};
+use ranq_proto::v1::{
+    self, Answer, FromAgent, Hardware, Heartbeat, NodePrep, NodeStatus, PrepStatus, answer,
+    from_agent::Body, question::Topic,
+};
+use std::{sync::Arc, time::Duration};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, sleep_until},
+};
+
+/// For values that change all the time, such as free disk and GPU use.
+const READINGS_GAP: Duration = Duration::from_secs(60);
+
+/// What the loop shares with the agent's other tasks.
+#[derive(Default)]
+pub struct Shared {
+    pub connected: watch::Sender<bool>,
+    pub attempts: watch::Sender<usize>,
+    pub wanted_prep: watch::Sender<Option<NodePrep>>,
+    pub prep_status: watch::Sender<Option<PrepStatus>>,
+}
+
+struct Agent<'a> {
+    node: Arc<Node>,
+    shared: &'a Shared,
+    reconciler: Reconciler,
+    runners: Runners,
+    link: Option<mpsc::Sender<FromAgent>>,
+    beat_every: Duration,
+    next_beat: Instant,
+    /// Without its readings, and when it was sent in this session.
+    last_status: Option<(NodeStatus, Instant)>,
+    /// Where tasks leave their reports and answers.
+    outbox: mpsc::Sender<Body>,
+}
+
+/// Never returns.
+pub async fn serve(node: Arc<Node>, shared: &Shared, mut heard: mpsc::Receiver<Event>) {
+    let (outbox, mut messages) = mpsc::channel(256);
+    let (mut prep_status, mut health) =
+        (shared.prep_status.subscribe(), node.health.view.subscribe());
+    let mut agent = Agent {
+        reconciler: Reconciler::new(attempt::unretired(&node.state)),
+        runners: Runners::new(node.clone(), outbox.clone()),
+        link: None,
+        beat_every: Duration::from_secs(2),
+        next_beat: Instant::now(),
+        last_status: None,
+        node,
+        shared,
+        outbox,
+    };
+    loop {
+        tokio::select! {
+            Some(event) = heard.recv() => agent.on_session(event),
+            Some(message) = messages.recv() => match message {
+                Body::Report(report) => agent.reconciler.reported(*report).into_iter().for_each(|action| agent.act(action)),
+                other => agent.send(other),
+            },
+            _ = prep_status.changed() => agent.send_prep_status(),
+            _ = health.changed() => agent.send_status(),
+            () = sleep_until(agent.next_beat), if agent.link.is_some() => agent.beat(),
+        }
+    }
+}
+
+impl Agent<'_> {
+    fn on_session(&mut self, event: Event) {
+        match event {
+            Event::Connected(link) => {
+                self.link = Some(link);
+                self.reconciler.connected();
+                self.last_status = None;
+                self.beat();
+                self.send_prep_status();
+            }
+            Event::Heard(message) if self.link.is_some() => match self.reconciler.hear(message) {
+                Ok(actions) => actions.into_iter().for_each(|action| self.act(action)),
+                Err(why) => {
+                    tracing::warn!("{why}");
+                    self.link = None;
+                }
+            },
+            Event::Heard(_) => {}
+            Event::Disconnected => self.link = None,
+        }
+        self.shared.connected.send_replace(self.link.is_some());
+        let attempts = self.reconciler.attempts();
+        self.shared
+            .attempts
+            .send_if_modified(|known| std::mem::replace(known, attempts) != attempts);
+    }
+
+    fn act(&mut self, action: Action) {
+        match action {
+            Action::Run(assignment, orders) => self.runners.run(*assignment, orders),
+            Action::Update(id, orders) => self.runners.update(id, orders),
+            Action::Retire(id) => self.runners.retire(id),
+            Action::Report(report) => {
+                // So that a retry is not placed here before the scheduler knows what broke.
+                self.send_status();
+                self.send(Body::Report(report));
+            }
+            Action::Judge(rules) => self.node.health.set_rules(rules),
+            Action::BeatEvery(millis) => {
+                self.beat_every = Duration::from_millis(millis.clamp(50, 5_000));
+                self.next_beat = self.next_beat.min(Instant::now() + self.beat_every);
+            }
+            Action::Prepare(prep) => drop(self.shared.wanted_prep.send_replace(Some(prep))),
+            Action::Answer(question) => {
+                drop(tokio::spawn(answer(self.node.clone(), question, self.outbox.clone())))
+            }
+        }
+    }
+
+    fn beat(&mut self) {
+        self.next_beat = Instant::now() + self.beat_every;
+        let sent_at_ms = clock::boot_ms();
+        let lease_left_ms = self.reconciler.lease_left_ms(sent_at_ms);
+        self.send(Body::Heartbeat(Heartbeat { sent_at_ms, lease_left_ms }));
+    }
+
+    /// The hardware goes first, since prep may have changed it.
+    fn send_prep_status(&mut self) {
+        self.send_status();
+        let status = self.shared.prep_status.borrow().clone();
+        status.into_iter().for_each(|status| self.send(Body::Prep(status)));
+    }
+
+    /// Only if it is news.
+    fn send_status(&mut self) {
+        let view = self.node.health.latest();
+        let Some(hardware) = view.hardware.as_ref().filter(|_| self.link.is_some()) else { return };
+        let status = NodeStatus {
+            hardware: Some(hardware.inventory()),
+            findings: view.findings.clone(),
+            warnings: warnings(&self.node, hardware),
+            rules_revision: view.rules_revision.clone(),
+        };
+        if self
+            .last_status
+            .as_ref()
+            .is_some_and(|(last, at)| *last == status && at.elapsed() < READINGS_GAP)
+        {
+            return;
+        }
+        let known = self
+            .last_status
+            .replace((status.clone(), Instant::now()))
+            .map(|(last, _)| last)
+            .unwrap_or_default();
+        status
+            .warnings
+            .iter()
+            .filter(|warning| !known.warnings.contains(warning))
+            .for_each(|warning| tracing::warn!("{warning}"));
+        // A script's own words may be private, so the log has the check's name alone.
+        let failing = |status: &NodeStatus| {
+            status.findings.iter().map(|finding| &*finding.check).collect::<Vec<_>>().join(", ")
+        };
+        if failing(&status) != failing(&known) {
+            tracing::warn!("failing checks: [{}]", failing(&status));
+        }
+        let hardware = Hardware { infiniband: hardware.inventory().infiniband, ..hardware.clone() };
+        self.send(Body::Status(NodeStatus { hardware: Some(hardware), ..status }.into()));
+    }
+
+    /// A full queue ends the session. Whatever matters is said again in the next.
+    fn send(&mut self, body: Body) {
+        self.link.take_if(|link| link.try_send(FromAgent { body: Some(body) }).is_err());
+    }
+}
+
+fn warnings(node: &Node, hardware: &Hardware) -> Vec<String> {
+    let changes_account =
+        node.run_as.as_ref().is_none_or(|run_as| run_as.uid != nix::unistd::geteuid().as_raw());
+    let closed = node.closed_ancestor.as_ref().filter(|_| changes_account);
+    let closed = closed.map(|path| {
+        format!(
+            "jobs' accounts cannot pass through {}; `chmod o+x` it, or move --state",
+            path.display()
+        )
+    });
+    [Parent::shortcomings(node.cgroup.as_ref()), doctor::low_memlock(hardware), closed]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+async fn answer(node: Arc<Node>, question: v1::Question, outbox: mpsc::Sender<Body>) {
+    let result = match question.topic {
+        Some(Topic::PrepLog(_)) => {
+            node_prep::read_log(&node.state).await.map(answer::Result::PrepLog)
+        }
+        Some(Topic::Retrieve(wanted)) => {
+            attempt::retrieve(&node, wanted).await.map(answer::Result::Retrieved)
+        }
+        None => Err(anyhow::anyhow!("its agent is too old for this")),
+    };
+    let result = result.unwrap_or_else(|error| answer::Result::Error(format!("{error:#}")));
+    let _ = outbox.send(Body::Answer(Answer { id: question.id, result: Some(result) })).await;
+}

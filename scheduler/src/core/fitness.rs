@@ -1,0 +1,79 @@
+//! Whether a node is fit for work: its pool's prep and health rules go out, and its results come back.
+
+use super::{Core, RowKey, SessionId, assignment::command};
+use ranq_proto::{
+    sha256_hex,
+    v1::{CheckScript, HealthRules, NodePrep, NodeStatus, PrepStatus, to_agent::Body},
+};
+
+impl Core {
+    pub(super) fn send_pool_settings(&mut self, name: &str) {
+        let Some(node) = self.state.nodes.get_mut(name) else { return };
+        let Some(pool) = self.state.pools.get(&node.pool) else { return };
+        let prep = NodePrep {
+            revision: format!("{}.{}", pool.prep_revision, node.repreps),
+            command: pool.spec.prep.as_ref().map(command),
+            time_limit_ms: pool.spec.prep_time_limit.millis(),
+            retries: pool.spec.prep_retries,
+        };
+        let rules = rules(&pool.spec, node.resets);
+        (node.live.wanted_prep, node.live.wanted_rules) =
+            (prep.revision.clone(), rules.revision.clone());
+        self.send(name, Body::Prep(prep));
+        self.send(name, Body::Rules(rules));
+    }
+
+    pub fn prep_reported(&mut self, name: &str, session: SessionId, status: PrepStatus) {
+        if let Some(node) = self.attending(name, session) {
+            node.live.prep = Some(status);
+            self.queue.wake();
+        }
+    }
+
+    pub fn status_reported(&mut self, name: &str, session: SessionId, status: NodeStatus) {
+        let Some(node) = self.attending(name, session) else { return };
+        let hardware = status.hardware.unwrap_or_default();
+        let is_news = (hardware.inventory(), &status.findings, &status.warnings)
+            != (node.hardware.inventory(), &node.findings, &node.warnings);
+        let checks = |findings: &[ranq_proto::v1::Finding]| {
+            findings.iter().map(|finding| &*finding.check).collect::<Vec<_>>().join(", ")
+        };
+        let (was_failing, failing) = (checks(&node.findings), checks(&status.findings));
+        (node.hardware, node.findings, node.warnings) =
+            (hardware, status.findings, status.warnings);
+        if node.live.judged_by.replace(status.rules_revision) != node.live.judged_by || is_news {
+            self.queue.wake();
+        }
+        if is_news {
+            self.changed.insert(RowKey::Node(name.to_owned()));
+        }
+        if failing != was_failing {
+            self.note(if failing.is_empty() {
+                format!("node {name} passes its checks")
+            } else {
+                format!("node {name} fails {failing}")
+            });
+        }
+    }
+}
+
+fn rules(pool: &ranq_spec::Pool, resets: u64) -> HealthRules {
+    let script = |check: &ranq_spec::Check| CheckScript {
+        name: check.name.clone(),
+        command: Some(command(&check.command)),
+        every_ms: check.every.map(ranq_spec::Duration::millis),
+        before_job: check.before.is_some(),
+        time_limit_ms: check.time_limit.millis(),
+    };
+    HealthRules {
+        revision: sha256_hex(
+            serde_json::json!([pool.expect, pool.roce, pool.checks, resets]).to_string().as_bytes(),
+        ),
+        expected_gpus: pool.expect.gpus,
+        expected_fabric_ports: pool.expect.fabric_ports,
+        expected_fabric_gbps: pool.expect.fabric_gbps,
+        roce: pool.roce,
+        scripts: pool.checks.iter().map(script).collect(),
+        resets,
+    }
+}

@@ -1,0 +1,57 @@
+//! What makes a process a good service: logs, limits, signals, and systemd's notices.
+
+use anyhow::Result;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use sd_notify::NotifyState;
+use std::io::IsTerminal;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+/// The future resolves when the daemon is asked to stop.
+pub fn begin(format: LogFormat) -> Result<impl Future<Output = ()>> {
+    let filter = EnvFilter::try_from_env("RANQ_LOG").unwrap_or_else(|_| "warn,ranq=info".into());
+    let log = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .log_internal_errors(false);
+    let log = log.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr);
+    match format {
+        LogFormat::Text => log.init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
+    allow_many_files();
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+/// Outside systemd this does nothing.
+pub fn announce_ready() {
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    if let Some(deadline) = sd_notify::watchdog_enabled() {
+        tokio::spawn(async move {
+            loop {
+                let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+                tokio::time::sleep(deadline / 4).await;
+            }
+        });
+    }
+}
+
+/// The usual soft limit of 1024 would cap a scheduler at 500 nodes.
+pub fn allow_many_files() {
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(1 << 17)), hard);
+    }
+}
