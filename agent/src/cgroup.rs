@@ -48,9 +48,9 @@ impl Parent {
         is_writable.then(|| Self::at(path, None))
     }
 
-    /// Takes over a cgroup that was delegated for jobs.
-    pub fn delegated(within_tree: &Path) -> Result<Self> {
-        let root = mount_point().context("--cgroup needs cgroup v2, and this machine has none")?;
+    /// Takes over a cgroup that was delegated for jobs. `None` if the machine has no v2 tree.
+    pub fn delegated(within_tree: &Path) -> Result<Option<Self>> {
+        let Some(root) = mount_point() else { return Ok(None) };
         let path = root.join(within_tree.strip_prefix("/").unwrap_or(within_tree));
         let (unit, holder) = (Cgroup(path.clone()), Cgroup(path.join(HOLDER_LEAF)));
         let unusable =
@@ -64,7 +64,7 @@ impl Parent {
         for (controller, _) in CONTROLLERS {
             let _ = fs::write(path.join("cgroup.subtree_control"), format!("+{controller}"));
         }
-        Ok(Self::at(path, Some(holder)))
+        Ok(Some(Self::at(path, Some(holder))))
     }
 
     fn at(path: PathBuf, holder: Option<Cgroup>) -> Self {
@@ -98,6 +98,13 @@ impl Parent {
 pub struct Cgroup(pub PathBuf);
 
 impl Cgroup {
+    /// With v1 alone nothing is enforced, but systemd still goes by this tree. A process that is
+    /// moved to the jobs' unit there outlives the agent's.
+    pub fn of_legacy_unit(within_tree: &Path) -> Option<Self> {
+        let path = Path::new("/sys/fs/cgroup/systemd").join(within_tree.strip_prefix("/").ok()?);
+        mount_point().is_none().then_some(Self(path))
+    }
+
     /// 0 is the calling process.
     pub fn admit(&self, pid: i32) -> io::Result<()> {
         fs::write(self.0.join("cgroup.procs"), pid.to_string())

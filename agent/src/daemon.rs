@@ -3,7 +3,7 @@
 use crate::{
     account,
     attempt::{self, Node},
-    cgroup::Parent,
+    cgroup::{Cgroup, Parent},
     clock,
     hardware::{self, InspectOptions},
     health::{self, Health},
@@ -73,7 +73,13 @@ pub async fn run(options: Options) -> Result<()> {
             "--address {address} is on none of this machine's interfaces"
         );
     }
-    let cgroup = options.cgroup.as_deref().map(Parent::delegated).transpose()?.or_else(Parent::own);
+    let cgroup = options
+        .cgroup
+        .as_deref()
+        .map(Parent::delegated)
+        .transpose()?
+        .flatten()
+        .or_else(Parent::own);
     let http = Http::bind(options.http.as_deref(), "127.0.0.1:7402").await?;
     let identity =
         Identity::load_or_join(&state, options.token_file.as_deref(), options.name.as_deref())
@@ -89,6 +95,7 @@ pub async fn run(options: Options) -> Result<()> {
     };
     let node = Arc::new(Node {
         health: Arc::new(Health::new(health_settings(&options, &state, &identity), &boot_id)),
+        legacy_unit: options.cgroup.as_deref().and_then(Cgroup::of_legacy_unit),
         closed_ancestor: state.closed_ancestor().map(PathBuf::from),
         helper: state.install_helper()?,
         data: identity.connect()?,

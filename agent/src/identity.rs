@@ -16,6 +16,8 @@ use tonic::Code;
 
 const NODE_FILE: &str = "node.json";
 const KEY_FILE: &str = "key.pem";
+/// Until the join has passed, so that a refused one costs no older identity.
+const NEW_KEY_FILE: &str = "new-key.pem";
 
 /// The stored form is `identity/node.json`, with the key beside it.
 #[derive(Serialize, Deserialize)]
@@ -62,25 +64,27 @@ impl Identity {
         if let Some(original) = stored.as_mut().filter(|stored| stored.machine != machine) {
             // The records speak of another agent's processes, which are not ours to end.
             state.set_jobs_aside()?;
-            if original.name != name && token.is_ok() {
-                tracing::warn!(
-                    "this folder is a copy of node {}'s, so joining afresh",
-                    original.name
-                );
-                fs::remove_file(state.identity().join(NODE_FILE))?;
-                fs::remove_file(state.identity().join(KEY_FILE))?;
-                stored = None;
-            } else {
+            if original.name == name {
                 original.machine.clone_from(&machine);
                 original.save(state)?;
+            } else {
+                tracing::warn!(
+                    "this folder is a copy of node {}'s, so it must join afresh",
+                    original.name
+                );
+                stored = None;
             }
         }
         let Some(mut identity) = stored else {
             ranq_spec::check_name("node", &name).map_err(|why| anyhow!("{why}; give --name"))?;
-            let identity = join(&token?, name, machine, &state.identity().join(KEY_FILE)).await?;
+            let identity =
+                join(&token?, name, machine, &state.identity().join(NEW_KEY_FILE)).await?;
             attempt::end_all(state).await;
             state.set_jobs_aside()?;
-            return identity.save(state).map(|()| identity);
+            write_private(&state.identity().join(KEY_FILE), identity.key_pem.as_bytes())?;
+            identity.save(state)?;
+            fs::remove_file(state.identity().join(NEW_KEY_FILE))?;
+            return Ok(identity);
         };
         if given_name.is_some_and(|name| name != identity.name) {
             bail!("this state folder is node {}'s; {}", identity.name, way_out(state));

@@ -143,7 +143,7 @@ impl Agent<'_> {
         let status = NodeStatus {
             hardware: Some(hardware.inventory()),
             findings: view.findings.clone(),
-            warnings: warnings(&self.node, hardware),
+            warnings: warnings(&self.node, hardware, view.hidden_gpus),
             rules_revision: view.rules_revision.clone(),
         };
         if self
@@ -180,7 +180,13 @@ impl Agent<'_> {
     }
 }
 
-fn warnings(node: &Node, hardware: &Hardware) -> Vec<String> {
+fn warnings(node: &Node, hardware: &Hardware, hidden_gpus: usize) -> Vec<String> {
+    let hidden = (hidden_gpus > 0).then(|| {
+        format!(
+            "the driver does not show {} on the PCI bus; see `ranq agent doctor`",
+            ranq_proto::count(hidden_gpus, "GPU")
+        )
+    });
     let changes_account =
         node.run_as.as_ref().is_none_or(|run_as| run_as.uid != nix::unistd::geteuid().as_raw());
     let closed = node.closed_ancestor.as_ref().filter(|_| changes_account);
@@ -190,7 +196,7 @@ fn warnings(node: &Node, hardware: &Hardware) -> Vec<String> {
             path.display()
         )
     });
-    [Parent::shortcomings(node.cgroup.as_ref()), doctor::low_memlock(hardware), closed]
+    [Parent::shortcomings(node.cgroup.as_ref()), doctor::low_memlock(hardware), hidden, closed]
         .into_iter()
         .flatten()
         .collect()

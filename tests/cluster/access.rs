@@ -76,7 +76,7 @@ fn a_second_machine_cannot_take_a_live_nodes_name_or_identity() {
         cluster
             .write(&format!("clone/identity/{file}"), cluster.read(&format!("n0/identity/{file}")));
     }
-    let clone = Started::new(&mut cluster.agent_command(0, "clone"));
+    let clone = Started::new(cluster.agent_command(0, "clone").arg("--name=n0"));
     wait_until("the refusal", || clone.stderr().contains("was its state folder copied?"));
     assert_has(cluster.run("", "pwd").ok(), &cluster.at("n0"));
 }

@@ -145,3 +145,23 @@ fn a_pools_scripts_take_a_node_out_and_a_spare_is_used() {
     let vague = cluster.write("pool.yaml", "name: default\nchecks: [{name: a, command: b}]");
     cluster.ranq(&["pool", "apply", &vague]).fails(2, "say when it runs");
 }
+
+#[test]
+fn a_driver_that_goes_away_stops_no_job_and_an_xid_before_a_hang_is_not_lost() {
+    let devices = [Devices::new(1)];
+    let cluster = Builder::default().devices(&devices).agents(&["--probe-timeout=3s"]).start(1);
+    let job = cluster.submit("--gpus 1", FIRST_TRY_WAITS);
+    cluster.wait_lines(&job, 1);
+    std::fs::rename(devices[0].library(), cluster.path("away")).unwrap();
+    wait_reason(&cluster, 0, "the GPU driver or its library has gone");
+    std::fs::rename(cluster.path("away"), devices[0].library()).unwrap();
+    cluster.wait_node(0, "ready");
+    assert_eq!(cluster.show(&job)["attempts"][0]["state"], "running");
+
+    devices[0].set("xids.1", "119\n-1");
+    wait_reason(&cluster, 0, "the GPU driver hangs");
+    devices[0].set("hang", 0);
+    wait_until("the hang to pass", || {
+        cluster.wait_node(0, "unhealthy")["reason"] == "GPU-1: Xid 119 (firmware error)"
+    });
+}

@@ -9,13 +9,14 @@ fn a_cloned_state_folder_joins_as_itself_and_leaves_the_original_alone() {
     for copy in ["n1", "twin"] {
         Started::new(cluster.command("cp").args(["-a", "n0", copy])).finish().ok();
     }
+    cluster.ranq(&["agent", "run", "--state=n1", "--name=n1"]).fails(125, "give --token-file");
     cluster.start_agent(1);
     cluster.wait_node(1, "ready");
 
     // A clone of the same name must not slip in while the original restarts.
     cluster.kill_agent(0);
     cluster.wait_node(0, "lost");
-    let twin = Started::new(&mut cluster.agent_command(0, "twin"));
+    let twin = Started::new(cluster.agent_command(0, "twin").arg("--name=n0"));
     wait_until("the refusal", || twin.stderr().contains("was its state folder copied?"));
     cluster.start_agent(0);
     cluster.wait_node(0, "ready");

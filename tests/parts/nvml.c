@@ -6,7 +6,7 @@
  *   error.N              what every reading of that GPU returns
  *   ecc.N, remap.N       uncorrected errors; 1 for a pending remapping
  *   mig.N                1 for MIG mode, with two instances
- *   xids.N               Xids to deliver, one a line; the file is consumed */
+ *   xids.N               Xids to deliver, one a line, where -1 turns `hang` on; the file is consumed */
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -147,8 +147,13 @@ int nvmlEventSetWait_v2(struct set *set, struct event *event, unsigned milliseco
     if (!set->pending && (set->pending = fopen(path("xids", set->gpu), "r")))
         unlink(path("xids", set->gpu));
     *event = (struct event){.gpu = set->gpu, .type = 0x8};
-    if (set->pending && fscanf(set->pending, "%llu", &event->xid) == 1)
+    if (set->pending && fscanf(set->pending, "%llu", &event->xid) == 1 && event->xid != -1ULL)
         return SUCCESS;
+    if (event->xid == -1ULL) {
+        FILE *hang = fopen(path("hang", 0), "w");
+        fputs("1", hang);
+        fclose(hang);
+    }
     if (set->pending)
         fclose(set->pending);
     set->pending = NULL;

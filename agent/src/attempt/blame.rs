@@ -9,7 +9,6 @@ use std::{collections::BTreeMap, sync::Arc};
 
 #[derive(Clone)]
 pub struct Blame {
-    /// Its GPUs, or the parents of its MIG instances.
     gpus: Vec<String>,
     /// None for a job on one node, which does not need them.
     ports: Vec<String>,
@@ -18,13 +17,9 @@ pub struct Blame {
 
 impl Blame {
     pub fn new(assignment: &Assignment, view: Arc<View>) -> Self {
-        let offered = view.hardware.iter().flat_map(|hardware| hardware.offered_gpus());
-        let parents = offered
-            .filter(|gpu| assignment.gpus.contains(gpu.uuid))
-            .map(|gpu| gpu.parent.uuid.clone());
         let fabric = assignment.fabric.iter().filter(|_| assignment.members.len() > 1);
         Self {
-            gpus: parents.chain(assignment.gpus.clone()).collect(),
+            gpus: assignment.gpus.clone(),
             ports: fabric.flat_map(|fabric| &fabric.ports).map(RdmaPort::name).collect(),
             xids_before: view.xids.clone(),
         }
@@ -34,9 +29,16 @@ impl Blame {
         !self.gpus.is_empty() || !self.ports.is_empty()
     }
 
+    /// Whether it has this GPU, or a MIG instance of it.
+    fn has_gpu(&self, view: &View, uuid: &String) -> bool {
+        let mut offered = view.hardware.iter().flat_map(|hardware| hardware.offered_gpus());
+        self.gpus.contains(uuid)
+            || offered.any(|gpu| gpu.parent.uuid == *uuid && self.gpus.contains(gpu.uuid))
+    }
+
     /// Why it cannot go on. Completes "node NAME ...".
     pub fn fault(&self, view: &View) -> Option<String> {
-        let is_ours = |device: &String| self.gpus.contains(device) || self.ports.contains(device);
+        let is_ours = |device: &String| self.has_gpu(view, device) || self.ports.contains(device);
         let finding = view.findings.iter().find(|finding| finding.broken.iter().any(is_ours))?;
         Some(format!("broke: {}", finding.detail))
     }
@@ -46,7 +48,8 @@ impl Blame {
         let suspect = view.findings.iter().find(|finding| match finding.check.split('_').next() {
             Some("gpu") => !self.gpus.is_empty() && finding.check == "gpu_driver",
             Some("fabric") => !self.ports.is_empty() && finding.check != "fabric_slow",
-            _ => finding.check != "unkillable",
+            // A job may have filled the disk itself, and would then fill one node's after another.
+            _ => !["unkillable", "disk_full"].contains(&&*finding.check),
         });
         self.fault(view)
             .or_else(|| Some(format!("was unhealthy when the job failed: {}", suspect?.detail)))
@@ -55,7 +58,7 @@ impl Blame {
     pub fn notes(&self, view: &View) -> Vec<String> {
         let note = |(key @ (uuid, xid), now): (&(String, u64), &u64)| {
             let times = now.saturating_sub(self.xids_before.get(key).copied().unwrap_or(0));
-            (times > 0 && self.gpus.contains(uuid)).then(|| {
+            (times > 0 && self.has_gpu(view, uuid)).then(|| {
                 format!("{uuid} reported {} {}", xid::describe(*xid), count(times, "time"))
             })
         };

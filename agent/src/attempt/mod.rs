@@ -14,7 +14,11 @@ pub use collect::retrieve;
 pub use retire::{discard_all, end_all, end_all_jobs, remove_expired, unretired};
 
 use crate::{
-    account::RunAs, cgroup::Parent, health::Health, reconcile::Orders, state_dir::StateDir,
+    account::RunAs,
+    cgroup::{Cgroup, Parent},
+    health::Health,
+    reconcile::Orders,
+    state_dir::StateDir,
 };
 use ranq_proto::{
     Connection,
@@ -35,6 +39,7 @@ pub struct Node {
     /// For logs and files, apart from the control stream.
     pub data: Connection,
     pub cgroup: Option<Parent>,
+    pub legacy_unit: Option<Cgroup>,
     pub health: Arc<Health>,
     pub closed_ancestor: Option<PathBuf>,
     pub run_as: Option<RunAs>,

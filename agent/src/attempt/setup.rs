@@ -131,6 +131,9 @@ pub fn start_supervisor(node: &Node, record: &Record) -> Result<(), SetupError> 
     let mut child = started
         .context("cannot start a supervisor")
         .map_err(|error| io::Error::other(format!("{error:#}")))?;
+    if let Some((unit, pid)) = node.legacy_unit.as_ref().zip(child.id()) {
+        unit.admit(pid as i32)?;
+    }
     Process::remember(child.id().unwrap_or(0), &record.path(Note::Supervisor))?;
     tokio::spawn(async move { child.wait().await });
     Ok(())

@@ -1,7 +1,7 @@
 //! Reads NVIDIA GPUs. NVML can hang beyond the reach of SIGKILL, so this runs only in the
 //! child process that `probe` starts.
 
-use super::probe::{ProbeOptions, Reading};
+use super::probe::{Line, ProbeOptions, Reading};
 use nvml_wrapper::{
     Device, EventSet, Nvml,
     bitmasks::event::EventTypes,
@@ -28,7 +28,7 @@ const THROTTLE_BITS: [(&str, u64); 5] = [
 /// Xid 45 can come in thousands. The rest wait for the next reading.
 const MOST_EVENTS: usize = 10_000;
 
-/// Answers each line on stdin with a line of JSON.
+/// Answers each line on stdin with lines of JSON.
 pub fn probe_gpus(options: &ProbeOptions) -> io::Result<()> {
     let mut builder = Nvml::builder();
     if let Some(library) = &options.nvml_library {
@@ -36,10 +36,17 @@ pub fn probe_gpus(options: &ProbeOptions) -> io::Result<()> {
     }
     // Nothing is dropped: that panics with a library that lacks the call to free it.
     let nvml = builder.init().map(|nvml| &*Box::leak(Box::new(nvml)));
-    let events: Vec<_> =
-        nvml.iter().flat_map(|nvml| listen(nvml)).map(|set| &*Box::leak(Box::new(set))).collect();
+    let events = nvml.as_ref().map_or(&[][..], |nvml| listen(nvml).leak());
+    // The driver may have printed a warning with no line end.
+    let say = |line: Line| writeln!(io::stdout(), "\n{}", serde_json::json!(line));
     for request in io::stdin().lines() {
         request?;
+        // First, since the worst Xids come with a hang of the calls that follow.
+        for (uuid, set) in events {
+            drain(set)
+                .into_iter()
+                .try_for_each(|(xid, times)| say(Line::Xid(uuid.clone(), xid, times)))?;
+        }
         let unusable = |error: &NvmlError| Reading {
             driver_error: Some(format!("the GPU driver is unusable: {error}")),
             ..Reading::default()
@@ -47,36 +54,36 @@ pub fn probe_gpus(options: &ProbeOptions) -> io::Result<()> {
         let reading = match &nvml {
             Err(NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded) => Reading::default(),
             Err(error) => unusable(error),
-            Ok(nvml) => Reading {
-                xids: drain(&events),
-                ..read(nvml).unwrap_or_else(|error| unusable(&error))
-            },
+            Ok(nvml) => read(nvml).unwrap_or_else(|error| unusable(&error)),
         };
-        // The driver may have printed a warning with no line end.
-        writeln!(io::stdout(), "\n{}", serde_json::json!(reading))?;
+        say(Line::Reading(reading))?;
     }
     Ok(())
 }
 
-/// A set for each GPU, since one that refuses takes its set with it.
-fn listen(nvml: &Nvml) -> Vec<EventSet<'_>> {
+/// A set for each GPU, since one that refuses takes its set with it. The UUID is read now: a
+/// GPU that has fallen off the bus no longer gives it.
+fn listen(nvml: &Nvml) -> Vec<(String, EventSet<'_>)> {
     let register = |index| {
-        nvml.device_by_index(index)
-            .ok()?
-            .register_events(EventTypes::CRITICAL_XID_ERROR, nvml.create_event_set().ok()?)
-            .ok()
+        let device = nvml.device_by_index(index).ok()?;
+        Some((
+            device.uuid().ok()?,
+            device
+                .register_events(EventTypes::CRITICAL_XID_ERROR, nvml.create_event_set().ok()?)
+                .ok()?,
+        ))
     };
     (0..nvml.device_count().unwrap_or(0)).filter_map(register).collect()
 }
 
-fn drain(events: &[&EventSet<'_>]) -> Vec<(String, u64, u64)> {
-    let mut counts = BTreeMap::<_, u64>::new();
-    for event in events.iter().flat_map(|set| (0..MOST_EVENTS).map_while(|_| set.wait(1).ok())) {
-        if let (Some(XidError::Value(xid)), Ok(uuid)) = (event.event_data, event.device.uuid()) {
-            *counts.entry((uuid, xid)).or_default() += 1;
+fn drain(set: &EventSet<'_>) -> BTreeMap<u64, u64> {
+    let mut counts = BTreeMap::new();
+    for event in (0..MOST_EVENTS).map_while(|_| set.wait(1).ok()) {
+        if let Some(XidError::Value(xid)) = event.event_data {
+            *counts.entry(xid).or_default() += 1;
         }
     }
-    counts.into_iter().map(|((uuid, xid), count)| (uuid, xid, count)).collect()
+    counts
 }
 
 fn read(nvml: &Nvml) -> Result<Reading, NvmlError> {

@@ -37,8 +37,10 @@ pub struct Scan {
 
 /// The disk is the one that holds `folder`.
 pub async fn inspect(options: &InspectOptions, folder: &Path) -> Hardware {
-    let reading =
-        async { Probe::start(&options.probe)?.read().await }.await.unwrap_or_else(Reading::failed);
+    let reading = match Probe::start(&options.probe) {
+        Ok(mut probe) => probe.read().await,
+        Err(error) => Reading::failed(error),
+    };
     assemble(fixed_parts(), &scan(&options.sysfs, folder), &reading, false)
 }
 

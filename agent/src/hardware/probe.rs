@@ -1,6 +1,6 @@
 //! Asks a child process for the GPUs, so that a hung driver can be walked away from.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use ranq_proto::v1::Gpu;
 use serde::{Deserialize, Serialize};
 use std::{path::PathBuf, process::Stdio, time::Duration};
@@ -31,6 +31,13 @@ pub struct Reading {
     pub xids: Vec<(String, u64, u64)>,
 }
 
+/// What the child prints. A `Reading` ends each answer.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Line {
+    Xid(String, u64, u64),
+    Reading(Reading),
+}
+
 pub struct Probe {
     child: Child,
     answers: Lines<BufReader<ChildStdout>>,
@@ -59,21 +66,25 @@ impl Probe {
         Ok(Self { child, answers, timeout: options.probe_timeout })
     }
 
-    /// After an error the probe is of no more use.
-    pub async fn read(&mut self) -> Result<Reading> {
-        let timeout = self.timeout;
+    /// After a reading with no driver the probe is of no more use.
+    pub async fn read(&mut self) -> Reading {
+        let (timeout, mut xids) = (self.timeout, Vec::new());
         let ask = async {
             self.child.stdin.as_mut()?.write_all(b"\n").await.ok()?;
             loop {
-                if let Ok(reading) = serde_json::from_str(&self.answers.next_line().await.ok()??) {
-                    return Some(reading);
+                match serde_json::from_str(&self.answers.next_line().await.ok()??) {
+                    Ok(Line::Xid(uuid, xid, times)) => xids.push((uuid, xid, times)),
+                    Ok(Line::Reading(reading)) => return Some(reading),
+                    Err(_) => {}
                 }
             }
         };
-        match tokio::time::timeout(Duration::from_millis(timeout.millis()), ask).await {
-            Ok(reading) => reading.context("the GPU probe crashed"),
-            Err(_) => Err(anyhow!("the GPU driver hangs: no answer within {timeout}")),
-        }
+        let reading = match tokio::time::timeout(Duration::from_millis(timeout.millis()), ask).await
+        {
+            Ok(reading) => reading.unwrap_or_else(|| Reading::failed("the GPU probe crashed")),
+            Err(_) => Reading::failed(format!("the GPU driver hangs: no answer within {timeout}")),
+        };
+        Reading { xids, ..reading }
     }
 
     /// Returns when the child is gone, which with a wedged driver is never. So probes do not pile up.
@@ -83,7 +94,7 @@ impl Probe {
 }
 
 impl Reading {
-    pub fn failed(error: anyhow::Error) -> Self {
+    pub fn failed(error: impl std::fmt::Display) -> Self {
         Self { driver_error: Some(format!("{error:#}")), ..Self::default() }
     }
 }

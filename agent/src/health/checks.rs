@@ -64,6 +64,10 @@ impl Memory {
         }
     }
 
+    pub fn has_seen_gpus(&self) -> bool {
+        self.this_boot.has_seen_gpus
+    }
+
     pub fn note_xid(&mut self, uuid: &str, xid: u64) {
         if xid::fatal_meaning(xid).is_some() {
             self.this_boot.fatal_xids.entry(uuid.into()).or_insert(xid);
@@ -86,8 +90,6 @@ impl Memory {
         }
         self.this_boot.has_seen_gpus |= !now.is_empty();
         let missing: Vec<_> = self.gpus.difference(&now).cloned().collect();
-        // One that leaves and returns has been reset.
-        self.this_boot.fatal_xids.retain(|uuid, _| now.contains(uuid));
         if !missing.is_empty() {
             return Some(finding(
                 "gpu_missing",

@@ -43,6 +43,8 @@ pub struct View {
     pub rules_revision: String,
     /// How often each GPU has had each Xid since the agent started.
     pub xids: BTreeMap<(String, u64), u64>,
+    /// Those that PCI shows and the driver does not. In a container that is no fault.
+    pub hidden_gpus: usize,
     looks: [u64; 2],
 }
 
@@ -53,6 +55,8 @@ struct Inputs {
     reading: Option<Reading>,
     /// For each script that has run, how it failed, if it did.
     scripts: BTreeMap<String, Option<String>>,
+    /// For a script that failed before a job, the GPUs that it is repeated with.
+    suspect_gpus: BTreeMap<String, String>,
     survivors: Vec<(u64, Process)>,
     xids: BTreeMap<(String, u64), u64>,
     memory: Memory,
@@ -146,12 +150,21 @@ impl Health {
 }
 
 impl Inputs {
-    fn take_reading(&mut self, mut reading: Reading) {
-        for (uuid, xid, count) in std::mem::take(&mut reading.xids) {
+    fn take_xids(&mut self, xids: Vec<(String, u64, u64)>) {
+        for (uuid, xid, count) in xids {
             self.memory.note_xid(&uuid, xid);
             if self.xids.len() < MOST_XID_KINDS || self.xids.contains_key(&(uuid.clone(), xid)) {
                 *self.xids.entry((uuid, xid)).or_default() += count;
             }
+        }
+    }
+
+    fn take_reading(&mut self, mut reading: Reading) {
+        self.take_xids(std::mem::take(&mut reading.xids));
+        if !reading.has_driver && self.memory.has_seen_gpus() {
+            reading
+                .driver_error
+                .get_or_insert_with(|| "the GPU driver or its library has gone".into());
         }
         // The GPUs are still there, and their jobs may be fine. Only their values are now unknown.
         if let Some(last) = self.reading.take().filter(|_| reading.driver_error.is_some()) {
@@ -170,6 +183,7 @@ impl Inputs {
         let (Some(scan), Some(reading)) = (&self.scan, &self.reading) else { return view };
         let rules = known_rules.cloned().unwrap_or_default();
         let mut hardware = hardware::assemble(settings.fixed.clone(), scan, reading, rules.roce);
+        view.hidden_gpus = scan.nvidia_gpus.len().saturating_sub(hardware.gpus.len());
         let (memory, findings) = (&mut self.memory, &mut view.findings);
 
         known_rules.inspect(|rules| memory.obey(rules));

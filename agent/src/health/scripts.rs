@@ -62,7 +62,15 @@ impl Health {
             .await
             .unwrap_or_else(|error| Some(format!("could not be started: {error}")));
         if self.rules.borrow().as_ref().is_some_and(|rules| rules.scripts.contains(script)) {
-            self.update(|inputs| inputs.scripts.insert(script.name.clone(), failure.clone()));
+            self.update(|inputs| {
+                inputs.scripts.insert(script.name.clone(), failure.clone());
+                match (&failure, job) {
+                    (None, _) => inputs.suspect_gpus.remove(&script.name),
+                    (Some(_), job) => job.and_then(|job| {
+                        inputs.suspect_gpus.insert(script.name.clone(), job.gpus.join(","))
+                    }),
+                }
+            });
         }
         failure
     }
@@ -80,6 +88,10 @@ impl Health {
             .env("RANQ_NODE", &self.settings.node_name)
             .current_dir("/")
             .process_group(0);
+        // A repeat tests the GPUs that failed, and keeps off those that other jobs are using.
+        if let Some(gpus) = self.update(|inputs| inputs.suspect_gpus.get(&script.name).cloned()) {
+            command.env("CUDA_VISIBLE_DEVICES", gpus);
+        }
         if let Some(job) = job {
             command
                 .env("RANQ_JOB_ID", job.id.unwrap_or_default().job.to_string())

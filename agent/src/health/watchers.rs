@@ -29,23 +29,20 @@ impl Health {
             let started = Instant::now();
             let mut probe = Probe::start(&self.settings.inspect.probe);
             loop {
-                let mut reading = match &mut probe {
-                    Ok(probe) => probe.read().await.unwrap_or_else(Reading::failed),
-                    Err(error) => Reading::failed(anyhow::anyhow!("{error:#}")),
+                let reading = match &mut probe {
+                    Ok(probe) => probe.read().await,
+                    Err(error) => Reading::failed(error),
                 };
+                self.update(|inputs| inputs.take_reading(reading.clone()));
                 // The last probe goes only now, so that no Xid falls between the two.
                 if let Some(mut last) = listening.take() {
-                    if reading.driver_error.is_none() {
-                        reading.xids.extend(last.read().await.unwrap_or_default().xids);
-                    }
-                    self.update(|inputs| inputs.take_reading(reading.clone()));
-                    last.end().await;
-                } else {
-                    self.update(|inputs| inputs.take_reading(reading.clone()));
+                    let xids = last.read().await.xids;
+                    self.update(|inputs| inputs.take_xids(xids));
+                    self.end(last).await;
                 }
                 if !reading.has_driver {
                     if let Ok(probe) = probe {
-                        probe.end().await;
+                        self.end(probe).await;
                     }
                     // A machine that has no driver is not worth a new process every few seconds.
                     let is_cpu_node =
@@ -60,6 +57,18 @@ impl Health {
                     break;
                 }
             }
+        }
+    }
+
+    async fn end(&self, probe: Probe) {
+        let mut ending = std::pin::pin!(probe.end());
+        if timeout(self.probe_timeout(), &mut ending).await.is_err() {
+            self.update(|inputs| {
+                inputs.take_reading(Reading::failed(
+                    "the GPU driver hangs, and its probe cannot be killed",
+                ))
+            });
+            ending.await;
         }
     }
 

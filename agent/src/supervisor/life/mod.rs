@@ -99,7 +99,11 @@ pub async fn live(job: Job, first: Order, mut control: Control) -> Result<()> {
                 tokio::select! {
                     () = tokio::time::sleep(Duration::from_millis(sleep_ms)) => {}
                     _ = child_exits.recv() => {}
-                    () = shutdown.begins() => life.fail(failure(FailureKind::Node, None, None, "is shutting down".into())),
+                    () = shutdown.begins() => {
+                        // Staying on for the agent would only hold the shutdown up.
+                        aborted = true;
+                        life.fail(failure(FailureKind::Node, None, None, "is shutting down".into()));
+                    }
                     Some(ending) = endings.recv() => life.wrapper_ended(ending),
                     Some(request) = requests.recv(), if life.takes_requests() => life.serve(request),
                     Some(heard) = control.heard.recv() => match heard {
