@@ -2,12 +2,13 @@
 
 use std::{
     io,
-    net::{Ipv4Addr, TcpListener},
+    net::Ipv4Addr,
     os::{
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixListener},
     },
 };
+use tokio::net::TcpSocket;
 
 /// Below the range from which the kernel gives ports to outgoing connections.
 const FIRST: u64 = 20_000;
@@ -26,9 +27,9 @@ pub fn reserve(job: u64) -> io::Result<ReservedPort> {
             &SocketAddr::from_abstract_name(format!("ranq-port-{number}")).ok()?,
         )
         .ok()?;
-        TcpListener::bind((Ipv4Addr::UNSPECIFIED, number))
-            .is_ok()
-            .then_some(ReservedPort { number, _claim })
+        // With no SO_REUSEADDR, which the job may not set either: an earlier job's closed connections would stop it.
+        TcpSocket::new_v4().ok()?.bind((Ipv4Addr::UNSPECIFIED, number).into()).ok()?;
+        Some(ReservedPort { number, _claim })
     };
     let mut numbers = (0..COUNT).map(|step| (FIRST + (job % COUNT + step) % COUNT) as u16);
     numbers.find_map(claim).ok_or_else(|| io::Error::other("no port from 20000 to 29999 is free"))
@@ -41,5 +42,14 @@ mod tests {
         let (first, second) = (super::reserve(7777).unwrap(), super::reserve(7777).unwrap());
         assert_ne!(first.number, second.number);
         std::net::TcpListener::bind(("127.0.0.1", first.number)).unwrap();
+    }
+
+    #[test]
+    fn a_port_with_lingering_connections_is_passed_over() {
+        let port = super::reserve(8888).unwrap().number;
+        let server = std::net::TcpListener::bind(("127.0.0.1", port)).unwrap();
+        let _client = std::net::TcpStream::connect(("127.0.0.1", port)).unwrap();
+        drop((server.accept().unwrap(), server));
+        assert_ne!(super::reserve(8888).unwrap().number, port);
     }
 }
