@@ -10,15 +10,18 @@ use nix::{
     sys::signal::Signal,
     unistd::{AccessFlags, access},
 };
+use ranq_proto::{random_hex, v1::AttemptId};
 use std::{
     fs, io,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 pub const SUPERVISOR_LEAF: &str = "supervisor";
 pub const JOB_LEAF: &str = "job";
 /// In a delegated cgroup: the unit's own process, and whatever the pool's prep leaves running.
 const HOLDER_LEAF: &str = "holder";
+const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 const CONTROLLERS: [(&str, &str); 3] =
     [("memory", "memory"), ("cpuset", "CPU"), ("pids", "process")];
 
@@ -72,6 +75,31 @@ impl Parent {
         let is_of_use = |name: &&str| CONTROLLERS.iter().any(|(controller, _)| controller == name);
         let controllers = enabled.split_whitespace().filter(is_of_use).map(String::from).collect();
         Self { path, controllers, filters_devices: device_filter::load(&[]).is_ok(), holder }
+    }
+
+    pub fn child_for(&self, attempt: AttemptId) -> io::Result<Cgroup> {
+        // Local nodes share a parent, and a cgroup that was once killed must never be reused.
+        Ok(Cgroup(self.path.join(format!("ranq-{attempt}-{}", random_hex(4)?))))
+    }
+
+    /// A local cluster that is killed leaves empty cgroups, and no record of them.
+    pub fn remove_abandoned(&self) {
+        for entry in fs::read_dir(&self.path).into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let attempt = name
+                .strip_prefix("ranq-")
+                .and_then(|rest| rest.split_once('-')?.0.parse::<AttemptId>().ok());
+            // A new one is empty for a moment too.
+            let age = entry
+                .metadata()
+                .and_then(|folder| folder.modified())
+                .ok()
+                .and_then(|made| made.elapsed().ok());
+            let cgroup = Cgroup(entry.path());
+            if attempt.is_some() && age > Some(ABANDONED_AFTER) && cgroup.members().is_empty() {
+                cgroup.remove();
+            }
+        }
     }
 
     pub fn controls(&self, controller: &str) -> bool {

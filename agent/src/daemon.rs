@@ -80,6 +80,7 @@ pub async fn run(options: Options) -> Result<()> {
         .transpose()?
         .flatten()
         .or_else(Parent::own);
+    cgroup.iter().for_each(Parent::remove_abandoned);
     let http = Http::bind(options.http.as_deref(), "127.0.0.1:7402").await?;
     let identity =
         Identity::load_or_join(&state, options.token_file.as_deref(), options.name.as_deref())

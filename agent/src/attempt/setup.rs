@@ -12,7 +12,7 @@ use crate::{
 use anyhow::{Context, anyhow};
 use ranq_files::{Remote, TransferError, create_private_dir};
 use ranq_proto::{
-    Backoff, random_hex,
+    Backoff,
     v1::{Assignment, FailureKind, File},
 };
 use std::{fs, io, os::fd::OwnedFd, process::Stdio};
@@ -112,8 +112,7 @@ pub async fn earlier_outputs(
 
 pub fn start_supervisor(node: &Node, record: &Record) -> Result<(), SetupError> {
     if let Some(parent) = &node.cgroup {
-        // Local nodes share a parent, and a cgroup that was once killed must never be reused.
-        let cgroup = parent.path.join(format!("ranq-{}-{}", record.id, random_hex(4)?));
+        let cgroup = parent.child_for(record.id)?.0;
         record.write(Note::Cgroup, format!("{} {}", node.boot_id, cgroup.display()))?;
     }
     let inherited = INHERITED.split(' ').filter_map(|name| Some((name, std::env::var_os(name)?)));
