@@ -99,7 +99,7 @@ fn jobs_choose_gpus_by_model_and_memory_and_never_get_a_mig_parent() {
 fn local_nodes_split_the_machines_gpus() {
     let (sandbox, devices) = (Sandbox::new(), Devices::new(4));
     let mut run = sandbox.command(RANQ);
-    run.env("LD_LIBRARY_PATH", std::path::Path::new(&devices.library()).parent().unwrap());
+    run.env("LD_LIBRARY_PATH", devices.path(""));
     run.args(["run", "--local=2", "--gpus=2", "--command", "echo $CUDA_VISIBLE_DEVICES"]);
     assert_eq!(
         sorted_lines(&Started::new(&mut run).finish().ok()),

@@ -96,7 +96,7 @@ fn a_job_that_dies_before_the_fault_is_seen_is_not_blamed() {
     let cluster = builder.start(2);
     cluster.run("--gpus 1", "exit 3").exits(3);
 
-    let ecc = devices[0].library().replace("libnvidia-ml.so.1", "ecc.1");
+    let ecc = devices[0].path("ecc.1").display().to_string();
     let ran =
         cluster.run("--gpus 1", &format!("[ $RANQ_NODE = n1 ] || {{ echo 1 >{ecc}; exit 3; }}"));
     ran.fails(0, "retried: node n0 broke: GPU-1: 1 new uncorrected ECC error");
@@ -164,4 +164,21 @@ fn a_driver_that_goes_away_stops_no_job_and_an_xid_before_a_hang_is_not_lost() {
     wait_until("the hang to pass", || {
         cluster.wait_node(0, "unhealthy")["reason"] == "GPU-1: Xid 119 (firmware error)"
     });
+}
+
+#[test]
+fn a_sysfs_read_that_hangs_costs_no_heartbeat() {
+    let devices = [Devices::new(0).with_fabric("4: ACTIVE", "0x800b")];
+    let cluster = Builder::default().devices(&devices).agents(&["--probe-timeout=3s"]).start(1);
+    let (fifo, link) = (
+        cluster.path("fifo"),
+        devices[0].path("sys/class/infiniband/mlx5_1/ports/1/counters/stuck"),
+    );
+    nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    std::os::unix::fs::symlink(&fifo, &link).unwrap();
+    wait_reason(&cluster, 0, "reading sysfs or the disk for jobs hangs");
+    std::fs::remove_file(link).unwrap();
+    std::fs::write(fifo, "0").unwrap();
+    cluster.wait_node(0, "ready");
+    assert!(!cluster.scheduler().stderr().contains("is lost"));
 }

@@ -24,6 +24,10 @@ impl Devices {
         devices
     }
 
+    pub fn path(&self, file: &str) -> std::path::PathBuf {
+        self.0.path(file)
+    }
+
     pub fn library(&self) -> String {
         self.0.at("libnvidia-ml.so.1")
     }
