@@ -22,7 +22,7 @@ pub const JOB_LEAF: &str = "job";
 /// In a delegated cgroup: the unit's own process, and whatever the pool's prep leaves running.
 const HOLDER_LEAF: &str = "holder";
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
-const CONTROLLERS: [(&str, &str); 3] =
+pub(crate) const CONTROLLERS: [(&str, &str); 3] =
     [("memory", "memory"), ("cpuset", "CPU"), ("pids", "process")];
 
 /// Where the attempts' cgroups go.

@@ -164,9 +164,9 @@ fn limits() -> Outcome {
     let offered = cgroup::mount_point()
         .and_then(|root| fs::read_to_string(root.join("cgroup.controllers")).ok())
         .unwrap_or_default();
-    if !["memory", "cpuset", "pids"]
+    if !crate::cgroup::CONTROLLERS
         .iter()
-        .all(|name| offered.split_whitespace().any(|offered| offered == *name))
+        .all(|(name, _)| offered.split_whitespace().any(|offered| offered == *name))
     {
         warning(
             "cgroup v2 lacks controllers, so jobs cannot be confined",

@@ -8,8 +8,8 @@ use crate::{
     session::Event,
 };
 use ranq_proto::v1::{
-    self, Answer, FromAgent, Hardware, Heartbeat, NodePrep, NodeStatus, PrepStatus, answer,
-    from_agent::Body, question::Topic,
+    self, Answer, Finding, FromAgent, Hardware, Heartbeat, NodePrep, NodeStatus, PrepStatus,
+    answer, from_agent::Body, question::Topic,
 };
 use std::{sync::Arc, time::Duration};
 use tokio::{
@@ -37,7 +37,7 @@ struct Agent<'a> {
     link: Option<mpsc::Sender<FromAgent>>,
     beat_every: Duration,
     next_beat: Instant,
-    /// Without its readings, and when it was sent in this session.
+    /// Without its readings, and when it was sent on this connection.
     last_status: Option<(NodeStatus, Instant)>,
     /// Where tasks leave their reports and answers.
     outbox: mpsc::Sender<Body>,
@@ -164,11 +164,9 @@ impl Agent<'_> {
             .filter(|warning| !known.warnings.contains(warning))
             .for_each(|warning| tracing::warn!("{warning}"));
         // A script's own words may be private, so the log has the check's name alone.
-        let failing = |status: &NodeStatus| {
-            status.findings.iter().map(|finding| &*finding.check).collect::<Vec<_>>().join(", ")
-        };
-        if failing(&status) != failing(&known) {
-            tracing::warn!("failing checks: [{}]", failing(&status));
+        let failing = Finding::list_checks(&status.findings);
+        if failing != Finding::list_checks(&known.findings) {
+            tracing::warn!("failing checks: [{failing}]");
         }
         let hardware = Hardware { infiniband: hardware.inventory().infiniband, ..hardware.clone() };
         self.send(Body::Status(NodeStatus { hardware: Some(hardware), ..status }.into()));

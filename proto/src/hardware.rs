@@ -2,7 +2,7 @@
 
 use crate::{
     count,
-    v1::{Gpu, Hardware, PartitionKey, RdmaPort},
+    v1::{Finding, Gpu, Hardware, PartitionKey, RdmaPort},
 };
 
 const DEFAULT_PARTITION: u32 = 0x7fff;
@@ -12,6 +12,13 @@ pub struct Offered<'a> {
     pub uuid: &'a String,
     pub memory_bytes: Option<u64>,
     pub parent: &'a Gpu,
+}
+
+impl Finding {
+    /// The checks' names, as logs and events give them.
+    pub fn list_checks(findings: &[Self]) -> String {
+        findings.iter().map(|finding| &*finding.check).collect::<Vec<_>>().join(", ")
+    }
 }
 
 impl Hardware {

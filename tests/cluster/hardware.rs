@@ -52,7 +52,7 @@ fn no_driver_means_a_cpu_node_and_a_mismatched_one_a_problem() {
     assert_has(inspect(&devices)["problems"].to_string(), "version mismatch");
     devices.set("init", DRIVER_NOT_LOADED);
     let unloaded = inspect(&devices);
-    std::fs::remove_file(devices.library()).unwrap();
+    std::fs::remove_file(devices.nvml_path()).unwrap();
     for found in [unloaded, inspect(&devices)] {
         assert_eq!(json!([found["gpus"], found["problems"]]), json!([[], []]));
     }

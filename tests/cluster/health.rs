@@ -152,9 +152,9 @@ fn a_driver_that_goes_away_stops_no_job_and_an_xid_before_a_hang_is_not_lost() {
     let cluster = Builder::default().devices(&devices).agents(&["--probe-timeout=3s"]).start(1);
     let job = cluster.submit("--gpus 1", FIRST_TRY_WAITS);
     cluster.wait_lines(&job, 1);
-    std::fs::rename(devices[0].library(), cluster.path("away")).unwrap();
+    std::fs::rename(devices[0].nvml_path(), cluster.path("away")).unwrap();
     wait_reason(&cluster, 0, "the GPU driver or its library has gone");
-    std::fs::rename(cluster.path("away"), devices[0].library()).unwrap();
+    std::fs::rename(cluster.path("away"), devices[0].nvml_path()).unwrap();
     cluster.wait_node(0, "ready");
     assert_eq!(cluster.show(&job)["attempts"][0]["state"], "running");
 

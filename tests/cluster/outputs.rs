@@ -136,14 +136,19 @@ fn a_download_resumes_and_damage_is_caught() {
     assert!(!cluster.path("resumed/.ranq-partial").exists());
 }
 
-#[test]
-fn a_job_has_not_succeeded_until_its_outputs_are_stored() {
+fn job_whose_upload_fails() -> (Cluster, String) {
     let cluster = Cluster::new(1);
     cluster.write("scheduler/data/blobs", "a file in the folder's place");
     let job = cluster.submit("", "echo model >$RANQ_OUTPUT/model");
     wait_until("the upload to fail", || {
         cluster.show(&job)["reason"].as_str().unwrap().contains("retrying the upload")
     });
+    (cluster, job)
+}
+
+#[test]
+fn a_job_has_not_succeeded_until_its_outputs_are_stored() {
+    let (cluster, job) = job_whose_upload_fails();
     assert_eq!(cluster.show(&job)["state"], "finishing");
     fs::remove_file(cluster.path("scheduler/data/blobs")).unwrap();
     cluster.ranq(&["wait", &job]).ok();
@@ -152,12 +157,7 @@ fn a_job_has_not_succeeded_until_its_outputs_are_stored() {
 
 #[test]
 fn a_cancel_ends_an_upload_that_cannot_pass_and_the_files_can_be_had_later() {
-    let cluster = Cluster::new(1);
-    cluster.write("scheduler/data/blobs", "a file in the folder's place");
-    let job = cluster.submit("", "echo model >$RANQ_OUTPUT/model");
-    wait_until("the upload to fail", || {
-        cluster.show(&job)["reason"].as_str().unwrap().contains("retrying the upload")
-    });
+    let (cluster, job) = job_whose_upload_fails();
     cluster.ranq(&["cancel", &job]).ok();
     cluster.ranq(&["wait", &job]).fails(125, "its files could not be stored, and are still on n0");
     fs::remove_file(cluster.path("scheduler/data/blobs")).unwrap();

@@ -15,7 +15,7 @@ impl Devices {
             "-fPIC",
             &folder,
             "-o",
-            &devices.library(),
+            &devices.nvml_path(),
             &source,
         ]))
         .finish()
@@ -28,13 +28,16 @@ impl Devices {
         self.0.path(file)
     }
 
-    pub fn library(&self) -> String {
+    pub fn nvml_path(&self) -> String {
         self.0.at("libnvidia-ml.so.1")
     }
 
     /// For `agent inspect` and `agent doctor`.
     pub fn flags(&self) -> Vec<String> {
-        vec![format!("--nvml-library={}", self.library()), format!("--sysfs={}", self.0.at("sys"))]
+        vec![
+            format!("--nvml-library={}", self.nvml_path()),
+            format!("--sysfs={}", self.0.at("sys")),
+        ]
     }
 
     /// The file is replaced in one step, as the kernel's would be.

@@ -95,8 +95,8 @@ impl Health {
                 Ok(scan) => scan,
                 Err(_) => {
                     self.update(|inputs| {
-                        (inputs.scan_hangs, _) =
-                            (true, inputs.scan.get_or_insert_with(Scan::default))
+                        inputs.scan_hangs = true;
+                        inputs.scan.get_or_insert_with(Scan::default);
                     });
                     scanning.await
                 }

@@ -35,9 +35,7 @@ impl Core {
         let hardware = status.hardware.unwrap_or_default();
         let is_news = (hardware.inventory(), &status.findings, &status.warnings)
             != (node.hardware.inventory(), &node.findings, &node.warnings);
-        let checks = |findings: &[ranq_proto::v1::Finding]| {
-            findings.iter().map(|finding| &*finding.check).collect::<Vec<_>>().join(", ")
-        };
+        let checks = ranq_proto::v1::Finding::list_checks;
         let (was_failing, failing) = (checks(&node.findings), checks(&status.findings));
         (node.hardware, node.findings, node.warnings) =
             (hardware, status.findings, status.warnings);

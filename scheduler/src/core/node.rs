@@ -50,7 +50,7 @@ pub(super) struct Live {
     pub wanted_prep: String,
     pub prep: Option<PrepStatus>,
     pub wanted_rules: String,
-    /// The rules by which it last judged itself in this session.
+    /// The rules by which it last judged itself on this connection.
     pub judged_by: Option<String>,
     pub held: BTreeMap<AttemptId, Grant>,
 }

@@ -51,7 +51,7 @@ impl Core {
         Some(self.state.nodes.get(name)?.live.session.as_ref()?.id)
     }
 
-    /// The node, unless this session has been replaced or closed.
+    /// The node, unless this connection has been replaced or closed.
     pub(super) fn attending(&mut self, name: &str, session: SessionId) -> Option<&mut Node> {
         let is_current = self.session_of(name) == Some(session);
         self.state.nodes.get_mut(name).filter(|_| is_current)
