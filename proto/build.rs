@@ -3,13 +3,14 @@
 use prost::Message;
 use std::{env, error::Error, fs, path::PathBuf};
 
-const FILES: [&str; 6] = ["agents", "attempt", "blobs", "cluster", "hardware", "jobs"];
+const FILES: [&str; 7] = ["agents", "attempt", "blobs", "cluster", "hardware", "jobs", "storage"];
 
 /// Messages that the scheduler stores, or that a command reads back as JSON.
 const STORED: &str = "Hardware Gpu MigInstance GpuReadings RdmaPort PartitionKey Finding Fabric \
     Blob AttemptId Account Peer Report Exit RankExit Failure Collected";
 /// Messages that `--json` prints.
-const PRINTED: &str = "Job Cause Outputs Attempt Rank Node Pool User Token";
+const PRINTED: &str =
+    "Job Cause Outputs Attempt Rank Node Pool User Token Secret StorageFault NamedStorage";
 
 /// Enum fields, which are numbers in Rust and words in JSON.
 const ENUM_FIELDS: [(&str, &str); 7] = [
@@ -23,7 +24,7 @@ const ENUM_FIELDS: [(&str, &str); 7] = [
 ];
 const ENUMS: &str = "JobState RankState Fault NodeState Phase FailureKind Goal FileKind LogSource";
 const TIMES: &str = "Job.submitted_at Job.started_at Job.ended_at Attempt.started_at Attempt.ended_at \
-                     Token.created_at Token.expires_at";
+                     Token.created_at Token.expires_at Secret.set_at";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=ranq");
@@ -40,6 +41,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         .build_transport(false)
         .btree_map(".")
         .bytes(path("Piece.data"))
+        .bytes(path("FilePiece.data"))
+        .skip_debug([path("Hidden")])
+        .boxed(path("ToAgent.body.question"))
+        .boxed(path("ToAgent.body.rules"))
+        .boxed(path("Question.topic.storage"))
         .boxed(path("ToAgent.body.assign"))
         .boxed(path("FromAgent.body.report"))
         .boxed(path("FromAgent.body.hello"))
@@ -65,7 +71,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         builder = builder
             .field_attribute(path(field), "#[serde(serialize_with = \"crate::json::time\")]");
     }
-    for field in ["Job.spec", "Pool.spec"] {
+    for field in ["Job.spec", "Pool.spec", "NamedStorage.spec"] {
         let attribute = "#[serde(serialize_with = \"crate::json::nested\")]";
         builder = builder.field_attribute(path(field), attribute);
     }

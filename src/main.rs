@@ -8,6 +8,7 @@ use std::process::ExitCode;
 /// Runs multi-node GPU and MPI jobs on your own VMs.
 #[derive(Parser)]
 #[command(name = "ranq", version, max_term_width = 110)]
+#[allow(clippy::large_enum_variant, reason = "there is one, for a moment")]
 enum Cli {
     #[command(flatten)]
     Client(ranq_client::Command),

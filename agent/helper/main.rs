@@ -4,8 +4,10 @@
 //! - `ranq-ssh` does that for mpirun, and takes its environment along;
 //! - `ranq-rank` wraps one MPI rank;
 //! - `mpiexec.hydra` adds one flag for Intel MPI;
+//! - `ranq-enter` starts a supervisor in a container;
 //! - `ranq-env` prints its environment, so that ranks get what prep exported.
 
+mod enter;
 mod hydra;
 mod rank;
 mod ssh;
@@ -38,7 +40,10 @@ fn main() -> ExitCode {
         "ranq-ssh" => ssh::run(&job_dir, &args, true),
         "ranq-rank" => rank::run(job_dir),
         "mpiexec.hydra" => hydra::run(&args),
-        "ranq-env" => io::stdout().write_all(&wire::join(environment())).map(|()| 0),
+        "ranq-enter" => enter::run(&called_as, &args),
+        "ranq-env" => {
+            io::stdout().write_all(&wire::join(without_secrets(environment()))).map(|()| 0)
+        }
         _ => Err(io::Error::other("this program is started by ranq, inside a job")),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
@@ -49,6 +54,16 @@ fn main() -> ExitCode {
 
 fn environment() -> Vec<Vec<u8>> {
     env::vars_os().map(|(name, value)| [name.into_vec(), value.into_vec()].join(&b'=')).collect()
+}
+
+/// They must not reach the disk.
+fn without_secrets(mut variables: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
+    let secrets = env::var(wire::SECRET_NAMES).unwrap_or_default();
+    variables.retain(|item| {
+        !wire::variable(item)
+            .is_some_and(|(name, _)| secrets.split(' ').any(|secret| secret.as_bytes() == name))
+    });
+    variables
 }
 
 /// The program on PATH that we stand in for.

@@ -8,6 +8,11 @@ use std::io;
 /// Within a job's folder.
 pub const SOCKET: &str = "run/launch.sock";
 
+/// The variable that lists the job's secrets for `ranq-env`.
+pub const SECRET_NAMES: &str = "__ranq_secrets";
+/// The variable in which `ranq-enter` keeps the image's LD_PRELOAD.
+pub const KEPT_PRELOAD: &str = "__ranq_preload";
+
 /// List: host, command, then `NAME=VALUE` for each variable to take along.
 pub const EXEC: u8 = 1;
 pub const ACCEPTED: u8 = 2;

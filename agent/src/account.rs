@@ -34,6 +34,18 @@ impl From<User> for RunAs {
     }
 }
 
+impl RunAs {
+    pub fn root() -> Self {
+        Self { name: "root".into(), uid: 0, gid: 0, home: "/root".into() }
+    }
+
+    pub fn groups(&self) -> Vec<Gid> {
+        let own = Gid::from_raw(self.gid);
+        let name = std::ffi::CString::new(self.name.as_str()).unwrap_or_default();
+        nix::unistd::getgrouplist(&name, own).unwrap_or_else(|_| vec![own])
+    }
+}
+
 /// The one account for all of this node's jobs, if there is to be one.
 pub fn fixed(run_as: Option<&str>) -> Result<Option<RunAs>> {
     let me = Uid::effective();

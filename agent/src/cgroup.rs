@@ -123,6 +123,7 @@ impl Parent {
     }
 }
 
+#[derive(Clone)]
 pub struct Cgroup(pub PathBuf);
 
 impl Cgroup {
@@ -136,6 +137,14 @@ impl Cgroup {
     /// 0 is the calling process.
     pub fn admit(&self, pid: i32) -> io::Result<()> {
         fs::write(self.0.join("cgroup.procs"), pid.to_string())
+    }
+
+    /// The process moves here before its program runs, so none of its children is left behind.
+    pub fn admit_on_start(&self, command: &mut tokio::process::Command) -> io::Result<()> {
+        let mut door = fs::File::options().write(true).open(self.0.join("cgroup.procs"))?;
+        // SAFETY: it makes one system call and allocates nothing.
+        unsafe { command.pre_exec(move || io::Write::write_all(&mut door, b"0")) };
+        Ok(())
     }
 
     pub fn leaf(&self, name: &str) -> Self {

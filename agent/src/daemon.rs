@@ -5,6 +5,7 @@ use crate::{
     attempt::{self, Node},
     cgroup::{Cgroup, Parent},
     clock,
+    container::Images,
     hardware::{self, InspectOptions},
     health::{self, Health},
     http,
@@ -12,6 +13,7 @@ use crate::{
     main_loop::{self, Shared},
     network, node_prep, session,
     state_dir::StateDir,
+    storage::{self, Volumes},
 };
 use anyhow::{Result, bail, ensure};
 use ranq_monitor::Http;
@@ -47,6 +49,9 @@ pub struct Options {
     /// The time between looks at the GPUs, the fabric and the disk
     #[arg(long, value_name = "TIME", default_value = "5s")]
     check_interval: ranq_spec::Duration,
+    /// How long each try to mount a storage may take
+    #[arg(long, value_name = "TIME", default_value = "60s")]
+    mount_timeout: ranq_spec::Duration,
     /// Offer this many CPUs [default: all]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     cpus: Option<u32>,
@@ -94,9 +99,23 @@ pub async fn run(options: Options) -> Result<()> {
         machine: identity.machine.clone(),
         http_address: http.address().map(|address| address.to_string()).unwrap_or_default(),
     };
+    let (health, legacy_unit) = (
+        health_settings(&options, &state, &identity),
+        options.cgroup.as_deref().and_then(Cgroup::of_legacy_unit),
+    );
+    let volumes = storage::Settings {
+        interval: health.interval,
+        probe_timeout: Duration::from_millis(options.inspect.probe.probe_timeout.millis()),
+        mount_timeout: Duration::from_millis(options.mount_timeout.millis()),
+        boot_id: boot_id.clone(),
+        home: cgroup.as_ref().and_then(|parent| parent.holder.clone()).or(legacy_unit.clone()),
+    };
     let node = Arc::new(Node {
-        health: Arc::new(Health::new(health_settings(&options, &state, &identity), &boot_id)),
-        legacy_unit: options.cgroup.as_deref().and_then(Cgroup::of_legacy_unit),
+        health: Arc::new(Health::new(health, &boot_id)),
+        volumes: Volumes::restore(state.clone(), volumes).await,
+        images: Images::new(state.images()),
+        portable: Default::default(),
+        legacy_unit,
         closed_ancestor: state.closed_ancestor().map(PathBuf::from),
         helper: state.install_helper()?,
         data: identity.connect()?,
@@ -105,6 +124,7 @@ pub async fn run(options: Options) -> Result<()> {
         cgroup,
         run_as,
         state,
+        identity,
     });
 
     let ((events, heard), shared) = (mpsc::channel(64), Shared::default());
@@ -116,14 +136,16 @@ pub async fn run(options: Options) -> Result<()> {
     let work = async {
         tokio::join!(
             main_loop::serve(node.clone(), &shared, heard),
-            node_prep::keep_prepared(&node, &identity.name, &shared),
+            node_prep::keep_prepared(&node, &node.identity.name, &shared),
+            node.volumes.keep_watch(&node.health),
+            node.images.pull_ahead(&node.health),
             node.health.keep_watch(),
             http.serve(http::routes(sources)),
             keep_house(&node.state),
         )
     };
     let refusal = tokio::select! {
-        refusal = session::keep_open(&identity, hello, options.address, events) => refusal?,
+        refusal = session::keep_open(&node.identity, hello, options.address, events) => refusal?,
         _ = work => bail!("the agent has stopped"),
     };
     attempt::end_all(&node.state).await;
@@ -145,8 +167,7 @@ fn health_settings(options: &Options, state: &StateDir, identity: &Identity) -> 
 
 async fn keep_house(state: &StateDir) {
     loop {
-        let state = state.clone();
-        let _ = tokio::task::spawn_blocking(move || attempt::remove_expired(&state)).await;
+        attempt::tidy_retired(state).await;
         tokio::time::sleep(HOUSEKEEPING).await;
     }
 }

@@ -5,6 +5,7 @@ use crate::{
     hardware::{self, InspectOptions},
     identity::{self, Identity},
     state_dir::StateDir,
+    storage, tool,
 };
 use nix::{
     sys::{
@@ -17,6 +18,7 @@ use ranq_proto::{
     Connection, count, describe, is_transient,
     v1::{GetCallerRequest, Hardware},
 };
+use ranq_spec::{Source, Storage};
 use serde::Serialize;
 use std::{
     fs,
@@ -61,7 +63,11 @@ fn error(found: impl Into<String>, remedy: impl Into<String>) -> Outcome {
     Err((Verdict::Error, found.into(), remedy.into()))
 }
 
-pub async fn doctor(files: &NodeFiles, options: &InspectOptions) -> Vec<Diagnosis> {
+pub async fn doctor(
+    files: &NodeFiles,
+    options: &InspectOptions,
+    needed: &[Source],
+) -> Vec<Diagnosis> {
     let state = std::path::absolute(&files.state).unwrap_or(files.state.clone());
     let existing = state.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("/"));
     let hardware = hardware::inspect(options, existing).await;
@@ -72,6 +78,7 @@ pub async fn doctor(files: &NodeFiles, options: &InspectOptions) -> Vec<Diagnosi
         ("limits", limits()),
         ("folder", folder(&StateDir::at(&state), existing)),
         ("helpers", helpers()),
+        ("storage", mounters(needed).await),
         (
             "runtimes",
             Ok(format!(
@@ -201,12 +208,8 @@ fn folder(state: &StateDir, existing: &Path) -> Outcome {
 }
 
 fn installed(programs: &[&str]) -> String {
-    let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default());
-    let found: Vec<_> = programs
-        .iter()
-        .copied()
-        .filter(|name| std::env::split_paths(&path).any(|dir| dir.join(name).is_file()))
-        .collect();
+    let found: Vec<_> =
+        programs.iter().copied().filter(|name| tool::find(name).is_some()).collect();
     if found.is_empty() { "none".into() } else { found.join(" ") }
 }
 
@@ -221,6 +224,45 @@ fn helpers() -> Outcome {
         }
         found => Ok(found),
     }
+}
+
+/// `needed` are the sources that this node must be able to mount.
+async fn mounters(needed: &[Source]) -> Outcome {
+    let storage = |source: &Source| Storage {
+        name: String::new(),
+        source: source.clone(),
+        with: None,
+        options: Vec::new(),
+        users: None,
+        read_only: false,
+    };
+    let needed: Vec<_> =
+        needed.iter().filter_map(|source| storage::helper_for(&storage(source))).collect();
+    if let Some((name, package)) = needed.iter().find(|(name, _)| tool::find(name).is_none()) {
+        return error(format!("{name} is missing"), format!("install {package}"));
+    }
+    let complain = if needed.iter().any(|(name, _)| *name == "rclone") { error } else { warning };
+    let mut found = Vec::new();
+    if let Some(rclone) = tool::find("rclone") {
+        match storage::check_rclone(&rclone).await {
+            Err(why) => {
+                return complain(
+                    format!("{why:#}"),
+                    "install a newer one from rclone's own releases",
+                );
+            }
+            Ok(_) if tool::find("fusermount3").is_none() => {
+                return complain("rclone cannot mount without fusermount3".into(), "install fuse3");
+            }
+            Ok(version) => found.push(format!("rclone {version}")),
+        }
+    } else {
+        found.push("no rclone (for Blob and S3)".into());
+    }
+    for (name, purpose) in [("mount.nfs", "NFS"), ("mount.cifs", "SMB and Azure Files")] {
+        found.push(tool::find(name).map_or(format!("no {name} (for {purpose})"), |_| name.into()));
+    }
+    Ok(found.join(", "))
 }
 
 /// Any answer shows that the route, the port and the CA are right.

@@ -6,6 +6,7 @@ use crate::{
     clock, doctor, node_prep,
     reconcile::{Action, Reconciler},
     session::Event,
+    storage,
 };
 use ranq_proto::v1::{
     self, Answer, Finding, FromAgent, Hardware, Heartbeat, NodePrep, NodeStatus, PrepStatus,
@@ -145,6 +146,7 @@ impl Agent<'_> {
             findings: view.findings.clone(),
             warnings: warnings(&self.node, hardware, view.hidden_gpus),
             rules_revision: view.rules_revision.clone(),
+            storage_faults: self.node.volumes.faults(),
         };
         if self
             .last_status
@@ -197,6 +199,8 @@ fn warnings(node: &Node, hardware: &Hardware, hidden_gpus: usize) -> Vec<String>
     [Parent::shortcomings(node.cgroup.as_ref()), doctor::low_memlock(hardware), hidden, closed]
         .into_iter()
         .flatten()
+        .chain(node.volumes.warnings())
+        .chain(node.images.warnings())
         .collect()
 }
 
@@ -207,6 +211,12 @@ async fn answer(node: Arc<Node>, question: v1::Question, outbox: mpsc::Sender<Bo
         }
         Some(Topic::Retrieve(wanted)) => {
             attempt::retrieve(&node, wanted).await.map(answer::Result::Retrieved)
+        }
+        Some(Topic::Storage(wanted)) => {
+            storage::serve_errands(&node, *wanted).await.map(|()| answer::Result::Done(v1::Done {}))
+        }
+        Some(Topic::Discard(id)) => {
+            attempt::discard(&node.state, id).map(|()| answer::Result::Done(v1::Done {}))
         }
         None => Err(anyhow::anyhow!("its agent is too old for this")),
     };

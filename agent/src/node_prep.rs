@@ -140,8 +140,7 @@ impl Run<'_> {
             .with_context(|| words[0].clone())?;
         let mut group = KillGroup(child.id().map(|pid| pid as i32));
         // Daemons that it starts must not end with the agent's own unit.
-        let holder = self.node.cgroup.as_ref().and_then(|parent| parent.holder.as_ref());
-        if let Some((holder, pid)) = holder.or(self.node.legacy_unit.as_ref()).zip(group.0) {
+        if let Some((holder, pid)) = self.node.volumes.settings.home.as_ref().zip(group.0) {
             let _ = holder.admit(pid);
         }
         Process::remember(child.id().unwrap_or(0), &folder.join(RUNNING))?;

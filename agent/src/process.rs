@@ -4,7 +4,12 @@ use crate::clock;
 use nix::sys::signal::Signal;
 use rustix::process::{Pid, PidfdFlags, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
-use std::{collections::HashMap, fs, io, os::unix::fs::MetadataExt, path::Path};
+use std::{
+    collections::{HashMap, HashSet},
+    fs, io,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    path::{Path, PathBuf},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Process {
@@ -40,7 +45,26 @@ fn all() -> impl Iterator<Item = Stat> {
     entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?))
 }
 
+/// A socket's path may have only 107 bytes, so it is reached through its folder's descriptor.
+pub fn socket_path(dir: &Path, name: &str) -> io::Result<(fs::File, String)> {
+    let dir = fs::File::open(dir)?;
+    let path = format!("/proc/self/fd/{}/{name}", dir.as_raw_fd());
+    Ok((dir, path))
+}
+
 impl Process {
+    /// The files that any process has open beneath the first path of a pair, as beneath its second.
+    pub(crate) fn files_open_in(views: &[(PathBuf, PathBuf)]) -> HashSet<PathBuf> {
+        let descriptors =
+            all().flat_map(|stat| fs::read_dir(format!("/proc/{}/fd", stat.process.pid))).flatten();
+        let files = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        files
+            .filter_map(|file| {
+                views.iter().find_map(|(view, path)| Some(path.join(file.strip_prefix(view).ok()?)))
+            })
+            .collect()
+    }
+
     pub(crate) fn find(pid: i32) -> Option<Self> {
         stat(pid).map(|stat| stat.process)
     }

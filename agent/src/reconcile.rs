@@ -100,8 +100,8 @@ impl Reconciler {
                 self.renew(lease.sent_at_ms.saturating_add(lease.duration_ms))
             }
             (Body::Prep(prep), None) => vec![Action::Prepare(prep)],
-            (Body::Rules(rules), None) => vec![Action::Judge(rules)],
-            (Body::Question(question), None) => vec![Action::Answer(question)],
+            (Body::Rules(rules), None) => vec![Action::Judge(*rules)],
+            (Body::Question(question), None) => vec![Action::Answer(*question)],
         })
     }
 

@@ -1,7 +1,7 @@
 //! The agent's state folder.
 //!
 //! `jobs/ID` belongs to the job's account, so nothing that the agent relies on is kept there.
-//! That is in `records/ID`, which like `identity` and `prep` only the agent can enter.
+//! That is in `records/ID`, which like `identity`, `prep` and `volumes` only the agent can enter.
 
 use anyhow::{Context, Result, bail, ensure};
 use ranq_files::{create_private_dir, lock_dir, write_readable};
@@ -9,7 +9,7 @@ use ranq_proto::{sha256_hex, v1::AttemptId};
 use std::{
     fs::{self, File},
     io,
-    os::unix::fs::{MetadataExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -70,9 +70,10 @@ impl StateDir {
             let path = path?;
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let result = match &*name {
-                "identity" | "prep" | "records" | "bin" => fs::remove_dir_all(&path),
+                "identity" | "prep" | "records" | "bin" | "images" => fs::remove_dir_all(&path),
                 "health.json" | "format" | "lock" => fs::remove_file(&path),
                 // Never with what is in them: that is users' data, and may be a mounted share.
+                "volumes" | "mounts" => fs::remove_dir(&path),
                 name if name == "jobs" || name.starts_with("jobs-before-") => fs::remove_dir(&path),
                 _ => continue,
             };
@@ -94,11 +95,13 @@ impl StateDir {
     }
 
     fn make_folders(&self) -> io::Result<()> {
-        for private in [self.identity(), self.prep(), self.records()] {
+        for private in [self.identity(), self.prep(), self.records(), self.volumes()] {
             create_private_dir(&private)?;
         }
-        for passage in [self.0.clone(), self.jobs(), self.0.join("bin")] {
-            fs::create_dir_all(&passage)?;
+        for passage in
+            [self.0.clone(), self.jobs(), self.0.join("bin"), self.0.join("mounts"), self.images()]
+        {
+            fs::DirBuilder::new().recursive(true).mode(PASSAGE).create(&passage)?;
             let mode = passage.metadata()?.permissions().mode();
             fs::set_permissions(&passage, fs::Permissions::from_mode(mode | PASSAGE))?;
         }
@@ -133,6 +136,18 @@ impl StateDir {
 
     pub fn prep(&self) -> PathBuf {
         self.0.join("prep")
+    }
+
+    pub fn volumes(&self) -> PathBuf {
+        self.0.join("volumes")
+    }
+
+    pub fn images(&self) -> PathBuf {
+        self.0.join("images")
+    }
+
+    pub fn views(&self, id: AttemptId) -> PathBuf {
+        self.0.join(format!("mounts/{}.{}", id.job, id.task))
     }
 
     fn records(&self) -> PathBuf {

@@ -3,8 +3,8 @@
 use crate::Usage;
 use anyhow::Result;
 use ranq_spec::{
-    Command, Document, Duration, Fabric, Job, Launch, NodeCount, OnLost, RanksPerNode, Size,
-    StopSignal,
+    Command, Document, Duration, Fabric, Image, Job, Launch, Mount, NodeCount, OnLost, Pull,
+    RanksPerNode, Size, StopSignal, StoragePath,
 };
 use serde::de::IgnoredAny;
 use std::{
@@ -72,6 +72,30 @@ struct Flags {
     /// A file or folder for every node's working folder; may be repeated
     #[arg(long, value_name = "PATH")]
     send: Vec<String>,
+    /// Run in this container image, or in this .sif
+    #[arg(long)]
+    image: Option<Image>,
+    /// Pull the image if it is `missing`, or `always` [default: missing]
+    #[arg(long, value_name = "WHEN")]
+    pull: Option<Pull>,
+    /// The secret that holds USER:PASSWORD for the image's registry
+    #[arg(long, value_name = "SECRET")]
+    image_login: Option<String>,
+    /// Be root in the container, if the pool allows it
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    as_root: Option<bool>,
+    /// Run the node's mpirun, and each rank through `apptainer exec`
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    host_mpirun: Option<bool>,
+    /// Storage to find at $RANQ_MOUNT_NAME; may be repeated
+    #[arg(long = "mount", alias = "mounts", value_name = "NAME=STORAGE[/PATH][:ro]", value_parser = mount)]
+    mounts: Vec<(String, Mount)>,
+    /// Make $RANQ_OUTPUT a new folder here [default: the scheduler keeps the outputs]
+    #[arg(long, value_name = "STORAGE[/PATH]")]
+    output_to: Option<StoragePath>,
+    /// A secret to get as a variable; may be repeated
+    #[arg(long = "secret", alias = "secrets", value_name = "NAME", value_delimiter = ',')]
+    secrets: Vec<String>,
     /// Shell text to run on every node before any rank starts
     #[arg(long, value_name = "TEXT")]
     prep: Option<String>,
@@ -106,6 +130,14 @@ fn variable(text: &str) -> Result<(String, String), String> {
             std::env::var(text)
                 .map_err(|_| format!("{text} is not set here; write {text}=VALUE"))?,
         )),
+    }
+}
+
+/// With no name, it takes its storage's.
+fn mount(text: &str) -> Result<(String, Mount), String> {
+    match text.split_once('=').filter(|(name, _)| !name.contains('/')) {
+        Some((name, mount)) => Ok((name.into(), mount.parse()?)),
+        None => text.parse().map(|mount: Mount| (mount.place.storage.clone(), mount)),
     }
 }
 
@@ -197,8 +229,16 @@ impl Flags {
             stop_signal,
             grace,
             retries,
-            on_lost
+            on_lost,
+            image,
+            pull,
+            image_login,
+            as_root,
+            host_mpirun,
+            output_to
         );
+        job.mounts.extend(self.mounts);
+        job.secrets.extend(self.secrets);
         job.mpirun = self.mpirun.map(Command::Script).or(job.mpirun.take());
         job.prep = self.prep.map(Command::Script).or(job.prep.take());
         job.env.extend(self.env);
@@ -226,10 +266,10 @@ mod tests {
         let fields = unknown.lines().next().unwrap().split_once("the fields are ").unwrap().1;
         for field in fields.split(", ") {
             let flag = format!("--{}", field.replace('_', "-"));
-            let mut base = vec!["--launch=mpi", "--command=base", "--gpus=1"];
+            let mut base = vec!["--launch=mpi", "--command=base", "--gpus=1", "--image=base"];
             base.retain(|other| !other.starts_with(&flag));
-            let values =
-                ["7", "7G", "7m", "true", "leader", "keep", "ib", "INT", "A=b"].into_iter();
+            let values = ["7", "7G", "7m", "true", "leader", "keep", "ib", "INT", "A=b", "always"]
+                .into_iter();
             let mut jobs = values.filter_map(|value| {
                 load(&[&base[..], &[&*format!("{flag}={value}")]].concat()).ok()
             });

@@ -5,9 +5,11 @@ mod commands;
 mod error;
 mod job_args;
 mod log_printer;
+mod pattern;
 mod profile;
 mod send;
 mod terminal;
+mod transfer;
 
 pub use client::Client;
 pub use commands::{Command, LocalRun, Run};

@@ -150,6 +150,17 @@ impl Indicator {
         )))
     }
 
+    pub fn jump_to(&self, bytes: u64) {
+        self.0.set_position(bytes);
+        self.0.reset_eta();
+    }
+
+    /// Advances it from another thread.
+    pub fn counter(&self) -> impl Fn(u64) + use<> {
+        let bar = self.0.clone();
+        move |bytes| bar.inc(bytes)
+    }
+
     pub fn set(&self, text: &str) {
         self.0.set_message(printable(text));
     }

@@ -2,6 +2,7 @@
 
 mod blob;
 mod blob_store;
+pub mod copy;
 mod folder;
 pub mod log;
 mod pieces;

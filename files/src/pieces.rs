@@ -6,9 +6,9 @@ use futures_util::{Stream, stream};
 use ranq_proto::v1::{Blob, Piece};
 use std::{collections::VecDeque, io, os::unix::fs::FileExt, path::PathBuf};
 
-const BATCH_BYTES: u64 = 1 << 20;
+pub(crate) const BATCH_BYTES: u64 = 1 << 20;
 /// Charged for each piece, which bounds the number of files in a batch.
-const PIECE_COST: u64 = 4 << 10;
+pub(crate) const PIECE_COST: u64 = 4 << 10;
 
 #[derive(Clone)]
 pub enum Origin {

@@ -45,10 +45,7 @@ impl Found {
         let mut file = File {
             path: self.path.as_os_str().as_bytes().to_vec(),
             mode: metadata.mode() & 0o777,
-            modified_unix_ns: metadata
-                .mtime()
-                .saturating_mul(1_000_000_000)
-                .saturating_add(metadata.mtime_nsec()),
+            modified_unix_ns: modified_unix_ns(metadata),
             ..File::default()
         };
         if metadata.is_dir() {
@@ -63,6 +60,10 @@ impl Found {
         }
         Ok(file)
     }
+}
+
+pub(crate) fn modified_unix_ns(metadata: &Metadata) -> i64 {
+    metadata.mtime().saturating_mul(1_000_000_000).saturating_add(metadata.mtime_nsec())
 }
 
 /// Everything beneath `root`, in order of path. Links are not followed, and a folder is
@@ -100,7 +101,7 @@ pub fn path_of(bytes: &[u8]) -> &Path {
 
 /// The contents that an entry refers to, if it has any on the scheduler.
 pub fn blob_of(file: &File) -> Option<Blob> {
-    let has_contents = file.kind() == FileKind::File && !file.on_node;
+    let has_contents = file.kind() == FileKind::File && !file.on_node && !file.on_storage;
     has_contents.then(|| Blob { sha256: file.sha256.clone(), size: file.size })
 }
 
@@ -156,36 +157,47 @@ fn place(
     file: &File,
     is_last_use: bool,
 ) -> io::Result<()> {
-    if !is_within(path_of(&file.path)) {
-        return Err(io::Error::other("the path leads out of the folder"));
-    }
-    let path = Path::new(root).join(path_of(&file.path));
-    dir.create_dir_all(path.parent().unwrap_or(&path))?;
-    let Some(blob) = blob_of(file) else {
-        return match file.kind() {
-            FileKind::Folder if !file.on_node => dir.create_dir_all(&path),
-            FileKind::Folder | FileKind::File => Err(io::Error::other("it is still on its node")),
-            FileKind::Link => {
-                if dir.symlink_metadata(&path).is_ok_and(|there| there.is_symlink()) {
-                    dir.remove_file(&path)?;
-                }
-                dir.symlink_contents(path_of(&file.link_target), &path)
-            }
-        };
-    };
+    let path = make_room(dir, root, file)?;
+    let Some(blob) = blob_of(file) else { return place_without_contents(dir, &path, file) };
     let mut staged = staging.whole(&blob);
     if !is_last_use {
         let copy = staging.temporary();
         dir.copy(&staged, dir, &copy)?;
         staged = copy;
     }
-    let opened = open_regular(dir, &staged)?;
-    // Some file systems keep neither, and the contents are what matters.
+    set_mode_and_time(&open_regular(dir, &staged)?, file);
+    dir.rename(&staged, dir, &path)
+}
+
+/// Makes the folders above an entry, and returns its path.
+pub(crate) fn make_room(dir: &Dir, root: &str, file: &File) -> io::Result<PathBuf> {
+    if !is_within(path_of(&file.path)) {
+        return Err(io::Error::other("the path leads out of the folder"));
+    }
+    let path = Path::new(root).join(path_of(&file.path));
+    dir.create_dir_all(path.parent().unwrap_or(&path))?;
+    Ok(path)
+}
+
+pub(crate) fn place_without_contents(dir: &Dir, path: &Path, file: &File) -> io::Result<()> {
+    match file.kind() {
+        FileKind::Folder if !file.on_node => dir.create_dir_all(path),
+        FileKind::Folder | FileKind::File => Err(io::Error::other("it is still on its node")),
+        FileKind::Link => {
+            if dir.symlink_metadata(path).is_ok_and(|there| there.is_symlink()) {
+                dir.remove_file(path)?;
+            }
+            dir.symlink_contents(path_of(&file.link_target), path)
+        }
+    }
+}
+
+/// Some file systems keep neither, and the contents are what matters.
+pub(crate) fn set_mode_and_time(opened: &fs::File, file: &File) {
     let _ = opened.set_permissions(fs::Permissions::from_mode(file.mode & 0o777 | 0o400));
     if let Ok(nanos @ 1..) = u64::try_from(file.modified_unix_ns) {
         let _ = opened.set_modified(SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos));
     }
-    dir.rename(&staged, dir, &path)
 }
 
 #[cfg(test)]

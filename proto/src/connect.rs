@@ -4,7 +4,7 @@ use crate::{
     MAX_MESSAGE_BYTES, Token, sha256_hex,
     v1::{
         agents_client::AgentsClient, blobs_client::BlobsClient, cluster_client::ClusterClient,
-        jobs_client::JobsClient,
+        jobs_client::JobsClient, storage_client::StorageClient,
     },
 };
 use hyper_util::rt::TokioIo;
@@ -93,6 +93,10 @@ impl Connection {
 
     pub fn blobs(&self) -> BlobsClient<Transport> {
         BlobsClient::new(self.transport()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
+    pub fn storage(&self) -> StorageClient<Transport> {
+        StorageClient::new(self.transport()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
     pub fn cluster(&self) -> ClusterClient<Transport> {

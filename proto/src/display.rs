@@ -1,6 +1,6 @@
 //! Text forms that the scheduler, the agent and the client share.
 
-use crate::v1::{AttemptId, Exit, JobState, LogSource, LogStream};
+use crate::v1::{AttemptId, Exit, Hidden, JobState, LogSource, LogStream};
 use std::{fmt, str::FromStr};
 
 /// "1 node", "2 nodes".
@@ -16,6 +16,12 @@ pub fn printable(text: &str) -> String {
         if c.is_control() { safe.extend(c.escape_default()) } else { safe.push(c) }
     }
     safe
+}
+
+impl fmt::Debug for Hidden {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("[hidden]")
+    }
 }
 
 impl JobState {

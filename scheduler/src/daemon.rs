@@ -2,11 +2,12 @@
 
 use crate::{
     authority::Authority,
+    claims::Claims,
     core::{Core, Settings},
     engine::{Clock, Engine, State},
     job_data::JobData,
     links::Links,
-    services::{self, Services},
+    services::{self, Retention, Services},
     state_dir::StateDir,
     watchers::Watchers,
 };
@@ -55,6 +56,12 @@ pub struct Options {
     /// How long nodes keep the files that were not collected
     #[arg(long, value_name = "TIME", default_value = "7d")]
     keep_on_node: Duration,
+    /// Remove each job, with its logs and files, this long after its end [default: only `ranq rm` does]
+    #[arg(long, value_name = "TIME")]
+    keep_jobs: Option<Duration>,
+    /// Refuse new jobs from a user whose files here take more than this [default: no limit]
+    #[arg(long, value_name = "SIZE")]
+    quota: Option<Size>,
 }
 
 fn lease(text: &str) -> Result<Duration, String> {
@@ -94,7 +101,9 @@ impl Scheduler {
         let (store, snapshot) = state_dir.open_store()?;
         let authority =
             Authority::load(&snapshot.cluster.ca_certificate_pem, &snapshot.cluster.ca_key_pem)?;
+        let vault = state_dir.open_vault(&snapshot)?;
         let settings = Settings {
+            vault: vault.clone(),
             lease_ms: options.lease.millis() as i64,
             log_limit_bytes: options.log_limit.0,
             work_limit_bytes: options.work_limit.0,
@@ -113,6 +122,10 @@ impl Scheduler {
         }
         let data = JobData(Folder::open(&state_dir.data())?);
         let services = Services {
+            claims: Claims::new(data.0.clone()),
+            retention: Retention { keep_jobs: options.keep_jobs, quota: options.quota },
+            tickets: Arc::default(),
+            vault: Arc::new(vault),
             engine,
             watchers,
             data,
@@ -145,6 +158,7 @@ impl Scheduler {
         tokio::select! {
             () = stop => {}
             () = tick(&self.services) => {}
+            () = self.services.keep_house() => {}
             () = self.http.serve(crate::http::routes(self.services.engine.clone())) => {}
             ended = &mut self.engine_ended => return Err(why_ended(ended)),
             served = &mut serving => return served?.context("the gRPC server failed"),

@@ -2,13 +2,16 @@
 //! An empty file `retrieved/JOB/TASK.ATTEMPT/NODE_RANK/SHA256.SIZE` names each manifest that a
 //! node has sent since its attempt ended.
 
-use ranq_files::{BlobStore, Folder, log};
+use crate::{claims::absent_is_empty, core::JobId};
+use cap_std::fs::Dir;
+use ranq_files::{BlobStore, Folder, log, walk};
 use ranq_proto::v1::{AttemptId, Blob, LogAppend, LogPosition, LogStream};
 use std::{
     io,
     path::{Path, PathBuf},
 };
 
+pub const BLOBS: &str = "blobs";
 const LAST_LINES: usize = 10;
 const LAST_LINES_BYTES: usize = 4096;
 
@@ -23,9 +26,31 @@ fn share_dir(root: &str, id: AttemptId, node_rank: usize) -> PathBuf {
     format!("{root}/{}/{}.{}/{node_rank}", id.job, id.task, id.number).into()
 }
 
+fn bytes_in(root: &Dir, folder: &Path) -> u64 {
+    let found = walk(root, folder, &mut Vec::new());
+    found.iter().filter(|found| found.metadata.is_file()).map(|file| file.metadata.len()).sum()
+}
+
 impl JobData {
     pub fn blobs(&self, user: &str) -> BlobStore {
-        BlobStore::durable(self.0.clone(), Path::new("blobs").join(user))
+        BlobStore::durable(self.0.clone(), Path::new(BLOBS).join(user))
+    }
+
+    pub async fn blob_bytes(&self, user: &str) -> io::Result<u64> {
+        let blobs = Path::new(BLOBS).join(user);
+        self.0.run(move |root| Ok(bytes_in(root, &blobs))).await
+    }
+
+    /// All but its blobs. Returns the bytes freed.
+    pub async fn remove_job(&self, job: JobId) -> io::Result<u64> {
+        self.0
+            .run(move |root| {
+                let logs = PathBuf::from(format!("logs/{job}"));
+                let freed = bytes_in(root, &logs);
+                absent_is_empty(root.remove_dir_all(format!("retrieved/{job}")))?;
+                absent_is_empty(root.remove_dir_all(logs)).map(|()| freed)
+            })
+            .await
     }
 
     pub async fn note_retrieved(

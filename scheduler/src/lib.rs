@@ -2,6 +2,7 @@
 //! anyone hears of it, and `services` speak gRPC. Logs and files bypass all but the last.
 
 mod authority;
+mod claims;
 mod core;
 mod daemon;
 mod engine;
@@ -12,6 +13,7 @@ mod outputs;
 mod services;
 mod state_dir;
 mod store;
+mod vault;
 mod watchers;
 
 pub use daemon::{Options, Scheduler};

@@ -52,7 +52,7 @@ impl Links {
             let id = link.sequence + 1;
             link.awaited.retain(|_, reply| !reply.is_closed());
             link.awaited.insert(id, reply);
-            self.send(session, Body::Question(Question { id, topic: Some(topic) }));
+            self.send(session, Body::Question(Question { id, topic: Some(topic) }.into()));
         }
         answer
     }

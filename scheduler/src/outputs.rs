@@ -93,6 +93,7 @@ fn claim(tree: &BTreeMap<PathBuf, Merged>, path: &Path, file: &File) -> Claim {
         (there.kind, &there.sha256, &there.link_target)
             == (file.kind, &file.sha256, &file.link_target)
             && !file.on_node
+            && !there.on_storage
     };
     let next = tree.range::<Path, _>((Bound::Included(path), Bound::Unbounded)).next();
     match next {

@@ -4,6 +4,7 @@ use crate::{
     authority::Authority,
     core::{Cluster, Core, Snapshot, TokenGrant},
     store::{Sqlite, Store},
+    vault::{KEY_BYTES, Vault},
 };
 use anyhow::{Context, Result, bail};
 use ranq_files::{create_private_dir, lock_dir, write_private, write_readable};
@@ -18,6 +19,7 @@ use std::{
 const DATABASE: &str = "ranq.db";
 const ADMIN_PROFILE: &str = "admin.yaml";
 const CA_CERTIFICATE: &str = "ca.pem";
+const SECRETS_KEY: &str = "secrets.key";
 const DATA: &str = "data";
 const FIRST_ADMIN: &str = "admin";
 
@@ -82,6 +84,31 @@ impl StateDir {
             }
         };
         Ok((store, snapshot))
+    }
+
+    /// If the key is gone, a new one: jobs that need no secret must not wait for the old.
+    pub fn open_vault(&self, snapshot: &Snapshot) -> Result<Vault> {
+        let path = self.path.join(SECRETS_KEY);
+        if !path.exists() {
+            if !snapshot.secrets.is_empty()
+                || snapshot.storage.values().any(|storage| storage.key.is_some())
+            {
+                tracing::error!(
+                    "{} is gone; restore it, or set each secret and storage key again",
+                    path.display()
+                );
+            }
+            write_private(&path, random_hex(KEY_BYTES)?.as_bytes())
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        let key = std::fs::read_to_string(&path)
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        Vault::new(&key).with_context(|| {
+            format!(
+                "{} is damaged; restore it, or delete it and set each secret again",
+                path.display()
+            )
+        })
     }
 
     /// The secret in `admin.yaml`. If that file is gone, a new one, which is the way back in.

@@ -1,11 +1,17 @@
 use crate::{
-    Command, DEFAULT_POOL, Duration, Invalid, Size, check_name,
+    Command, DEFAULT_POOL, Duration, Image, Invalid, Mount, Pull, Size, StoragePath, check_name,
+    check_secret_name,
     command::{MAX_ARGUMENT_BYTES, one_or_many},
     did_you_mean,
+    place::{MOUNT_VARIABLE_PREFIX, check_mounts},
     scalar::{self, serde_as_text, words},
 };
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    str::FromStr,
+};
 
 /// A job file. `docs/job-file.md` describes each field.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,10 +44,26 @@ pub struct Job {
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub send: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<Image>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pull: Option<Pull>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_login: Option<String>,
+    #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub as_root: bool,
+    #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub host_mpirun: bool,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub mounts: BTreeMap<String, Mount>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub prep: Option<Command>,
     pub command: Command,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_to: Option<StoragePath>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_limit: Option<Duration>,
     pub stop_signal: StopSignal,
@@ -69,6 +91,14 @@ impl Default for Job {
             ranks_per_node: None,
             ranks_per_socket: None,
             send: Vec::new(),
+            image: None,
+            pull: None,
+            image_login: None,
+            as_root: false,
+            host_mpirun: false,
+            mounts: BTreeMap::new(),
+            secrets: Vec::new(),
+            output_to: None,
             prep: None,
             command: Command::default(),
             env: BTreeMap::new(),
@@ -175,6 +205,7 @@ pub fn is_set_by_ranq(variable: &str) -> bool {
         RANQ_ADDRESSES RANQ_HOSTFILE RANQ_OUTPUT RANQ_JOB_DIR RANK LOCAL_RANK WORLD_SIZE \
         LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT CUDA_VISIBLE_DEVICES";
     NAMES.split_whitespace().any(|name| name == variable)
+        || variable.starts_with(MOUNT_VARIABLE_PREFIX)
 }
 
 const MAX_RANKS_PER_NODE: u32 = 4096;
@@ -187,6 +218,11 @@ impl Job {
             self.command.parts().first().and_then(|text| text.split_whitespace().next());
         let program = first_word.and_then(|word| word.rsplit('/').next()).unwrap_or_default();
         self.name.clone().unwrap_or_else(|| program.chars().take(40).collect())
+    }
+
+    pub fn storage_names(&self) -> BTreeSet<String> {
+        let places = self.mounts.values().map(|mount| &mount.place).chain(&self.output_to);
+        places.map(|place| place.storage.clone()).collect()
     }
 
     pub fn to_json(&self) -> String {
@@ -218,6 +254,7 @@ impl Job {
         if let Some((_, field, why)) = self.rules().into_iter().find(|(broken, ..)| *broken) {
             return Err(Invalid::new(field, why));
         }
+        self.check_data()?;
         self.check_env().map_err(|why| Invalid::new("env", why))
     }
 
@@ -285,8 +322,40 @@ impl Job {
                 "send",
                 "has an empty path; write `.` for the whole folder",
             ),
+            (self.image.is_none() && self.pull.is_some(), "pull", "needs an `image`"),
+            (self.image.is_none() && self.image_login.is_some(), "image_login", "needs an `image`"),
+            (self.image.is_none() && self.as_root, "as_root", "needs an `image`"),
+            (
+                self.host_mpirun
+                    && (self.image.is_none() || self.launch != Launch::Mpi || self.as_root),
+                "host_mpirun",
+                "needs an `image` and `launch: mpi`, and cannot be `as_root`",
+            ),
+            (self.secrets.len() > 64, "secrets", "may name at most 64"),
+            (
+                self.secrets.iter().any(|name| self.env.contains_key(name)),
+                "secrets",
+                "names a variable that `env` also sets; keep one of them",
+            ),
             (self.retries > 1000, "retries", "must be at most 1000"),
         ]
+    }
+
+    fn check_data(&self) -> Result<(), Invalid> {
+        check_mounts(&self.mounts).map_err(|why| Invalid::new("mounts", why))?;
+        self.output_to
+            .iter()
+            .try_for_each(StoragePath::check_mountable)
+            .map_err(|why| Invalid::new("output_to", why))?;
+        for (field, names) in
+            [("secrets", &self.secrets[..]), ("image_login", self.image_login.as_slice())]
+        {
+            names
+                .iter()
+                .try_for_each(|name| check_secret_name(name))
+                .map_err(|why| Invalid::new(field, format!("is wrong: {why}")))?;
+        }
+        Ok(())
     }
 
     fn check_env(&self) -> Result<(), String> {
@@ -313,6 +382,12 @@ impl Job {
         let mut warnings = Vec::new();
         for name in self.env.keys().filter(|name| is_set_by_ranq(name)) {
             warnings.push(format!("{name} in `env` is ignored: ranq sets it for each rank"));
+        }
+        if matches!(&self.image, Some(Image::File(path)) if !path.starts_with(['/', '$']))
+            && self.send.is_empty()
+        {
+            warnings
+                .push("the image is looked for in the working folder, so name it in `send`".into());
         }
         if self.env.get("PATH").is_some_and(|path| path.contains("$PATH")) {
             warnings.push(

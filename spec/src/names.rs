@@ -40,3 +40,16 @@ pub fn did_you_mean<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -
         _ => String::new(),
     }
 }
+
+/// A secret reaches a job as the variable of that name.
+pub fn check_secret_name(name: &str) -> Result<(), String> {
+    let is_variable = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        && name.starts_with(|c: char| !c.is_ascii_digit());
+    if is_variable && name.len() <= 100 && !crate::is_set_by_ranq(name) {
+        return Ok(());
+    }
+    // It is not repeated, since the usual slip is NAME=VALUE.
+    Err("a secret is named like a variable, such as HF_TOKEN, and unlike those that ranq sets; \
+         its value comes from the stdin of `ranq secret set NAME`"
+        .into())
+}

@@ -1,9 +1,10 @@
 use crate::{
-    Command, Duration, Invalid, check_name,
+    Command, Containers, Duration, Invalid, Mount, check_name,
+    place::check_mounts,
     scalar::{self, words},
 };
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// The pool that always exists.
 pub const DEFAULT_POOL: &str = "default";
@@ -23,6 +24,9 @@ pub struct Pool {
     pub expect: Expect,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub checks: Vec<Check>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub mounts: BTreeMap<String, Mount>,
+    pub containers: Containers,
 }
 
 /// The least that a healthy node has.
@@ -66,6 +70,8 @@ impl Default for Pool {
             roce: false,
             expect: Expect::default(),
             checks: Vec::new(),
+            mounts: BTreeMap::new(),
+            containers: Containers::default(),
         }
     }
 }
@@ -95,6 +101,8 @@ impl Pool {
                 "has more than 64 entries; join some in one script",
             ));
         }
+        check_mounts(&self.mounts).map_err(|why| Invalid::new("mounts", why))?;
+        self.containers.check().map_err(|why| Invalid::new("containers", why))?;
         let mut names = BTreeSet::new();
         for check in &self.checks {
             let checked = if names.insert(&check.name) {

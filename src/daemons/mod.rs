@@ -68,6 +68,9 @@ pub enum AgentCommand {
         files: NodeFiles,
         #[command(flatten)]
         options: InspectOptions,
+        /// Fail unless it has the helper for this source, such as smb://files/share; may be repeated
+        #[arg(long, value_name = "SOURCE")]
+        storage: Vec<ranq_spec::Source>,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -84,7 +87,19 @@ pub enum AgentCommand {
     ProbeGpus(ProbeOptions),
     /// The attempt is named only for `ps` to show.
     #[command(hide = true)]
-    Supervise { attempt: String },
+    Supervise {
+        attempt: String,
+        #[arg(long)]
+        in_container: Option<PathBuf>,
+    },
+    #[command(hide = true)]
+    Clerk { task: String },
+    #[command(hide = true)]
+    KeepToLease {
+        lease_file: PathBuf,
+        #[arg(last = true)]
+        daemon: Vec<std::ffi::OsString>,
+    },
 }
 
 impl Command {
@@ -115,8 +130,8 @@ impl Command {
                 let hardware = ranq_agent::inspect(&options, Path::new(".")).await;
                 if json { print_json(&hardware) } else { print_facts(hardware.facts()) }
             }),
-            Self::Agent(AgentCommand::Doctor { files, options, json }) => {
-                return block_on(one_thread, doctor(files, options, json));
+            Self::Agent(AgentCommand::Doctor { files, options, storage, json }) => {
+                return block_on(one_thread, doctor(files, options, &storage, json));
             }
             Self::Agent(AgentCommand::Generalize { files, discard_jobs }) => {
                 block_on(one_thread, async {
@@ -128,14 +143,25 @@ impl Command {
                 })
             }
             Self::Agent(AgentCommand::ProbeGpus(options)) => Ok(ranq_agent::probe_gpus(&options)?),
-            Self::Agent(AgentCommand::Supervise { .. }) => ranq_agent::supervise(),
+            Self::Agent(AgentCommand::Supervise { in_container, .. }) => {
+                ranq_agent::supervise(in_container.as_deref())
+            }
+            Self::Agent(AgentCommand::Clerk { task }) => return Ok(ranq_agent::clerk(&task)),
+            Self::Agent(AgentCommand::KeepToLease { lease_file, daemon }) => {
+                return ranq_agent::keep_to_lease(&lease_file, &daemon);
+            }
         }
         .map(|()| 0)
     }
 }
 
-async fn doctor(files: NodeFiles, options: InspectOptions, json: bool) -> Result<u8> {
-    let diagnoses = ranq_agent::doctor(&files, &options).await;
+async fn doctor(
+    files: NodeFiles,
+    options: InspectOptions,
+    storage: &[ranq_spec::Source],
+    json: bool,
+) -> Result<u8> {
+    let diagnoses = ranq_agent::doctor(&files, &options, storage).await;
     let mut lines = Vec::new();
     for diagnosis in &diagnoses {
         let verdict = serde_json::json!(diagnosis.verdict);

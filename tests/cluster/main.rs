@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod containers;
 mod endings;
 mod hardware;
 mod health;
@@ -14,6 +15,9 @@ mod monitoring;
 mod nodes;
 mod outputs;
 mod restarts;
+mod retention;
+mod secrets;
+mod storage;
 #[path = "../support/mod.rs"]
 mod support;
 mod usage;

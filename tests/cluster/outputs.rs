@@ -1,11 +1,6 @@
 use crate::support::*;
 use std::{ffi::OsStr, fs, os::unix::ffi::OsStrExt};
 
-fn listed(cluster: &Cluster, job: &str) -> Vec<String> {
-    let files = cluster.ranq(&["files", job, "--json"]).json();
-    files.as_array().unwrap().iter().map(|file| file["path"].as_str().unwrap().to_owned()).collect()
-}
-
 #[test]
 fn outputs_and_new_working_files_come_back_from_every_node_of_a_failed_job() {
     let cluster = Cluster::new(2);
@@ -37,7 +32,7 @@ fn outputs_and_new_working_files_come_back_from_every_node_of_a_failed_job() {
         "work/checkpoint.h5",
         "work/edited",
     ];
-    assert_eq!(listed(&cluster, "1"), all);
+    assert_eq!(cluster.files("1"), all);
     assert_eq!(cluster.ranq(&["get", "1"]).exits(0).stderr, "");
     let contents = all.map(|path| cluster.read(&format!("ranq-out/1/{path}")));
     assert_eq!(contents, ["1\n", "same\n", "x\n", "x\n", "0\n", "model\n", "more\n"]);
@@ -63,7 +58,7 @@ fn odd_files_block_nothing_and_links_never_lead_out() {
         &ran.stderr,
         "not collected from n0: output/fifo (a socket, pipe or device), output/out (a link that leads out",
     );
-    assert_eq!(listed(&cluster, "1"), ["caf\u{fffd}\n", "empty", "latest", "sealed/kept", "zero"]);
+    assert_eq!(cluster.files("1"), ["caf\u{fffd}\n", "empty", "latest", "sealed/kept", "zero"]);
     assert_eq!(
         fs::read(cluster.path("got").join(OsStr::from_bytes(b"caf\xe9\n"))).unwrap(),
         b"1\n"
@@ -76,7 +71,7 @@ fn odd_files_block_nothing_and_links_never_lead_out() {
     let swapped =
         format!("rmdir $RANQ_OUTPUT; ln -s {} $RANQ_OUTPUT; echo 3 >mine", cluster.at("private"));
     cluster.run("", &swapped).ok();
-    assert_eq!(listed(&cluster, "2"), ["work/mine"]);
+    assert_eq!(cluster.files("2"), ["work/mine"]);
 }
 
 #[test]
@@ -152,7 +147,7 @@ fn a_job_has_not_succeeded_until_its_outputs_are_stored() {
     assert_eq!(cluster.show(&job)["state"], "finishing");
     fs::remove_file(cluster.path("scheduler/data/blobs")).unwrap();
     cluster.ranq(&["wait", &job]).ok();
-    assert_eq!(listed(&cluster, &job), ["model"]);
+    assert_eq!(cluster.files(&job), ["model"]);
 }
 
 #[test]

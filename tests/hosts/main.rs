@@ -4,8 +4,11 @@
 #![allow(clippy::unwrap_used)]
 
 mod accounts;
+mod containers;
 mod faults;
 mod mpi;
 mod pytorch;
+mod servers;
+mod shares;
 #[path = "../support/mod.rs"]
 mod support;

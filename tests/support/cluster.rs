@@ -15,8 +15,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// The profile of the user `admin`.
+pub const ADMIN: &str = "scheduler/admin.yaml";
+
 #[derive(Default)]
 pub struct Builder {
+    /// Shell text for each host, before its agent starts.
+    pub host_setup: &'static str,
     pub scheduler: Vec<String>,
     pub agents: Vec<String>,
     pub on_hosts: bool,
@@ -85,6 +90,9 @@ impl Builder {
             hosts,
             sandbox,
         };
+        for host in &cluster.hosts {
+            host.shell(&cluster, cluster.flags.host_setup);
+        }
         cluster.start_scheduler();
         cluster.listen = cluster.admin_token().addresses.remove(0);
         cluster.write("join-token", cluster.ranq(&["token", "create"]).ok());
@@ -100,7 +108,7 @@ impl Cluster {
     }
 
     pub fn admin_token(&self) -> Token {
-        self.read("scheduler/admin.yaml").split_whitespace().last().unwrap().parse().unwrap()
+        self.read(ADMIN).split_whitespace().last().unwrap().parse().unwrap()
     }
 
     fn command_on(&self, host: Option<&Host>) -> Command {
@@ -115,7 +123,7 @@ impl Cluster {
     }
 
     pub fn start(&self, args: &[&str]) -> Started {
-        Started::new(&mut self.client("scheduler/admin.yaml", args))
+        Started::new(&mut self.client(ADMIN, args))
     }
 
     #[track_caller]
@@ -133,6 +141,19 @@ impl Cluster {
         let token = self.ranq(&["user", "add", name]).ok().trim().to_owned();
         self.ranq_as(name, &["login", &token]).ok();
         token
+    }
+
+    /// `name` may have flags after it.
+    pub fn set_secret(&self, user: &str, name: &str, value: &str) -> Ran {
+        let (mut command, input) =
+            (self.client(user, &["secret", "set"]), tempfile::tempfile().unwrap());
+        std::os::unix::fs::FileExt::write_all_at(&input, value.as_bytes(), 0).unwrap();
+        Started::with_stdin(command.args(name.split(' ')), input.into()).finish()
+    }
+
+    #[track_caller]
+    pub fn files(&self, job: &str) -> Vec<String> {
+        super::paths_in(self.ranq(&["files", job, "--json"]).json())
     }
 
     /// `flags` are split at spaces.
@@ -241,6 +262,14 @@ impl Cluster {
         agent.finish();
     }
 
+    pub fn host_command(&self, index: usize, program: &str) -> Command {
+        self.hosts[index].command(self, program)
+    }
+
+    pub fn hub_command(&self, program: &str) -> Command {
+        self.hub.as_ref().unwrap().command(self, program)
+    }
+
     /// As root.
     #[track_caller]
     pub fn on_host(&self, index: usize, script: &str) -> String {
@@ -274,8 +303,14 @@ impl Drop for Cluster {
                 self.ranq(&["cancel", &job["id"].to_string()]);
             }
             let started = Instant::now();
+            let are_gone = || {
+                let records = |index: &usize| {
+                    self.flags.on_hosts && self.on_host(*index, "cd /srv/ranq/records || exit 0; for it in *.*; do [ ! -d $it -o -e $it/kept-until ] || echo $it; done").is_empty()
+                };
+                self.agents.keys().all(records)
+            };
             wait_until("the jobs to end", || {
-                self.is_quiet() || started.elapsed() > Duration::from_secs(20)
+                self.is_quiet() || are_gone() || started.elapsed() > Duration::from_secs(20)
             });
         }
     }

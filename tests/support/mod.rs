@@ -6,8 +6,10 @@ mod devices;
 mod network;
 mod ran;
 
-pub use cluster::{Builder, Cluster};
+pub use cluster::{ADMIN, Builder, Cluster};
 pub use devices::Devices;
+#[allow(unused_imports, reason = "each suite uses its own part")]
+pub use network::SCHEDULER_ADDRESS;
 pub use ran::{Ran, Started};
 
 use std::{
@@ -58,6 +60,15 @@ pub fn part(name: &str) -> String {
     format!("{}/{name}", std::env::var("RANQ_TEST_PARTS").expect("run this through tests/run"))
 }
 
+pub fn paths_in(listing: serde_json::Value) -> Vec<String> {
+    listing
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|file| file["path"].as_str().unwrap().to_owned())
+        .collect()
+}
+
 pub fn sorted_lines(text: &str) -> Vec<&str> {
     let mut lines: Vec<_> = text.lines().collect();
     lines.sort_unstable();
@@ -99,9 +110,29 @@ impl Sandbox {
         fs::read_to_string(self.path(within)).expect(within)
     }
 
+    /// A shell script that goes first on PATH.
+    pub fn add_program(&self, name: &str, script: &str) {
+        // Copied by another process: a file that we had open for writing could be busy in a fork of ours.
+        let source = self.write(&format!("programs/{name}.sh"), format!("#!/bin/sh\n{script}\n"));
+        Started::new(
+            self.command("install").args([&source, &self.at(&format!("programs/{name}"))]),
+        )
+        .finish()
+        .ok();
+    }
+
+    pub fn link_program(&self, real: &str) {
+        fs::create_dir_all(self.path("programs")).unwrap();
+        std::os::unix::fs::symlink(
+            real,
+            self.path("programs").join(Path::new(real).file_name().unwrap()),
+        )
+        .unwrap();
+    }
+
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
-        let path = format!("{}:{}", std::env::var("PATH").unwrap(), self.at("no-programs"));
+        let path = format!("{}:{}", self.at("programs"), std::env::var("PATH").unwrap());
         command
             .current_dir(self.0.path())
             .env("PATH", path)
@@ -122,7 +153,7 @@ impl Sandbox {
     }
 
     pub fn processes(&self) -> Vec<i32> {
-        let mark = self.at("no-programs");
+        let mark = self.at("programs");
         let is_ours = |pid: &i32| {
             fs::read(format!("/proc/{pid}/environ"))
                 .is_ok_and(|all| String::from_utf8_lossy(&all).contains(&mark))

@@ -79,6 +79,8 @@ impl Host {
     pub fn command(&self, sandbox: &Sandbox, program: &str) -> Command {
         let mut command = sandbox.command("nsenter");
         command.args(["--net", "--uts", "--ipc", "--mount", "--target", &self.0.id().to_string()]);
+        // The folder is entered before the namespace, so getcwd cannot name it.
+        command.env("PWD", sandbox.path(""));
         command.arg(format!("--wd={}", sandbox.at(""))).arg(program);
         command
     }

@@ -28,9 +28,13 @@ fn contents(file: &File) -> Vec<u8> {
 
 impl Started {
     pub fn new(command: &mut Command) -> Self {
+        Self::with_stdin(command, Stdio::null())
+    }
+
+    pub fn with_stdin(command: &mut Command, stdin: Stdio) -> Self {
         let outputs = [(); 2].map(|()| tempfile::tempfile().unwrap());
         let [stdout, stderr] = outputs.each_ref().map(|file| file.try_clone().unwrap());
-        let child = command.stdin(Stdio::null()).stdout(stdout).stderr(stderr).spawn().unwrap();
+        let child = command.stdin(stdin).stdout(stdout).stderr(stderr).spawn().unwrap();
         Self { child, label: format!("{:?}", command.get_args().collect::<Vec<_>>()), outputs }
     }
 

@@ -18,23 +18,23 @@ use std::{
 
 pub fn of(node: &Node, record: &Record, assignment: &Assignment) -> Option<Limits> {
     let parent = node.cgroup.as_ref()?;
-    let wants_cpus =
-        assignment.cpus.filter(|_| assignment.ranks_per_socket == 0 && parent.controls("cpuset"));
+
     Some(Limits {
         controllers: parent.controllers.clone(),
         memory_bytes: assignment.memory_limit_bytes.filter(|_| parent.controls("memory")),
-        cpus: wants_cpus.map(|count| choose_cpus(node, record, count)),
+        cpus: parent.controls("cpuset").then(|| chosen_cpus(node, record, assignment)).flatten(),
         processes: parent.controls("pids").then(most_processes).flatten(),
         gpu_filter: gpu_filter(node, assignment).filter(|_| parent.filters_devices),
     })
 }
 
 /// The CPUs that the fewest other jobs have, kept together by core and socket.
-fn choose_cpus(node: &Node, record: &Record, count: u32) -> String {
+pub fn chosen_cpus(node: &Node, record: &Record, assignment: &Assignment) -> Option<String> {
+    let count = assignment.cpus.filter(|_| assignment.ranks_per_socket == 0)?;
     static CHOOSING: Mutex<()> = Mutex::new(());
     let _one_at_a_time = CHOOSING.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(chosen) = record.read(Note::Cpus) {
-        return chosen;
+        return Some(chosen);
     }
     let mut users = HashMap::<usize, u32>::new();
     for list in unretired(&node.state)
@@ -50,11 +50,11 @@ fn choose_cpus(node: &Node, record: &Record, count: u32) -> String {
     let chosen =
         cpus.iter().take(count as usize).map(usize::to_string).collect::<Vec<_>>().join(",");
     let _ = record.write(Note::Cpus, &chosen);
-    chosen
+    Some(chosen)
 }
 
 /// Half of the machine's, so that a fork bomb leaves room for the agent.
-fn most_processes() -> Option<u64> {
+pub fn most_processes() -> Option<u64> {
     let read = |name| {
         fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse::<u64>().ok()
     };

@@ -3,7 +3,9 @@
 
 mod blame;
 mod collect;
+mod contain;
 mod limits;
+mod mounts;
 mod record;
 mod retire;
 mod runner;
@@ -11,18 +13,21 @@ mod setup;
 mod ship;
 
 pub use collect::retrieve;
-pub use retire::{discard_all, end_all, end_all_jobs, remove_expired, unretired};
+pub use retire::{discard, discard_all, end_all, end_all_jobs, tidy_retired, unretired};
 
 use crate::{
-    account::RunAs,
+    account::{self, RunAs},
     cgroup::{Cgroup, Parent},
+    container::{Images, Portable},
     health::Health,
+    identity::Identity,
     reconcile::Orders,
     state_dir::StateDir,
+    storage::Volumes,
 };
 use ranq_proto::{
     Connection,
-    v1::{Assignment, AttemptId, from_agent::Body},
+    v1::{Account, Assignment, AttemptId, from_agent::Body},
 };
 use record::Record;
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
@@ -34,7 +39,11 @@ use tokio::{
 /// What all of a node's attempts share.
 pub struct Node {
     pub state: StateDir,
+    pub identity: Identity,
     pub boot_id: String,
+    pub volumes: Volumes,
+    pub images: Images,
+    pub portable: tokio::sync::OnceCell<Portable>,
     pub helper: PathBuf,
     /// For logs and files, apart from the control stream.
     pub data: Connection,
@@ -44,6 +53,15 @@ pub struct Node {
     pub closed_ancestor: Option<PathBuf>,
     pub run_as: Option<RunAs>,
     pub end_jobs_on_exit: bool,
+}
+
+impl Node {
+    pub async fn account(&self, wanted: Account) -> anyhow::Result<RunAs> {
+        match &self.run_as {
+            Some(run_as) => Ok(run_as.clone()),
+            None => tokio::task::spawn_blocking(move || account::of_user(&wanted)).await?,
+        }
+    }
 }
 
 pub struct Runners {
@@ -88,7 +106,7 @@ impl Runners {
                 running.task.abort();
                 let _ = running.task.await;
             }
-            health.note_survivors(id.job, retire::kill(&record).await);
+            health.note_survivors(id.job, retire::release(&record).await);
             drop(killing);
             retire::put_away(record).await;
         });

@@ -1,12 +1,17 @@
 //! What the agent keeps of an attempt, as a few small files in `records/ID`.
 
-use crate::{cgroup::Cgroup, clock, process::Process, state_dir::StateDir};
+use crate::{
+    cgroup::Cgroup,
+    clock,
+    process::{Process, socket_path},
+    state_dir::StateDir,
+    storage::VolumeDir,
+};
 use ranq_files::Folder;
 use ranq_proto::v1::AttemptId;
 use std::{
-    fs::{self, File},
-    io,
-    os::{fd::AsRawFd, unix::fs::MetadataExt, unix::net::UnixListener},
+    fs, io,
+    os::{unix::fs::MetadataExt, unix::net::UnixListener},
     path::PathBuf,
 };
 use tokio::net::UnixStream;
@@ -22,6 +27,14 @@ pub enum Note {
     RunAs,
     /// The CPUs that it is confined to, with commas between.
     Cpus,
+    /// Present while it has mounts, which it lists as JSON.
+    Mounts,
+    /// Present while it may have a container, which it names as JSON.
+    Container,
+    /// The end of its lease, for the keeper of its output mount.
+    Lease,
+    /// For the supervisor to report, as JSON.
+    Warnings,
     /// The supervisor's process.
     Supervisor,
     /// For how many milliseconds uncollected files are to be kept.
@@ -39,17 +52,29 @@ pub struct Record {
     pub id: AttemptId,
     pub dir: PathBuf,
     pub job_dir: PathBuf,
+    pub views: PathBuf,
+    pub output_volume: VolumeDir,
 }
 
 impl Record {
     pub fn new(state: &StateDir, id: AttemptId) -> Self {
-        Self { id, dir: state.record(id), job_dir: state.job(id) }
+        Self {
+            id,
+            dir: state.record(id),
+            job_dir: state.job(id),
+            views: state.views(id),
+            output_volume: VolumeDir(state.volumes().join(id.to_string())),
+        }
     }
 
     pub fn path(&self, note: Note) -> PathBuf {
         self.dir.join(match note {
             Note::Cgroup => "cgroup",
             Note::Cpus => "cpus",
+            Note::Mounts => "mounts",
+            Note::Container => "container",
+            Note::Lease => "lease",
+            Note::Warnings => "warnings",
             Note::RunAs => "run-as",
             Note::Supervisor => "supervisor.pid",
             Note::KeepFor => "keep-for",
@@ -65,6 +90,14 @@ impl Record {
 
     pub fn read(&self, note: Note) -> Option<String> {
         fs::read_to_string(self.path(note)).ok()
+    }
+
+    pub fn write_json(&self, note: Note, value: &impl serde::Serialize) -> io::Result<()> {
+        self.write(note, serde_json::to_string(value)?)
+    }
+
+    pub fn read_json<T: serde::de::DeserializeOwned>(&self, note: Note) -> Option<T> {
+        serde_json::from_str(&self.read(note)?).ok()
     }
 
     pub fn cgroup(&self) -> Option<Cgroup> {
@@ -94,20 +127,13 @@ impl Record {
         self.dir.join(SOCKET).exists()
     }
 
-    /// A socket's path may have only 107 bytes, so it is reached through a descriptor.
-    fn socket(&self) -> io::Result<(File, String)> {
-        let dir = File::open(&self.dir)?;
-        let path = format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd());
-        Ok((dir, path))
-    }
-
     pub fn listen(&self) -> io::Result<UnixListener> {
-        let (_dir, path) = self.socket()?;
+        let (_dir, path) = socket_path(&self.dir, SOCKET)?;
         UnixListener::bind(path)
     }
 
     pub async fn connect(&self) -> io::Result<UnixStream> {
-        let (_dir, path) = self.socket()?;
+        let (_dir, path) = socket_path(&self.dir, SOCKET)?;
         UnixStream::connect(path).await
     }
 }

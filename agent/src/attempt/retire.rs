@@ -1,10 +1,14 @@
 //! The end of an attempt on a node: no process is left, and no uncollected file is removed early.
 
-use super::record::{Note, Record};
+use super::{
+    contain, mounts,
+    record::{Note, Record},
+};
 use crate::{
-    clock,
+    clock, mount_table,
     process::Process,
     state_dir::StateDir,
+    storage,
     supervisor::{
         LOGS, OUTPUT, TMP,
         protocol::{self, Order, Status},
@@ -40,7 +44,8 @@ pub async fn end_all_jobs(state: &Path) -> anyhow::Result<()> {
 
 pub async fn end_all(state: &StateDir) {
     let records: Vec<_> = unretired(state).into_iter().map(|id| Record::new(state, id)).collect();
-    futures_util::future::join_all(records.iter().map(kill)).await;
+    futures_util::future::join_all(records.iter().map(release)).await;
+    storage::close_all(state).await;
 }
 
 /// Ends every job, and removes its files whether or not they were collected.
@@ -55,12 +60,24 @@ pub async fn discard_all(state: &StateDir) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Takes all from an attempt but its files. Returns the processes that would not die.
+pub async fn release(record: &Record) -> Vec<Process> {
+    // First: a retry may be writing already, and a process that waits on a paused mount cannot die.
+    let set_aside = mounts::set_output_aside(record).await;
+    let survivors = kill(record).await;
+    if let Err(error) = set_aside.and(mounts::detach(record).await) {
+        tracing::warn!("attempt {}: {error:#}", record.id);
+    }
+    survivors
+}
+
 /// Returns the processes that would not die.
 pub async fn kill(record: &Record) -> Vec<Process> {
-    if !record.was_started() {
-        return Vec::new();
+    let tidy =
+        !record.was_started() || timeout(PATIENCE, abort_supervisor(record)).await.unwrap_or(false);
+    if let Err(error) = contain::remove(record).await {
+        tracing::warn!("cannot remove the container of attempt {} yet: {error:#}", record.id);
     }
-    let tidy = timeout(PATIENCE, abort_supervisor(record)).await.unwrap_or(false);
     let deadline = Instant::now() + PATIENCE;
     let cgroup = record.cgroup();
     loop {
@@ -117,20 +134,31 @@ pub async fn put_away(record: Record) {
     .await;
 }
 
-/// Blocks.
-pub fn remove_expired(state: &StateDir) {
+/// Removes the files whose time is up, and tries again with containers that would not go.
+pub async fn tidy_retired(state: &StateDir) {
     for record in state.recorded_attempts().into_iter().map(|id| Record::new(state, id)) {
-        if record
-            .read(Note::KeptUntil)
-            .is_some_and(|until| until.parse().is_ok_and(|until: i64| until <= clock::unix_ms()))
+        let Some(until) = record.read(Note::KeptUntil) else { continue };
+        if contain::remove(&record).await.is_ok()
+            && until.parse().is_ok_and(|until: i64| until <= clock::unix_ms())
         {
             tracing::info!(
                 "removing the uncollected files of attempt {}, whose time is up",
                 record.id
             );
-            remove(&record);
+            let _ = tokio::task::spawn_blocking(move || remove(&record)).await;
         }
     }
+}
+
+/// For an attempt whose job has been removed.
+pub fn discard(state: &StateDir, id: AttemptId) -> anyhow::Result<()> {
+    let record = Record::new(state, id);
+    if record.read(Note::KeptUntil).is_some() {
+        drop(tokio::task::spawn_blocking(move || remove(&record)));
+    } else if record.dir.exists() {
+        record.write(Note::KeepFor, 0)?;
+    }
+    Ok(())
 }
 
 fn remove(record: &Record) {
@@ -143,6 +171,14 @@ fn remove(record: &Record) {
             );
             let _ = record.write(Note::KeptUntil, clock::unix_ms() + 3_600_000);
         }
+        // The record is all that knows of a container that is still there.
+        _ if matches!(
+            record.read_json(Note::Container),
+            Some(contain::Contained::Whole { .. })
+        ) =>
+        {
+            drop(record.write(Note::KeptUntil, 0))
+        }
         _ => drop(fs::remove_dir_all(&record.dir)),
     }
 }
@@ -150,19 +186,7 @@ fn remove(record: &Record) {
 /// Deletes the chosen entries of the job's folder. It follows no link, and touches nothing
 /// while anything is mounted there, since that may be a share.
 fn empty_out(record: &Record, chosen: impl Fn(&Path) -> bool) -> io::Result<()> {
-    let mounts = fs::read("/proc/self/mountinfo")?;
-    let escaped = record
-        .job_dir
-        .to_string_lossy()
-        .replace('\\', "\\134")
-        .replace(' ', "\\040")
-        .replace('\t', "\\011");
-    let mounts = String::from_utf8_lossy(&mounts);
-    if mounts
-        .lines()
-        .filter_map(|line| line.split(' ').nth(4))
-        .any(|point| Path::new(point).starts_with(&escaped))
-    {
+    if !mount_table::beneath(&record.job_dir)?.is_empty() {
         return Err(io::Error::other("something is mounted beneath it"));
     }
     let dir = Dir::open_ambient_dir(&record.job_dir, cap_std::ambient_authority())?;

@@ -5,9 +5,11 @@ use super::{
     record::{Note, Record},
 };
 use crate::{
-    account::{self, RunAs},
+    account::RunAs,
+    cgroup::Cgroup,
     process::Process,
     supervisor::{OUTPUT, WORK},
+    tool,
 };
 use anyhow::{Context, anyhow};
 use ranq_files::{Remote, TransferError, create_private_dir};
@@ -36,13 +38,17 @@ impl From<anyhow::Error> for SetupError {
 }
 
 pub async fn account(node: &Node, assignment: &Assignment) -> Result<RunAs, SetupError> {
-    if let Some(run_as) = &node.run_as {
-        return Ok(run_as.clone());
+    // What it writes is then root's, and so its folder must be.
+    if assignment.container.as_ref().is_some_and(|container| container.as_root)
+        && nix::unistd::geteuid().is_root()
+    {
+        return Ok(RunAs::root());
     }
-    let wanted = assignment.account.clone().unwrap_or_default();
-    Ok(tokio::task::spawn_blocking(move || account::of_user(&wanted))
-        .await
-        .map_err(io::Error::from)??)
+    Ok(node.account(assignment.account.clone().unwrap_or_default()).await?)
+}
+
+pub fn inherited() -> impl Iterator<Item = (String, String)> {
+    INHERITED.split(' ').filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)))
 }
 
 /// Safe to repeat: files that have arrived are not fetched again.
@@ -54,7 +60,7 @@ pub async fn lay_out(
 ) -> Result<(), SetupError> {
     create_private_dir(&record.dir)?;
     record.write(Note::KeepFor, assignment.keep_on_node_ms)?;
-    record.write(Note::RunAs, serde_json::json!(run_as))?;
+    record.write_json(Note::RunAs, run_as)?;
     create_private_dir(&record.job_dir)?;
     std::os::unix::fs::chown(&record.job_dir, Some(run_as.uid), Some(run_as.gid))?;
     record
@@ -110,18 +116,20 @@ pub async fn earlier_outputs(
     Ok(Remote::new(node.data.clone(), id.job).download_manifest(&manifest).await?.files)
 }
 
+/// It is not made yet.
+pub fn choose_cgroup(node: &Node, record: &Record) -> io::Result<Option<Cgroup>> {
+    let Some(parent) = &node.cgroup else { return Ok(None) };
+    let cgroup = parent.child_for(record.id)?;
+    record.write(Note::Cgroup, format!("{} {}", node.boot_id, cgroup.0.display()))?;
+    Ok(Some(cgroup))
+}
+
 pub fn start_supervisor(node: &Node, record: &Record) -> Result<(), SetupError> {
-    if let Some(parent) = &node.cgroup {
-        let cgroup = parent.child_for(record.id)?.0;
-        record.write(Note::Cgroup, format!("{} {}", node.boot_id, cgroup.display()))?;
-    }
-    let inherited = INHERITED.split(' ').filter_map(|name| Some((name, std::env::var_os(name)?)));
-    // By this path it is the same version even after an upgrade has replaced the file.
-    let started = tokio::process::Command::new("/proc/self/exe")
-        .arg0("ranq")
-        .args(["agent", "supervise", &record.id.to_string()])
+    choose_cgroup(node, record)?;
+    let started = tool::ranq_agent("supervise")
+        .arg(record.id.to_string())
         .env_clear()
-        .envs(inherited)
+        .envs(inherited())
         .current_dir("/")
         .stdout(Stdio::null())
         .stderr(fs::File::create(record.dir.join("supervisor.log"))?)

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use std::{path::PathBuf, process::Stdio, time::Duration};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
-    process::{Child, ChildStdout, Command},
+    process::{Child, ChildStdout},
 };
 
 #[derive(clap::Args, Clone, Debug)]
@@ -46,12 +46,8 @@ pub struct Probe {
 
 impl Probe {
     pub fn start(options: &ProbeOptions) -> Result<Self> {
-        let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0("ranq")
-            .args(["agent", "probe-gpus"])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped());
+        let mut command = crate::tool::ranq_agent("probe-gpus");
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
         if let Some(library) = &options.nvml_library {
             command.arg("--nvml-library").arg(library);
         }

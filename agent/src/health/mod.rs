@@ -58,6 +58,8 @@ struct Inputs {
     /// For a script that failed before a job, the GPUs that it is repeated with.
     suspect_gpus: BTreeMap<String, String>,
     survivors: Vec<(u64, Process)>,
+    /// The revision of the rules whose volumes have all been tried, and those that fail.
+    storage: (Option<String>, Vec<Finding>),
     xids: BTreeMap<(String, u64), u64>,
     memory: Memory,
     /// Counts scans, and GPU readings.
@@ -77,7 +79,7 @@ pub struct Health {
     settings: Settings,
     inputs: Mutex<Inputs>,
     pub view: watch::Sender<Arc<View>>,
-    rules: watch::Sender<Option<HealthRules>>,
+    pub rules: watch::Sender<Option<HealthRules>>,
     pub prep: watch::Sender<Prep>,
     rescan: Notify,
     reprobe: Notify,
@@ -111,6 +113,13 @@ impl Health {
         if self.rules.borrow().as_ref() != Some(&rules) {
             self.rules.send_replace(Some(rules));
             self.update(|inputs| inputs.scripts.clear());
+        }
+    }
+
+    pub fn set_storage(&self, judged_by: Option<String>, findings: Vec<Finding>) {
+        let storage = (judged_by, findings);
+        if self.inputs.lock().unwrap_or_else(PoisonError::into_inner).storage != storage {
+            self.update(|inputs| inputs.storage = storage);
         }
     }
 
@@ -226,10 +235,14 @@ impl Inputs {
             );
         }
 
-        if rules
-            .scripts
-            .iter()
-            .all(|script| script.every_ms.is_none() || self.scripts.contains_key(&script.name))
+        findings.extend(self.storage.1.iter().cloned());
+        let has_mounted =
+            rules.volumes.is_empty() || self.storage.0.as_ref() == Some(&rules.revision);
+        if has_mounted
+            && rules
+                .scripts
+                .iter()
+                .all(|script| script.every_ms.is_none() || self.scripts.contains_key(&script.name))
         {
             view.rules_revision = rules.revision;
         }

@@ -1,5 +1,7 @@
 //! Reads between the lines: a forgotten `launch: mpi`, and the rank behind an MPI_Abort.
 
+use crate::shell::is_a;
+use nix::sys::stat::SFlag;
 use std::{
     ffi::OsStr,
     fs::File,
@@ -18,7 +20,10 @@ pub fn find_program(name: &str, work: &Path, path: &OsStr) -> Option<PathBuf> {
     } else {
         std::env::split_paths(path).collect()
     };
-    folders.into_iter().map(|folder| work.join(folder).join(name)).find(|file| file.is_file())
+    folders
+        .into_iter()
+        .map(|folder| work.join(folder).join(name))
+        .find(|file| is_a(SFlag::S_IFREG, file))
 }
 
 /// The first word of a command that names an MPI program.
@@ -32,7 +37,7 @@ pub fn mpi_program(argv: &[String], work: &Path, path: &OsStr) -> Option<String>
         return None;
     }
     let is_mpi = |word: &&str| {
-        let in_work = || Some(work.join(word)).filter(|file| file.is_file());
+        let in_work = || Some(work.join(word)).filter(|file| is_a(SFlag::S_IFREG, file));
         let file = if word.ends_with(".py") { in_work() } else { find_program(word, work, path) };
         file.is_some_and(|file| *word != crate::shell::shell() && calls_mpi(&file))
     };

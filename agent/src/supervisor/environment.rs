@@ -1,5 +1,5 @@
 //! The variables that a job's processes get. Later layers win: the agent's few, ranq's tuning,
-//! the job's `env`, what prep exported, and last the ones that say where a rank is.
+//! the job's `env` and secrets, what prep exported, and last the ones that say where a rank is.
 
 use super::{OUTPUT, TMP, fabric, job::Job, mpi, wire};
 use crate::{hardware::topology::Core, shell::shell};
@@ -74,6 +74,10 @@ pub fn variables(
     place: Place<'_>,
 ) -> Variables {
     let mut all = Variables(std::env::vars_os().collect());
+    if let Some(preload) = all.0.remove(OsStr::new(wire::KEPT_PRELOAD)) {
+        all.set_path("LD_PRELOAD", preload);
+    }
+    job.inherited.iter().for_each(|(name, value)| all.set(name, value));
     set_account(&mut all, job);
     set_tuning(&mut all, job, own, place);
     if !matches!(place, Place::Prep) {
@@ -81,7 +85,9 @@ pub fn variables(
         mpi::set_variables(&mut all, job, own, peers, exported);
     }
     let from_job = job.assignment.env.iter().map(|(name, value)| (name.into(), value.into()));
-    let chosen = from_job.chain(exported.0.clone());
+    let secrets =
+        job.assignment.secrets.iter().map(|(name, secret)| (name.into(), (&secret.value).into()));
+    let chosen = from_job.chain(secrets).chain(exported.0.clone());
     all.0.extend(
         chosen.filter(|(name, _): &(OsString, _)| {
             !name.to_str().is_some_and(ranq_spec::is_set_by_ranq)
@@ -92,6 +98,12 @@ pub fn variables(
             [job.bin().as_os_str(), all.get("PATH").unwrap_or_default()].join(OsStr::new(":"));
         all.set_path("PATH", path);
     }
+    if matches!(place, Place::Prep) && !job.assignment.secrets.is_empty() {
+        all.set(
+            wire::SECRET_NAMES,
+            Vec::from_iter(job.assignment.secrets.keys().cloned()).join(" "),
+        );
+    }
     set_position(&mut all, job, peers, place);
     all
 }
@@ -99,7 +111,9 @@ pub fn variables(
 fn set_account(all: &mut Variables, job: &Job) {
     let tmp = job.dir.join(TMP);
     let home = Path::new(&job.run_as.home);
-    all.set_path("HOME", if home.is_dir() { home } else { &tmp });
+    let is_usable = crate::shell::is_a(nix::sys::stat::SFlag::S_IFDIR, home)
+        && (!job.in_container || nix::unistd::access(home, nix::unistd::AccessFlags::W_OK).is_ok());
+    all.set_path("HOME", if is_usable { home } else { &tmp });
     all.set_path("TMPDIR", &tmp);
     all.set_path("PWD", job.work());
     all.set("USER", &job.run_as.name);
@@ -153,6 +167,7 @@ fn set_position(all: &mut Variables, job: &Job, peers: &[Peer], place: Place<'_>
     all.set("RANQ_ADDRESSES", list(|member| &member.address));
     all.set_path("RANQ_HOSTFILE", job.run_file(mpi::HOSTFILE));
     all.set_path("RANQ_OUTPUT", job.dir.join(OUTPUT));
+    job.places.iter().for_each(|(name, path)| all.set(name, path));
     all.set_path("RANQ_JOB_DIR", &job.dir);
     all.set("CUDA_VISIBLE_DEVICES", job.assignment.gpus.join(","));
     all.set("WORLD_SIZE", job.world_size());

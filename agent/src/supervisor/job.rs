@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use cap_std::fs::Dir;
 use ranq_proto::v1::{Assignment, Launch, Member, Peer};
 use std::{
+    collections::BTreeMap,
     fs,
     net::{IpAddr, Ipv4Addr},
     ops::Range,
@@ -18,6 +19,10 @@ pub struct Job {
     pub dir: PathBuf,
     pub helper: PathBuf,
     pub end_with_agent: bool,
+    pub places: BTreeMap<String, String>,
+    pub inherited: BTreeMap<String, String>,
+    pub in_container: bool,
+    pub warnings: Vec<String>,
     pub confinement: Confinement,
 }
 
@@ -29,6 +34,10 @@ impl Job {
             dir: plan.job_dir.into(),
             helper: plan.helper.into(),
             end_with_agent: plan.end_with_agent,
+            places: plan.places,
+            inherited: plan.inherited,
+            in_container: plan.in_container,
+            warnings: plan.warnings,
             confinement,
         }
     }
@@ -114,7 +123,13 @@ impl Job {
     /// Without its ports.
     pub fn describe_self(&self) -> Peer {
         let (interface, other_interfaces) = network::interfaces(self.address());
-        let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
+        // One container cannot start ranks in another, as one host's mpirun can for local nodes.
+        let network = fs::read_link(if self.in_container {
+            "/proc/self/ns/pid"
+        } else {
+            "/proc/self/ns/net"
+        })
+        .unwrap_or_default();
         Peer {
             job_dir: self.dir.to_string_lossy().into(),
             host_name: network::host_name(),

@@ -178,6 +178,7 @@ impl Launcher {
 
     pub fn after_prep(&mut self) -> io::Result<()> {
         let saved = fs::read(self.job.run_file(EXPORTED)).unwrap_or_default();
+        let _ = fs::remove_file(self.job.run_file(EXPORTED));
         self.exported =
             Variables::parse(wire::split(&saved)).changes_since(&self.variables(Place::Prep));
         Baseline::take(&self.dir)

@@ -5,7 +5,7 @@
 //! `life` makes the decisions. The other modules are tasks that send it events, or its tools.
 
 pub mod baseline;
-mod confinement;
+pub mod confinement;
 mod control;
 mod diagnose;
 mod environment;
@@ -35,7 +35,7 @@ use nix::{
     },
     unistd::{self, Gid, Uid},
 };
-use std::{ffi::CString, os::fd::AsFd, time::Duration};
+use std::{os::fd::AsFd, time::Duration};
 use tokio::{net::UnixListener, task::LocalSet};
 
 // The folders within a job's folder that the agent also uses.
@@ -47,13 +47,21 @@ pub const TMP: &str = "tmp";
 /// An agent that died between starting us and sending the plan has this long to come back.
 const PLAN_DEADLINE: Duration = Duration::from_secs(3600);
 
-/// The whole of a supervisor process. Its standard input is the socket that the agent connects to.
-pub fn supervise() -> Result<()> {
-    unistd::setsid().context("a supervisor is started by the agent")?;
+/// The whole of a supervisor process. Its standard input is the socket that the agent connects to,
+/// unless it is in a container and must fetch that from its job's folder.
+pub fn supervise(job_dir_in_container: Option<&std::path::Path>) -> Result<()> {
+    let socket = match job_dir_in_container {
+        Some(job_dir) => {
+            crate::container::handover::take(job_dir).context("cannot reach the agent")?
+        }
+        None => {
+            unistd::setsid().context("a supervisor is started by the agent")?;
+            std::io::stdin().as_fd().try_clone_to_owned()?
+        }
+    };
     prctl::set_child_subreaper(true)?;
     prctl::set_name(c"ranq-supervisor")?;
-    let listener =
-        std::os::unix::net::UnixListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let listener = std::os::unix::net::UnixListener::from(socket);
     listener.set_nonblocking(true)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, async {
@@ -65,7 +73,9 @@ pub fn supervise() -> Result<()> {
         };
         let confinement = confinement::Confinement::set_up(&plan);
         raise_limits();
-        become_account(&plan.run_as.clone().unwrap_or_default())?;
+        if !plan.in_container {
+            become_account(&plan.run_as.clone().unwrap_or_default())?;
+        }
         life::live(job::Job::new(plan, confinement), first, control).await
     })
 }
@@ -84,7 +94,7 @@ fn raise_limits() {
 fn become_account(account: &RunAs) -> Result<()> {
     let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
     if uid != Uid::effective() {
-        unistd::initgroups(&CString::new(account.name.as_str())?, gid)?;
+        unistd::setgroups(&account.groups())?;
         unistd::setresgid(gid, gid, gid)?;
         unistd::setresuid(uid, uid, uid)?;
     }

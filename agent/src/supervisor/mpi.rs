@@ -55,7 +55,7 @@ pub fn set_variables(
     // Open MPI wants an ssh even to run on one node, so every job gets this much.
     all.set_path("OMPI_MCA_plm_rsh_agent", job.run_file("ranq-ssh"));
     all.set_path("PRTE_MCA_plm_ssh_agent", job.run_file("ranq-ssh"));
-    if job.run_as.uid == 0 {
+    if nix::unistd::geteuid().is_root() {
         all.set("OMPI_ALLOW_RUN_AS_ROOT", 1);
         all.set("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", 1);
     }

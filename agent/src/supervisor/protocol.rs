@@ -8,7 +8,7 @@ use ranq_proto::{
     MAX_MESSAGE_BYTES,
     v1::{Assignment, Goal, Peer, Report},
 };
-use std::io;
+use std::{collections::BTreeMap, io};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 #[derive(Clone, PartialEq, Message)]
@@ -28,6 +28,17 @@ pub struct Plan {
     pub end_with_agent: bool,
     #[prost(message, optional, tag = "7")]
     pub limits: Option<Limits>,
+    /// The variables that hold the paths of its mounts, and perhaps of its outputs.
+    #[prost(btree_map = "string, string", tag = "8")]
+    pub places: BTreeMap<String, String>,
+    /// The agent's variables that a container does not inherit.
+    #[prost(btree_map = "string, string", tag = "9")]
+    pub inherited: BTreeMap<String, String>,
+    /// The runtime has then set the account and the limits.
+    #[prost(bool, tag = "10")]
+    pub in_container: bool,
+    #[prost(string, repeated, tag = "11")]
+    pub warnings: Vec<String>,
 }
 
 /// Only those that this node can enforce.
@@ -85,9 +96,11 @@ pub async fn send(
     writer: &mut (impl AsyncWrite + Unpin),
     message: &impl Message,
 ) -> io::Result<()> {
-    let mut frame = (message.encoded_len() as u32).to_be_bytes().to_vec();
-    message.encode(&mut frame)?;
-    writer.write_all(&frame).await
+    writer.write_all(&frame(message)).await
+}
+
+pub fn frame(message: &impl Message) -> Vec<u8> {
+    [&(message.encoded_len() as u32).to_be_bytes()[..], &message.encode_to_vec()].concat()
 }
 
 pub async fn receive<T: Message + Default>(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {

@@ -4,12 +4,13 @@ use crate::{
     Client,
     error::describe,
     terminal::{Format, Indicator, remark, say, size, warn},
+    transfer,
 };
 use anyhow::{Context, Result, ensure};
-use ranq_files::{Folder, Remote, link_stays_inside, path_of};
+use ranq_files::{Folder, Remote, Skipped, link_stays_inside, path_of};
 use ranq_proto::{
     count,
-    v1::{File, FileKind, ListFilesRequest},
+    v1::{File, FileKind, ListFilesRequest, Place},
     word,
 };
 use std::path::{Path, PathBuf};
@@ -59,6 +60,7 @@ struct Listed {
     link_target: Option<String>,
     node: String,
     on_node: bool,
+    on_storage: bool,
 }
 
 impl List {
@@ -75,6 +77,7 @@ impl List {
             link_target: text(&file.link_target),
             node: file.node,
             on_node: file.on_node,
+            on_storage: file.on_storage,
         };
         let files: Vec<_> = list(client, &request).await?.into_iter().map(listed).collect();
         if files.is_empty() {
@@ -102,9 +105,13 @@ impl Get {
 
 /// In words, and whether the job has ended.
 async fn why_none(client: &Client, id: u64) -> Result<(String, bool)> {
-    Ok(match client.job(id).await?.state() {
+    let job = client.job(id).await?;
+    Ok(match job.state() {
         state if state.has_ended() => {
             (format!("job {id} left no files; save them under $RANQ_OUTPUT"), true)
+        }
+        _ if job.output_folder.is_some() => {
+            (format!("job {id} has no files on its storage yet"), false)
         }
         state => (
             format!("job {id} is {}, and its outputs are collected when it ends", word(state)),
@@ -138,25 +145,55 @@ pub async fn fetch(client: &Client, request: ListFilesRequest, to: &Path) -> Res
         say(&why);
         return Ok(());
     }
-    let wanted = files.len();
-    files.retain(|file| {
-        file.kind() != FileKind::Link
-            || link_stays_inside(path_of(&file.path), path_of(&file.link_target))
-    });
-    let bytes = files.iter().map(|file| file.size).fold(0, u64::saturating_add);
+    let leads_out = |file: &mut File| {
+        file.kind() == FileKind::Link
+            && !link_stays_inside(path_of(&file.path), path_of(&file.link_target))
+    };
+    let links = files
+        .extract_if(.., leads_out)
+        .map(|link| Skipped::new(path_of(&link.path), "a link that leads out"));
+    let mut problems: Vec<_> = links.map(|link| link.to_string()).collect();
+    let folder = open_destination(to)?;
     let cannot_write = || format!("cannot fetch the files into {}", to.display());
-    let folder =
-        std::fs::create_dir_all(to).and_then(|()| Folder::open(to)).with_context(cannot_write)?;
+    let (on_storage, collected): (Vec<_>, Vec<_>) =
+        files.iter().cloned().partition(|file| file.on_storage);
     let remote = Remote::new(client.connection.clone(), request.job)
         .with_progress(Indicator::transfer("fetching"));
-    let download = async || Ok(remote.download_tree(files.clone(), &folder, ".").await?);
-    let skipped = client.retry(download).await.with_context(cannot_write)?;
+    let download = async || Ok(remote.download_tree(collected.clone(), &folder, ".").await?);
+    problems.extend(
+        client.retry(download).await.with_context(cannot_write)?.iter().map(Skipped::to_string),
+    );
     drop(remote);
-    skipped.iter().take(10).for_each(|file| warn(&format!("not fetched: {file}")));
-    let (missing, all, to) =
-        (wanted - files.len() + skipped.len(), count(wanted, "file"), to.display());
-    ensure!(missing == 0, "{missing} of {all} could not be fetched; the rest are in {to}");
-    remark(&format!("{all} ({}) in {to}", size(bytes)));
+    let place = Place { job: request.job, task: request.task, ..Place::default() };
+    problems.extend(
+        transfer::download(client, &place, &on_storage, &folder)
+            .await
+            .with_context(cannot_write)?,
+    );
+    sum_up(files.iter(), &problems, "fetched", &to.display())
+}
+
+pub fn open_destination(to: &Path) -> Result<Folder> {
+    let opened = std::fs::create_dir_all(to).and_then(|()| Folder::open(to));
+    opened.with_context(|| format!("cannot fetch the files into {}", to.display()))
+}
+
+/// Fails if any file of a transfer did.
+pub fn sum_up<'a>(
+    files: impl Iterator<Item = &'a File>,
+    problems: &[String],
+    verb: &str,
+    to: &dyn std::fmt::Display,
+) -> Result<()> {
+    let (all, bytes) =
+        files.fold((0usize, 0u64), |(all, bytes), file| (all + 1, bytes.saturating_add(file.size)));
+    problems.iter().take(10).for_each(|problem| warn(&format!("not {verb}: {problem}")));
+    ensure!(
+        problems.is_empty(),
+        "{} could not be {verb}; the rest are in {to}",
+        count(problems.len(), "file")
+    );
+    remark(&format!("{} ({}) in {to}", count(all, "file"), size(bytes)));
     Ok(())
 }
 

@@ -1,13 +1,13 @@
-//! `jobs`, `wait` and `cancel`.
+//! `jobs`, `wait`, `cancel` and `rm`.
 
 use crate::{
     Client,
-    terminal::{Format, Indicator, elapsed, remark, say, time, warn},
+    terminal::{Format, Indicator, elapsed, remark, say, size, time, warn},
 };
 use anyhow::Result;
 use ranq_proto::{
     printable,
-    v1::{Job, JobState},
+    v1::{Job, JobState, RemoveJobRequest},
     word,
 };
 use std::collections::HashSet;
@@ -83,6 +83,14 @@ pub async fn watch(client: &Client, id: u64) -> Result<Job> {
     client.watch(id, on_change).await
 }
 
+pub fn has_got_past_prep(job: &Job) -> bool {
+    use ranq_proto::v1::RankState::{NotStarted, Waiting};
+    job.attempts
+        .iter()
+        .flat_map(|attempt| &attempt.ranks)
+        .any(|rank| ![Waiting, NotStarted].contains(&rank.state()))
+}
+
 /// The earlier attempts whose working files a plain `get` would miss, each with a warning.
 pub fn earlier_work(job: &Job) -> impl Iterator<Item = (u32, String)> {
     let earlier = job.attempts.split_last().map_or(&[][..], |(_, earlier)| earlier);
@@ -137,6 +145,28 @@ pub async fn cancel(client: &Client, ids: &[u64]) -> Result<u8> {
             }
             Ok(_) => remark(&format!("job {id} is stopping; `ranq wait {id}` waits for its end")),
             Err(error) => exit_code = crate::report(&error),
+        }
+    }
+    Ok(exit_code)
+}
+
+pub async fn remove(client: &Client, ids: &[u64], force: bool) -> Result<u8> {
+    let mut exit_code = 0;
+    for &job in ids {
+        match client
+            .connection
+            .jobs()
+            .remove_job(RemoveJobRequest { job, force })
+            .await
+            .map(tonic::Response::into_inner)
+        {
+            Ok(removed) => {
+                remark(&format!("job {job} is removed, which freed {}", size(removed.freed_bytes)));
+                removed.output_folder.inspect(|folder| {
+                    say(&format!("the outputs of job {job} stay in {}", printable(folder)))
+                });
+            }
+            Err(status) => exit_code = crate::report(&status.into()),
         }
     }
     Ok(exit_code)

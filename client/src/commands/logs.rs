@@ -38,7 +38,9 @@ impl Logs {
             (true, _) => (Subject::Prep, vec![LogSource::Prep.into()]),
             (_, Some(_)) => (Subject::OneRank, vec![LogSource::Rank.into()]),
             // If prep is all that has run, its log is what the user is looking for.
-            _ if !has_got_past_prep(client, self.job).await? => (Subject::Job, Vec::new()),
+            _ if !super::jobs::has_got_past_prep(&client.job(self.job).await?) => {
+                (Subject::Job, Vec::new())
+            }
             _ => (Subject::Job, vec![LogSource::Rank.into(), LogSource::Launcher.into()]),
         };
         let request = ReadLogsRequest {
@@ -52,16 +54,6 @@ impl Logs {
         };
         print(client, request, subject).await
     }
-}
-
-async fn has_got_past_prep(client: &Client, job: u64) -> Result<bool> {
-    use ranq_proto::v1::RankState::{NotStarted, Waiting};
-    let job = client.job(job).await?;
-    Ok(job
-        .attempts
-        .iter()
-        .flat_map(|attempt| &attempt.ranks)
-        .any(|rank| ![Waiting, NotStarted].contains(&rank.state())))
 }
 
 /// After a broken connection it goes on from the very byte where it stopped.

@@ -5,7 +5,10 @@ mod logs;
 mod nodes;
 mod pools;
 mod run;
+mod secrets;
 mod show;
+mod storage;
+mod storage_files;
 mod submit;
 
 pub use run::{LocalRun, Run};
@@ -53,6 +56,20 @@ pub enum Command {
     Files(files::List),
     /// Fetch a job's outputs
     Get(files::Get),
+    /// Remove ended jobs, with their logs and files; outputs on storage stay
+    Rm {
+        #[arg(required = true, value_name = "JOB")]
+        jobs: Vec<u64>,
+        /// Even if some files were never collected from their nodes
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// Name shares and buckets, and move files to and from them
+    #[command(subcommand)]
+    Storage(storage::Command),
+    /// Keep tokens and passwords for jobs
+    #[command(subcommand)]
+    Secret(secrets::Command),
     /// List the nodes
     Nodes(Format),
     /// Look at one node, or take it in and out of service
@@ -84,6 +101,9 @@ impl Command {
             Self::Run(run) => return run.execute().await,
             Self::Wait { jobs } => return jobs::wait(&client()?, &jobs).await,
             Self::Cancel { jobs } => return jobs::cancel(&client()?, &jobs).await,
+            Self::Rm { jobs, force } => return jobs::remove(&client()?, &jobs, force).await,
+            Self::Storage(command) => command.execute(&client()?).await,
+            Self::Secret(command) => command.execute(&client()?).await,
             Self::Submit(job) => submit::submit(job).await,
             Self::Check { job, format } => submit::check(job, format),
             Self::Jobs(list) => list.execute(&client()?).await,

@@ -50,7 +50,11 @@ pub async fn list(client: &Client, format: Format) -> Result<()> {
             format!("{}/{}", node.gpus_used, hardware.offered_gpus().count()),
             size(hardware.memory_bytes),
             node.jobs.len().to_string(),
-            node.reason.clone(),
+            node.storage_faults
+                .first()
+                .filter(|_| node.reason.is_empty())
+                .map_or(&node.reason, |fault| &fault.detail)
+                .clone(),
         ]
     })
 }
@@ -105,6 +109,7 @@ fn show(node: Node) -> Result<()> {
             .iter()
             .map(|finding| ("failing", format!("{}: {}", finding.check, finding.detail))),
     );
+    facts.extend(node.storage_faults.into_iter().map(|fault| ("storage", fault.detail)));
     facts.extend(node.warnings.into_iter().map(|warning| ("warning", warning)));
     print_facts(facts)
 }

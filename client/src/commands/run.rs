@@ -189,10 +189,17 @@ async fn attend(client: &Client, id: u64, stops: &mut Stops) -> Result<Option<Jo
 async fn conclude(client: &Client, job: &Job, to: Option<&Path>, stops: &mut Stops) -> Result<u8> {
     let code = jobs::announce_end(job);
     let outputs = job.outputs.unwrap_or_default();
-    let has_outputs = outputs.files + outputs.files_on_nodes > 0;
+    let has_outputs = outputs.files + outputs.files_on_nodes > 0
+        || (job.output_folder.is_some() && jobs::has_got_past_prep(job));
     let Some(to) = to else {
         jobs::earlier_work(job).for_each(|(_, warning)| warn(&warning));
-        if has_outputs {
+        if let Some(folder) = job.output_folder.as_ref().filter(|_| has_outputs) {
+            remark(&format!(
+                "its outputs are in {}; `ranq get {}` fetches them",
+                ranq_proto::printable(folder),
+                job.id
+            ));
+        } else if has_outputs {
             remark(&format!(
                 "`ranq get {}` fetches its outputs ({})",
                 job.id,

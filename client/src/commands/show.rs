@@ -64,6 +64,7 @@ fn facts(job: &Job) -> Vec<(&'static str, String)> {
         ("pool", job.pool.clone()),
         ("nodes", job.attempts.last().map(node_list).unwrap_or_default()),
     ];
+    facts.extend(spec.as_ref().and_then(|spec| Some(("image", spec.image.as_ref()?.to_string()))));
     let command = spec.map(|spec| spec.command.to_string()).unwrap_or_default();
     facts.extend(
         command
@@ -76,6 +77,7 @@ fn facts(job: &Job) -> Vec<(&'static str, String)> {
         ("started", time(job.started_at)),
         ("time", elapsed(job.started_at, job.ended_at)),
         ("outputs", outputs.unwrap_or_default()),
+        ("output folder", job.output_folder.clone().unwrap_or_default()),
     ]);
     facts.extend(job.warnings.iter().map(|warning| ("warning", warning.clone())));
     facts.extend(super::jobs::earlier_work(job).map(|(_, warning)| ("warning", warning)));

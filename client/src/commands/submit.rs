@@ -1,5 +1,6 @@
 use crate::{
     Client,
+    error::status_in,
     job_args::{JobArgs, LoadedJob},
     send,
     terminal::{Format, Indicator, print, print_json, warn},
@@ -10,6 +11,7 @@ use ranq_proto::{
     random_hex,
     v1::{Blob, Job, SubmitJobRequest},
 };
+use tonic::Code;
 
 pub fn load(args: JobArgs) -> Result<LoadedJob> {
     let job = args.load()?;
@@ -56,9 +58,18 @@ pub async fn upload(client: &Client, job: &LoadedJob) -> Result<Option<Blob>> {
 pub async fn enqueue(client: &Client, job: &LoadedJob, inputs: Option<Blob>) -> Result<Job> {
     let request =
         SubmitJobRequest { job_file: job.spec.to_json(), idempotency_key: random_hex(16)?, inputs };
-    client
-        .retry(async || {
-            Ok(client.connection.jobs().submit_job(request.clone()).await?.into_inner())
-        })
-        .await
+    let submit =
+        async || Ok(client.connection.jobs().submit_job(request.clone()).await?.into_inner());
+    match client.retry(submit).await {
+        // A `ranq rm` has just taken files that this job shares with an old one.
+        Err(error)
+            if request.inputs.is_some()
+                && status_in(&error)
+                    .is_some_and(|status| status.code() == Code::FailedPrecondition) =>
+        {
+            upload(client, job).await?;
+            client.retry(submit).await
+        }
+        submitted => submitted,
+    }
 }

@@ -72,9 +72,7 @@ impl Core {
 
     pub fn authenticate_user(&self, secret_hash: &str) -> Result<Caller, Refusal> {
         match self.grant(secret_hash)? {
-            TokenGrant::Login { user } => {
-                Ok(Caller { name: user.clone(), admin: self.user(user)?.admin })
-            }
+            TokenGrant::Login { user } => self.caller(user),
             TokenGrant::Join { .. } => {
                 Err(Refusal::Unknown(ranq_proto::TokenError::LoginWanted.to_string()))
             }
@@ -96,6 +94,14 @@ impl Core {
             let hint = did_you_mean(name, self.state.users.keys().map(String::as_str));
             Refusal::NotFound(format!("there is no user {name:?} in `ranq user list`{hint}"))
         })
+    }
+
+    pub(super) fn caller(&self, name: &str) -> Result<Caller, Refusal> {
+        Ok(Caller { name: name.to_owned(), admin: self.user(name)?.admin })
+    }
+
+    pub fn account_of(&self, user: &str) -> Result<v1::Account, Refusal> {
+        Ok(self.user(user)?.account.clone())
     }
 
     pub fn user_view(&self, name: &str) -> Result<v1::User, Refusal> {
@@ -158,6 +164,7 @@ impl Core {
             self.cancel(id, &by.name);
         }
         self.revoke_grant(&TokenGrant::Login { user: name.to_owned() });
+        self.remove_secrets_of(name);
         self.state.users.remove(name);
         self.changed.insert(RowKey::User(name.to_owned()));
         Ok(())

@@ -38,6 +38,10 @@ impl Core {
             Launch::Mpi => v1::Launch::Mpi,
             Launch::Leader => v1::Launch::Leader,
         };
+        let provisions = self.provisions(job, id.task).unwrap_or_else(|refusal| Assignment {
+            refusal: refusal.to_string(),
+            ..Assignment::default()
+        });
         let assignment = Assignment {
             id: Some(id),
             boot_id: share.boot_id.clone(),
@@ -59,7 +63,8 @@ impl Core {
             roles: vec![Role { first_rank: 0, command: Some(command(&spec.command)) }],
             env: spec.env.clone(),
             inputs: job.inputs.clone(),
-            restore_outputs: job.task(id.task)?.last_collected(id.number).is_some(),
+            restore_outputs: spec.output_to.is_none()
+                && job.task(id.task)?.last_collected(id.number).is_some(),
             time_limit_ms: spec.time_limit.map(ranq_spec::Duration::millis),
             stop_signal: format!("SIG{}", spec.stop_signal),
             grace_ms: spec.grace.millis(),
@@ -70,6 +75,7 @@ impl Core {
             keep_on_node_ms: self.settings.keep_on_node_ms,
             memory_limit_bytes: spec.memory.map(|size| size.0),
             fabric: Some(share.fabric.clone()),
+            ..provisions
         };
         let peers = if attempt.goal == Goal::Run && attempt.shares.len() > 1 {
             attempt.peers()

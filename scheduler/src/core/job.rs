@@ -2,9 +2,11 @@
 //! These types are the stored format: a new field needs a default.
 
 use super::{Refusal, Time};
+use ranq_proto::sha256_hex;
 use ranq_proto::v1::{
     Account, AttemptId, Blob, Fabric, Failure, FailureKind, Goal, JobState, Peer, Phase, Report,
 };
+use ranq_spec::StoragePath;
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
@@ -83,7 +85,25 @@ pub struct Outcome {
     pub at: Time,
 }
 
+/// Names a job's claims on blobs, before it has an id.
+pub fn claim_key(secret: &str) -> String {
+    sha256_hex(format!("claims {secret}").as_bytes())[..32].to_owned()
+}
+
 impl Job {
+    pub fn claim_key(&self) -> String {
+        claim_key(&self.secret)
+    }
+
+    /// The random part keeps another cluster's job of the same id from resuming from its files.
+    pub fn output_root(&self) -> Option<StoragePath> {
+        Some(self.spec.output_to.as_ref()?.join(&format!("{}-{}", self.id, &self.claim_key()[..6])))
+    }
+
+    pub fn output_folder(&self, _task: u32) -> Option<StoragePath> {
+        self.output_root()
+    }
+
     pub fn task(&self, index: u32) -> Option<&Task> {
         self.tasks.iter().find(|task| task.index == index)
     }

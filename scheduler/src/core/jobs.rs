@@ -62,11 +62,7 @@ impl Core {
 
     pub fn submit(&mut self, submission: Submission) -> Result<JobId, Refusal> {
         let Submission { user, spec, inputs, idempotency_key, secret } = submission;
-        self.pool(&spec.pool)?;
-        let account = self.user(&user)?.account.clone();
-        self.state.cluster.last_job += 1;
-        let id = self.state.cluster.last_job;
-        self.queue.push(Shape::of(&spec), (id, 0), 0, self.now);
+        let (id, account) = (self.state.cluster.last_job + 1, self.account_of(&user)?);
         let job = Job {
             id,
             user,
@@ -80,9 +76,17 @@ impl Core {
             outcome: None,
             tasks: vec![Task::default()],
         };
+        self.provisions(&job, 0)?;
+        self.state.cluster.last_job = id;
+        self.queue.push(Shape::of(&job.spec), (id, 0), 0, self.now);
         self.state.jobs.insert(id, job);
         self.changed.extend([RowKey::Cluster, RowKey::Job(id), RowKey::Task(id, 0)]);
         Ok(id)
+    }
+
+    /// For one that has ended.
+    pub fn forget_job(&mut self, id: JobId) {
+        self.changed.insert(RowKey::ForgottenJob(id));
     }
 
     pub fn cancel(&mut self, id: JobId, by: &str) {

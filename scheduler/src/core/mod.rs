@@ -13,19 +13,25 @@ mod node;
 mod nodes;
 mod placement;
 mod pools;
+mod provisions;
+mod secrets;
 mod shape;
+mod storage;
 #[cfg(test)]
 mod tests;
 mod verdict;
 mod view;
 
 pub use access::{Caller, StoredToken, TokenGrant, User};
-pub use job::{Attempt, Job, JobId, Task};
+pub use job::{Attempt, Job, JobId, Task, claim_key};
 pub use jobs::Submission;
 pub use node::{Node, SessionId};
 pub use pools::Pool;
+pub use secrets::Secret;
+pub use storage::Storage;
 pub use view::{Detail, failed_stream};
 
+use crate::vault::Vault;
 use ranq_proto::v1::{JobState, to_agent};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -39,6 +45,7 @@ pub struct Settings {
     pub log_limit_bytes: u64,
     pub work_limit_bytes: u64,
     pub keep_on_node_ms: u64,
+    pub vault: Vault,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -60,6 +67,8 @@ pub struct Snapshot {
     pub tokens: BTreeMap<String, StoredToken>,
     pub pools: BTreeMap<String, Pool>,
     pub nodes: BTreeMap<String, Node>,
+    pub storage: BTreeMap<String, Storage>,
+    pub secrets: BTreeMap<String, Secret>,
     pub jobs: BTreeMap<JobId, Job>,
 }
 
@@ -70,7 +79,11 @@ pub enum Row<'a> {
     Token(&'a str, Option<&'a StoredToken>),
     Pool(&'a str, Option<&'a Pool>),
     Node(&'a str, Option<&'a Node>),
+    Storage(&'a str, Option<&'a Storage>),
+    Secret(&'a str, Option<&'a Secret>),
     Job(&'a Job),
+    /// With its tasks.
+    ForgottenJob(JobId),
     Task(JobId, &'a Task),
 }
 
@@ -83,6 +96,9 @@ enum RowKey {
     Node(String),
     Job(JobId),
     Task(JobId, u32),
+    Storage(String),
+    Secret(String),
+    ForgottenJob(JobId),
 }
 
 #[derive(Debug)]
@@ -148,6 +164,10 @@ impl Core {
         self.now = self.now.max(now);
     }
 
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
@@ -161,6 +181,9 @@ impl Core {
                 RowKey::Token(hash) => Row::Token(hash, state.tokens.get(hash)),
                 RowKey::Pool(name) => Row::Pool(name, state.pools.get(name)),
                 RowKey::Node(name) => Row::Node(name, state.nodes.get(name)),
+                RowKey::Storage(name) => Row::Storage(name, state.storage.get(name)),
+                RowKey::Secret(key) => Row::Secret(key, state.secrets.get(key)),
+                RowKey::ForgottenJob(id) => Row::ForgottenJob(*id),
                 RowKey::Job(id) => Row::Job(state.jobs.get(id)?),
                 RowKey::Task(id, index) => Row::Task(*id, state.jobs.get(id)?.task(*index)?),
             })

@@ -3,7 +3,10 @@
 use super::{Time, job::Grant};
 use ranq_proto::{
     Offered,
-    v1::{self, AttemptId, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort},
+    v1::{
+        self, AttemptId, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort,
+        StorageFault,
+    },
 };
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -52,6 +55,7 @@ pub(super) struct Live {
     pub wanted_rules: String,
     /// The rules by which it last judged itself on this connection.
     pub judged_by: Option<String>,
+    pub storage_faults: Vec<StorageFault>,
     pub held: BTreeMap<AttemptId, Grant>,
 }
 
@@ -133,6 +137,7 @@ impl Node {
             jobs: self.live.held.keys().map(|id| id.job).collect(),
             warnings: self.warnings.clone(),
             findings: self.findings.clone(),
+            storage_faults: self.live.storage_faults.clone(),
         }
     }
 }

@@ -110,7 +110,11 @@ impl Core {
     }
 
     fn ready_for<'a>(&'a self, shape: &'a Shape) -> impl Iterator<Item = &'a Node> {
-        self.nodes().filter(|node| shape.suits(node) && node.state() == NodeState::Ready)
+        self.nodes().filter(|node| {
+            shape.suits(node)
+                && node.state() == NodeState::Ready
+                && shape.storage_fault_on(node).is_none()
+        })
     }
 
     fn find_gang(&self, shape: &Shape, job: JobId) -> Option<Vec<(String, Grant)>> {
@@ -181,6 +185,9 @@ impl Core {
             let mut tally = BTreeMap::<String, usize>::new();
             for node in self.nodes().filter(|node| shape.suits(node)) {
                 let standing = match (node.state(), self.queue.reserver(node, job)) {
+                    (NodeState::Ready, _) if let Some(fault) = shape.storage_fault_on(node) => {
+                        format!("where {}", fault.detail)
+                    }
                     (NodeState::Ready, _) if shape.grant_on(node).is_none() => "busy".to_owned(),
                     (NodeState::Ready, Some(older)) => format!("kept for job {older}"),
                     (NodeState::Ready, None) => "free".to_owned(),

@@ -1,4 +1,4 @@
-use super::{Core, Refusal, RowKey, TokenGrant};
+use super::{Caller, Core, Refusal, RowKey, TokenGrant};
 use ranq_proto::{
     count,
     v1::{self, NodeState},
@@ -11,12 +11,18 @@ pub struct Pool {
     pub spec: ranq_spec::Pool,
     /// Counts changes of the prep script.
     pub prep_revision: u64,
+    /// The admin whose secrets its logins name.
+    #[serde(default)]
+    pub applied_by: String,
 }
 
 impl Core {
     pub(super) fn ensure_default_pool(&mut self) {
         if !self.state.pools.contains_key(DEFAULT_POOL) {
-            self.apply_pool(ranq_spec::Pool { name: DEFAULT_POOL.into(), ..Default::default() });
+            self.save_pool(
+                ranq_spec::Pool { name: DEFAULT_POOL.into(), ..Default::default() },
+                String::new(),
+            );
         }
     }
 
@@ -27,16 +33,23 @@ impl Core {
         })
     }
 
-    pub fn apply_pool(&mut self, spec: ranq_spec::Pool) {
+    pub fn apply_pool(&mut self, spec: ranq_spec::Pool, by: &Caller) -> Result<(), Refusal> {
+        spec.mounts.values().try_for_each(|mount| self.mount_of(&mount.place, by).map(drop))?;
+        spec.containers
+            .logins
+            .values()
+            .try_for_each(|secret| self.login(&by.name, secret).map(drop))?;
+        self.save_pool(spec, by.name.clone());
+        Ok(())
+    }
+
+    fn save_pool(&mut self, spec: ranq_spec::Pool, applied_by: String) {
         let name = spec.name.clone();
         let old = self.state.pools.get(&name);
         let prep_revision =
             old.map_or(0, |old| old.prep_revision + u64::from(old.spec.prep != spec.prep));
-        self.state.pools.insert(name.clone(), Pool { spec, prep_revision });
-        let members = self.state.nodes.values().filter(|node| node.pool == name);
-        for node in members.map(|node| node.name.clone()).collect::<Vec<_>>() {
-            self.send_pool_settings(&node);
-        }
+        self.state.pools.insert(name.clone(), Pool { spec, prep_revision, applied_by });
+        self.resend_pool_settings(|pool| pool.name == name);
         self.changed.insert(RowKey::Pool(name));
     }
 

@@ -1,8 +1,12 @@
 //! What a job asks of each node, and what that comes to on a given one.
 
 use super::{Node, job::Grant};
-use ranq_proto::{Offered, count, v1::Hardware};
+use ranq_proto::{
+    Offered, count,
+    v1::{Hardware, StorageFault},
+};
 use ranq_spec::{Fabric, NodeCount, RanksPerNode, Size};
+use std::collections::BTreeSet;
 
 /// Jobs of one shape fit or fail alike, so a pass tries each shape only until it fails.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,6 +22,7 @@ pub(super) struct Shape {
     exclusive: bool,
     ranks_per_node: RanksPerNode,
     ranks_per_socket: Option<u32>,
+    storage: BTreeSet<String>,
 }
 
 /// By whole words, so that `A10` is no `A100`.
@@ -41,6 +46,7 @@ impl Shape {
             exclusive: spec.exclusive,
             ranks_per_node: spec.ranks_per_node.unwrap_or(RanksPerNode::Exactly(1)),
             ranks_per_socket: spec.ranks_per_socket,
+            storage: spec.storage_names(),
         }
     }
 
@@ -84,6 +90,10 @@ impl Shape {
             && hardware.memory_bytes >= self.memory_bytes
             && hardware.offered_gpus().filter(|gpu| self.accepts(gpu)).count() >= self.gpus as usize
             && (self.fabric != Fabric::Ib || node.partition().is_some())
+    }
+
+    pub fn storage_fault_on<'a>(&self, node: &'a Node) -> Option<&'a StorageFault> {
+        node.live.storage_faults.iter().find(|fault| self.storage.contains(&fault.storage))
     }
 
     /// What it would take of the node, if that much is free now.

@@ -47,9 +47,14 @@ pub(super) fn describe_cause(spec: &ranq_spec::Job, attempt: &Attempt) -> Option
     };
     let reason = match failure.kind() {
         FailureKind::Node => format!("node {node} {what}"),
-        FailureKind::Setup => format!("could not be set up on {node}: {what}"),
+        FailureKind::Setup | FailureKind::Storage => {
+            format!("could not be set up on {node}: {what}")
+        }
         FailureKind::Upload => {
             format!("its files could not be stored, and are still on {node}: {what}")
+        }
+        FailureKind::Unflushed => {
+            format!("what it wrote on {node} did not all reach its storage: {what}")
         }
         FailureKind::Memory => match spec.memory {
             Some(limit) => {

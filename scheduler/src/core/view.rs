@@ -32,7 +32,12 @@ pub fn failed_stream(job: &Job) -> Option<(&Attempt, usize, LogStream)> {
         FailureKind::Rank | FailureKind::Memory => (LogSource::Rank, failure.rank?),
         FailureKind::Prep => (LogSource::Prep, node_rank as u32),
         FailureKind::Launcher => (LogSource::Launcher, node_rank as u32),
-        FailureKind::Node | FailureKind::Setup | FailureKind::TimeLimit | FailureKind::Upload => {
+        FailureKind::Node
+        | FailureKind::Setup
+        | FailureKind::Unflushed
+        | FailureKind::Storage
+        | FailureKind::TimeLimit
+        | FailureKind::Upload => {
             return None;
         }
     };
@@ -60,6 +65,7 @@ impl Core {
             started_at: job.attempts().next().map(|first| timestamp(first.started_at)),
             ended_at: job.outcome.as_ref().map(|outcome| timestamp(outcome.at)),
             node_count: latest.map(|attempt| attempt.shares.len() as u32),
+            output_folder: job.output_root().map(|folder| folder.to_string()),
             ..v1::Job::default()
         };
         if detail == Detail::Full {

@@ -11,8 +11,8 @@ use crate::{
 };
 use futures_util::StreamExt;
 use ranq_proto::v1::{
-    AppendLogsRequest, AppendLogsResponse, AttemptId, Blob, FromAgent, JoinRequest, JoinResponse,
-    Manifest, ToAgent, agents_server::Agents, from_agent::Body,
+    AppendLogsRequest, AppendLogsResponse, AttemptId, Blob, Errand, ErrandReply, FromAgent,
+    JoinRequest, JoinResponse, Manifest, ToAgent, agents_server::Agents, from_agent::Body,
 };
 use std::{borrow::Cow, sync::Arc};
 use tokio::sync::oneshot;
@@ -76,6 +76,22 @@ impl Agents for Services {
         let ends = self.data.append_logs(path, appends, limit, sync).await.map_err(disk_failed)?;
         self.watchers.logs_grew(id.job);
         Ok(Response::new(AppendLogsResponse { ends }))
+    }
+
+    type RunErrandsStream = Replies<Errand>;
+
+    async fn run_errands(
+        &self,
+        request: Request<Streaming<ErrandReply>>,
+    ) -> Reply<Self::RunErrandsStream> {
+        let (credential, mut replies) = open(request);
+        self.engine.call(move |state| credential.node(state).map(drop)).await?;
+        let ticket = replies.message().await?.unwrap_or_default().ticket;
+        let errands = self
+            .tickets
+            .redeem(&ticket, replies)
+            .ok_or_else(|| Status::not_found("no one waits for that ticket"))?;
+        Ok(Response::new(Box::pin(ReceiverStream::new(errands).map(Ok))))
     }
 
     async fn get_earlier_outputs(&self, request: Request<AttemptId>) -> Reply<Blob> {

@@ -14,7 +14,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 impl Services {
     async fn blobs_for(&self, credential: Credential, job: JobId) -> Result<BlobStore, Status> {
-        let owner = self.engine.call(move |state| credential.blob_owner(state, job)).await?;
+        let (owner, _) = self.engine.call(move |state| credential.blob_owner(state, job)).await?;
         Ok(self.data.blobs(&owner))
     }
 }
@@ -26,8 +26,15 @@ impl Blobs for Services {
         request: Request<FindMissingRequest>,
     ) -> Reply<FindMissingResponse> {
         let (credential, request) = open(request);
-        let store = self.blobs_for(credential, request.job).await?;
-        let missing = store.missing(request.blobs).await.map_err(disk_failed)?;
+        let (owner, key) =
+            self.engine.call(move |state| credential.blob_owner(state, request.job)).await?;
+        match key {
+            Some(key) => {
+                self.claims.add(&owner, &key, &request.blobs).await.map_err(disk_failed)?
+            }
+            None => self.check_quota(&owner).await?,
+        }
+        let missing = self.data.blobs(&owner).missing(request.blobs).await.map_err(disk_failed)?;
         Ok(Response::new(FindMissingResponse { missing }))
     }
 

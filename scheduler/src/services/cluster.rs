@@ -7,8 +7,10 @@ use ranq_proto::{
 use ranq_spec::{DEFAULT_POOL, Document};
 use tonic::{Request, Response, Status};
 
+const LONGEST_SECRET: usize = 64 << 10;
+
 impl Services {
-    async fn as_user<T: Send + 'static, R: Send + 'static>(
+    pub(super) async fn as_user<T: Send + 'static, R: Send + 'static>(
         &self,
         request: Request<T>,
         work: impl FnOnce(&mut Core, Caller, T) -> Result<R, Refusal> + Send + 'static,
@@ -21,7 +23,7 @@ impl Services {
         call.await.map(Response::new)
     }
 
-    async fn as_admin<T: Send + 'static, R: Send + 'static>(
+    pub(super) async fn as_admin<T: Send + 'static, R: Send + 'static>(
         &self,
         request: Request<T>,
         work: impl FnOnce(&mut Core, Caller, T) -> Result<R, Refusal> + Send + 'static,
@@ -109,12 +111,12 @@ impl Cluster for Services {
     }
 
     async fn apply_pool(&self, request: Request<v1::ApplyPoolRequest>) -> Reply<v1::Pool> {
-        self.as_admin(request, |core, _, request| {
+        self.as_admin(request, |core, caller, request| {
             let spec = Document::from_bytes("pool_file", request.pool_file.as_bytes())
                 .and_then(|file| file.parse_checked(ranq_spec::Pool::check))
                 .map_err(|error| Refusal::Invalid(error.to_string()))?;
             let name = spec.name.clone();
-            core.apply_pool(spec);
+            core.apply_pool(spec, &caller)?;
             core.pool_view(&name, true)
         })
         .await
@@ -152,6 +154,43 @@ impl Cluster for Services {
     ) -> Reply<v1::RemoveUserResponse> {
         self.as_admin(request, |core, caller, request| {
             core.remove_user(&request.name, &caller).map(|()| v1::RemoveUserResponse {})
+        })
+        .await
+    }
+
+    async fn list_secrets(
+        &self,
+        request: Request<v1::ListSecretsRequest>,
+    ) -> Reply<v1::ListSecretsResponse> {
+        self.as_user(request, |core, caller, _| {
+            Ok(v1::ListSecretsResponse { secrets: core.secret_views(&caller) })
+        })
+        .await
+    }
+
+    async fn set_secret(
+        &self,
+        request: Request<v1::SetSecretRequest>,
+    ) -> Reply<v1::SetSecretResponse> {
+        let sealed = self.vault.seal(&request.get_ref().value)?;
+        self.as_user(request, |core, caller, v1::SetSecretRequest { secret, value }| {
+            if value.is_empty() || value.len() > LONGEST_SECRET || value.contains('\0') {
+                return Err(Refusal::Invalid(
+                    "a secret is text of 1 byte to 64 KiB, with no NUL".into(),
+                ));
+            }
+            core.set_secret(&secret.unwrap_or_default(), sealed, &caller)
+                .map(|()| v1::SetSecretResponse {})
+        })
+        .await
+    }
+
+    async fn remove_secret(
+        &self,
+        request: Request<v1::SecretName>,
+    ) -> Reply<v1::RemoveSecretResponse> {
+        self.as_user(request, |core, caller, secret| {
+            core.remove_secret(&secret, &caller).map(|()| v1::RemoveSecretResponse {})
         })
         .await
     }

@@ -60,13 +60,18 @@ impl Credential {
         Ok(job)
     }
 
-    /// The user whose blobs the caller may reach by naming this job.
-    pub fn blob_owner(&self, state: &State, job: JobId) -> Result<String, Status> {
+    /// The user whose blobs the caller may reach by naming this job, and the job's key for claims.
+    pub fn blob_owner(
+        &self,
+        state: &State,
+        job: JobId,
+    ) -> Result<(String, Option<String>), Status> {
+        let owner = |job: Cow<'_, Job>| (job.user.clone(), Some(job.claim_key()));
         if self.node.is_none() {
             return Ok(if job == 0 {
-                self.user(state)?.name
+                (self.user(state)?.name, None)
             } else {
-                self.job(state, job)?.user.clone()
+                owner(self.job(state, job)?)
             });
         }
         let node = self.node(state)?;
@@ -77,6 +82,6 @@ impl Credential {
                 job.id
             )));
         }
-        Ok(job.user.clone())
+        Ok(owner(job))
     }
 }

@@ -1,15 +1,16 @@
 //! Lists a job's outputs, and brings in those that are still on its nodes.
 
-use super::{Replies, Reply, Services, credential::Credential, disk_failed, list};
+use super::{Replies, Reply, Services, credential::Credential, disk_failed, errands::Access, list};
 use crate::{
     core::Attempt,
     outputs::{Merged, NodeFiles, merge},
 };
-use ranq_files::{path_of, selects};
+use ranq_files::{link_stays_inside, path_of, selects};
 use ranq_proto::v1::{
-    File, FileKind, ListFilesRequest, Manifest, RetrieveQuestion, answer, question::Topic,
+    File, FileKind, ListFilesRequest, ListFolderRequest, Manifest, Place, RetrieveQuestion, answer,
+    errand::Work, question::Topic,
 };
-use tonic::Status;
+use tonic::{Code, Status};
 
 const FILES_PER_MESSAGE: usize = 1000;
 
@@ -47,7 +48,7 @@ impl Services {
     }
 
     /// Adds what has been retrieved since, and a placeholder for each node that may hold more.
-    async fn current_manifests(
+    pub(super) async fn current_manifests(
         &self,
         user: &str,
         attempt: &Attempt,
@@ -83,24 +84,67 @@ impl Services {
         Ok(nodes)
     }
 
+    async fn outputs_on_storage(
+        &self,
+        credential: Credential,
+        place: Place,
+    ) -> Result<Vec<File>, Status> {
+        let mut errands = self.errands(credential, Some(place), Access::Read).await?;
+        errands.send(Work::List(ListFolderRequest { place: None, recursive: true })).await?;
+        let mut files = Vec::new();
+        loop {
+            match errands.reply().await {
+                Ok(Some(reply)) => match reply.problems.first() {
+                    Some(problem) => {
+                        return Err(Status::failed_precondition(format!(
+                            "cannot list {problem}; `ranq storage download` fetches the rest"
+                        )));
+                    }
+                    None => files.extend(reply.files),
+                },
+                Ok(None) => break,
+                // It has not been made yet, or is empty on a store that has no folders.
+                Err(status) if status.code() == Code::NotFound => break,
+                Err(status) => return Err(status),
+            }
+        }
+        files.retain(|file| {
+            file.kind() != FileKind::Link
+                || link_stays_inside(path_of(&file.path), path_of(&file.link_target))
+        });
+        Ok(files)
+    }
+
     async fn select(
         &self,
         credential: Credential,
         request: ListFilesRequest,
     ) -> Result<Selection, Status> {
         let ListFilesRequest { job: id, task, attempt, paths } = request;
+        let (caller, place) = (credential.clone(), Place { job: id, task, ..Place::default() });
         let look = self.engine.call(move |state| {
-            let job = credential.job(state, id)?;
+            let job = caller.job(state, id)?;
             let task = job.get_task(task)?;
             let latest = task.last_collected(u32::MAX).or(task.attempts.last());
+            let is_current = attempt == 0 || attempt as usize == task.attempts.len();
+            let on_storage = job.spec.output_to.is_some() && is_current && latest.is_some();
             let attempt = if attempt == 0 { latest } else { Some(task.get_attempt(attempt)?) };
-            Ok((job.user.clone(), attempt.cloned()))
+            Ok((job.user.clone(), attempt.cloned(), on_storage))
         });
-        let (user, attempt) = look.await?;
-        let nodes = match &attempt {
+        let (user, attempt, on_storage) = look.await?;
+        let mut nodes = match &attempt {
             Some(attempt) => self.current_manifests(&user, attempt).await?,
             None => Vec::new(),
         };
+        let mut storage_failure = None;
+        if on_storage {
+            match self.outputs_on_storage(credential, place).await {
+                Ok(files) => nodes.insert(0, NodeFiles { node_rank: 0, files }),
+                // The files that are named may all be among those that the scheduler has.
+                Err(status) if !paths.is_empty() => storage_failure = Some(status),
+                Err(status) => return Err(status),
+            }
+        }
         let mut files =
             tokio::task::spawn_blocking(|| merge(nodes)).await.map_err(std::io::Error::from)?;
         // A placeholder may stand for any path.
@@ -111,9 +155,11 @@ impl Services {
             paths.iter().find(|path| !files.iter().any(|merged| is_wanted(path, &merged.file)))
         {
             let absent = path_of(absent).display();
-            return Err(Status::not_found(format!(
-                "job {id} has no output `{absent}`; `ranq files {id}` lists them"
-            )));
+            return Err(storage_failure.unwrap_or_else(|| {
+                Status::not_found(format!(
+                    "job {id} has no output `{absent}`; `ranq files {id}` lists them"
+                ))
+            }));
         }
         files.retain(|merged| {
             paths.is_empty() || paths.iter().any(|path| is_wanted(path, &merged.file))

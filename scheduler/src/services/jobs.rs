@@ -4,8 +4,8 @@ use super::{
     disk_failed, produce,
 };
 use crate::{
-    core::{Detail, JobId, Submission, failed_stream},
-    engine::store_failed,
+    core::{Detail, JobId, Submission, claim_key, failed_stream},
+    engine::{State, store_failed},
     job_data::log_dir,
     store::JobFilter,
     watchers::Interest,
@@ -14,13 +14,13 @@ use ranq_proto::{
     random_hex,
     v1::{
         Blob, CancelJobRequest, GetJobRequest, Job, ListFilesRequest, ListJobsRequest,
-        ListJobsResponse, LogChunk, Manifest, ReadLogsRequest, RetrieveFilesResponse,
-        SubmitJobRequest, jobs_server::Jobs,
+        ListJobsResponse, LogChunk, Manifest, ReadLogsRequest, RemoveJobRequest, RemoveJobResponse,
+        RetrieveFilesResponse, SubmitJobRequest, jobs_server::Jobs,
     },
 };
 use ranq_spec::Document;
 use std::time::{Duration, Instant};
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 const PAGE_LENGTH: u32 = 1000;
 const LONGEST_KEY: usize = 200;
@@ -43,16 +43,44 @@ impl Services {
     }
 
     /// A job is acknowledged only when every file that it sends is here.
-    async fn check_inputs(&self, user: &str, inputs: &Blob) -> Result<(), Status> {
+    async fn claim_inputs(&self, user: &str, key: &str, inputs: &Blob) -> Result<(), Status> {
+        let absent = || {
+            Status::failed_precondition("`inputs` names files that are not here; upload them again")
+        };
         let store = self.data.blobs(user);
-        let manifest = store.read_manifest(inputs.clone()).await.map_err(disk_failed)?;
-        let blobs = manifest.files.iter().filter_map(ranq_files::blob_of).collect();
-        if !store.missing(blobs).await.map_err(disk_failed)?.is_empty() {
-            return Err(Status::invalid_argument(
-                "`inputs` names files that have not been uploaded",
-            ));
+        let manifest = match store.read_manifest(inputs.clone()).await {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Err(absent()),
+            manifest => manifest.map_err(disk_failed)?,
+        };
+        let blobs: Vec<_> =
+            manifest.files.iter().filter_map(ranq_files::blob_of).chain([inputs.clone()]).collect();
+        self.claims.add(user, key, &blobs).await.map_err(disk_failed)?;
+        if store.missing(blobs).await.map_err(disk_failed)?.is_empty() {
+            Ok(())
+        } else {
+            Err(absent())
         }
-        Ok(())
+    }
+
+    /// Returns the job, and whether it is new.
+    async fn enqueue(&self, submission: Submission) -> Result<(Job, bool), Status> {
+        let submit = move |state: &mut State| {
+            if let Some(key) = &submission.idempotency_key {
+                let stored =
+                    state.store.job_with_key(&submission.user, key).map_err(store_failed)?;
+                if let Some(id) =
+                    stored.or_else(|| state.core.uncommitted_job_with_key(&submission.user, key))
+                {
+                    return Ok((id, false));
+                }
+            }
+            Ok((state.core.submit(submission)?, true))
+        };
+        self.engine
+            .call_then(submit, |state, (id, is_new)| {
+                Ok((state.core.job_view(&*state.job(id)?, Detail::Full), is_new))
+            })
+            .await
     }
 }
 
@@ -67,34 +95,42 @@ impl Jobs for Services {
         if idempotency_key.len() > LONGEST_KEY {
             return Err(Status::invalid_argument("`idempotency_key` is longer than 200 bytes"));
         }
-        match &inputs {
-            Some(inputs) => self.check_inputs(&user, inputs).await?,
-            None if spec.send.is_empty() => {}
-            None => {
-                return Err(Status::invalid_argument(
-                    "the job has `send`, so upload its files and give `inputs`",
-                ));
-            }
-        }
+        let secret = random_hex(32)?;
+        let claim = inputs.clone().map(|inputs| (claim_key(&secret), inputs));
         let idempotency_key = Some(idempotency_key).filter(|key| !key.is_empty());
-        let submission =
-            Submission { user, spec, inputs, idempotency_key, secret: random_hex(32)? };
-        let submit = self.engine.call_then(
-            move |state| {
-                if let Some(key) = &submission.idempotency_key {
-                    let stored =
-                        state.store.job_with_key(&submission.user, key).map_err(store_failed)?;
-                    if let Some(id) = stored
-                        .or_else(|| state.core.uncommitted_job_with_key(&submission.user, key))
-                    {
-                        return Ok(id);
-                    }
+        let submit = async {
+            match &claim {
+                // The quota was checked before the upload, which may itself have gone past it.
+                Some((key, inputs)) => self.claim_inputs(&user, key, inputs).await?,
+                None if spec.send.is_empty() => self.check_quota(&user).await?,
+                None => {
+                    return Err(Status::invalid_argument(
+                        "the job has `send`, so upload its files and give `inputs`",
+                    ));
                 }
-                Ok(state.core.submit(submission)?)
-            },
-            |state, id| Ok(state.core.job_view(&*state.job(id)?, Detail::Full)),
-        );
-        submit.await.map(Response::new)
+            }
+            self.enqueue(Submission { user: user.clone(), spec, inputs, idempotency_key, secret })
+                .await
+        };
+        let submitted = submit.await;
+        // After any other failure the job may have been stored.
+        let is_unneeded = match &submitted {
+            Ok((_, is_new)) => !is_new,
+            Err(status) => ![Code::Unavailable, Code::Internal].contains(&status.code()),
+        };
+        if let Some((key, _)) = claim.filter(|_| is_unneeded) {
+            let _ = self.claims.withdraw(&user, &key).await;
+        }
+        submitted.map(|(job, _)| Response::new(job))
+    }
+
+    async fn remove_job(&self, request: Request<RemoveJobRequest>) -> Reply<RemoveJobResponse> {
+        let (credential, request) = open(request);
+        let job = self
+            .engine
+            .call(move |state| Ok(credential.job(state, request.job)?.into_owned()))
+            .await?;
+        self.remove(job, request.force).await.map(Response::new)
     }
 
     async fn get_job(&self, request: Request<GetJobRequest>) -> Reply<Job> {

@@ -4,17 +4,26 @@ mod agents;
 mod blobs;
 mod cluster;
 mod credential;
+mod errands;
 mod files;
 mod jobs;
 mod logs;
+mod retention;
+mod storage;
 
-use crate::{authority::Authority, engine::Engine, job_data::JobData, watchers::Watchers};
+pub use retention::Retention;
+
+use crate::{
+    authority::Authority, claims::Claims, engine::Engine, job_data::JobData, vault::Vault,
+    watchers::Watchers,
+};
 use futures_util::{Stream, stream};
 use ranq_proto::{
     DESCRIPTORS, MAX_MESSAGE_BYTES, Token, TokenKind,
     v1::{
         agents_server::AgentsServer, answer, blobs_server::BlobsServer,
         cluster_server::ClusterServer, jobs_server::JobsServer, question::Topic,
+        storage_server::StorageServer,
     },
 };
 use std::{io, pin::Pin, sync::Arc, time::Duration};
@@ -32,6 +41,10 @@ pub struct Services {
     pub engine: Engine,
     pub watchers: Arc<Watchers>,
     pub data: JobData,
+    pub claims: Claims,
+    pub retention: Retention,
+    pub tickets: Arc<errands::Tickets>,
+    pub vault: Arc<Vault>,
     pub authority: Arc<Authority>,
     pub addresses: Arc<[String]>,
 }
@@ -70,6 +83,7 @@ pub async fn router(services: &Services) -> anyhow::Result<Router> {
     reporter.set_serving::<BlobsServer<Services>>().await;
     reporter.set_serving::<ClusterServer<Services>>().await;
     reporter.set_serving::<AgentsServer<Services>>().await;
+    reporter.set_serving::<StorageServer<Services>>().await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
@@ -91,6 +105,9 @@ pub async fn router(services: &Services) -> anyhow::Result<Router> {
         )
         .add_service(
             AgentsServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_service(
+            StorageServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
         )
         .add_service(ClusterServer::new(services.clone())))
 }

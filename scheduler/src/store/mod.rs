@@ -4,7 +4,7 @@ mod sqlite;
 
 pub use sqlite::Sqlite;
 
-use crate::core::{Job, JobId, Row, Snapshot};
+use crate::core::{Job, JobId, Row, Snapshot, Time};
 use anyhow::Result;
 
 pub struct JobFilter {
@@ -27,5 +27,6 @@ pub trait Store: Send {
     /// Newest first.
     fn job_ids(&self, filter: &JobFilter) -> Result<Vec<JobId>>;
 
+    fn jobs_ended_before(&self, time: Time) -> Result<Vec<JobId>>;
     fn job_with_key(&self, user: &str, idempotency_key: &str) -> Result<Option<JobId>>;
 }

@@ -1,5 +1,5 @@
 use super::{JobFilter, Store};
-use crate::core::{Job, JobId, Row, Snapshot};
+use crate::core::{Job, JobId, Row, Snapshot, Time};
 use anyhow::{Context, Result, ensure};
 use rusqlite::{Connection, OptionalExtension, params};
 use rusqlite_migration::{M, Migrations};
@@ -7,7 +7,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use std::{collections::BTreeMap, path::Path};
 
 /// The schema version is the number of these that have run. Add to the end; never edit one.
-const MIGRATIONS: &[M<'_>] = &[M::up(include_str!("001.sql"))];
+const MIGRATIONS: &[M<'_>] = &[M::up(include_str!("001.sql")), M::up(include_str!("002.sql"))];
 const CLUSTER_ROW: &str = "cluster";
 
 pub struct Sqlite(Connection);
@@ -65,6 +65,12 @@ fn write(connection: &Connection, row: &Row<'_>) -> Result<usize> {
         Row::Token(hash, token) => put(connection, "tokens", hash, token),
         Row::Pool(name, pool) => put(connection, "pools", name, pool),
         Row::Node(name, node) => put(connection, "nodes", name, node),
+        Row::Storage(name, storage) => put(connection, "storage", name, storage),
+        Row::Secret(key, secret) => put(connection, "secrets", key, secret),
+        Row::ForgottenJob(id) => {
+            connection.prepare_cached("DELETE FROM tasks WHERE job = ?")?.execute([id])?;
+            Ok(connection.prepare_cached("DELETE FROM jobs WHERE id = ?")?.execute([id])?)
+        }
         Row::Job(job) => Ok(connection
             .prepare_cached(
                 "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (id) DO UPDATE SET active = ?4, body = ?5",
@@ -91,6 +97,8 @@ impl Store for Sqlite {
             tokens: self.table("tokens")?,
             pools: self.table("pools")?,
             nodes: self.table("nodes")?,
+            storage: self.table("storage")?,
+            secrets: self.table("secrets")?,
             jobs,
         }))
     }
@@ -129,6 +137,13 @@ impl Store for Sqlite {
         let mut select = self.0.prepare_cached(&query)?;
         let ids = select.query_map(params![before, filter.user, filter.limit], |row| row.get(0))?;
         Ok(ids.collect::<Result<_, _>>()?)
+    }
+
+    fn jobs_ended_before(&self, time: Time) -> Result<Vec<JobId>> {
+        let mut select = self.0.prepare_cached(
+            "SELECT id FROM jobs WHERE NOT active AND body ->> '$.outcome.at' < ?",
+        )?;
+        Ok(select.query_map([time], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
 
     fn job_with_key(&self, user: &str, idempotency_key: &str) -> Result<Option<JobId>> {

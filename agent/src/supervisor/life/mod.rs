@@ -172,7 +172,7 @@ impl Life {
             report: Report {
                 id: job.assignment.id,
                 peer: Some(own.clone()),
-                warnings: job.confinement.warning.iter().cloned().collect(),
+                warnings: job.confinement.warning.iter().chain(&job.warnings).cloned().collect(),
                 ..Report::default()
             },
             launcher: Launcher::new(job, dir, logs, own),

@@ -1,27 +1,25 @@
 //! Takes one attempt from wherever it is to `Phase::Done`.
 
+mod finish;
+mod start;
+
 use super::{
     Node,
     blame::Blame,
-    collect, limits,
-    record::{Note, Record},
+    mounts::{Mounts, keep_output_up},
+    record::Record,
     retire,
-    setup::{self, SetupError},
+    setup::SetupError,
     ship::Shipper,
 };
 use crate::{
     clock,
     reconcile::Orders,
-    supervisor::protocol::{self, Order, Plan, Status},
+    supervisor::protocol::{self, Order, Status},
 };
-use ranq_files::TransferError;
-use ranq_proto::{
-    Backoff,
-    v1::{Assignment, Failure, FailureKind, Goal, Phase, Report, from_agent::Body},
-};
+use ranq_proto::v1::{Assignment, Failure, FailureKind, Goal, Phase, Report, from_agent::Body};
 use std::{io, sync::Arc, time::Duration};
 use tokio::sync::{Notify, mpsc, watch};
-use tonic::Code;
 
 const WATCH_MS: u64 = 2_000;
 /// Beyond the grace time, for a supervisor to end its job.
@@ -35,6 +33,7 @@ pub struct Runner {
     outbox: mpsc::Sender<Body>,
     report: Report,
     blame: Blame,
+    mounts: watch::Sender<Arc<Mounts>>,
 }
 
 impl Runner {
@@ -47,11 +46,31 @@ impl Runner {
         let record = Record::new(&node.state, assignment.id.unwrap_or_default());
         let report = Report { id: assignment.id, ..Report::default() };
         let blame = Blame::new(&assignment, node.health.latest());
-        Self { node, record, assignment, orders, outbox, report, blame }
+        let is_adopted = assignment.boot_id == node.boot_id && record.was_started();
+        let mounts = watch::Sender::new(Arc::new(if is_adopted {
+            Mounts::adopt(&node, &record)
+        } else {
+            Mounts::default()
+        }));
+        Self { node, record, assignment, orders, outbox, report, blame, mounts }
     }
 
     /// `killing` is open while the processes of stale attempts are being ended.
     pub async fn run(mut self, killing: watch::Sender<()>) {
+        let upkeep = keep_output_up(
+            self.record.clone(),
+            self.assignment.clone(),
+            self.orders.clone(),
+            self.mounts.subscribe(),
+        );
+        tokio::select! {
+        biased;
+        () = upkeep => {}
+        () = self.work(killing) => {}
+        }
+    }
+
+    async fn work(&mut self, killing: watch::Sender<()>) {
         let same_boot = self.assignment.boot_id == self.node.boot_id;
         if !same_boot {
             // Its own time is unknown, but it came before whatever it did to the other nodes.
@@ -76,6 +95,7 @@ impl Runner {
                 self.attend(&mut shipper).await;
                 self.judge().await;
             }
+            self.flush(&mut shipper).await;
             self.collect(&mut shipper).await;
         }
         tracing::info!("attempt {} is done here", self.record.id);
@@ -105,20 +125,6 @@ impl Runner {
         });
     }
 
-    async fn start(&mut self, killing: watch::Sender<()>) -> Result<(), SetupError> {
-        tracing::info!("attempt {} starts here", self.record.id);
-        if let Some(why) = self.node.health.check_before(&self.assignment).await {
-            return Err(SetupError(FailureKind::Node, format!("was set aside: {why}")));
-        }
-        let run_as = setup::account(&self.node, &self.assignment).await?;
-        if self.assignment.inputs.is_some() || self.assignment.restore_outputs {
-            self.say("fetching files".into()).await;
-        }
-        setup::lay_out(&self.node, &self.record, &self.assignment, &run_as).await?;
-        killing.closed().await;
-        setup::start_supervisor(&self.node, &self.record)
-    }
-
     /// Returns when the job's processes are gone.
     async fn attend(&mut self, shipper: &mut Shipper) {
         let logs_grew = Notify::new();
@@ -134,11 +140,15 @@ impl Runner {
             self.send().await;
         }
         // The supervisor may not signal a process that has become another account's.
-        if attended.is_err()
-            || self.record.cgroup().is_some_and(|cgroup| cgroup.members().len() > 1)
-        {
+        let has_strays = !self.is_contained()
+            && self.record.cgroup().is_some_and(|cgroup| cgroup.members().len() > 1);
+        if attended.is_err() || has_strays {
             self.node.health.note_survivors(self.record.id.job, retire::kill(&self.record).await);
         }
+    }
+
+    fn is_contained(&self) -> bool {
+        self.assignment.container.as_ref().is_some_and(|container| !container.host_mpirun)
     }
 
     /// A job often dies of a broken GPU or link before the next look at the machine would see it.
@@ -158,10 +168,11 @@ impl Runner {
         if !notes.is_empty() {
             self.report.notes = notes;
         }
+        let mounts = self.mounts.borrow().clone();
         let blamed = if has_failed {
-            self.blame.excuse(&view)
+            mounts.excuse().await.or(self.blame.excuse(&view))
         } else {
-            self.blame.fault(&view).filter(|_| was_stopped)
+            self.blame.fault(&view).or(mounts.loss()).filter(|_| was_stopped)
         };
         if let Some(detail) = blamed {
             self.report.failure = None;
@@ -176,12 +187,14 @@ impl Runner {
         // A supervisor that has its plan ignores this one, but it may have been left without.
         let mut plan = self.plan();
         let (blame, mut health) = (self.blame.clone(), self.node.health.view.subscribe());
+        let mounts = self.mounts.borrow().clone();
         let command = async {
             let mut last = None;
             loop {
                 let Orders { goal, peers, lease_until_ms } = orders.borrow_and_update().clone();
                 let view = health.borrow_and_update().clone();
-                let (fault, notes) = (blame.fault(&view), blame.notes(&view));
+                let (fault, notes) = (blame.fault(&view).or(mounts.loss()), blame.notes(&view));
+                let is_faulty = fault.is_some();
                 let order = Order {
                     plan: None,
                     goal: goal.into(),
@@ -197,6 +210,7 @@ impl Runner {
                 tokio::select! {
                     changed = orders.changed() => changed.map_err(io::Error::other)?,
                     Ok(()) = health.changed(), if blame.uses_devices() => {}
+                    () = mounts.until_lost(), if !is_faulty => {}
                 }
             }
         };
@@ -218,59 +232,6 @@ impl Runner {
             biased;
             ended = listen => ended,
             failed = command => failed,
-        }
-    }
-
-    fn plan(&self) -> Option<Plan> {
-        Some(Plan {
-            assignment: Some(self.assignment.clone()),
-            run_as: Some(serde_json::from_str(&self.record.read(Note::RunAs)?).ok()?),
-            job_dir: self.record.job_dir.to_str()?.into(),
-            helper: self.node.helper.to_str()?.into(),
-            cgroup: self.record.cgroup().and_then(|cgroup| Some(cgroup.0.to_str()?.into())),
-            end_with_agent: self.node.end_jobs_on_exit,
-            limits: limits::of(&self.node, &self.record, &self.assignment),
-        })
-    }
-
-    /// Keeps trying while the scheduler is away or short of disk, unless the job is cancelled.
-    async fn collect(&mut self, shipper: &mut Shipper) {
-        self.report.set_phase(Phase::Collecting);
-        let (mut backoff, mut final_failures, mut scan) = (Backoff::default(), 0, None);
-        loop {
-            let attempt = async {
-                shipper.finish().await?;
-                collect::collect(&self.node, &self.record, &self.assignment, &mut scan).await
-            };
-            let error = match attempt.await {
-                Ok((collected, warnings)) => {
-                    self.report.collected = Some(collected);
-                    return self.report.warnings.extend(warnings);
-                }
-                Err(error) => error,
-            };
-            let is_final = match &error {
-                TransferError::Local(_) => true,
-                TransferError::Scheduler(status) => {
-                    !error.is_transient()
-                        && ![Code::ResourceExhausted, Code::Internal].contains(&status.code())
-                }
-            };
-            if is_final {
-                (final_failures, scan) = (final_failures + 1, None);
-            }
-            let is_cancelled = self.orders.borrow().goal == Goal::GiveUp && !error.is_transient();
-            if final_failures == 3 || is_cancelled {
-                let (kind, what) = match error {
-                    TransferError::Local(_) => {
-                        (FailureKind::Node, format!("could not read the job's files: {error}"))
-                    }
-                    _ => (FailureKind::Upload, error.to_string()),
-                };
-                return self.fail(kind, what, clock::unix_ms());
-            }
-            self.say(format!("retrying the upload ({error})")).await;
-            backoff.wait().await;
         }
     }
 }

@@ -1,0 +1,93 @@
+//! All that comes before an attempt's supervisor has its plan.
+
+use super::Runner;
+use crate::{
+    attempt::{
+        contain::{self, Contained},
+        limits,
+        mounts::{self, Mounts},
+        record::Note,
+        setup::{self, SetupError},
+    },
+    supervisor::protocol::Plan,
+};
+use ranq_proto::v1::{Assignment, FailureKind};
+use std::pin::pin;
+use tokio::sync::watch;
+
+impl Runner {
+    pub(super) async fn start(&mut self, killing: watch::Sender<()>) -> Result<(), SetupError> {
+        tracing::info!("attempt {} starts here", self.record.id);
+        if !self.assignment.refusal.is_empty() {
+            return Err(SetupError(FailureKind::Setup, self.assignment.refusal.clone()));
+        } else if let Some(why) = self.node.health.check_before(&self.assignment).await {
+            return Err(SetupError(FailureKind::Node, format!("was set aside: {why}")));
+        }
+        let run_as = setup::account(&self.node, &self.assignment).await?;
+        if self.assignment.inputs.is_some() || self.assignment.restore_outputs {
+            self.say("fetching files".into()).await;
+        }
+        setup::lay_out(&self.node, &self.record, &self.assignment, &run_as).await?;
+        killing.closed().await;
+        if !self.assignment.mounts.is_empty() || self.assignment.output.is_some() {
+            self.say("mounting storage".into()).await;
+            let (mounts, warnings) =
+                Mounts::attach(&self.node, &self.record, &self.assignment, &run_as).await?;
+            self.mounts.send_replace(mounts.into());
+            self.record.write_json(Note::Warnings, &warnings)?;
+        }
+        let Some(container) = self.assignment.container.clone() else {
+            return setup::start_supervisor(&self.node, &self.record);
+        };
+        self.say("starting its container".into()).await;
+        let (node, record, assignment) =
+            (self.node.clone(), self.record.clone(), self.assignment.clone());
+        let (progress, mut heard) = watch::channel(String::new());
+        let mut starting =
+            pin!(contain::start(&node, &record, &assignment, &container, &run_as, &progress));
+        loop {
+            tokio::select! {
+            started = &mut starting => return started,
+            Ok(()) = heard.changed() => {}
+            }
+            let activity = heard.borrow_and_update().clone();
+            self.say(activity).await;
+        }
+    }
+
+    pub(super) fn plan(&self) -> Option<Plan> {
+        // The job's account can read its supervisor's memory, and these hold keys that are not the user's.
+        let mut assignment = Assignment {
+            mounts: Default::default(),
+            output: None,
+            container: None,
+            ..self.assignment.clone()
+        };
+        if let Some(Contained::EachRank(words)) = self.record.read_json(Note::Container) {
+            for role in &mut assignment.roles {
+                role.command = role.command.take().map(|command| Contained::wrap(&words, command));
+            }
+        }
+        let places = mounts::recorded(&self.record)
+            .into_iter()
+            .map(|mount| (mount.variable, mount.seen_at.to_string_lossy().into()));
+        // An image has paths of its own.
+        let inherited = setup::inherited().filter(|(name, _)| {
+            self.is_contained() && !name.ends_with("PATH") && !name.starts_with('L')
+        });
+        let cgroup = self.record.cgroup().filter(|_| !self.is_contained());
+        Some(Plan {
+            assignment: Some(assignment),
+            run_as: Some(self.record.read_json(Note::RunAs)?),
+            job_dir: self.record.job_dir.to_str()?.into(),
+            helper: self.node.helper.to_str()?.into(),
+            cgroup: cgroup.and_then(|cgroup| Some(cgroup.0.to_str()?.into())),
+            end_with_agent: self.node.end_jobs_on_exit,
+            limits: limits::of(&self.node, &self.record, &self.assignment),
+            places: places.collect(),
+            inherited: inherited.collect(),
+            in_container: self.is_contained(),
+            warnings: self.record.read_json(Note::Warnings).unwrap_or_default(),
+        })
+    }
+}

@@ -1,0 +1,32 @@
+//! Paths with `*`, `?`, `[...]`, `{a,b}` or `**` in them.
+
+use crate::Usage;
+use globset::{GlobBuilder, GlobMatcher};
+use std::path::Path;
+
+pub struct Pattern {
+    /// The folders before the first part that has a wildcard.
+    pub fixed: String,
+    rest: GlobMatcher,
+    /// How many parts a match has, unless `**` leaves that open.
+    pub depth: Option<usize>,
+}
+
+impl Pattern {
+    /// `None` for a plain path.
+    pub fn parse(text: &str) -> Result<Option<Self>, Usage> {
+        let Some(wildcard) = text.find(['*', '?', '[', '{']) else { return Ok(None) };
+        let (fixed, rest) = text.split_at(text[..wildcard].rfind('/').map_or(0, |slash| slash + 1));
+        let glob = GlobBuilder::new(rest.trim_end_matches('/')).literal_separator(true).build();
+        Ok(Some(Self {
+            fixed: fixed.into(),
+            rest: glob.map_err(|error| Usage(error.to_string()))?.compile_matcher(),
+            depth: (!rest.contains("**")).then(|| rest.split('/').count()),
+        }))
+    }
+
+    /// Whether it matches a path beneath `fixed`, or a folder above that path.
+    pub fn selects(&self, path: &Path) -> bool {
+        path.ancestors().any(|above| above.file_name().is_some() && self.rest.is_match(above))
+    }
+}

@@ -1,0 +1,164 @@
+//! Has a node work on a folder of storage. The scheduler mounts nothing, and only relays.
+
+use super::{Services, credential::Credential};
+use crate::engine::State;
+use ranq_proto::{
+    random_hex,
+    v1::{Account, Errand, ErrandReply, Place, StorageQuestion, errand::Work, question::Topic},
+};
+use ranq_spec::StoragePath;
+use std::{
+    collections::HashMap,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+use tokio::sync::{mpsc, oneshot};
+use tonic::{Status, Streaming};
+
+type Ends = (mpsc::Sender<Errand>, Streaming<ErrandReply>);
+
+/// The questions whose node has yet to call back, by ticket.
+#[derive(Default)]
+pub struct Tickets(Mutex<HashMap<String, oneshot::Sender<Ends>>>);
+
+impl Tickets {
+    fn open(&self) -> MutexGuard<'_, HashMap<String, oneshot::Sender<Ends>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn issue(&self, ticket: String) -> oneshot::Receiver<Ends> {
+        let (sender, receiver) = oneshot::channel();
+        let mut open = self.open();
+        open.retain(|_, waiting| !waiting.is_closed());
+        open.insert(ticket, sender);
+        receiver
+    }
+
+    /// Returns the errands for the node that has called back.
+    pub fn redeem(
+        &self,
+        ticket: &str,
+        replies: Streaming<ErrandReply>,
+    ) -> Option<mpsc::Receiver<Errand>> {
+        let (sender, errands) = mpsc::channel(1);
+        self.open().remove(ticket)?.send((sender, replies)).ok().map(|()| errands)
+    }
+}
+
+pub struct Errands {
+    node: String,
+    sender: mpsc::Sender<Errand>,
+    replies: Streaming<ErrandReply>,
+    is_answered: bool,
+}
+
+impl Errands {
+    pub async fn send(&mut self, work: Work) -> Result<(), Status> {
+        self.is_answered = false;
+        tokio::select! {
+            biased;
+            Ok(()) = self.sender.send(Errand { work: Some(work) }) => Ok(()),
+            // A node that takes no more has said why.
+            reply = self.replies.message() => self.judge(reply).and(Err(self.broke_off())),
+        }
+    }
+
+    /// `None` after the errand's last reply.
+    pub async fn reply(&mut self) -> Result<Option<ErrandReply>, Status> {
+        if self.is_answered {
+            return Ok(None);
+        }
+        let reply = self.replies.message().await;
+        let reply = self.judge(reply)?;
+        self.is_answered = reply.is_last;
+        Ok(Some(reply))
+    }
+
+    fn judge(&self, reply: Result<Option<ErrandReply>, Status>) -> Result<ErrandReply, Status> {
+        match reply.ok().flatten().ok_or_else(|| self.broke_off())? {
+            reply if reply.is_missing => Err(Status::not_found(reply.error)),
+            reply if reply.error.is_empty() => Ok(reply),
+            reply => {
+                Err(Status::failed_precondition(format!("node {}: {}", self.node, reply.error)))
+            }
+        }
+    }
+
+    fn broke_off(&self) -> Status {
+        Status::unavailable(format!("node {} broke the transfer off", self.node))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+impl Services {
+    pub(super) async fn errands(
+        &self,
+        credential: Credential,
+        place: Option<Place>,
+        access: Access,
+    ) -> Result<Errands, Status> {
+        let plan =
+            move |state: &mut State| plan(state, &credential, place.unwrap_or_default(), access);
+        let (question, nodes) = self.engine.call(plan).await?;
+        let mut first_failure = None;
+        for node in nodes {
+            let ticket = random_hex(16)?;
+            let ends = self.tickets.issue(ticket.clone());
+            let topic = Topic::Storage(Box::new(StorageQuestion { ticket, ..question.clone() }));
+            match self.ask_node(node.clone(), topic).await {
+                Err(status) => drop(first_failure.get_or_insert(status)),
+                Ok(_) => {
+                    let (sender, replies) = { ends }
+                        .try_recv()
+                        .map_err(|_| Status::internal("the node did not call back"))?;
+                    return Ok(Errands { node, sender, replies, is_answered: false });
+                }
+            }
+        }
+        Err(first_failure.unwrap_or_else(|| Status::internal("no node was asked")))
+    }
+}
+
+/// The question, with no ticket yet, and the nodes to put it to.
+fn plan(
+    state: &State,
+    credential: &Credential,
+    place: Place,
+    access: Access,
+) -> Result<(StorageQuestion, Vec<String>), Status> {
+    let (core, caller) = (&state.core, credential.user(state)?);
+    let (folder, account, known_good) = if place.job == 0 {
+        let folder: StoragePath = place.path.parse().map_err(Status::invalid_argument)?;
+        (folder, core.account_of(&caller.name)?, Vec::new())
+    } else {
+        let job = credential.job(state, place.job)?;
+        let folder =
+            job.output_folder(place.task).filter(|_| access == Access::Read).ok_or_else(|| {
+                Status::invalid_argument(
+                    "only a job with `output_to` is a place, and only for reading",
+                )
+            })?;
+        let shares =
+            job.get_task(place.task)?.attempts.last().into_iter().flat_map(|last| &last.shares);
+        // Its files may be ones that only root can read.
+        let root = Account { name: "root".into(), uid: None };
+        (
+            folder,
+            if job.spec.as_root { root } else { job.account.clone() },
+            shares.map(|share| share.node.clone()).collect(),
+        )
+    };
+    let mount = match access {
+        Access::Read => core.mount_of(&folder, &caller)?,
+        Access::Write => core.writable_mount_of(&folder, &caller)?,
+    };
+    let nodes = core.gateways(&folder.storage, &place.pool, &known_good)?;
+    Ok((
+        StorageQuestion { ticket: String::new(), mount: Some(mount), account: Some(account) },
+        nodes,
+    ))
+}

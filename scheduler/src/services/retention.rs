@@ -1,0 +1,128 @@
+//! Frees the scheduler's disk: `ranq rm`, jobs past their time, and each user's quota.
+
+use super::{Services, disk_failed};
+use crate::{
+    core::{Job, JobId},
+    engine::store_failed,
+};
+use ranq_proto::v1::{RemoveJobResponse, question::Topic};
+use ranq_spec::{Duration, Size};
+use tonic::{Code, Status};
+
+const LONGEST_GAP_MS: u64 = 3_600_000;
+
+#[derive(Clone, Copy)]
+pub struct Retention {
+    pub keep_jobs: Option<Duration>,
+    pub quota: Option<Size>,
+}
+
+impl Services {
+    /// The files go first: if that is cut short, the job is still there to be removed again.
+    pub(super) async fn remove(&self, job: Job, force: bool) -> Result<RemoveJobResponse, Status> {
+        let id = job.id;
+        if job.outcome.is_none() {
+            return Err(Status::failed_precondition(format!(
+                "job {id} has not ended; `ranq cancel {id}` first"
+            )));
+        } else if !force {
+            self.check_collected(&job).await?;
+        }
+        let blobs = self.claims.release(&job.user, &job.claim_key()).await.map_err(disk_failed)?;
+        let logs = self.data.remove_job(id).await.map_err(disk_failed)?;
+        let output_folder = job.output_root().map(|folder| folder.to_string());
+        let forget = self.engine.call(move |state| {
+            state.core.forget_job(id);
+            for attempt in job.attempts() {
+                for link in
+                    attempt.shares.iter().filter_map(|share| state.core.session_of(&share.node))
+                {
+                    drop(state.links.ask(link, Topic::Discard(attempt.id)));
+                }
+            }
+            Ok(())
+        });
+        forget.await.map(|()| RemoveJobResponse { freed_bytes: blobs + logs, output_folder })
+    }
+
+    async fn check_collected(&self, job: &Job) -> Result<(), Status> {
+        let (now, keep_ms) = self
+            .engine
+            .call(|state| Ok((state.core.now(), state.core.settings().keep_on_node_ms)))
+            .await?;
+        for attempt in job.attempts().filter(|attempt| attempt.launched) {
+            if attempt.outcome.as_ref().is_some_and(|outcome| now.abs_diff(outcome.at) > keep_ms) {
+                continue;
+            }
+            let nodes = match self.current_manifests(&job.user, attempt).await {
+                // An earlier removal got as far as its lists of files.
+                Err(status) if status.code() == Code::NotFound => continue,
+                nodes => nodes?,
+            };
+            if let Some(file) = nodes.iter().flat_map(|node| &node.files).find(|file| file.on_node)
+            {
+                let (id, number, node) = (job.id, attempt.id.number, &file.node);
+                return Err(Status::failed_precondition(format!(
+                    "job {id} has files on {node} that were never collected; \
+                     `ranq get {id} --attempt {number}` fetches them, and --force loses them"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// What running jobs send is never refused, since that would lose their work.
+    pub(super) async fn check_quota(&self, user: &str) -> Result<(), Status> {
+        let Some(quota) = self.retention.quota else { return Ok(()) };
+        match self.data.blob_bytes(user).await.map_err(disk_failed)? {
+            used if used <= quota.0 => Ok(()),
+            used => Err(Status::resource_exhausted(format!(
+                "{user}'s files on the scheduler take {}, and the quota is {quota}; `ranq rm` old jobs",
+                Size(used >> 10 << 10)
+            ))),
+        }
+    }
+
+    /// Never returns.
+    pub async fn keep_house(&self) {
+        let gap_ms = self
+            .retention
+            .keep_jobs
+            .map_or(LONGEST_GAP_MS, |keep| keep.millis().clamp(1000, LONGEST_GAP_MS));
+        loop {
+            if let Err(status) =
+                self.remove_expired().await.and(self.claims.sweep().await.map_err(disk_failed))
+            {
+                tracing::warn!("cannot tidy up: {}", status.message());
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(gap_ms)).await;
+        }
+    }
+
+    async fn remove_expired(&self) -> Result<(), Status> {
+        let Some(keep) = self.retention.keep_jobs else { return Ok(()) };
+        let expired: Vec<JobId> = self
+            .engine
+            .call(move |state| {
+                state
+                    .store
+                    .jobs_ended_before(state.core.now() - keep.millis() as i64)
+                    .map_err(store_failed)
+            })
+            .await?;
+        for id in expired {
+            let remove = async {
+                self.remove(
+                    self.engine.call(move |state| Ok(state.job(id)?.into_owned())).await?,
+                    false,
+                )
+                .await
+            };
+            match remove.await {
+                Ok(_) => tracing::info!("job {id} is removed, having ended more than {keep} ago"),
+                Err(status) => tracing::debug!("job {id} is kept: {}", status.message()),
+            }
+        }
+        Ok(())
+    }
+}
