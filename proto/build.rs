@@ -7,13 +7,14 @@ const FILES: [&str; 7] = ["agents", "attempt", "blobs", "cluster", "hardware", "
 
 /// Messages that the scheduler stores, or that a command reads back as JSON.
 const STORED: &str = "Hardware Gpu MigInstance GpuReadings RdmaPort PartitionKey Finding Fabric \
-    Blob AttemptId Account Peer Report Exit RankExit Failure Collected";
+    Blob AttemptId Account Peer Report Exit RankExit Failure Collected Outputs";
 /// Messages that `--json` prints.
-const PRINTED: &str =
-    "Job Cause Outputs Attempt Rank Node Pool User Token Secret StorageFault NamedStorage";
+const PRINTED: &str = "Job Cause Task TaskCounts Explanation Usage Attempt Rank Node Pool User Token Secret StorageFault NamedStorage";
 
 /// Enum fields, which are numbers in Rust and words in JSON.
-const ENUM_FIELDS: [(&str, &str); 7] = [
+const ENUM_FIELDS: [(&str, &str); 9] = [
+    ("Task.state", "JobState"),
+    ("Explanation.state", "JobState"),
     ("Job.state", "JobState"),
     ("Attempt.state", "JobState"),
     ("Rank.state", "RankState"),
@@ -24,7 +25,7 @@ const ENUM_FIELDS: [(&str, &str); 7] = [
 ];
 const ENUMS: &str = "JobState RankState Fault NodeState Phase FailureKind Goal FileKind LogSource";
 const TIMES: &str = "Job.submitted_at Job.started_at Job.ended_at Attempt.started_at Attempt.ended_at \
-                     Token.created_at Token.expires_at Secret.set_at";
+                     Token.created_at Token.expires_at Secret.set_at Explanation.estimated_start_at";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=ranq");

@@ -52,6 +52,9 @@ pub struct Options {
     /// How long each try to mount a storage may take
     #[arg(long, value_name = "TIME", default_value = "60s")]
     mount_timeout: ranq_spec::Duration,
+    /// A label that jobs can ask for; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_delimiter = ',', value_parser = label)]
+    label: Vec<(String, String)>,
     /// Offer this many CPUs [default: all]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     cpus: Option<u32>,
@@ -68,8 +71,16 @@ pub struct Options {
     end_jobs_on_exit: bool,
 }
 
-/// Runs until dropped, or until the scheduler disowns the node. Jobs outlive a drop.
-pub async fn run(options: Options) -> Result<()> {
+fn label(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
+    ranq_spec::check_labels(&[(name.into(), value.into())].into())
+        .map(|()| (name.into(), value.into()))
+}
+
+/// Runs until `stop` resolves, or the scheduler disowns the node. Jobs outlive a stop, unless the
+/// whole machine is going down.
+pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
+    let mut stop = std::pin::pin!(stop);
     let (state, _lock) = StateDir::open(&options.state)?;
     let run_as = account::fixed(options.run_as.as_deref())?;
     if let Some(address) = options.address {
@@ -87,15 +98,17 @@ pub async fn run(options: Options) -> Result<()> {
         .or_else(Parent::own);
     cgroup.iter().for_each(Parent::remove_abandoned);
     let http = Http::bind(options.http.as_deref(), "127.0.0.1:7402").await?;
-    let identity =
-        Identity::load_or_join(&state, options.token_file.as_deref(), options.name.as_deref())
-            .await?;
+    let identity = tokio::select! {
+    identity = Identity::load_or_join(&state, options.token_file.as_deref(), options.name.as_deref()) => identity?,
+    () = &mut stop => return Ok(()),
+    };
     let boot_id = clock::boot_id()?;
     let hello = Hello {
         version: env!("CARGO_PKG_VERSION").into(),
         instance: random_hex(8)?,
         boot_id: boot_id.clone(),
         address: String::new(),
+        labels: options.label.iter().cloned().collect(),
         machine: identity.machine.clone(),
         http_address: http.address().map(|address| address.to_string()).unwrap_or_default(),
     };
@@ -115,6 +128,7 @@ pub async fn run(options: Options) -> Result<()> {
         volumes: Volumes::restore(state.clone(), volumes).await,
         images: Images::new(state.images()),
         portable: Default::default(),
+        transfers: Default::default(),
         legacy_unit,
         closed_ancestor: state.closed_ancestor().map(PathBuf::from),
         helper: state.install_helper()?,
@@ -147,9 +161,28 @@ pub async fn run(options: Options) -> Result<()> {
     let refusal = tokio::select! {
         refusal = session::keep_open(&node.identity, hello, options.address, events) => refusal?,
         _ = work => bail!("the agent has stopped"),
+        () = async { stop.await; hand_jobs_back(&node, &shared).await } => return Ok(()),
     };
     attempt::end_all(&node.state).await;
     bail!("{}; {}", refusal.message(), identity::way_out(&node.state))
+}
+
+/// At a shutdown, stays until the jobs have saved and been collected, or systemd's patience ends.
+async fn hand_jobs_back(node: &Node, shared: &Shared) {
+    let mut attempts = shared.attempts.subscribe();
+    if *attempts.borrow() == 0 {
+        return;
+    }
+    let mut ask = crate::tool::command("systemctl");
+    ask.arg("is-system-running");
+    if crate::tool::run(ask, Duration::from_secs(5))
+        .await
+        .is_err_and(|failed| failed.output.trim() == "stopping")
+    {
+        tracing::warn!("the machine is shutting down, so its jobs are stopped and handed back");
+        node.health.note_shutdown();
+        let _ = attempts.wait_for(|&attempts| attempts == 0).await;
+    }
 }
 
 fn health_settings(options: &Options, state: &StateDir, identity: &Identity) -> health::Settings {

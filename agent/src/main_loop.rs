@@ -144,7 +144,14 @@ impl Agent<'_> {
         let status = NodeStatus {
             hardware: Some(hardware.inventory()),
             findings: view.findings.clone(),
-            warnings: warnings(&self.node, hardware, view.hidden_gpus),
+            warnings: warnings(&self.node, hardware, view.hidden_gpus)
+                .into_iter()
+                .chain(view.eviction_trouble.clone())
+                .collect(),
+            holds_files: self.reconciler.attempts() > 0
+                || self.node.state.has_records()
+                || self.node.volumes.holds_files(),
+            is_transferring: self.node.transfers.receiver_count() > 0,
             rules_revision: view.rules_revision.clone(),
             storage_faults: self.node.volumes.faults(),
         };
@@ -205,6 +212,7 @@ fn warnings(node: &Node, hardware: &Hardware, hidden_gpus: usize) -> Vec<String>
 }
 
 async fn answer(node: Arc<Node>, question: v1::Question, outbox: mpsc::Sender<Body>) {
+    let _transferring = node.transfers.subscribe();
     let result = match question.topic {
         Some(Topic::PrepLog(_)) => {
             node_prep::read_log(&node.state).await.map(answer::Result::PrepLog)

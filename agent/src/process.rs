@@ -53,11 +53,15 @@ pub fn socket_path(dir: &Path, name: &str) -> io::Result<(fs::File, String)> {
 }
 
 impl Process {
-    /// The files that any process has open beneath the first path of a pair, as beneath its second.
+    /// The files that any process has open for writing beneath the first path of a pair, as beneath its second.
     pub(crate) fn files_open_in(views: &[(PathBuf, PathBuf)]) -> HashSet<PathBuf> {
         let descriptors =
             all().flat_map(|stat| fs::read_dir(format!("/proc/{}/fd", stat.process.pid))).flatten();
-        let files = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        // The link itself has the mode with which the file was opened.
+        let for_writing = descriptors
+            .flatten()
+            .filter(|entry| entry.metadata().is_ok_and(|link| link.mode() & 0o200 != 0));
+        let files = for_writing.filter_map(|entry| fs::read_link(entry.path()).ok());
         files
             .filter_map(|file| {
                 views.iter().find_map(|(view, path)| Some(path.join(file.strip_prefix(view).ok()?)))

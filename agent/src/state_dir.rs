@@ -162,6 +162,10 @@ impl StateDir {
         self.jobs().join(id.to_string())
     }
 
+    pub fn has_records(&self) -> bool {
+        fs::read_dir(self.records()).is_ok_and(|mut records| records.next().is_some())
+    }
+
     pub fn recorded_attempts(&self) -> Vec<AttemptId> {
         let entries = fs::read_dir(self.records()).into_iter().flatten().flatten();
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()

@@ -90,8 +90,12 @@ impl Client {
     }
 
     pub(crate) async fn job(&self, job: u64) -> Result<v1::Job> {
+        self.job_or_task(job, None).await
+    }
+
+    pub(crate) async fn job_or_task(&self, job: u64, task: Option<u32>) -> Result<v1::Job> {
         self.retry(async || {
-            Ok(self.connection.jobs().get_job(v1::GetJobRequest { job }).await?.into_inner())
+            Ok(self.connection.jobs().get_job(v1::GetJobRequest { job, task }).await?.into_inner())
         })
         .await
     }
@@ -103,8 +107,12 @@ impl Client {
         mut on_change: impl FnMut(&v1::Job),
     ) -> Result<v1::Job> {
         self.retry_for_ever(async || {
-            let mut changes =
-                self.connection.jobs().watch_job(v1::GetJobRequest { job }).await?.into_inner();
+            let mut changes = self
+                .connection
+                .jobs()
+                .watch_job(v1::GetJobRequest { job, task: None })
+                .await?
+                .into_inner();
             while let Some(job) = changes.message().await? {
                 on_change(&job);
                 if job.state().has_ended() {

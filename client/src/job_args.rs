@@ -3,8 +3,8 @@
 use crate::Usage;
 use anyhow::Result;
 use ranq_spec::{
-    Command, Document, Duration, Fabric, Image, Job, Launch, Mount, NodeCount, OnLost, Pull,
-    RanksPerNode, Size, StopSignal, StoragePath,
+    Array, Command, Document, Duration, Fabric, Image, Job, Launch, Mount, NodeCount, OnLost,
+    Priority, Pull, RanksPerNode, Size, StopSignal, StoragePath, SweepMode,
 };
 use serde::de::IgnoredAny;
 use std::{
@@ -108,6 +108,9 @@ struct Flags {
     /// Stop the job after this long, such as 90m or 1:30:00
     #[arg(long, value_name = "TIME")]
     time_limit: Option<Duration>,
+    /// Stop and retry the job if it neither logs nor touches $RANQ_PROGRESS for this long
+    #[arg(long, value_name = "TIME")]
+    stall_limit: Option<Duration>,
     /// The signal that asks ranks to stop [default: TERM]
     #[arg(long, value_name = "SIGNAL")]
     stop_signal: Option<StopSignal>,
@@ -120,6 +123,42 @@ struct Flags {
     /// `pause` or `keep` running, on a node that has lost the scheduler [default: pause]
     #[arg(long, value_name = "MODE")]
     on_lost: Option<OnLost>,
+    /// From -1000 to 1000; the higher goes first among your jobs [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<Priority>,
+    /// Give way to a higher priority, and start again later
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    preemptible: Option<bool>,
+    /// Only nodes with this label; may be repeated
+    #[arg(long = "label", alias = "labels", value_name = "NAME=VALUE", value_parser = pair)]
+    labels: Vec<(String, String)>,
+    /// A task for each index, such as 0-99, 1,5,9, 0-99:10, or 0-99%8 for 8 at a time
+    #[arg(long, value_name = "INDICES")]
+    array: Option<Array>,
+    /// A task for each of a variable's values; may be repeated
+    #[arg(long, value_name = "NAME=A,B,...", value_parser = pair)]
+    sweep: Vec<(String, String)>,
+    /// `grid`, `zip` or `random` [default: grid]
+    #[arg(long, value_name = "MODE")]
+    sweep_mode: Option<SweepMode>,
+    /// How many tasks a random sweep draws
+    #[arg(long, value_name = "N")]
+    sweep_samples: Option<u32>,
+    /// The same seed draws the same values [default: 0]
+    #[arg(long, value_name = "N")]
+    sweep_seed: Option<u32>,
+    /// A task for each file that matches, found at $RANQ_FILE
+    #[arg(long, value_name = "STORAGE/PATTERN")]
+    each_file: Option<String>,
+    /// Run at most this many tasks at once
+    #[arg(long, value_name = "N")]
+    parallel: Option<u32>,
+    /// Start once these jobs have succeeded
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',')]
+    after: Vec<u64>,
+    /// Start once these jobs have ended, however
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',')]
+    after_any: Vec<u64>,
 }
 
 fn variable(text: &str) -> Result<(String, String), String> {
@@ -131,6 +170,10 @@ fn variable(text: &str) -> Result<(String, String), String> {
                 .map_err(|_| format!("{text} is not set here; write {text}=VALUE"))?,
         )),
     }
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
 }
 
 /// With no name, it takes its storage's.
@@ -235,8 +278,35 @@ impl Flags {
             image_login,
             as_root,
             host_mpirun,
-            output_to
+            output_to,
+            stall_limit,
+            priority,
+            preemptible,
+            array,
+            sweep_mode,
+            sweep_samples,
+            sweep_seed,
+            each_file,
+            parallel
         );
+        job.labels.extend(self.labels);
+        for (name, list) in self.sweep {
+            // The comma of `uniform(0,1)` parts no values.
+            let values = if list.ends_with(')') && list.matches('(').count() == 1 {
+                vec![list]
+            } else {
+                list.split(',').map(String::from).collect()
+            };
+            match job.sweep.0.iter_mut().find(|(known, _)| *known == name) {
+                Some((_, known)) => *known = values,
+                None => job.sweep.0.push((name, values)),
+            }
+        }
+        for (given, field) in [(self.after, &mut job.after), (self.after_any, &mut job.after_any)] {
+            if !given.is_empty() {
+                *field = given;
+            }
+        }
         job.mounts.extend(self.mounts);
         job.secrets.extend(self.secrets);
         job.mpirun = self.mpirun.map(Command::Script).or(job.mpirun.take());
@@ -267,9 +337,17 @@ mod tests {
         for field in fields.split(", ") {
             let flag = format!("--{}", field.replace('_', "-"));
             let mut base = vec!["--launch=mpi", "--command=base", "--gpus=1", "--image=base"];
-            base.retain(|other| !other.starts_with(&flag));
-            let values = ["7", "7G", "7m", "true", "leader", "keep", "ib", "INT", "A=b", "always"]
-                .into_iter();
+            base.extend(match field {
+                "sweep_mode" | "parallel" => &["--sweep=v=1"][..],
+                "sweep_samples" | "sweep_seed" => {
+                    &["--sweep=v=1", "--sweep-mode=random", "--sweep-samples=1"]
+                }
+                _ => &[],
+            });
+            base.retain(|other| !other.starts_with(&format!("{flag}=")));
+            let values =
+                ["7", "7G", "7m", "true", "leader", "keep", "ib", "INT", "A=b", "always", "zip"]
+                    .into_iter();
             let mut jobs = values.filter_map(|value| {
                 load(&[&base[..], &[&*format!("{flag}={value}")]].concat()).ok()
             });

@@ -5,7 +5,6 @@ mod commands;
 mod error;
 mod job_args;
 mod log_printer;
-mod pattern;
 mod profile;
 mod send;
 mod terminal;

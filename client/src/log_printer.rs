@@ -21,6 +21,8 @@ pub struct LogPrinter<W> {
     subject: Subject,
     /// Stdout, then stderr.
     outputs: [W; 2],
+    /// Starts each label, where several tasks are printed.
+    task: Option<u32>,
     attempt: u32,
     unfinished: BTreeMap<LogStream, Line>,
 }
@@ -33,13 +35,28 @@ struct Line {
 
 impl<W: Write> LogPrinter<W> {
     pub fn new(subject: Subject, stdout: W, stderr: W) -> Self {
-        Self { subject, outputs: [stdout, stderr], attempt: 0, unfinished: BTreeMap::new() }
+        Self {
+            subject,
+            outputs: [stdout, stderr],
+            task: None,
+            attempt: 0,
+            unfinished: BTreeMap::new(),
+        }
+    }
+
+    pub fn begin_task(&mut self, task: Option<u32>) -> io::Result<()> {
+        if self.task != task {
+            self.finish()?;
+            (self.task, self.attempt) = (task, 0);
+        }
+        Ok(())
     }
 
     pub fn print(&mut self, chunk: LogChunk) -> io::Result<()> {
         if ![0, chunk.attempt].contains(&std::mem::replace(&mut self.attempt, chunk.attempt)) {
             self.finish()?;
-            writeln!(self.outputs[1], "ranq: attempt {}", chunk.attempt)?;
+            let task = self.task.map(|task| format!(" of task {task}")).unwrap_or_default();
+            writeln!(self.outputs[1], "ranq: attempt {}{task}", chunk.attempt)?;
         }
         let stream = chunk.stream.unwrap_or_default();
         let cut = if chunk.cut_bytes > 0 {
@@ -51,12 +68,16 @@ impl<W: Write> LogPrinter<W> {
         let output = usize::from(stream.stderr || is_aside);
         let label = match stream.source() {
             LogSource::Rank if self.subject == Subject::OneRank || chunk.rank_count == 1 => {
-                return self.write(output, &[cut.as_bytes(), &chunk.data].concat());
+                match self.task {
+                    None => return self.write(output, &[cut.as_bytes(), &chunk.data].concat()),
+                    Some(_) => String::new(),
+                }
             }
             LogSource::Rank => format!("[{}] ", stream.index),
             LogSource::Prep => format!("[prep {}] ", chunk.node),
             LogSource::Launcher | LogSource::Unspecified => "[mpirun] ".to_owned(),
         };
+        let label = self.task.map(|task| format!("[task {task}] ")).unwrap_or_default() + &label;
         let line =
             self.unfinished.entry(stream).or_insert(Line { label, output, text: Vec::new() });
         let mut ready = Vec::new();

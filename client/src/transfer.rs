@@ -117,12 +117,17 @@ async fn upload_page(
     };
     // Even with nothing to send: an earlier try may have left its files in the node's cache.
     let (sender, requests) = mpsc::channel(1);
-    sender.try_send(WriteFilesRequest { place: Some(place.clone()), pieces: Vec::new() })?;
+    let planned = page.iter().map(|(file, _)| file.path.clone()).collect();
+    sender.try_send(WriteFilesRequest {
+        place: Some(place.clone()),
+        pieces: Vec::new(),
+        planned,
+    })?;
     let advance = progress.counter();
     tokio::task::spawn_blocking(move || {
         copy::Reader::new(ranges, open).try_for_each(|pieces| {
             advance(bytes_in(&pieces));
-            sender.blocking_send(WriteFilesRequest { place: None, pieces }).map_err(drop)
+            sender.blocking_send(WriteFilesRequest { pieces, ..Default::default() }).map_err(drop)
         })
     });
     Ok(storage.write_files(ReceiverStream::new(requests)).await?.into_inner().problems)

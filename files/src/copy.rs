@@ -12,11 +12,12 @@ use ranq_proto::v1::{File, FileKind, FilePiece, FileRange};
 use std::{
     collections::VecDeque,
     fs, io,
-    os::unix::fs::{FileExt, MetadataExt},
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
 const PARTIAL_PREFIX: &str = ".ranq-partial-";
+const HEAD_BYTES: u64 = 64 << 10;
 const TAIL_BYTES: u64 = 1 << 20;
 /// File systems round times.
 const SAME_TIME_NS: u64 = 1_000_000;
@@ -66,8 +67,8 @@ pub fn bytes_left(range: &FileRange) -> u64 {
 pub struct Reader<F> {
     ranges: VecDeque<FileRange>,
     open: F,
-    /// The first of the ranges, and its size and time when it was opened.
-    current: Option<(fs::File, (u64, i64, i64))>,
+    /// The first of the ranges, and the digest of its start when it was opened.
+    current: Option<(fs::File, Option<String>)>,
 }
 
 impl<F: FnMut(&File) -> io::Result<fs::File>> Reader<F> {
@@ -75,25 +76,30 @@ impl<F: FnMut(&File) -> io::Result<fs::File>> Reader<F> {
         Self { ranges: ranges.into(), open, current: None }
     }
 
-    fn read(&mut self, file: &File, range: &mut FileRange, most: u64) -> io::Result<Vec<u8>> {
+    /// A file that has changed since it was listed is sent as it now is, under its new size and time.
+    fn begin(&mut self, file: &mut File, range: &mut FileRange) -> io::Result<fs::File> {
+        let opened = (self.open)(file)?;
+        (file.size, file.modified_unix_ns) = stamp(&opened)?;
+        let is_same = range.file.replace(file.clone()).as_ref() == Some(file);
+        if !is_same
+            || range.offset > file.size
+            || !tail_digest(&opened, range.offset).is_ok_and(|tail| tail == range.tail_sha256)
+        {
+            range.offset = 0;
+        }
+        Ok(opened)
+    }
+
+    fn read(&mut self, file: &mut File, range: &mut FileRange, most: u64) -> io::Result<Vec<u8>> {
         if file.kind() != FileKind::File {
             return Ok(Vec::new());
         }
-        let stamp = |opened: &fs::File| {
-            opened.metadata().map(|now| (now.len(), now.mtime(), now.mtime_nsec()))
-        };
-        let (opened, before) = match self.current.take() {
+        let (opened, head) = match self.current.take() {
             Some(current) => current,
             None => {
-                let opened = (self.open)(file)?;
-                if range.offset > file.size
-                    || !tail_digest(&opened, range.offset)
-                        .is_ok_and(|tail| tail == range.tail_sha256)
-                {
-                    range.offset = 0;
-                }
-                let before = stamp(&opened)?;
-                (opened, before)
+                let opened = self.begin(file, range)?;
+                let head = head_digest(&opened, file.size).ok();
+                (opened, head)
             }
         };
         let changed = || io::Error::other("it changed while it was read; try again");
@@ -103,13 +109,31 @@ impl<F: FnMut(&File) -> io::Result<fs::File>> Reader<F> {
             _ => error,
         })?;
         if range.offset + (data.len() as u64) < file.size {
-            self.current = Some((opened, before));
-        } else if stamp(&opened).is_ok_and(|after| after != before && after.0 <= before.0) {
-            // A file that has grown is most likely a log, whose start is still good.
-            return Err(changed());
+            self.current = Some((opened, head));
+            return Ok(data);
         }
-        Ok(data)
+        // A log that has only grown still has a good start.
+        let has_only_grown =
+            |size| size > file.size && head_digest(&opened, file.size).ok() == head;
+        match stamp(&opened) {
+            Ok((size, time))
+                if (size, time) != (file.size, file.modified_unix_ns) && !has_only_grown(size) =>
+            {
+                Err(changed())
+            }
+            _ => Ok(data),
+        }
     }
+}
+
+fn stamp(opened: &fs::File) -> io::Result<(u64, i64)> {
+    let now = cap_std::fs::Metadata::from_file(opened)?;
+    Ok((now.len(), modified_unix_ns(&now)))
+}
+
+/// A file's first bytes, which a rewrite would change and an append would not.
+fn head_digest(opened: &fs::File, size: u64) -> io::Result<String> {
+    tail_digest(opened, size.min(HEAD_BYTES))
 }
 
 impl<F: FnMut(&File) -> io::Result<fs::File>> Iterator for Reader<F> {
@@ -118,8 +142,8 @@ impl<F: FnMut(&File) -> io::Result<fs::File>> Iterator for Reader<F> {
     fn next(&mut self) -> Option<Vec<FilePiece>> {
         let (mut batch, mut room) = (Vec::new(), BATCH_BYTES);
         while let Some(mut range) = self.ranges.pop_front_if(|_| room > 0) {
-            let file = range.file.clone().unwrap_or_default();
-            let (data, problem) = match self.read(&file, &mut range, room) {
+            let mut file = range.file.clone().unwrap_or_default();
+            let (data, problem) = match self.read(&mut file, &mut range, room) {
                 Ok(data) => (data, String::new()),
                 Err(error) => (Vec::new(), error.to_string()),
             };
@@ -258,6 +282,18 @@ mod tests {
         assert_eq!(rig.copy(rig.reader()), (2 * BATCH_BYTES, 0));
         assert!(rig.to.read("big").unwrap() == rig.data);
         assert_eq!(rig.copy(rig.reader()), (0, 0));
+    }
+
+    #[test]
+    fn a_file_that_is_replaced_after_the_listing_comes_whole() {
+        let rig = Rig::new();
+        let (reader, longer) = (rig.reader(), [&rig.data[..], b"trailer"].concat());
+        rig.from
+            .write("new", &longer)
+            .and_then(|()| rig.from.rename("new", &rig.from, "big"))
+            .unwrap();
+        assert_eq!(rig.copy(reader).1, 0);
+        assert!(rig.to.read("big").unwrap() == longer);
     }
 
     #[test]

@@ -24,6 +24,25 @@ impl fmt::Debug for Hidden {
     }
 }
 
+/// Such as "3 running, 7 succeeded".
+impl fmt::Display for crate::v1::TaskCounts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let counts = [
+            (self.running, "running"),
+            (self.queued, "queued"),
+            (self.succeeded, "succeeded"),
+            (self.failed, "failed"),
+            (self.cancelled, "cancelled"),
+        ];
+        let parts: Vec<_> = counts
+            .iter()
+            .filter(|(tasks, _)| *tasks > 0)
+            .map(|(tasks, state)| format!("{tasks} {state}"))
+            .collect();
+        f.write_str(&parts.join(", "))
+    }
+}
+
 impl JobState {
     pub fn has_ended(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed | Self::Cancelled)

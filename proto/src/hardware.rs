@@ -15,6 +15,9 @@ pub struct Offered<'a> {
 }
 
 impl Finding {
+    /// The check that fails while a node's VM is about to go, which is no fault of the node's.
+    pub const EVICTION: &str = "eviction";
+
     /// The checks' names, as logs and events give them.
     pub fn list_checks(findings: &[Self]) -> String {
         findings.iter().map(|finding| &*finding.check).collect::<Vec<_>>().join(", ")

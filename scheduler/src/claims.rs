@@ -16,6 +16,8 @@ use std::{
 };
 
 const CLAIMS: &str = "claims";
+/// No user has this name.
+const ADOPTED: &str = "claims/.adopted";
 /// For an upload that broke off, or whose job was refused, to be taken up again.
 const UNCLAIMED_LIFE: Duration = Duration::from_secs(86_400);
 
@@ -46,6 +48,26 @@ impl Claims {
             dir.ancestors().try_for_each(|above| root.open(above.join("."))?.sync_all())
         };
         self.folder.run(write).await
+    }
+
+    /// Blobs from before there were claims are kept for good, since any old job may need them.
+    pub async fn adopt_older_blobs(&self) -> io::Result<()> {
+        let find = |root: &Dir| {
+            let users =
+                if root.exists(ADOPTED) { Vec::new() } else { names(root, Path::new(BLOBS))? };
+            users
+                .into_iter()
+                .map(|user| Ok((names(root, &Path::new(BLOBS).join(&user))?, user)))
+                .collect::<io::Result<Vec<_>>>()
+        };
+        for (names, user) in self.folder.run(find).await? {
+            let blobs = names
+                .into_iter()
+                .map(|sha256| Blob { sha256, size: 0 })
+                .filter(|blob| check_blob(blob).is_ok());
+            self.add(&user, "older", &Vec::from_iter(blobs)).await?;
+        }
+        self.folder.run(|root| root.create_dir_all(ADOPTED)).await
     }
 
     /// Leaves the blobs for the sweep, so that a job which was refused need not send them again.
@@ -151,10 +173,13 @@ mod tests {
             path
         };
         let old = UNCLAIMED_LIFE * 2;
-        let blobs = [store("claimed", old), store("new", Duration::ZERO), store("abandoned", old)];
-        let claims = Claims::new(Folder::open(dir.path()).unwrap());
+        let (older, claims) = (store("older", old), Claims::new(Folder::open(dir.path()).unwrap()));
+        claims.adopt_older_blobs().await.unwrap();
+        let blobs =
+            [older, store("claimed", old), store("new", Duration::ZERO), store("abandoned", old)];
+        claims.adopt_older_blobs().await.unwrap();
         claims.add("ada", "job", &[blob_of_bytes(b"claimed")]).await.unwrap();
         claims.sweep().await.unwrap();
-        assert_eq!(blobs.map(|blob| blob.exists()), [true, true, false]);
+        assert_eq!(blobs.map(|blob| blob.exists()), [true, true, true, false]);
     }
 }

@@ -3,7 +3,7 @@
 use crate::{
     authority::Authority,
     claims::Claims,
-    core::{Core, Settings},
+    core::{Core, PowerCommand, Settings},
     engine::{Clock, Engine, State},
     job_data::JobData,
     links::Links,
@@ -23,7 +23,10 @@ use std::{
     sync::Arc,
     time,
 };
-use tokio::{net::TcpListener, sync::oneshot};
+use tokio::{
+    net::TcpListener,
+    sync::{mpsc, oneshot},
+};
 use tonic::transport::server::TcpIncoming;
 
 const TICK: time::Duration = time::Duration::from_millis(250);
@@ -84,6 +87,7 @@ pub struct Scheduler {
     listener: TcpListener,
     http: Http,
     engine_ended: oneshot::Receiver<Result<()>>,
+    power_commands: mpsc::UnboundedReceiver<PowerCommand>,
     admin_token: Token,
     _state_dir: StateDir,
 }
@@ -114,7 +118,9 @@ impl Scheduler {
         let admin_secret = state_dir.admin_secret(&mut core)?;
 
         let watchers = Arc::new(Watchers::default());
-        let state = State { core, store: Box::new(store), links: Links::default(), stopped: false };
+        let (power, power_commands) = mpsc::unbounded_channel();
+        let state =
+            State { core, store: Box::new(store), links: Links::default(), power, stopped: false };
         let (engine, engine_ended) = Engine::start(state, clock, watchers.clone())?;
         // The CA and the admin's token are durable before any file speaks of them.
         if engine.call(|_| Ok(())).await.is_err() {
@@ -132,6 +138,11 @@ impl Scheduler {
             authority: Arc::new(authority),
             addresses: addresses.into(),
         };
+        services
+            .claims
+            .adopt_older_blobs()
+            .await
+            .context("cannot read the state folder's blobs")?;
         let admin_token = services.token(ranq_proto::TokenKind::Login, admin_secret);
         state_dir.publish(&admin_token, &services.authority)?;
         tracing::info!(
@@ -139,7 +150,15 @@ impl Scheduler {
             listener.local_addr()?,
             services.addresses.join(", ")
         );
-        Ok(Self { services, listener, http, engine_ended, admin_token, _state_dir: state_dir })
+        Ok(Self {
+            services,
+            listener,
+            http,
+            engine_ended,
+            power_commands,
+            admin_token,
+            _state_dir: state_dir,
+        })
     }
 
     pub fn admin_token(&self) -> &Token {
@@ -159,6 +178,7 @@ impl Scheduler {
             () = stop => {}
             () = tick(&self.services) => {}
             () = self.services.keep_house() => {}
+            () = crate::power::run_commands(&self.services.engine, self.power_commands) => {}
             () = self.http.serve(crate::http::routes(self.services.engine.clone())) => {}
             ended = &mut self.engine_ended => return Err(why_ended(ended)),
             served = &mut serving => return served?.context("the gRPC server failed"),

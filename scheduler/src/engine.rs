@@ -4,9 +4,9 @@
 //! all, and only then sends effects and answers. A failed commit ends it, and so the process.
 
 use crate::{
-    core::{Core, Effect, Job, JobId, Refusal, Time},
+    core::{Core, Effect, Job, JobId, PowerCommand, Refusal, Task, Time},
     links::Links,
-    store::Store,
+    store::{Store, TaskKind},
     watchers::Watchers,
 };
 use anyhow::Context;
@@ -25,6 +25,7 @@ pub struct State {
     pub core: Core,
     pub store: Box<dyn Store>,
     pub links: Links,
+    pub power: mpsc::UnboundedSender<PowerCommand>,
     /// Set by the last request; see `Core::stopping`.
     pub stopped: bool,
 }
@@ -37,6 +38,17 @@ impl State {
         let missing =
             || Refusal::NotFound(format!("there is no job {id}; `ranq jobs` lists them")).into();
         self.store.job(id).map_err(store_failed)?.map(Cow::Owned).ok_or_else(missing)
+    }
+
+    /// Also one that has left memory, or has yet to start.
+    pub fn task<'a>(&self, job: &'a Job, index: u32) -> Result<Cow<'a, Task>, Status> {
+        match job.get_task(index) {
+            Err(_) if job.has_task(index) => {}
+            found => return Ok(Cow::Borrowed(found?)),
+        }
+        let stored = self.store.tasks(job.id, TaskKind::Any, index, 1).map_err(store_failed)?.pop();
+        let unstarted = || Task { index, outcome: job.outcome.clone(), ..Task::default() };
+        Ok(Cow::Owned(stored.filter(|task| task.index == index).unwrap_or_else(unstarted)))
     }
 }
 
@@ -159,6 +171,7 @@ fn serve(
                 Effect::Send(session, body) => state.links.send(session, body),
                 Effect::Close(session) => state.links.close(session),
                 Effect::JobChanged(id) => watchers.job_changed(id),
+                Effect::Power(command) => drop(state.power.send(command)),
                 Effect::Note(text) => tracing::info!("{text}"),
             }
         }

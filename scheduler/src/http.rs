@@ -18,13 +18,14 @@ use ranq_proto::{
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 
-const NODE_STATES: [NodeState; 6] = [
+const NODE_STATES: [NodeState; 7] = [
     NodeState::Starting,
     NodeState::Preparing,
     NodeState::Ready,
     NodeState::Drained,
     NodeState::Unhealthy,
     NodeState::Lost,
+    NodeState::Off,
 ];
 
 type Answer<T> = Result<T, StatusCode>;
@@ -67,7 +68,12 @@ async fn node_readiness(
 /// In the form of Prometheus's HTTP service discovery.
 fn targets(core: &Core) -> Json<Vec<Value>> {
     let target = |node: &Node| json!({"targets": [node.http_address], "labels": {"node": node.name, "pool": node.pool}});
-    Json(core.nodes().filter(|node| !node.http_address.is_empty()).map(target).collect())
+    Json(
+        core.nodes()
+            .filter(|node| !node.http_address.is_empty() && node.view().state() != NodeState::Off)
+            .map(target)
+            .collect(),
+    )
 }
 
 fn metrics(core: &Core) -> Sheet {

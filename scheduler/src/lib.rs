@@ -10,6 +10,7 @@ mod http;
 mod job_data;
 mod links;
 mod outputs;
+mod power;
 mod services;
 mod state_dir;
 mod store;

@@ -97,6 +97,10 @@ impl<'de> de::Visitor<'de> for TextOrList {
         self.visit_str(&value.to_string())
     }
 
+    fn visit_u64<E: de::Error>(self, value: u64) -> Result<Command, E> {
+        self.visit_str(&value.to_string())
+    }
+
     fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<Command, A::Error> {
         let mut words = Vec::new();
         while let Some(word) = items.next_element()? {

@@ -51,7 +51,7 @@ impl Image {
     pub fn on_mount(&self) -> Option<(&str, &str)> {
         let Self::File(path) = self else { return None };
         let (variable, rest) = path.strip_prefix('$')?.split_once('/')?;
-        Some((variable.trim_matches(['{', '}']), rest))
+        Some((variable.trim_matches(['{', '}']), rest.trim_start_matches('/')))
             .filter(|(variable, _)| variable.starts_with(MOUNT_VARIABLE_PREFIX))
     }
 }
@@ -156,6 +156,12 @@ mod tests {
         ] {
             assert!(text.parse::<Image>().is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_second_slash_does_not_leave_the_mount() {
+        let image: Image = "$RANQ_MOUNT_A//opt/a.sif".parse().unwrap();
+        assert_eq!(image.on_mount(), Some(("RANQ_MOUNT_A", "opt/a.sif")));
     }
 
     #[test]

@@ -1,6 +1,6 @@
 use crate::{
-    Command, DEFAULT_POOL, Duration, Image, Invalid, Mount, Pull, Size, StoragePath, check_name,
-    check_secret_name,
+    Array, Command, DEFAULT_POOL, Duration, Image, Invalid, Mount, Pull, Size, StoragePath, Sweep,
+    SweepMode, check_labels, check_name, check_secret_name,
     command::{MAX_ARGUMENT_BYTES, one_or_many},
     did_you_mean,
     place::{MOUNT_VARIABLE_PREFIX, check_mounts},
@@ -66,11 +66,36 @@ pub struct Job {
     pub output_to: Option<StoragePath>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_limit: Option<Duration>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stall_limit: Option<Duration>,
     pub stop_signal: StopSignal,
     pub grace: Duration,
     #[serde(deserialize_with = "scalar::whole")]
     pub retries: u32,
     pub on_lost: OnLost,
+    pub priority: Priority,
+    #[serde(deserialize_with = "scalar::switch")]
+    pub preemptible: bool,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub array: Option<Array>,
+    #[serde(skip_serializing_if = "Sweep::is_empty")]
+    pub sweep: Sweep,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sweep_mode: Option<SweepMode>,
+    #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
+    pub sweep_samples: Option<u32>,
+    #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
+    pub sweep_seed: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub each_file: Option<String>,
+    #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
+    pub parallel: Option<u32>,
+    #[serde(deserialize_with = "scalar::job_ids", skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<u64>,
+    #[serde(deserialize_with = "scalar::job_ids", skip_serializing_if = "Vec::is_empty")]
+    pub after_any: Vec<u64>,
 }
 
 impl Default for Job {
@@ -107,6 +132,19 @@ impl Default for Job {
             grace: Duration::from_secs(10),
             retries: 0,
             on_lost: OnLost::default(),
+            stall_limit: None,
+            priority: Priority(0),
+            preemptible: false,
+            labels: BTreeMap::new(),
+            array: None,
+            sweep: Sweep::default(),
+            sweep_mode: None,
+            sweep_samples: None,
+            sweep_seed: None,
+            each_file: None,
+            parallel: None,
+            after: Vec::new(),
+            after_any: Vec::new(),
         }
     }
 }
@@ -197,13 +235,32 @@ impl fmt::Display for RanksPerNode {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Priority(pub i32);
+
+impl FromStr for Priority {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = text.parse().ok().filter(|number| (-1000..=1000).contains(number));
+        number.map(Self).ok_or_else(|| format!("`{text}` is not a whole number from -1000 to 1000"))
+    }
+}
+
+impl<'de> Deserialize<'de> for Priority {
+    fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        scalar::parse(input)
+    }
+}
+
 serde_as_text!(NodeCount, RanksPerNode);
 
 /// Whether ranq gives ranks this variable whatever the job's `env` says.
 pub fn is_set_by_ranq(variable: &str) -> bool {
     const NAMES: &str = "RANQ_JOB_ID RANQ_ATTEMPT RANQ_TASK_INDEX RANQ_NODE RANQ_NODE_RANK RANQ_HOSTS \
-        RANQ_ADDRESSES RANQ_HOSTFILE RANQ_OUTPUT RANQ_JOB_DIR RANK LOCAL_RANK WORLD_SIZE \
-        LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT CUDA_VISIBLE_DEVICES";
+        RANQ_ADDRESSES RANQ_HOSTFILE RANQ_OUTPUT RANQ_JOB_DIR RANQ_PROGRESS RANQ_TASK_COUNT \
+        RANQ_FILE RANQ_FILE_NAME RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE \
+        MASTER_ADDR MASTER_PORT CUDA_VISIBLE_DEVICES";
     NAMES.split_whitespace().any(|name| name == variable)
         || variable.starts_with(MOUNT_VARIABLE_PREFIX)
 }
@@ -222,7 +279,10 @@ impl Job {
 
     pub fn storage_names(&self) -> BTreeSet<String> {
         let places = self.mounts.values().map(|mount| &mount.place).chain(&self.output_to);
-        places.map(|place| place.storage.clone()).collect()
+        places
+            .map(|place| place.storage.clone())
+            .chain(self.files_mount().map(|mount| mount.place.storage))
+            .collect()
     }
 
     pub fn to_json(&self) -> String {
@@ -255,6 +315,9 @@ impl Job {
             return Err(Invalid::new(field, why));
         }
         self.check_data()?;
+        self.check_tasks()?;
+        check_labels(&self.labels)
+            .map_err(|why| Invalid::new("labels", format!("is wrong: {why}")))?;
         self.check_env().map_err(|why| Invalid::new("env", why))
     }
 
@@ -337,6 +400,11 @@ impl Job {
                 "secrets",
                 "names a variable that `env` also sets; keep one of them",
             ),
+            (
+                self.stall_limit.is_some_and(|limit| limit < Duration::from_secs(1)),
+                "stall_limit",
+                "must be at least 1s",
+            ),
             (self.retries > 1000, "retries", "must be at most 1000"),
         ]
     }
@@ -388,6 +456,18 @@ impl Job {
         {
             warnings
                 .push("the image is looked for in the working folder, so name it in `send`".into());
+        }
+        if let Some(index) = self
+            .array
+            .as_ref()
+            .filter(|array| array.count() == 1)
+            .and_then(|array| array.index_at(0))
+            .filter(|index| *index > 1)
+        {
+            warnings.push(format!(
+                "the array is one task, with index {index}; for {index} tasks write 0-{}",
+                index - 1
+            ));
         }
         if self.env.get("PATH").is_some_and(|path| path.contains("$PATH")) {
             warnings.push(

@@ -1,24 +1,36 @@
 //! The one model of jobs, pools and storage, and the reader of their files.
 
+mod array;
 mod command;
 mod container;
 mod job;
 mod key;
 mod names;
+mod pattern;
 mod place;
 mod pool;
+mod power;
 mod reader;
 mod scalar;
 mod storage;
+mod sweep;
+mod tasks;
 mod units;
 
+pub use array::Array;
 pub use command::Command;
 pub use container::{Containers, Image, Pull, Runtime};
-pub use job::{Fabric, Job, Launch, NodeCount, OnLost, RanksPerNode, StopSignal, is_set_by_ranq};
+pub use job::{
+    Fabric, Job, Launch, NodeCount, OnLost, Priority, RanksPerNode, StopSignal, is_set_by_ranq,
+};
 pub use key::key_settings;
-pub use names::{check_name, check_secret_name, check_user_name, did_you_mean};
+pub use names::{check_labels, check_name, check_secret_name, check_user_name, did_you_mean};
+pub use pattern::Pattern;
 pub use place::{Mount, StoragePath, mount_variable};
-pub use pool::{Before, Check, DEFAULT_POOL, Expect, Pool};
+pub use pool::{Before, Check, DEFAULT_POOL, Expect, Limits, Pool};
+pub use power::{Cloud, Eviction, Power};
 pub use reader::{Document, FileError, Invalid, to_yaml};
 pub use storage::{Mounter, Source, Storage};
+pub use sweep::{Sweep, SweepMode};
+pub use tasks::FILES_MOUNT;
 pub use units::{Duration, Size};

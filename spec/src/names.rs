@@ -53,3 +53,12 @@ pub fn check_secret_name(name: &str) -> Result<(), String> {
          its value comes from the stdin of `ranq secret set NAME`"
         .into())
 }
+
+pub fn check_labels(labels: &std::collections::BTreeMap<String, String>) -> Result<(), String> {
+    if labels.len() > 64 {
+        return Err("there are more than 64 labels".into());
+    }
+    labels.iter().try_for_each(|(name, value)| {
+        check_name("label", name).and_then(|()| check_name("label's value", value))
+    })
+}

@@ -1,5 +1,6 @@
 use crate::{
-    Command, Containers, Duration, Invalid, Mount, check_name,
+    Command, Containers, Duration, Eviction, Invalid, Mount, Power, check_labels, check_name,
+    check_user_name,
     place::check_mounts,
     scalar::{self, words},
 };
@@ -27,6 +28,30 @@ pub struct Pool {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub mounts: BTreeMap<String, Mount>,
     pub containers: Containers,
+    /// Of all its nodes.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    /// For each user.
+    pub limits: Limits,
+    /// These win over `limits`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub user_limits: BTreeMap<String, Limits>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eviction: Option<Eviction>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub power: Option<Power>,
+}
+
+/// The most that one user holds of a pool at a time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
+    pub gpus: Option<u32>,
+    #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<u32>,
+    #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
+    pub tasks: Option<u32>,
 }
 
 /// The least that a healthy node has.
@@ -72,11 +97,25 @@ impl Default for Pool {
             checks: Vec::new(),
             mounts: BTreeMap::new(),
             containers: Containers::default(),
+            labels: BTreeMap::new(),
+            limits: Limits::default(),
+            user_limits: BTreeMap::new(),
+            eviction: None,
+            power: None,
         }
     }
 }
 
 impl Pool {
+    pub fn limits_of(&self, user: &str) -> Limits {
+        let (own, usual) = (self.user_limits.get(user).copied().unwrap_or_default(), self.limits);
+        Limits {
+            gpus: own.gpus.or(usual.gpus),
+            cpus: own.cpus.or(usual.cpus),
+            tasks: own.tasks.or(usual.tasks),
+        }
+    }
+
     pub fn check(&self) -> Result<(), Invalid> {
         if self.name.is_empty() {
             return Err(Invalid::new(
@@ -103,6 +142,17 @@ impl Pool {
         }
         check_mounts(&self.mounts).map_err(|why| Invalid::new("mounts", why))?;
         self.containers.check().map_err(|why| Invalid::new("containers", why))?;
+        check_labels(&self.labels)
+            .map_err(|why| Invalid::new("labels", format!("is wrong: {why}")))?;
+        self.user_limits
+            .keys()
+            .try_for_each(|user| check_user_name(user))
+            .map_err(|why| Invalid::new("user_limits", format!("is wrong: {why}")))?;
+        self.eviction
+            .iter()
+            .try_for_each(Eviction::check)
+            .map_err(|why| Invalid::new("eviction", why))?;
+        self.power.iter().try_for_each(Power::check).map_err(|why| Invalid::new("power", why))?;
         let mut names = BTreeSet::new();
         for check in &self.checks {
             let checked = if names.insert(&check.name) {

@@ -144,3 +144,49 @@ impl FromStr for Switch {
 pub(crate) fn switch<'de, D: Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
     parse(input).map(|Switch(on)| on)
 }
+
+struct JobId(u64);
+
+impl FromStr for JobId {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse()
+            .map(Self)
+            .map_err(|_| format!("`{text}` is not a job's id, as `ranq submit` prints it"))
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for JobId {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        parse(input)
+    }
+}
+
+struct JobIds;
+
+impl<'de> de::Visitor<'de> for JobIds {
+    type Value = Vec<u64>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a job's id, or a list of them")
+    }
+
+    fn visit_u64<E: de::Error>(self, id: u64) -> Result<Vec<u64>, E> {
+        Ok(vec![id])
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Vec<u64>, E> {
+        Ok(vec![text.trim().parse::<JobId>().map_err(E::custom)?.0])
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<Vec<u64>, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose())
+            .map(|id| id.map(|JobId(id)| id))
+            .collect()
+    }
+}
+
+pub(crate) fn job_ids<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<u64>, D::Error> {
+    input.deserialize_any(JobIds)
+}

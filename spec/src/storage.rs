@@ -81,7 +81,9 @@ impl Source {
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
         let (user, host) =
             authority.rsplit_once('@').map_or((None, authority), |(user, host)| (Some(user), host));
-        if user.is_some_and(|user| user.contains(':')) || path.contains('?') {
+        let has_login = rest.split_once('@').is_some_and(|(login, _)| login.contains(':'))
+            || (host.contains(':') && !matches!(scheme, "smb" | "nfs"));
+        if has_login || path.contains('?') {
             return Err("a source holds no password or token; give that with --key-file".into());
         }
         let is_host = |c: char| c.is_ascii_alphanumeric() || ".-_:[]".contains(c);
@@ -200,8 +202,7 @@ impl Storage {
 
 /// The name of a setting whose value is a secret, and is written out.
 fn secret_in(text: &str) -> Option<&str> {
-    const ENDINGS: &str = "pass password password2 passwd secret token sas_url sig connection_string \
-        account_key secret_key secret_access_key";
+    const ENDINGS: &str = "pass password password2 passwd secret token sas_url sig connection_string _key _key_base64";
     let settings = text.split([',', ' ', '&', '?']).filter_map(|word| word.split_once('='));
     let written_out = settings.filter(|(_, value)| !value.trim_start_matches('"').starts_with('$'));
     written_out.map(|(name, _)| name).find(|name| {
@@ -252,6 +253,8 @@ mod tests {
         for (source, option) in [
             ("smb://ada:hunter2@host/share", ""),
             ("azblob://acct/data?sig=hunter2", ""),
+            ("s3://ID:hunter2/more@bucket", ""),
+            ("azblob://acct", "--azureblob-key=hunter2"),
             ("smb://host/share", "vers=3.0,password=hunter2"),
             ("s3://bucket", "--s3-secret-access-key=hunter2"),
             ("fstab://h/s /mnt cifs user=a,pass=hunter2 0 0", ""),

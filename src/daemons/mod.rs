@@ -121,10 +121,7 @@ impl Command {
             Self::Agent(AgentCommand::Run(run)) => block_on(one_thread, async {
                 let stopped = service::begin(run.log_format)?;
                 service::announce_ready();
-                tokio::select! {
-                    () = stopped => Ok(()),
-                    ended = ranq_agent::run(run.options) => ended,
-                }
+                ranq_agent::run(run.options, stopped).await
             }),
             Self::Agent(AgentCommand::Inspect { options, json }) => block_on(one_thread, async {
                 let hardware = ranq_agent::inspect(&options, Path::new(".")).await;

@@ -51,7 +51,11 @@ async fn run_on(cluster: &LocalCluster, run: LocalRun) -> Result<u8> {
     let rest = async {
         cluster.write_join_token(&client).await?;
         let agent = async |index| {
-            ranq_agent::run(options(cluster.agent_flags(index), &["--end-jobs-on-exit"])?).await
+            ranq_agent::run(
+                options(cluster.agent_flags(index), &["--end-jobs-on-exit"])?,
+                std::future::pending(),
+            )
+            .await
         };
         let ready = async {
             wait_until("the nodes to start", async || client.are_ready(&cluster.names()).await)

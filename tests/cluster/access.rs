@@ -101,12 +101,12 @@ fn a_credential_opens_only_its_own_services() {
         let mut bare = v1::jobs_client::JobsClient::new(user.channel());
         let unauthenticated = [
             bare.list_jobs(v1::ListJobsRequest::default()).await.unwrap_err(),
-            joiner.jobs().get_job(v1::GetJobRequest { job }).await.unwrap_err(),
+            joiner.jobs().get_job(v1::GetJobRequest { job, task: None }).await.unwrap_err(),
             joiner.blobs().find_missing(find()).await.unwrap_err(),
             joiner.agents().attend(tokio_stream::empty()).await.unwrap_err(),
             user.agents().append_logs(append()).await.unwrap_err(),
             user.agents().join(v1::JoinRequest::default()).await.unwrap_err(),
-            other_node.jobs().get_job(v1::GetJobRequest { job }).await.unwrap_err(),
+            other_node.jobs().get_job(v1::GetJobRequest { job, task: None }).await.unwrap_err(),
             other_node.cluster().list_users(v1::ListUsersRequest {}).await.unwrap_err(),
         ];
         assert_eq!(unauthenticated.map(|status| status.code()), [Code::Unauthenticated; 8]);

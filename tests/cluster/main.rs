@@ -14,10 +14,14 @@ mod logs;
 mod monitoring;
 mod nodes;
 mod outputs;
+mod power;
+mod queue;
 mod restarts;
 mod retention;
 mod secrets;
+mod spot;
 mod storage;
 #[path = "../support/mod.rs"]
 mod support;
+mod tasks;
 mod usage;

@@ -100,5 +100,5 @@ fn jobs_stay_in_their_pool() {
     cluster.ranq(&["pool", "delete", "a100"]).fails(2, "pool a100 has 1 node");
     cluster.ranq(&["node", "remove", "n1"]).ok();
     cluster.ranq(&["pool", "delete", "a100"]).ok();
-    assert_eq!(cluster.ranq(&["pools"]).ok(), "NAME     NODES  READY\ndefault  1      1\n");
+    assert_eq!(cluster.ranq(&["pools"]).ok(), "NAME     NODES  READY  SIZE\ndefault  1      1\n");
 }

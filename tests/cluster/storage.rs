@@ -80,6 +80,14 @@ fn a_user_names_no_host_path_option_or_flag_and_follows_no_link_out() {
         cluster.ranq_as("ada", &["storage", "list", "--json"]).json()[1],
         json!({"name": "share", "read_only": false, "has_key": false, "spec": null})
     );
+    cluster
+        .run("--output-to share", "rmdir $RANQ_OUTPUT; ln -s data $RANQ_OUTPUT; echo w >kept")
+        .ok();
+    let job = cluster.ranq(&["jobs", "--json", "--last=1"]).json()[0]["id"].to_string();
+    cluster
+        .ranq(&["get", &job, "--to=swapped"])
+        .fails(125, "has put a link or a file in its folder's place");
+    assert!(cluster.path("swapped/work/kept").exists() && !cluster.path("swapped/input").exists());
     cluster.ranq_as("bob", &["run", "--mount=bobs", "--command=ls $RANQ_MOUNT_BOBS/data"]).ok();
 }
 

@@ -130,6 +130,25 @@ fn jobs_share_a_mount_that_outlives_the_agent_and_is_mended_when_it_dies() {
         .ranq_as("ada", &["run", "--mount=store", "--command=echo ada >$RANQ_MOUNT_STORE/hers"])
         .ok();
     assert_eq!(server.rclone(&cluster, "cat @/hers").ok(), "ada\n");
+    // Nor does a reader, or a time in the future, let it finish early.
+    let reader = cluster.submit(
+        "--mount store:ro",
+        "echo up; until exec 3<$RANQ_MOUNT_STORE/read; do sleep .01; done 2>/dev/null; sleep 600",
+    );
+    cluster.wait_lines(&reader, 1);
+    cluster
+        .run(
+            "--mount store",
+            "cd $RANQ_MOUNT_STORE; echo 1 >read; echo 2 >later; touch -d tomorrow later; sleep .3",
+        )
+        .ok();
+    cluster.on_hub("ip link set n0 down");
+    assert_eq!(
+        server.rclone(&cluster, "cat @/read").ok() + &server.rclone(&cluster, "cat @/later").ok(),
+        "1\n2\n"
+    );
+    cluster.on_hub("ip link set n0 up");
+    cluster.ranq(&["cancel", &reader]).ok();
     cluster
         .run("--mount a=store:ro", "cat $RANQ_MOUNT_A/hers; touch $RANQ_MOUNT_A/x")
         .fails(1, "Read-only file system");
@@ -331,4 +350,33 @@ fn no_job_writes_to_the_bare_folder_beneath_a_mount() {
             "3.0M",
         );
     }
+}
+
+#[test]
+#[ignore = "needs root, rclone and Azurite; tests/run runs it"]
+fn a_running_job_keeps_its_outputs_when_it_loses_a_right_and_an_outage_only_delays_others() {
+    let mut cluster = servers::cluster(&["--lease=4s"], 1);
+    let server = Server::blob(&cluster);
+    cluster.set_secret(ADMIN, "TOKEN", "x").ok();
+    let script = "echo up; until [ -e /srv/go ]; do sleep .05; done; for i in $(seq 6); do sleep 1; echo $i >$RANQ_OUTPUT/step; done";
+    let job = cluster.submit("--secret TOKEN --output-to store", script);
+    cluster.wait_lines(&job, 1);
+    cluster.ranq(&["secret", "remove", "TOKEN"]).ok();
+    cluster.kill_agent(0);
+    cluster.start_agent(0);
+    cluster.on_host(0, "touch /srv/go");
+    cluster.ranq(&["wait", &job]).ok();
+    assert_eq!(
+        server.rclone(&cluster, &format!("cat {}/step", output_of(&cluster, &job))).ok(),
+        "6\n"
+    );
+
+    server.signal(Signal::SIGSTOP);
+    wait_until("the fault", || {
+        cluster.wait_node(0, "ready")["storage_faults"][0]["storage"] == "store"
+    });
+    let later = cluster.submit("--output-to store", "true");
+    assert_has(reason(&cluster, &later), "1 where storage store");
+    server.signal(Signal::SIGCONT);
+    cluster.ranq(&["wait", &later]).ok();
 }

@@ -43,6 +43,8 @@ pub struct Node {
     pub boot_id: String,
     pub volumes: Volumes,
     pub images: Images,
+    /// Each transfer for a user holds a receiver.
+    pub transfers: watch::Sender<()>,
     pub portable: tokio::sync::OnceCell<Portable>,
     pub helper: PathBuf,
     /// For logs and files, apart from the control stream.

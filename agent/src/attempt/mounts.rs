@@ -10,7 +10,7 @@ use crate::{
     account::RunAs,
     reconcile::Orders,
     storage::{
-        Definition, Private, Use, Volume, Waiting,
+        Definition, Private, Unsent, Use, Volume, Waiting,
         clerk::{Spot, Task, unmount_all},
         write_lease,
     },
@@ -49,6 +49,8 @@ pub struct Attached {
     volume: Option<String>,
     generation: String,
     spot: Spot,
+    /// What others had left unsent there.
+    earlier: Vec<Unsent>,
 }
 
 #[derive(Default)]
@@ -165,7 +167,7 @@ impl Mounts {
     /// Returns once the job's writes are on their servers.
     pub async fn flush(&self, waiting: &watch::Sender<Waiting>) -> Result<()> {
         for (attached, volume) in self.0.iter().filter(|(attached, _)| !attached.read_only) {
-            volume.flush(&attached.spot.path, waiting).await?;
+            volume.flush(&attached.spot.path, &attached.earlier, waiting).await?;
             if attached.variable == OUTPUT_VARIABLE && !volume.definition.has_daemon() {
                 let sync = Task::Sync(attached.spot.clone());
                 let mut syncing = std::pin::pin!(sync.run(Duration::MAX));
@@ -203,21 +205,29 @@ async fn attach_one(
     in_container: bool,
 ) -> Result<(Attached, Use), SetupError> {
     let (definition, is_output) = (Definition::of(mount)?, variable == OUTPUT_VARIABLE);
+    // The node's shared mount is the one that remembers whether the storage has ever worked here.
+    let shared = node.volumes.acquire(definition.clone());
+    let blame = |error: anyhow::Error, has_worked: bool| match has_worked {
+        true => SetupError(FailureKind::Node, format!("could not reach the job's data: {error:#}")),
+        false => SetupError(FailureKind::Storage, format!("{error:#}")),
+    };
+    shared
+        .ensure(TRIES)
+        .await
+        .map_err(|error| blame(error, shared.standing.borrow().has_worked))?;
     let (id, mut volume, path) = if is_output && definition.has_daemon() {
         let private =
             Some(Private { folder: mount.path.clone(), lease_file: record.path(Note::Lease) });
         (None, private_volume(node, record, Definition { private, ..definition }), String::new())
     } else {
-        (Some(definition.id()), node.volumes.acquire(definition), mount.path.clone())
+        (Some(definition.id()), shared, mount.path.clone())
     };
     let ready = async {
         let generation = volume.ensure(TRIES).await?;
         volume.forget_listings().await.map(|()| generation)
     };
-    let generation = ready.await.map_err(|error| match volume.standing.borrow().has_worked {
-        true => SetupError(FailureKind::Node, format!("could not reach the job's data: {error:#}")),
-        false => SetupError(FailureKind::Storage, format!("{error:#}")),
-    })?;
+    let generation =
+        ready.await.map_err(|error| blame(error, volume.standing.borrow().has_worked))?;
 
     let name = variable.strip_prefix("RANQ_").unwrap_or(variable).to_ascii_lowercase();
     let view = record
@@ -249,6 +259,7 @@ async fn attach_one(
             read_only: mount.read_only,
             volume: id,
             generation,
+            earlier: volume.unsent(&spot.path).await?,
             spot,
         },
         volume,
@@ -312,7 +323,8 @@ pub async fn keep_output_up(
             }
         }
     };
-    if has_private_output(&assignment) {
+    // A job may have lost the right to its storage since it started, and then only its record knows.
+    if has_private_output(&assignment) || record.output_volume.definition().is_some() {
         tokio::join!(pass_on, watch);
     }
     std::future::pending().await

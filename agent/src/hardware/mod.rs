@@ -15,7 +15,7 @@ use std::{
     fs,
     path::{Path, PathBuf},
 };
-use sysinfo::{DiskRefreshKind, Disks, MemoryRefreshKind, RefreshKind, System};
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct InspectOptions {
@@ -92,10 +92,7 @@ fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
 
 /// Total and free bytes. Only that one file system is asked, since another may be hung.
 pub fn disk_space(folder: &Path) -> Option<(u64, u64)> {
-    let folder = folder.canonicalize().ok()?;
-    let mut disks = Disks::new_with_refreshed_list_specifics(DiskRefreshKind::nothing()).ok()?;
-    let above = disks.iter_mut().filter(|disk| folder.starts_with(disk.mount_point()));
-    let disk = above.max_by_key(|disk| disk.mount_point().as_os_str().len())?;
-    disk.refresh_specifics(DiskRefreshKind::nothing().with_storage());
-    Some((disk.total_space(), disk.available_space())).filter(|(total, _)| *total > 0)
+    let disk = nix::sys::statvfs::statvfs(folder).ok()?;
+    let bytes = |blocks: u64| blocks.saturating_mul(disk.fragment_size());
+    Some((bytes(disk.blocks()), bytes(disk.blocks_available()))).filter(|(total, _)| *total > 0)
 }

@@ -2,6 +2,7 @@
 //! everything else reads the latest `View`, and so never waits for a probe.
 
 mod checks;
+mod eviction;
 mod scripts;
 mod watchers;
 pub mod xid;
@@ -45,7 +46,18 @@ pub struct View {
     pub xids: BTreeMap<(String, u64), u64>,
     /// Those that PCI shows and the driver does not. In a container that is no fault.
     pub hidden_gpus: usize,
+    pub eviction_trouble: Option<String>,
     looks: [u64; 2],
+}
+
+impl View {
+    /// Completes "node NAME ...".
+    pub fn eviction(&self) -> Option<String> {
+        self.findings
+            .iter()
+            .find(|finding| finding.check == Finding::EVICTION)
+            .map(|finding| format!("was {}", finding.detail))
+    }
 }
 
 #[derive(Default)]
@@ -58,6 +70,10 @@ struct Inputs {
     /// For a script that failed before a job, the GPUs that it is repeated with.
     suspect_gpus: BTreeMap<String, String>,
     survivors: Vec<(u64, Process)>,
+    /// What the cloud has announced, and why it cannot be asked.
+    eviction: Option<String>,
+    eviction_trouble: Option<String>,
+    is_shutting_down: bool,
     /// The revision of the rules whose volumes have all been tried, and those that fail.
     storage: (Option<String>, Vec<Finding>),
     xids: BTreeMap<(String, u64), u64>,
@@ -102,7 +118,12 @@ impl Health {
 
     /// Never returns.
     pub async fn keep_watch(&self) {
-        tokio::join!(self.watch_gpus(), self.watch_machine(), self.run_scripts());
+        tokio::join!(
+            self.watch_gpus(),
+            self.watch_machine(),
+            self.run_scripts(),
+            self.watch_for_eviction()
+        );
     }
 
     pub fn latest(&self) -> Arc<View> {
@@ -118,9 +139,13 @@ impl Health {
 
     pub fn set_storage(&self, judged_by: Option<String>, findings: Vec<Finding>) {
         let storage = (judged_by, findings);
-        if self.inputs.lock().unwrap_or_else(PoisonError::into_inner).storage != storage {
+        if self.read(|inputs| inputs.storage != storage) {
             self.update(|inputs| inputs.storage = storage);
         }
+    }
+
+    pub fn note_shutdown(&self) {
+        self.update(|inputs| inputs.is_shutting_down = true);
     }
 
     pub fn note_survivors(&self, job: u64, processes: Vec<Process>) {
@@ -147,6 +172,10 @@ impl Health {
 
     fn probe_timeout(&self) -> Duration {
         Duration::from_millis(self.settings.inspect.probe.probe_timeout.millis())
+    }
+
+    fn read<R>(&self, look: impl FnOnce(&Inputs) -> R) -> R {
+        look(&self.inputs.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn update<R>(&self, change: impl FnOnce(&mut Inputs) -> R) -> R {
@@ -235,6 +264,13 @@ impl Inputs {
             );
         }
 
+        let leaving = self
+            .eviction
+            .as_ref()
+            .map(|notice| format!("being evicted: {notice}"))
+            .or(self.is_shutting_down.then(|| "shutting down".into()));
+        findings.extend(leaving.map(|detail| finding(Finding::EVICTION, detail, [])));
+        view.eviction_trouble.clone_from(&self.eviction_trouble);
         findings.extend(self.storage.1.iter().cloned());
         let has_mounted =
             rules.volumes.is_empty() || self.storage.0.as_ref() == Some(&rules.revision);

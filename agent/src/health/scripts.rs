@@ -89,7 +89,7 @@ impl Health {
             .current_dir("/")
             .process_group(0);
         // A repeat tests the GPUs that failed, and keeps off those that other jobs are using.
-        if let Some(gpus) = self.update(|inputs| inputs.suspect_gpus.get(&script.name).cloned()) {
+        if let Some(gpus) = self.read(|inputs| inputs.suspect_gpus.get(&script.name).cloned()) {
             command.env("CUDA_VISIBLE_DEVICES", gpus);
         }
         if let Some(job) = job {

@@ -75,7 +75,7 @@ impl Health {
     pub(super) async fn watch_machine(&self) {
         let mut saved = None;
         loop {
-            let memory = self.update(|inputs| inputs.memory.clone());
+            let memory = self.read(|inputs| inputs.memory.clone());
             let unsaved = Some(memory.clone()).filter(|_| saved.replace(memory) != saved);
             let (sysfs, jobs, file) = (
                 self.settings.inspect.sysfs.clone(),

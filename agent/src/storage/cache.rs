@@ -26,10 +26,12 @@ struct Record {
     mod_time: String,
 }
 
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Unsent {
     /// From the mount's top.
     pub path: PathBuf,
-    pub written_unix_ms: Option<i64>,
+    /// Its time, which differs after each writing; `None` if its record is being rewritten.
+    pub version: Option<String>,
 }
 
 impl Cache {
@@ -59,10 +61,8 @@ impl Cache {
             // One that is being rewritten cannot be read, and counts as dirty.
             bytes => bytes.ok().and_then(|bytes| serde_json::from_slice::<Record>(&bytes).ok()),
         };
-        let time =
-            record.as_ref().and_then(|record| record.mod_time.parse::<jiff::Timestamp>().ok());
-        let written_unix_ms = time.map(jiff::Timestamp::as_millisecond);
-        record.is_none_or(|record| record.dirty).then_some(Unsent { path, written_unix_ms })
+        let version = record.as_ref().map(|record| record.mod_time.clone());
+        record.is_none_or(|record| record.dirty).then_some(Unsent { path, version })
     }
 
     /// Moves them beneath `place` in a folder, whose owner gets them. Returns how many there were.

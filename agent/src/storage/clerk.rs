@@ -41,7 +41,7 @@ pub enum Task {
     /// Everything at or beneath this path.
     Unmount(PathBuf),
     /// From stdin, with replies to stdout.
-    Errands(Spot),
+    Errands { spot: Spot, follows_no_link: bool },
 }
 
 impl Task {
@@ -89,7 +89,9 @@ fn perform(task: Task) -> Result<()> {
             Ok(unistd::syncfs(spot.open(false)?.open(".")?).map_err(io::Error::from)?)
         }
         Task::Unmount(folder) => unmount(&folder),
-        Task::Errands(spot) => run_errands(&spot.enter()?, &spot),
+        Task::Errands { spot, follows_no_link } => {
+            run_errands(&spot.enter()?, &spot, follows_no_link)
+        }
     }
 }
 

@@ -32,7 +32,7 @@ pub async fn serve_errands(node: &Node, question: StorageQuestion) -> Result<()>
     volume.forget_listings().await?;
     let (spot, complaints) =
         (Spot { root: volume.root(), path: mount.path.clone(), account }, tool::scratch()?);
-    let mut command = Task::Errands(spot).command();
+    let mut command = Task::Errands { spot, follows_no_link: question.follows_no_link }.command();
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(complaints.try_clone()?);
     let clerk = command.process_group(0).kill_on_drop(true).spawn()?;
 
@@ -40,8 +40,9 @@ pub async fn serve_errands(node: &Node, question: StorageQuestion) -> Result<()>
     replies.try_send(ErrandReply { ticket: question.ticket, ..ErrandReply::default() })?;
     let mut scheduler = node.identity.connect()?.agents();
     let errands = scheduler.run_errands(ReceiverStream::new(outbound)).await?.into_inner();
+    let transferring = node.transfers.subscribe();
     tokio::spawn(async move {
-        let mut errands = errands;
+        let (mut errands, _transferring) = (errands, transferring);
         let failure = tokio::select! {
             relayed = relay(clerk, &mut errands, &replies, &volume, &mount.path) => match relayed {
                 Ok(()) => return,
@@ -68,6 +69,9 @@ async fn relay(
 ) -> Result<()> {
     let (mut input, mut output) =
         clerk.stdin.take().zip(clerk.stdout.take()).context("the clerk has no pipes")?;
+    // What is unsent now is waited for only if this transfer names it, as a repeat does.
+    let earlier = std::sync::Mutex::new(volume.unsent(path).await?);
+    let earlier_now = || earlier.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
     let is_flushing = std::sync::atomic::AtomicBool::new(false);
     let pass_errands = async {
         while let Ok(Some(errand)) = errands.message().await {
@@ -75,6 +79,14 @@ async fn relay(
                 matches!(errand.work, Some(Work::Flush(_))),
                 std::sync::atomic::Ordering::Relaxed,
             );
+            if let Some(Work::Write(request)) = &errand.work {
+                earlier_now().retain(|file| {
+                    !request
+                        .planned
+                        .iter()
+                        .any(|name| file.path == Path::new(path).join(path_of(name)))
+                });
+            }
             // A clerk that has gone has its say on the other pipe.
             let _ = protocol::send(&mut input, &errand).await;
         }
@@ -84,12 +96,13 @@ async fn relay(
             let reply: ErrandReply =
                 protocol::receive(&mut output).await.context("the transfer failed")?;
             if is_flushing.load(std::sync::atomic::Ordering::Relaxed) {
+                let earlier = earlier_now().clone();
                 let (progress, mut heard) = tokio::sync::watch::channel(super::Waiting::default());
                 let trouble = async {
                     heard.wait_for(|now| now.trouble.is_some()).await.ok()?.trouble.clone()
                 };
                 tokio::select! {
-                    flushed = volume.flush(path, &progress) => flushed?,
+                    flushed = volume.flush(path, &earlier, &progress) => flushed?,
                     Some(why) = trouble => return Err(anyhow!("the upload fails: {why}")),
                 }
             }
@@ -105,9 +118,13 @@ async fn relay(
 }
 
 /// The clerk's side.
-pub fn run_errands(root: &Dir, spot: &Spot) -> Result<()> {
-    let mut desk =
-        Desk { root, path: Path::new(".").join(&spot.path), writer: copy::Writer::default() };
+pub fn run_errands(root: &Dir, spot: &Spot, follows_no_link: bool) -> Result<()> {
+    let mut desk = Desk {
+        root,
+        path: Path::new(".").join(&spot.path),
+        follows_no_link,
+        writer: copy::Writer::default(),
+    };
     let mut length = [0; 4];
     while io::stdin().read_exact(&mut length).is_ok() {
         let mut bytes = vec![0; u32::from_be_bytes(length) as usize];
@@ -143,12 +160,31 @@ fn last(problems: Vec<Skipped>) -> ErrandReply {
 struct Desk<'a> {
     root: &'a Dir,
     path: PathBuf,
+    follows_no_link: bool,
     writer: copy::Writer,
 }
 
 impl Desk<'_> {
     /// If the place is a file: the folder above it, and its name.
     fn open(&self) -> io::Result<(Dir, Option<PathBuf>)> {
+        // An array's task has its folder within the job's.
+        let mut own = self.path.ancestors().take(
+            if self
+                .path
+                .file_name()
+                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"task-"))
+            {
+                2
+            } else {
+                1
+            },
+        );
+        if self.follows_no_link
+            && own
+                .any(|folder| self.root.symlink_metadata(folder).is_ok_and(|found| !found.is_dir()))
+        {
+            return Err(io::Error::other("the job has put a link or a file in its folder's place"));
+        }
         match (self.root.open_dir(&self.path), self.path.parent().zip(self.path.file_name())) {
             (Err(error), Some((above, name))) if error.kind() == io::ErrorKind::NotADirectory => {
                 Ok((self.root.open_dir(above)?, Some(name.into())))
@@ -158,7 +194,12 @@ impl Desk<'_> {
     }
 
     fn make(&self) -> io::Result<Dir> {
-        self.root.create_dir_all(&self.path).and_then(|()| self.root.open_dir(&self.path))
+        match self.root.create_dir_all(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                Err(io::Error::other("it is not a folder; name the folder to put the files in"))
+            }
+            made => made.and_then(|()| self.root.open_dir(&self.path)),
+        }
     }
 
     fn work(&mut self, work: Work) -> io::Result<()> {

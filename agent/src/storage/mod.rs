@@ -17,6 +17,7 @@ mod shared;
 mod volume;
 mod volume_dir;
 
+pub use cache::Unsent;
 pub use clerk::clerk;
 pub use definition::{Definition, Private};
 pub use errands::serve_errands;

@@ -34,6 +34,11 @@ fn shared_dirs(state: &StateDir) -> impl Iterator<Item = (VolumeDir, Definition)
     })
 }
 
+fn has_unsent(volume: &Volume) -> bool {
+    Cache::of(&volume.dir)
+        .is_some_and(|cache| !cache.unsent("").is_ok_and(|files| files.is_empty()))
+}
+
 async fn close(state: &StateDir, dir: &VolumeDir, definition: &Definition) {
     let place = format!("{UNSENT_PREFIX}{}-{}", definition.storage.name, clock::unix_ms());
     if let Err(error) = dir.close(&state.volumes(), place.into()).await {
@@ -100,6 +105,11 @@ impl Volumes {
         self.all().values().filter_map(fault).collect()
     }
 
+    pub fn holds_files(&self) -> bool {
+        !self.warnings().is_empty()
+            || self.all().values().any(|volume| volume.idle_for().is_some() && has_unsent(volume))
+    }
+
     pub fn warnings(&self) -> Vec<String> {
         let entries = fs::read_dir(self.state.volumes()).into_iter().flatten().flatten();
         let unsent = entries.filter(|entry| {
@@ -150,15 +160,11 @@ impl Volumes {
     async fn close_idle(&self, pools: &[Arc<Volume>], watchers: &mut Watchers) {
         let is_over = |volume: &Arc<Volume>| {
             let standing = volume.standing.borrow().clone();
-            let has_unsent = || {
-                Cache::of(&volume.dir)
-                    .is_some_and(|cache| !cache.unsent("").is_ok_and(|files| files.is_empty()))
-            };
             let idle =
                 volume.idle_for().filter(|_| !pools.iter().any(|kept| Arc::ptr_eq(kept, volume)));
             idle.is_some_and(|idle| match standing {
                 Standing { has_worked: false, .. } => true,
-                Standing { fault: None, .. } if idle > IDLE_LIFE && !has_unsent() => true,
+                Standing { fault: None, .. } if idle > IDLE_LIFE && !has_unsent(volume) => true,
                 _ => idle > FAULTY_LIFE,
             })
         };

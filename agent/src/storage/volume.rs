@@ -202,7 +202,10 @@ impl Volume {
                 &format!("its {} has gone", self.definition.storage.mounter()),
                 true,
             );
-        } else if mount_table::beneath(&self.root()).is_ok_and(|mounts| mounts.is_empty()) {
+        } else if (0..3)
+            .all(|_| mount_table::beneath(&self.root()).is_ok_and(|mounts| mounts.is_empty()))
+        {
+            // Older kernels can skip a line of the table while another mount goes.
             self.set_fault("died", "it was unmounted", true);
         }
     }

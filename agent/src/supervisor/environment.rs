@@ -160,6 +160,16 @@ fn set_position(all: &mut Variables, job: &Job, peers: &[Peer], place: Place<'_>
         |field: fn(&Member) -> &str| job.members().iter().map(field).collect::<Vec<_>>().join(",");
     all.set("RANQ_JOB_ID", id.job);
     all.set("RANQ_TASK_INDEX", id.task);
+    all.set("RANQ_TASK_COUNT", job.assignment.task_count);
+    all.set_path("RANQ_PROGRESS", job.run_file(super::PROGRESS));
+    if let Some((folder, file)) = job
+        .places
+        .get(&ranq_spec::mount_variable(ranq_spec::FILES_MOUNT))
+        .zip(job.assignment.file.as_ref())
+    {
+        all.set("RANQ_FILE", format!("{folder}/{file}"));
+        all.set("RANQ_FILE_NAME", file);
+    }
     all.set("RANQ_ATTEMPT", id.number);
     all.set("RANQ_NODE", job.me().name);
     all.set("RANQ_NODE_RANK", job.node_rank());

@@ -29,6 +29,7 @@ struct Shared {
     limit: u64,
     grew: Rc<Notify>,
     buffer: RefCell<Vec<u8>>,
+    bytes_seen: Cell<u64>,
     write_error: RefCell<Option<String>>,
 }
 
@@ -42,8 +43,14 @@ struct Pump {
 
 impl Logs {
     pub fn new(dir: Dir, limit: u64, grew: Rc<Notify>) -> Self {
-        let shared =
-            Shared { dir, limit, grew, buffer: vec![0; 64 << 10].into(), write_error: None.into() };
+        let shared = Shared {
+            dir,
+            limit,
+            grew,
+            buffer: vec![0; 64 << 10].into(),
+            bytes_seen: 0.into(),
+            write_error: None.into(),
+        };
         Self { shared: shared.into(), open: Vec::new() }
     }
 
@@ -102,6 +109,10 @@ impl Logs {
         String::from_utf8_lossy(&tail.unwrap_or_default()).into_owned()
     }
 
+    pub fn bytes_seen(&self) -> u64 {
+        self.shared.bytes_seen.get()
+    }
+
     pub fn write_error(&self) -> Option<String> {
         self.shared.write_error.borrow().clone()
     }
@@ -110,7 +121,7 @@ impl Logs {
 impl Pump {
     /// A full disk costs log data, marked as cut. It never blocks or kills the job.
     fn copy(&self) -> io::Result<usize> {
-        let Shared { dir, limit, grew, buffer, write_error } = &*self.shared;
+        let Shared { dir, limit, grew, buffer, bytes_seen, write_error } = &*self.shared;
         let mut buffer = buffer.borrow_mut();
         let length = loop {
             match nix::unistd::read(&self.pipe, &mut buffer) {
@@ -119,6 +130,7 @@ impl Pump {
             }
         };
         if length > 0 {
+            bytes_seen.update(|seen| seen + length as u64);
             let offset = self.offset.replace(self.offset.get() + length as u64);
             match self.log.borrow_mut().write(dir, offset, &buffer[..length], *limit) {
                 Ok(()) => grew.notify_one(),

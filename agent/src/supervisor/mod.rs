@@ -43,6 +43,8 @@ pub const WORK: &str = "work";
 pub const OUTPUT: &str = "output";
 pub const LOGS: &str = "logs";
 pub const TMP: &str = "tmp";
+/// Within `run`.
+const PROGRESS: &str = "progress";
 
 /// An agent that died between starting us and sending the plan has this long to come back.
 const PLAN_DEADLINE: Duration = Duration::from_secs(3600);

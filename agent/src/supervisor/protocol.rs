@@ -83,6 +83,9 @@ pub struct Order {
     /// For the report.
     #[prost(string, repeated, tag = "7")]
     pub notes: Vec<String>,
+    /// The fault is that the VM is going away.
+    #[prost(bool, tag = "8")]
+    pub is_evicted: bool,
 }
 
 /// Also sent empty, to say that the logs have grown.

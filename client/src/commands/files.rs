@@ -1,7 +1,7 @@
 //! `files` and `get`.
 
 use crate::{
-    Client,
+    Client, Usage,
     error::describe,
     terminal::{Format, Indicator, remark, say, size, warn},
     transfer,
@@ -10,10 +10,13 @@ use anyhow::{Context, Result, ensure};
 use ranq_files::{Folder, Remote, Skipped, link_stays_inside, path_of};
 use ranq_proto::{
     count,
-    v1::{File, FileKind, ListFilesRequest, Place},
+    v1::{File, FileKind, Job, ListFilesRequest, ListTasksRequest, Place},
     word,
 };
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Component, Path, PathBuf},
+};
 
 #[derive(clap::Args)]
 struct Selection {
@@ -21,6 +24,9 @@ struct Selection {
     /// Files or folders, as `ranq files` lists them [default: all]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
+    /// Only this task of an array or a sweep [default: each, under task-N/]
+    #[arg(long, value_name = "N")]
+    task: Option<u32>,
     /// The outputs of this attempt [default: the latest that has any]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     attempt: Option<u32>,
@@ -30,7 +36,12 @@ impl Selection {
     fn request(self) -> ListFilesRequest {
         let paths =
             self.paths.into_iter().map(|path| path.into_os_string().into_encoded_bytes()).collect();
-        ListFilesRequest { job: self.job, task: 0, attempt: self.attempt.unwrap_or(0), paths }
+        ListFilesRequest {
+            job: self.job,
+            task: self.task.unwrap_or(0),
+            attempt: self.attempt.unwrap_or(0),
+            paths,
+        }
     }
 }
 
@@ -65,6 +76,7 @@ struct Listed {
 
 impl List {
     pub async fn execute(self, client: &Client) -> Result<()> {
+        let job = client.job_or_task(self.selection.job, self.selection.task).await?;
         let request = self.selection.request();
         let text = |bytes: &[u8]| {
             Some(String::from_utf8_lossy(bytes).into_owned()).filter(|text| !text.is_empty())
@@ -79,8 +91,17 @@ impl List {
             on_node: file.on_node,
             on_storage: file.on_storage,
         };
-        let files: Vec<_> = list(client, &request).await?.into_iter().map(listed).collect();
-        if files.is_empty() {
+        let (mut files, mut failure) = (Vec::new(), None);
+        for (folder, request) in by_task(client, &job, &request).await? {
+            let (found, error) = list(client, &request).await?;
+            let within = |file: File| File {
+                path: folder.join(path_of(&file.path)).into_os_string().into_encoded_bytes(),
+                ..file
+            };
+            files.extend(found.into_iter().map(within).map(listed));
+            failure = failure.or(error);
+        }
+        if files.is_empty() && failure.is_none() {
             say(&why_none(client, request.job).await?.0);
         }
         self.format.list(&files, "PATH SIZE NODE NOTE", |file| {
@@ -91,7 +112,8 @@ impl List {
                 _ => String::new(),
             };
             vec![file.path.clone(), size(file.size_bytes), file.node.clone(), note]
-        })
+        })?;
+        failure.map_or(Ok(()), Err)
     }
 }
 
@@ -99,7 +121,8 @@ impl Get {
     pub async fn execute(self, client: &Client) -> Result<()> {
         let to =
             self.to.unwrap_or_else(|| Path::new("ranq-out").join(self.selection.job.to_string()));
-        fetch(client, self.selection.request(), &to).await
+        let job = client.job_or_task(self.selection.job, self.selection.task).await?;
+        fetch_all(client, &job, self.selection.request(), &to).await
     }
 }
 
@@ -120,29 +143,106 @@ async fn why_none(client: &Client, id: u64) -> Result<(String, bool)> {
     })
 }
 
-async fn list(client: &Client, request: &ListFilesRequest) -> Result<Vec<File>> {
+/// For a job of many tasks, a request for each that is meant, with the folder that its files go under.
+async fn by_task(
+    client: &Client,
+    job: &Job,
+    request: &ListFilesRequest,
+) -> Result<Vec<(PathBuf, ListFilesRequest)>> {
+    if job.tasks.is_none() {
+        return Ok(vec![(PathBuf::new(), request.clone())]);
+    }
+    let mut wanted = BTreeMap::<u32, Vec<Vec<u8>>>::new();
+    for path in &request.paths {
+        let mut parts = path_of(path).components().filter(|part| *part != Component::CurDir);
+        let task = parts
+            .next()
+            .and_then(|first| first.as_os_str().to_str()?.strip_prefix("task-")?.parse().ok());
+        let task = task.ok_or_else(|| {
+            Usage(format!(
+                "job {} has many tasks, so a path starts with task-N/, or needs --task",
+                job.id
+            ))
+        })?;
+        wanted.entry(task).or_default().push(
+            Path::new(".").join(PathBuf::from_iter(parts)).into_os_string().into_encoded_bytes(),
+        );
+    }
+    if wanted.is_empty() {
+        let with_files = super::tasks::all(
+            client,
+            ListTasksRequest { job: job.id, only_with_files: true, ..Default::default() },
+        )
+        .await?;
+        wanted.extend(with_files.iter().map(|task| (task.index, Vec::new())));
+    }
+    let each = |(task, paths)| {
+        (format!("task-{task}").into(), ListFilesRequest { task, paths, ..request.clone() })
+    };
+    Ok(wanted.into_iter().map(each).collect())
+}
+
+/// If the job's storage cannot be listed, the scheduler's files come with that error.
+async fn list(
+    client: &Client,
+    request: &ListFilesRequest,
+) -> Result<(Vec<File>, Option<anyhow::Error>)> {
     let read_pages = async || {
         let mut pages = client.connection.jobs().list_files(request.clone()).await?.into_inner();
         let mut files = Vec::new();
-        while let Some(page) = pages.message().await? {
-            files.extend(page.files);
+        loop {
+            match pages.message().await {
+                Ok(Some(page)) => files.extend(page.files),
+                Ok(None) => return Ok((files, None)),
+                Err(status) if ranq_proto::is_transient(&status) => return Err(status.into()),
+                Err(status) => return Ok((files, Some(status.into()))),
+            }
         }
-        Ok(files)
     };
     client.retry(read_pages).await
 }
 
 /// Fetches all that can be had before it complains of the rest.
-pub async fn fetch(client: &Client, request: ListFilesRequest, to: &Path) -> Result<()> {
-    let mut files = list(client, &request).await?;
-    if files.iter().any(|file| file.on_node) {
-        retrieve(client, &request).await;
-        files = list(client, &request).await?;
+pub async fn fetch_all(
+    client: &Client,
+    job: &Job,
+    request: ListFilesRequest,
+    to: &Path,
+) -> Result<()> {
+    let mut fetched = Fetched::default();
+    for (folder, request) in by_task(client, job, &request).await? {
+        fetch_one(client, request, &to.join(folder), &mut fetched).await?;
     }
-    if files.is_empty() {
+    if fetched.files.is_empty() && fetched.failure.is_none() {
         let (why, has_ended) = why_none(client, request.job).await?;
         ensure!(has_ended, why);
         say(&why);
+        return Ok(());
+    }
+    sum_up(fetched.files.iter(), &fetched.problems, "fetched", &to.display())?;
+    fetched.failure.map_or(Ok(()), Err)
+}
+
+#[derive(Default)]
+struct Fetched {
+    files: Vec<File>,
+    problems: Vec<String>,
+    failure: Option<anyhow::Error>,
+}
+
+async fn fetch_one(
+    client: &Client,
+    request: ListFilesRequest,
+    to: &Path,
+    fetched: &mut Fetched,
+) -> Result<()> {
+    let (mut files, mut failure) = list(client, &request).await?;
+    if files.iter().any(|file| file.on_node) {
+        retrieve(client, &request).await;
+        (files, failure) = list(client, &request).await?;
+    }
+    fetched.failure = fetched.failure.take().or(failure);
+    if files.is_empty() {
         return Ok(());
     }
     let leads_out = |file: &mut File| {
@@ -152,7 +252,8 @@ pub async fn fetch(client: &Client, request: ListFilesRequest, to: &Path) -> Res
     let links = files
         .extract_if(.., leads_out)
         .map(|link| Skipped::new(path_of(&link.path), "a link that leads out"));
-    let mut problems: Vec<_> = links.map(|link| link.to_string()).collect();
+    let problems = &mut fetched.problems;
+    problems.extend(links.map(|link| link.to_string()));
     let folder = open_destination(to)?;
     let cannot_write = || format!("cannot fetch the files into {}", to.display());
     let (on_storage, collected): (Vec<_>, Vec<_>) =
@@ -170,7 +271,8 @@ pub async fn fetch(client: &Client, request: ListFilesRequest, to: &Path) -> Res
             .await
             .with_context(cannot_write)?,
     );
-    sum_up(files.iter(), &problems, "fetched", &to.display())
+    fetched.files.extend(files);
+    Ok(())
 }
 
 pub fn open_destination(to: &Path) -> Result<Folder> {

@@ -85,10 +85,12 @@ pub async fn watch(client: &Client, id: u64) -> Result<Job> {
 
 pub fn has_got_past_prep(job: &Job) -> bool {
     use ranq_proto::v1::RankState::{NotStarted, Waiting};
-    job.attempts
-        .iter()
-        .flat_map(|attempt| &attempt.ranks)
-        .any(|rank| ![Waiting, NotStarted].contains(&rank.state()))
+    job.tasks.is_some_and(|tasks| tasks.started > 0)
+        || job
+            .attempts
+            .iter()
+            .flat_map(|attempt| &attempt.ranks)
+            .any(|rank| ![Waiting, NotStarted].contains(&rank.state()))
 }
 
 /// The earlier attempts whose working files a plain `get` would miss, each with a warning.

@@ -5,7 +5,7 @@ use crate::{
     terminal::without_progress,
 };
 use anyhow::Result;
-use ranq_proto::v1::{LogChunk, LogPosition, LogSource, ReadLogsRequest};
+use ranq_proto::v1::{Job, LogChunk, LogPosition, LogSource, ReadLogsRequest};
 use std::{
     collections::BTreeMap,
     io::{self, IsTerminal, Write},
@@ -24,6 +24,9 @@ pub struct Logs {
     /// Only this rank, byte for byte
     #[arg(long, value_name = "N", conflicts_with = "prep")]
     rank: Option<u32>,
+    /// Only this task of an array or a sweep [default: each in turn]
+    #[arg(long, value_name = "N")]
+    task: Option<u32>,
     /// Only this attempt, counted from 1 [default: the latest]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     attempt: Option<u32>,
@@ -34,17 +37,17 @@ pub struct Logs {
 
 impl Logs {
     pub async fn execute(self, client: &Client) -> Result<()> {
+        let job = client.job_or_task(self.job, self.task).await?;
         let (subject, sources) = match (self.prep, self.rank) {
             (true, _) => (Subject::Prep, vec![LogSource::Prep.into()]),
             (_, Some(_)) => (Subject::OneRank, vec![LogSource::Rank.into()]),
             // If prep is all that has run, its log is what the user is looking for.
-            _ if !super::jobs::has_got_past_prep(&client.job(self.job).await?) => {
-                (Subject::Job, Vec::new())
-            }
+            _ if !super::jobs::has_got_past_prep(&job) => (Subject::Job, Vec::new()),
             _ => (Subject::Job, vec![LogSource::Rank.into(), LogSource::Launcher.into()]),
         };
         let request = ReadLogsRequest {
             job: self.job,
+            task: self.task.unwrap_or(0),
             attempt: self.attempt.unwrap_or(0),
             sources,
             rank: self.rank,
@@ -52,15 +55,49 @@ impl Logs {
             later_attempts: self.follow && self.attempt.is_none(),
             ..Default::default()
         };
-        print(client, request, subject).await
+        print(client, &job, request, subject).await
     }
 }
 
-/// After a broken connection it goes on from the very byte where it stopped.
-pub async fn print(client: &Client, mut request: ReadLogsRequest, subject: Subject) -> Result<()> {
+/// The tasks of a job that has many come one after the other.
+pub async fn print(
+    client: &Client,
+    job: &Job,
+    request: ReadLogsRequest,
+    subject: Subject,
+) -> Result<()> {
     // Writing can block for ever, and signals and keepalives must still be served.
     let (sender, chunks) = mpsc::channel(4);
     let printing = tokio::task::spawn_blocking(move || write_out(chunks, subject));
+    let reading = async move {
+        let Some(mut counts) = job.tasks else { return read(client, request, None, &sender).await };
+        let spec: ranq_spec::Job = serde_json::from_str(&job.spec)?;
+        for position in 0..counts.total {
+            if position >= counts.started {
+                let now = client.job(job.id).await?;
+                counts = now.tasks.unwrap_or(counts);
+                if position >= counts.started && (now.state().has_ended() || !request.follow) {
+                    break;
+                }
+            }
+            let task = spec.task_index_at(position);
+            read(client, ReadLogsRequest { task, ..request.clone() }, Some(task), &sender).await?;
+        }
+        Ok(())
+    };
+    tokio::try_join!(reading, async { printing.await?.map_err(output_failed) }).map(drop)
+}
+
+/// With the task to label it with.
+type Chunk = (Option<u32>, LogChunk);
+
+/// After a broken connection it goes on from the very byte where it stopped.
+async fn read(
+    client: &Client,
+    mut request: ReadLogsRequest,
+    label: Option<u32>,
+    sender: &mpsc::Sender<Chunk>,
+) -> Result<()> {
     let follow = request.follow;
     let mut offsets = BTreeMap::new();
     let read = async move || {
@@ -72,24 +109,22 @@ pub async fn print(client: &Client, mut request: ReadLogsRequest, subject: Subje
                 offsets.clear();
             }
             offsets.insert(chunk.stream, chunk.offset + chunk.data.len() as u64);
-            if sender.send(chunk).await.is_err() {
+            if sender.send((label, chunk)).await.is_err() {
                 break;
             }
         }
         Ok(())
     };
-    let reading =
-        async { if follow { client.retry_for_ever(read).await } else { client.retry(read).await } };
-    tokio::try_join!(reading, async { printing.await?.map_err(output_failed) }).map(drop)
+    if follow { client.retry_for_ever(read).await } else { client.retry(read).await }
 }
 
-fn write_out(mut chunks: mpsc::Receiver<LogChunk>, subject: Subject) -> io::Result<()> {
+fn write_out(mut chunks: mpsc::Receiver<Chunk>, subject: Subject) -> io::Result<()> {
     let mut printer =
         LogPrinter::<Box<dyn Write>>::new(subject, Box::new(io::stdout()), Box::new(io::stderr()));
     let is_watched = io::stdout().is_terminal() && io::stderr().is_terminal();
     let mut bars_shown = Instant::now();
-    while let Some(chunk) = chunks.blocking_recv() {
-        without_progress(|| printer.print(chunk))?;
+    while let Some((task, chunk)) = chunks.blocking_recv() {
+        without_progress(|| printer.begin_task(task).and_then(|()| printer.print(chunk)))?;
         if is_watched && bars_shown.elapsed() > PROGRESS_BAR_GAP {
             bars_shown = Instant::now();
             without_progress(|| printer.show_progress_bars())?;

@@ -10,6 +10,7 @@ mod show;
 mod storage;
 mod storage_files;
 mod submit;
+mod tasks;
 
 pub use run::{LocalRun, Run};
 
@@ -37,6 +38,34 @@ pub enum Command {
     /// Say how a job stands, and why
     Show {
         job: u64,
+        /// Of a job with many tasks, this one
+        #[arg(long, value_name = "N")]
+        task: Option<u32>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Say why a job waits, and when it should start
+    Why {
+        job: u64,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the tasks of an array or a sweep that have started
+    Tasks(tasks::List),
+    /// Run a failed or cancelled job again; of many tasks, only those that did not succeed
+    Retry { job: u64 },
+    /// Change a job's priority; an admin's counts against other users' jobs too
+    Priority {
+        job: u64,
+        /// From -1000 to 1000
+        #[arg(allow_negative_numbers = true)]
+        priority: ranq_spec::Priority,
+    },
+    /// Report GPU, CPU and node hours by pool and user
+    Usage {
+        /// In whole days of UTC, from the one that was this long ago
+        #[arg(long, value_name = "TIME", default_value = "30d")]
+        since: ranq_spec::Duration,
         #[command(flatten)]
         format: Format,
     },
@@ -107,7 +136,14 @@ impl Command {
             Self::Submit(job) => submit::submit(job).await,
             Self::Check { job, format } => submit::check(job, format),
             Self::Jobs(list) => list.execute(&client()?).await,
-            Self::Show { job, format } => show::show(&client()?, job, format).await,
+            Self::Show { job, task, format } => show::show(&client()?, job, task, format).await,
+            Self::Why { job, format } => tasks::why(&client()?, job, format).await,
+            Self::Tasks(list) => list.execute(&client()?).await,
+            Self::Retry { job } => tasks::retry(&client()?, job).await,
+            Self::Priority { job, priority } => {
+                tasks::set_priority(&client()?, job, priority).await
+            }
+            Self::Usage { since, format } => tasks::usage(&client()?, since, format).await,
             Self::Logs(logs) => logs.execute(&client()?).await,
             Self::Files(list) => list.execute(&client()?).await,
             Self::Get(get) => get.execute(&client()?).await,

@@ -99,6 +99,11 @@ fn show(node: Node) -> Result<()> {
         ("state", word(node.state())),
         ("reason", node.reason),
         ("pool", node.pool),
+        (
+            "labels",
+            Vec::from_iter(node.labels.iter().map(|(name, value)| format!("{name}={value}")))
+                .join(" "),
+        ),
         ("address", node.address),
         ("agent", node.agent_version),
         ("jobs", node.jobs.iter().map(u64::to_string).collect::<Vec<_>>().join(" ")),

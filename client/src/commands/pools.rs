@@ -20,8 +20,28 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Delete a pool that has no nodes and no jobs
+    /// Keep this many of a pool's VMs on, until `auto` hands that back to its queue
+    Resize {
+        name: String,
+        #[arg(value_name = "N|auto", value_parser = size)]
+        size: Size,
+    },
+    /// Delete a pool that has no jobs, and no nodes that are on
     Delete { name: String },
+}
+
+/// clap would take a bare `Option` for an optional argument.
+#[derive(Clone)]
+pub struct Size(Option<u32>);
+
+fn size(text: &str) -> Result<Size, String> {
+    match text {
+        "auto" => Ok(Size(None)),
+        number => number
+            .parse()
+            .map(|number| Size(Some(number)))
+            .map_err(|_| "give a number of nodes, or `auto`".into()),
+    }
 }
 
 async fn all(client: &Client) -> Result<Vec<Pool>> {
@@ -29,9 +49,15 @@ async fn all(client: &Client) -> Result<Vec<Pool>> {
 }
 
 pub async fn list(client: &Client, format: Format) -> Result<()> {
-    let row =
-        |pool: &Pool| vec![pool.name.clone(), pool.nodes.to_string(), pool.nodes_ready.to_string()];
-    format.list(&all(client).await?, "NAME NODES READY", row)
+    let row = |pool: &Pool| {
+        vec![
+            pool.name.clone(),
+            pool.nodes.to_string(),
+            pool.nodes_ready.to_string(),
+            pool.size.map(|size| format!("held at {size}")).unwrap_or_default(),
+        ]
+    };
+    format.list(&all(client).await?, "NAME NODES READY SIZE", row)
 }
 
 impl Command {
@@ -51,6 +77,14 @@ impl Command {
                     pool.name,
                     count(pool.nodes, "node")
                 ));
+            }
+            Self::Resize { name, size: Size(size) } => {
+                Client::from_profile()?
+                    .connection
+                    .cluster()
+                    .resize_pool(ranq_proto::v1::ResizePoolRequest { name, size })
+                    .await?;
+                remark("`ranq nodes` shows how that goes");
             }
             Self::Show { name, format } => {
                 show(&all(&Client::from_profile()?).await?, &name, format)?

@@ -48,7 +48,7 @@ impl Run {
             () = stops.twice() => return Ok(EXIT_CANCELLED),
         };
         remark(&format!("job {} submitted", queued.id));
-        let ended = attend(&client, queued.id, &mut stops).await;
+        let ended = attend(&client, &queued, &mut stops).await;
         if ended.as_ref().is_err_and(|error| error.is::<ReaderGone>()) {
             say(&format!("job {0} goes on; `ranq cancel {0}` stops it", queued.id));
         }
@@ -63,6 +63,8 @@ impl Run {
         let mut job = submit::load(self.job)?;
         job.spec.pool = DEFAULT_POOL.into();
         match job.spec.nodes {
+            // Its tasks spread over the nodes.
+            _ if !job.names_nodes && job.spec.has_many_tasks() => {}
             _ if !job.names_nodes => job.spec.nodes = NodeCount::Exactly(nodes.into()),
             NodeCount::Exactly(wanted) if wanted > nodes.into() => {
                 Err(Usage(format!(
@@ -94,7 +96,7 @@ impl LocalRun {
         if queued.state() == JobState::Queued {
             Err(Usage(format!("this machine cannot run the job: it {}", queued.reason)))?;
         }
-        let ended = match attend(&client, queued.id, &mut self.stops).await {
+        let ended = match attend(&client, &queued, &mut self.stops).await {
             Err(error) if error.is::<ReaderGone>() => {
                 client.cancel(queued.id).await?;
                 Some(client.watch(queued.id, |_| {}).await?)
@@ -157,7 +159,8 @@ fn is_nohup() -> bool {
 }
 
 /// Streams the logs until the job ends. `None` if the user would not wait for a cancel.
-async fn attend(client: &Client, id: u64, stops: &mut Stops) -> Result<Option<Job>> {
+async fn attend(client: &Client, job: &Job, stops: &mut Stops) -> Result<Option<Job>> {
+    let id = job.id;
     let request = ReadLogsRequest {
         job: id,
         attempt: 1,
@@ -166,7 +169,7 @@ async fn attend(client: &Client, id: u64, stops: &mut Stops) -> Result<Option<Jo
         ..Default::default()
     };
     let following = async {
-        tokio::try_join!(jobs::watch(client, id), logs::print(client, request, Subject::Job))
+        tokio::try_join!(jobs::watch(client, id), logs::print(client, job, request, Subject::Job))
     };
     let cancelling = async {
         stops.next().await;
@@ -212,10 +215,11 @@ async fn conclude(client: &Client, job: &Job, to: Option<&Path>, stops: &mut Sto
         let request = ListFilesRequest { job: job.id, ..Default::default() };
         for (attempt, _) in jobs::earlier_work(job) {
             let aside = to.join(format!(".attempts/{attempt}"));
-            files::fetch(client, ListFilesRequest { attempt, ..request.clone() }, &aside).await?;
+            files::fetch_all(client, job, ListFilesRequest { attempt, ..request.clone() }, &aside)
+                .await?;
             say(&format!("the files of attempt {attempt} are in {}", aside.display()));
         }
-        if has_outputs { files::fetch(client, request, to).await } else { Ok(()) }
+        if has_outputs { files::fetch_all(client, job, request, to).await } else { Ok(()) }
     };
     tokio::select! {
         fetched = fetch_all => fetched.map(|()| code),

@@ -9,12 +9,20 @@ use ranq_proto::{
     word,
 };
 
-pub async fn show(client: &Client, id: u64, format: Format) -> Result<()> {
-    let job = client.job(id).await?;
+pub async fn show(client: &Client, id: u64, task: Option<u32>, format: Format) -> Result<()> {
+    let job = client.job_or_task(id, task).await?;
     if format.json {
         return print_json(&job);
     }
     print_facts(facts(&job))?;
+    if let Some(first) = job.failures.first() {
+        print("")?;
+        super::tasks::print_tasks(&job.failures)?;
+        print(&format!(
+            "\n`ranq tasks {id} --failed` lists all that failed, and `ranq show {id} --task {}` tells of one.",
+            first.index
+        ))?;
+    }
     if let Some(cause) = job.cause.as_ref().filter(|cause| !cause.last_lines.is_empty()) {
         let whose = cause.rank.map_or(String::new(), |rank| format!(" of rank {rank}"));
         print(&format!("\nLast lines of stderr{whose} on {}:", cause.node))?;
@@ -58,6 +66,14 @@ fn facts(job: &Job) -> Vec<(&'static str, String)> {
         ("name", job.name.clone()),
         ("state", word(job.state())),
         ("reason", job.reason.clone()),
+        ("tasks", job.tasks.map(|tasks| format!("{}: {tasks}", tasks.total)).unwrap_or_default()),
+        (
+            "priority",
+            Some(job.priority)
+                .filter(|priority| *priority != 0)
+                .map(|priority| priority.to_string())
+                .unwrap_or_default(),
+        ),
         ("fault", fault.unwrap_or_default().into()),
         ("exit code", job.exit_code.map(|code| code.to_string()).unwrap_or_default()),
         ("user", job.user.clone()),

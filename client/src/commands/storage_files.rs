@@ -3,14 +3,13 @@
 use super::files::{open_destination, sum_up};
 use crate::{
     Client, Usage,
-    pattern::Pattern,
     terminal::{Format, size, time, warn},
     transfer,
 };
 use anyhow::Result;
 use ranq_files::{link_stays_inside, path_of};
 use ranq_proto::v1::{File, FileKind, Place};
-use ranq_spec::StoragePath;
+use ranq_spec::{Pattern, StoragePath};
 use std::{
     collections::BTreeMap,
     fs,
@@ -156,7 +155,9 @@ async fn select(
     through: &Through,
     recursive: bool,
 ) -> Result<(Place, Vec<File>, Vec<String>)> {
-    let Some(pattern) = Pattern::parse(text)?.filter(|pattern| !pattern.fixed.is_empty()) else {
+    let Some(pattern) =
+        Pattern::parse(text).map_err(Usage)?.filter(|pattern| !pattern.fixed.is_empty())
+    else {
         let place = through.place(text)?;
         let (files, problems) = transfer::list(client, &place, recursive).await?;
         return Ok((place, files, problems));
@@ -166,6 +167,11 @@ async fn select(
         transfer::list(client, &place, recursive || pattern.depth != Some(1)).await?;
     files.retain(|file| pattern.selects(path_of(&file.path)));
     if files.is_empty() {
+        // A name may have brackets in it.
+        let whole = through.place(text)?;
+        if let Ok((files, problems)) = transfer::list(client, &whole, recursive).await {
+            return Ok((whole, files, problems));
+        }
         Err(Usage(format!(
             "nothing matches {text}; `ranq storage ls {}` shows what is there",
             place.path
@@ -178,8 +184,13 @@ async fn select(
 fn gather(given: &[PathBuf]) -> Result<Vec<(File, PathBuf)>> {
     let mut files = BTreeMap::<PathBuf, (File, PathBuf)>::new();
     for path in given {
-        let pattern =
-            path.to_str().filter(|_| !path.exists()).map(Pattern::parse).transpose()?.flatten();
+        let pattern = path
+            .to_str()
+            .filter(|_| !path.exists())
+            .map(Pattern::parse)
+            .transpose()
+            .map_err(Usage)?
+            .flatten();
         let root =
             pattern.as_ref().map_or(path.clone(), |pattern| Path::new(".").join(&pattern.fixed));
         let keeps_name = pattern.is_none() && (given.len() > 1 || !root.is_dir());

@@ -61,7 +61,10 @@ impl Core {
             mpirun: spec.mpirun_words(),
             prep: spec.prep.as_ref().map(command),
             roles: vec![Role { first_rank: 0, command: Some(command(&spec.command)) }],
-            env: spec.env.clone(),
+            env: spec.env.clone().into_iter().chain(spec.sweep_values(id.task)).collect(),
+            file: job.files.get(id.task as usize).cloned(),
+            task_count: job.task_count(),
+            stall_limit_ms: spec.stall_limit.map(ranq_spec::Duration::millis),
             inputs: job.inputs.clone(),
             restore_outputs: spec.output_to.is_none()
                 && job.task(id.task)?.last_collected(id.number).is_some(),

@@ -1,41 +1,34 @@
 //! An attempt from start to end: its nodes' reports move its goal, and its end decides on a retry.
 
 use super::{
-    Attempt, Core, Effect, Job, RowKey, SessionId, Task, Time, assignment,
-    job::{Grant, Outcome, Share},
+    Attempt, Core, Effect, Job, JobId, RowKey, SessionId, assignment,
+    job::{Grant, Share},
     jobs::cancelled,
-    placement::TaskKey,
-    shape::Shape,
+    queue::Class,
+    retries::{Next, after_failure},
     verdict,
 };
 use ranq_proto::v1::{
     Advance, AttemptId, Failure, FailureKind, Goal, JobState, Phase, Report, to_agent::Body,
 };
-use ranq_spec::{Launch, OnLost};
-
-/// Retries that a task gets for faults of its nodes, beside its own `retries`.
-const FREE_RETRIES: usize = 10;
-const LONGEST_BACK_OFF_MS: Time = 60_000;
+use ranq_spec::Launch;
 
 impl Core {
-    pub(super) fn start_attempt(
-        &mut self,
-        (job, index): TaskKey,
-        shape: &Shape,
-        gang: Vec<(String, Grant)>,
-    ) {
+    pub(super) fn start_attempt(&mut self, job: JobId, class: &Class, gang: Vec<(String, Grant)>) {
+        let shape = &class.shape;
         let fabrics = assignment::fabrics(
             shape.fabric,
             &gang.iter().filter_map(|(name, _)| self.node(name).ok()).collect::<Vec<_>>(),
         );
-        let Some(task) = self.state.jobs.get_mut(&job).and_then(|job| job.task_mut(index)) else {
+        let Some(task) = self.state.jobs.get_mut(&job).and_then(|job| job.take_next_task(self.now))
+        else {
             return;
         };
+        let index = task.index;
         let id = AttemptId { job, task: index, number: task.attempts.len() as u32 + 1 };
         let mut shares: Vec<Share> = Vec::new();
         for ((name, grant), fabric) in gang.into_iter().zip(fabrics) {
-            let Some(node) = self.state.nodes.get_mut(&name) else { continue };
-            node.live.held.insert(id, grant.clone());
+            let Some(node) = self.state.nodes.get(&name) else { continue };
             shares.push(Share {
                 address: node.address.clone(),
                 boot_id: node.boot_id.clone(),
@@ -48,7 +41,8 @@ impl Core {
                 written_off: false,
             });
         }
-        let nodes: Vec<_> = shares.iter().map(|share| share.node.clone()).collect();
+        let nodes: Vec<_> =
+            shares.iter().map(|share| (share.node.clone(), share.grant.clone())).collect();
         task.attempts.push(Attempt {
             id,
             started_at: self.now,
@@ -56,14 +50,47 @@ impl Core {
             goal: if shares.len() == 1 { Goal::Run } else { Goal::Prepare },
             launched: false,
             cancelled: false,
+            interruption: None,
             shares,
             outcome: None,
             spent_retry: false,
         });
         self.task_changed((job, index));
-        for node in nodes {
+        self.charge(job, None, 1);
+        for (node, grant) in nodes {
+            self.hold(id, &node, grant);
             self.send_assignment(id, &node);
         }
+        self.refile(job);
+    }
+
+    pub(super) fn hold(&mut self, id: AttemptId, node: &str, grant: Grant) {
+        if self.state.nodes.contains_key(node) {
+            self.charge(id.job, Some(&grant), 1);
+            self.state.nodes.get_mut(node).map(|node| node.live.held.insert(id, grant));
+        }
+    }
+
+    /// Stops a running attempt, which is then retried.
+    pub(super) fn interrupt(&mut self, id: AttemptId, kind: FailureKind, detail: String) {
+        let at_unix_ms = self.now;
+        if let Some(attempt) = self.live_attempt_mut(id).filter(|attempt| attempt.goal < Goal::Stop)
+        {
+            attempt.interruption =
+                Some(Failure { kind: kind.into(), at_unix_ms, detail, ..Failure::default() });
+            self.advance(id);
+        }
+    }
+
+    /// Often one rank alone logs, so a job has stalled only when all of its nodes are quiet.
+    fn has_stalled(&self, id: AttemptId) -> bool {
+        let Some(attempt) = self.live_job(id.job).and_then(|job| job.attempt(id)) else {
+            return false;
+        };
+        let mut working =
+            attempt.shares.iter().filter(|share| !share.has_reached(Phase::Exited)).peekable();
+        working.peek().is_some()
+            && working.all(|share| share.report.is_quiet && self.session_of(&share.node).is_some())
     }
 
     pub(super) fn held_by(&self, node: &str) -> Vec<AttemptId> {
@@ -111,11 +138,17 @@ impl Core {
             self.changed.insert(RowKey::Task(id.job, id.task));
         }
         self.advance(id);
+        if self.has_stalled(id) {
+            self.interrupt(id, FailureKind::Stalled, String::new());
+        }
     }
 
     fn release(&mut self, id: AttemptId, node: &str) {
         if let Some(node) = self.state.nodes.get_mut(node) {
-            node.live.held.remove(&id);
+            node.live.last_busy = self.now;
+            if let Some(grant) = node.live.held.remove(&id) {
+                self.charge(id.job, Some(&grant), -1);
+            }
         }
         self.send(node, Body::Release(id));
         self.queue.wake();
@@ -148,8 +181,10 @@ impl Core {
                     ..Failure::default()
                 });
             }
+            let keep_until = self.now + self.settings.keep_on_node_ms as super::Time;
+            self.state.nodes.entry(node.into()).and_modify(|node| node.files_until = keep_until);
             self.release(id, node);
-            self.changed.insert(RowKey::Task(id.job, id.task));
+            self.changed.extend([RowKey::Task(id.job, id.task), RowKey::Node(node.into())]);
             self.advance(id);
         }
     }
@@ -191,21 +226,35 @@ impl Core {
 
     fn end_attempt(&mut self, id: AttemptId) {
         let now = self.now;
+        let ranks =
+            self.live_job(id.job).and_then(|job| Some(job.attempt(id)?.followed_ranks(&job.spec)));
+        if let Some(attempt) = self.live_attempt_mut(id) {
+            // It may have run to its end before the order to stop reached it.
+            let exits = attempt.shares.iter().flat_map(|share| &share.report.exits);
+            let finished = exits
+                .filter(|rank| !rank.stopped && rank.exit.is_some_and(|exit| exit.code == 0))
+                .count();
+            attempt.interruption.take_if(|_| Some(finished as u32) == ranks);
+        }
         let Some(job) = self.live_job(id.job) else { return };
         let (Some(task), Some(attempt)) = (job.task(id.task), job.attempt(id)) else { return };
         let outcome = match &job.cancelled_by {
             Some(by) if attempt.cancelled => cancelled(by, now),
             _ => verdict::outcome(&job.spec, attempt, now),
         };
-        let spent_retry = outcome.state == JobState::Failed && !verdict::is_excused(attempt);
+        let spent_retry =
+            outcome.state == JobState::Failed && self.spends_retry(job, task, attempt);
         let next = match outcome.state {
             JobState::Failed => after_failure(job, task, attempt, &outcome, spent_retry),
             _ => Next::End(outcome.clone()),
         };
-        let shape = Shape::of(&job.spec);
+
         if let Some(attempt) = self.live_attempt_mut(id) {
             (attempt.outcome, attempt.spent_retry) = (Some(outcome), spent_retry);
         }
+        self.state.jobs.entry(id.job).and_modify(|job| job.live.running -= 1);
+        self.charge(id.job, None, -1);
+        self.weigh_nodes(id);
         let key = (id.job, id.task);
         match next {
             Next::End(outcome) => self.end_task(key, outcome),
@@ -215,7 +264,7 @@ impl Core {
                 {
                     task.not_before = now + wait_ms;
                 }
-                self.queue.push(shape, key, now + wait_ms, now);
+                self.offer_task(key);
                 self.task_changed(key);
             }
         }
@@ -237,45 +286,5 @@ fn next_goal(attempt: &Attempt, launch: Launch) -> Goal {
         Goal::Run
     } else {
         Goal::Prepare
-    }
-}
-
-enum Next {
-    End(Outcome),
-    RetryAfter(Time),
-}
-
-fn after_failure(
-    job: &Job,
-    task: &Task,
-    attempt: &Attempt,
-    outcome: &Outcome,
-    spent_retry: bool,
-) -> Next {
-    let earlier = task
-        .attempts
-        .iter()
-        .filter(|other| other.id != attempt.id && other.spent_retry == spent_retry)
-        .count();
-    let give_up = |why: String| {
-        Next::End(Outcome { reason: format!("{}{why}", outcome.reason), ..outcome.clone() })
-    };
-    // Running it again would not make the scheduler take its files.
-    let is_unstored =
-        attempt.cause().is_some_and(|(_, failure)| failure.kind() == FailureKind::Upload);
-    if is_unstored || (spent_retry && earlier >= job.spec.retries as usize) {
-        give_up(String::new())
-    } else if !spent_retry && earlier >= FREE_RETRIES {
-        give_up(format!("; given up after {FREE_RETRIES} retries for faults of its nodes"))
-    } else if let Some(by) = &job.cancelled_by {
-        Next::End(cancelled(by, outcome.at))
-    } else if job.spec.on_lost == OnLost::Keep
-        && attempt.shares.iter().any(|share| share.written_off)
-    {
-        give_up("; not retried, since with `on_lost: keep` it may still be running there".into())
-    } else if !spent_retry && earlier == 0 {
-        Next::RetryAfter(0)
-    } else {
-        Next::RetryAfter((1000 << earlier.min(10)).min(LONGEST_BACK_OFF_MS))
     }
 }

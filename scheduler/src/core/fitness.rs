@@ -44,6 +44,9 @@ impl Core {
         let Some(node) = self.attending(name, session) else { return };
         let storage_changed =
             std::mem::replace(&mut node.live.storage_faults, faults) != node.live.storage_faults;
+        (node.live.holds_files, node.live.is_transferring) =
+            (status.holds_files, status.is_transferring);
+        let has_no_more_files = !status.holds_files && std::mem::take(&mut node.files_until) > 0;
         let hardware = status.hardware.unwrap_or_default();
         let is_news = (hardware.inventory(), &status.findings, &status.warnings)
             != (node.hardware.inventory(), &node.findings, &node.warnings);
@@ -57,7 +60,7 @@ impl Core {
         {
             self.queue.wake();
         }
-        if is_news {
+        if is_news || has_no_more_files {
             self.changed.insert(RowKey::Node(name.to_owned()));
         }
         if failing != was_failing {
@@ -93,6 +96,10 @@ impl Core {
             resets,
             volumes,
             images,
+            eviction: pool.eviction.as_ref().map(|watch| ranq_proto::v1::EvictionWatch {
+                cloud: watch.cloud.to_string(),
+                url: watch.url.clone(),
+            }),
         }
     }
 }

@@ -1,18 +1,22 @@
 //! A job has tasks, a task has attempts, and an attempt has a share on each of its nodes.
 //! These types are the stored format: a new field needs a default.
 
-use super::{Refusal, Time};
+use super::{Progress, Refusal, Time, queue::Filing};
 use ranq_proto::sha256_hex;
 use ranq_proto::v1::{
-    Account, AttemptId, Blob, Fabric, Failure, FailureKind, Goal, JobState, Peer, Phase, Report,
+    Account, AttemptId, Blob, Fabric, Failure, FailureKind, Goal, JobState, Outputs, Peer, Phase,
+    Report,
 };
 use ranq_spec::StoragePath;
 use serde::{Deserialize, Serialize};
-use std::ops::Range;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
 pub type JobId = u64;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Job {
     pub id: JobId,
     pub user: String,
@@ -25,9 +29,34 @@ pub struct Job {
     pub submitted_at: Time,
     pub cancelled_by: Option<String>,
     pub outcome: Option<Outcome>,
-    /// Rows of their own, in order of index.
+    /// What `each_file` has matched.
+    #[serde(default)]
+    pub files: Vec<String>,
+    /// Its priority against other users' jobs.
+    #[serde(default)]
+    pub level: i32,
+    #[serde(default)]
+    pub level_by_admin: bool,
+    /// The jobs that it still waits for, and whether each must succeed.
+    #[serde(default)]
+    pub blockers: BTreeMap<JobId, bool>,
+    /// A row of its own.
     #[serde(skip)]
-    pub tasks: Vec<Task>,
+    pub progress: Option<Box<Progress>>,
+    /// Rows of their own. With `progress`, only those that have started and not ended.
+    #[serde(skip)]
+    pub tasks: BTreeMap<u32, Box<Task>>,
+    #[serde(skip)]
+    pub(super) live: Live,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Live {
+    /// Tasks whose next attempt is due.
+    pub ready: BTreeSet<u32>,
+    pub running: u32,
+    pub filed: Option<Filing>,
+    pub failed_on: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -36,6 +65,9 @@ pub struct Task {
     pub attempts: Vec<Attempt>,
     /// The earliest time for the next attempt.
     pub not_before: Time,
+    /// How many attempts it had had at the last `ranq retry`.
+    #[serde(default)]
+    pub round_start: u32,
     pub outcome: Option<Outcome>,
 }
 
@@ -48,6 +80,9 @@ pub struct Attempt {
     pub launched: bool,
     /// Whether a cancel is what stopped it.
     pub cancelled: bool,
+    /// Set if the scheduler stopped it, for a stall or for another job.
+    #[serde(default)]
+    pub interruption: Option<Failure>,
     pub shares: Vec<Share>,
     pub outcome: Option<Outcome>,
     /// Whether its failure was held against the job's `retries`.
@@ -75,6 +110,13 @@ pub struct Grant {
     pub memory_bytes: u64,
     pub gpus: Vec<String>,
     pub exclusive: bool,
+    /// By its time limit.
+    #[serde(default)]
+    pub ends_at: Option<Time>,
+    #[serde(default)]
+    pub preemptible: bool,
+    #[serde(default)]
+    pub node_thousandths: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -100,21 +142,26 @@ impl Job {
         Some(self.spec.output_to.as_ref()?.join(&format!("{}-{}", self.id, &self.claim_key()[..6])))
     }
 
-    pub fn output_folder(&self, _task: u32) -> Option<StoragePath> {
-        self.output_root()
+    pub fn output_folder(&self, task: u32) -> Option<StoragePath> {
+        let root = self.output_root()?;
+        Some(if self.progress.is_some() { root.join(&format!("task-{task}")) } else { root })
     }
 
     pub fn task(&self, index: u32) -> Option<&Task> {
-        self.tasks.iter().find(|task| task.index == index)
+        self.tasks.get(&index).map(|task| &**task)
     }
 
     pub fn get_task(&self, index: u32) -> Result<&Task, Refusal> {
-        self.task(index)
-            .ok_or_else(|| Refusal::NotFound(format!("job {} has no task {index}", self.id)))
+        self.task(index).ok_or_else(|| {
+            Refusal::NotFound(format!(
+                "job {0} has no task {index}; `ranq tasks {0}` lists them",
+                self.id
+            ))
+        })
     }
 
     pub(super) fn task_mut(&mut self, index: u32) -> Option<&mut Task> {
-        self.tasks.iter_mut().find(|task| task.index == index)
+        self.tasks.get_mut(&index).map(|task| &mut **task)
     }
 
     pub fn attempt(&self, id: AttemptId) -> Option<&Attempt> {
@@ -122,11 +169,11 @@ impl Job {
     }
 
     pub fn attempts(&self) -> impl DoubleEndedIterator<Item = &Attempt> {
-        self.tasks.iter().flat_map(|task| &task.attempts)
+        self.tasks.values().flat_map(|task| &task.attempts)
     }
 
     pub fn is_placed(&self) -> bool {
-        self.tasks.iter().any(|task| task.live_attempt().is_some())
+        self.live.running > 0
     }
 
     pub fn ran_on(&self, node: &str) -> bool {
@@ -135,6 +182,40 @@ impl Job {
 }
 
 impl Task {
+    pub(super) fn is_waiting(&self) -> bool {
+        self.outcome.is_none() && self.live_attempt().is_none()
+    }
+
+    pub fn outputs(&self) -> Outputs {
+        let shares = self.last_collected(u32::MAX).map_or(&[][..], |attempt| &attempt.shares);
+        let sum = |of: fn(&ranq_proto::v1::Collected) -> u64| {
+            shares
+                .iter()
+                .filter_map(|share| share.report.collected.as_ref())
+                .map(of)
+                .fold(0, u64::saturating_add)
+        };
+        Outputs {
+            files: sum(|part| part.files),
+            bytes: sum(|part| part.bytes),
+            files_on_nodes: sum(|part| part.files_on_node),
+            bytes_on_nodes: sum(|part| part.bytes_on_node),
+        }
+    }
+
+    /// Whether any node may hold files of it that the scheduler lacks.
+    pub fn has_left_files(&self) -> bool {
+        let shares = self.attempts.iter().flat_map(|attempt| &attempt.shares);
+        shares.into_iter().any(|share| {
+            share.is_uncollected()
+                || share
+                    .report
+                    .collected
+                    .as_ref()
+                    .is_some_and(|collected| collected.files_on_node > 0)
+        })
+    }
+
     pub fn get_attempt(&self, number: u32) -> Result<&Attempt, Refusal> {
         self.attempts.iter().find(|attempt| attempt.id.number == number).ok_or_else(|| {
             let attempts = ranq_proto::count(self.attempts.len(), "attempt");
@@ -173,6 +254,9 @@ impl Attempt {
 
     /// The failure that caused the others, and the place of the node where it happened.
     pub fn cause(&self) -> Option<(usize, &Failure)> {
+        if let Some(interruption) = &self.interruption {
+            return Some((0, interruption));
+        }
         let failures = self
             .shares
             .iter()

@@ -6,17 +6,25 @@
 mod access;
 mod assignment;
 mod attempts;
+mod demand;
+mod explain;
 mod fitness;
 mod job;
 mod jobs;
+mod ledger;
 mod node;
 mod nodes;
 mod placement;
 mod pools;
+mod power;
 mod provisions;
+mod queue;
+mod reservation;
+mod retries;
 mod secrets;
 mod shape;
 mod storage;
+mod tasks;
 #[cfg(test)]
 mod tests;
 mod verdict;
@@ -24,11 +32,14 @@ mod view;
 
 pub use access::{Caller, StoredToken, TokenGrant, User};
 pub use job::{Attempt, Job, JobId, Task, claim_key};
-pub use jobs::Submission;
+pub use jobs::{Ended, Submission};
+pub use ledger::Account;
 pub use node::{Node, SessionId};
 pub use pools::Pool;
+pub use power::PowerCommand;
 pub use secrets::Secret;
 pub use storage::Storage;
+pub use tasks::Progress;
 pub use view::{Detail, failed_stream};
 
 use crate::vault::Vault;
@@ -69,6 +80,7 @@ pub struct Snapshot {
     pub nodes: BTreeMap<String, Node>,
     pub storage: BTreeMap<String, Storage>,
     pub secrets: BTreeMap<String, Secret>,
+    pub usage: BTreeMap<String, Account>,
     pub jobs: BTreeMap<JobId, Job>,
 }
 
@@ -85,6 +97,8 @@ pub enum Row<'a> {
     /// With its tasks.
     ForgottenJob(JobId),
     Task(JobId, &'a Task),
+    Progress(JobId, &'a Progress),
+    Usage(&'a str, &'a Account),
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -96,6 +110,8 @@ enum RowKey {
     Node(String),
     Job(JobId),
     Task(JobId, u32),
+    Progress(JobId),
+    Usage(String),
     Storage(String),
     Secret(String),
     ForgottenJob(JobId),
@@ -106,6 +122,8 @@ pub enum Effect {
     Send(SessionId, to_agent::Body),
     Close(SessionId),
     JobChanged(JobId),
+    /// To be answered with `power_commanded`.
+    Power(PowerCommand),
     /// For the scheduler's log.
     Note(String),
 }
@@ -130,9 +148,11 @@ pub struct Core {
     settings: Settings,
     now: Time,
     state: Snapshot,
-    queue: placement::Queue,
+    queue: queue::Queue,
     last_session: SessionId,
     last_tick: Time,
+    last_slow_tick: Time,
+    usage_saved_at: Time,
     /// Since this scheduler started.
     jobs_ended: BTreeMap<JobState, u64>,
     changed: BTreeSet<RowKey>,
@@ -145,9 +165,11 @@ impl Core {
             settings,
             now,
             state,
-            queue: placement::Queue::default(),
+            queue: queue::Queue::default(),
             last_session: 0,
             last_tick: now,
+            last_slow_tick: now,
+            usage_saved_at: now,
             jobs_ended: BTreeMap::new(),
             changed: BTreeSet::from([RowKey::Cluster]),
             effects: Vec::new(),
@@ -156,6 +178,7 @@ impl Core {
         core.state.cluster.epoch += 1;
         core.state.cluster.lease_ms = core.settings.lease_ms;
         core.ensure_default_pool();
+        core.label_nodes();
         core.restore_jobs();
         core
     }
@@ -181,6 +204,8 @@ impl Core {
                 RowKey::Token(hash) => Row::Token(hash, state.tokens.get(hash)),
                 RowKey::Pool(name) => Row::Pool(name, state.pools.get(name)),
                 RowKey::Node(name) => Row::Node(name, state.nodes.get(name)),
+                RowKey::Progress(id) => Row::Progress(*id, state.jobs.get(id)?.progress.as_ref()?),
+                RowKey::Usage(key) => Row::Usage(key, state.usage.get(key)?),
                 RowKey::Storage(name) => Row::Storage(name, state.storage.get(name)),
                 RowKey::Secret(key) => Row::Secret(key, state.secrets.get(key)),
                 RowKey::ForgottenJob(id) => Row::ForgottenJob(*id),
@@ -190,13 +215,19 @@ impl Core {
         })
     }
 
-    /// To be called once `changed_rows` are durable. Ended jobs then live in the store alone.
+    /// To be called once `changed_rows` are durable. Ended jobs, and the ended tasks of
+    /// large ones, then live in the store alone.
     pub fn committed(&mut self) -> Vec<Effect> {
         for key in std::mem::take(&mut self.changed) {
             if let RowKey::Job(id) = key
                 && self.state.jobs.get(&id).is_some_and(|job| job.outcome.is_some())
             {
                 self.state.jobs.remove(&id);
+            } else if let RowKey::Task(id, index) = key
+                && let Some(job) = self.state.jobs.get_mut(&id).filter(|job| job.progress.is_some())
+                && job.task(index).is_some_and(|task| task.outcome.is_some())
+            {
+                job.tasks.remove(&index);
             }
         }
         std::mem::take(&mut self.effects)

@@ -1,12 +1,13 @@
 //! A node: what is stored of it, and what is known only while the scheduler runs.
 
-use super::{Time, job::Grant};
-use ranq_proto::{
-    Offered,
-    v1::{
-        self, AttemptId, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort,
-        StorageFault,
-    },
+use super::{
+    Time,
+    job::Grant,
+    power::{Machine, Step},
+    tasks::TaskKey,
+};
+use ranq_proto::v1::{
+    self, AttemptId, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort, StorageFault,
 };
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -37,6 +38,14 @@ pub struct Node {
     pub resets: u64,
     /// The end of a long lease that it may hold from a clean stop.
     pub extended_until: Time,
+    /// Its agent's own.
+    pub labels: BTreeMap<String, String>,
+    /// Why, and until when.
+    pub set_aside: Option<(String, Time)>,
+    /// Set if its pool switches it on and off.
+    pub power: Option<Machine>,
+    /// While it is away: until when its disk may hold files that exist nowhere else.
+    pub files_until: Time,
     #[serde(skip)]
     pub(super) live: Live,
 }
@@ -56,6 +65,14 @@ pub(super) struct Live {
     /// The rules by which it last judged itself on this connection.
     pub judged_by: Option<String>,
     pub storage_faults: Vec<StorageFault>,
+    /// Its pool's, and its own.
+    pub labels: BTreeMap<String, String>,
+    pub holds_files: bool,
+    pub is_transferring: bool,
+    pub last_busy: Time,
+    pub last_success: Time,
+    /// Tasks that failed here since then, and passed elsewhere.
+    pub strikes: Vec<TaskKey>,
     pub held: BTreeMap<AttemptId, Grant>,
 }
 
@@ -71,11 +88,43 @@ impl Node {
     }
 
     pub(super) fn state(&self) -> NodeState {
+        self.power
+            .as_ref()
+            .and_then(Machine::state)
+            .map_or_else(|| self.own_state(), |(state, _)| state)
+    }
+
+    /// Whether it takes jobs, or soon will.
+    pub(super) fn is_coming_or_fit(&self) -> bool {
+        let is_fit = matches!(
+            self.own_state(),
+            NodeState::Ready | NodeState::Starting | NodeState::Preparing
+        );
+        self.power
+            .as_ref()
+            .map_or(is_fit, |machine| machine.is_serving() && (is_fit || machine.step != Step::On))
+    }
+
+    pub(super) fn holds_files(&self, now: Time) -> bool {
+        if self.live.judged_by.is_some() && self.live.session.is_some() {
+            self.live.holds_files
+        } else {
+            self.files_until > now
+        }
+    }
+
+    fn eviction(&self) -> Option<&Finding> {
+        self.findings.iter().find(|finding| finding.check == Finding::EVICTION)
+    }
+
+    /// Whatever its pool's power commands are doing.
+    pub(super) fn own_state(&self) -> NodeState {
         let prep = self.current_prep().map(PrepStatus::state);
         match prep {
             _ if self.boot_id.is_empty() => NodeState::Starting,
             _ if self.live.session.is_none() => NodeState::Lost,
-            _ if self.drained.is_some() => NodeState::Drained,
+            _ if self.drained.is_some() || self.eviction().is_some() => NodeState::Drained,
+            _ if self.set_aside.is_some() => NodeState::Unhealthy,
             Some(PrepState::Failed) => NodeState::Unhealthy,
             None if self.live.prep.is_none() => NodeState::Starting,
             None | Some(PrepState::Running) => NodeState::Preparing,
@@ -90,11 +139,30 @@ impl Node {
     }
 
     pub(super) fn reason(&self) -> String {
+        let Some((machine, (_, doing))) =
+            self.power.as_ref().and_then(|machine| Some((machine, machine.state()?)))
+        else {
+            return self.own_reason();
+        };
+        [doing]
+            .into_iter()
+            .filter(|doing| !doing.is_empty())
+            .chain(machine.trouble())
+            .collect::<Vec<_>>()
+            .join("; ")
+    }
+
+    fn own_reason(&self) -> String {
         let prep = self.current_prep().filter(|prep| prep.state() != PrepState::Passed);
         match (self.state(), prep) {
             (NodeState::Starting, _) => "connecting, and checking its health".into(),
             (NodeState::Lost, _) => self.live.why_lost.into(),
-            (NodeState::Drained, _) => self.drained.clone().unwrap_or_default(),
+            (NodeState::Drained, _) => self
+                .drained
+                .clone()
+                .or(self.eviction().map(|notice| notice.detail.clone()))
+                .unwrap_or_default(),
+            _ if let Some((why, _)) = &self.set_aside => why.clone(),
             (_, Some(prep)) => prep.detail.clone(),
             (NodeState::Preparing, None) => "the pool's prep is due".into(),
             _ => {
@@ -111,10 +179,12 @@ impl Node {
         self.live.held.values().map(|grant| grant.memory_bytes).sum()
     }
 
-    pub(super) fn free_gpus(&self) -> impl Iterator<Item = Offered<'_>> {
-        self.hardware
-            .offered_gpus()
-            .filter(|gpu| !self.live.held.values().any(|grant| grant.gpus.contains(gpu.uuid)))
+    pub(super) fn gpus_used(&self) -> u32 {
+        self.grants().map(|grant| grant.gpus.len() as u32).sum()
+    }
+
+    pub(super) fn grants(&self) -> impl Iterator<Item = &Grant> + Clone {
+        self.live.held.values()
     }
 
     /// That of its first active fabric port.
@@ -132,9 +202,12 @@ impl Node {
             agent_version: self.agent_version.clone(),
             hardware: Some(self.hardware.clone()),
             cpus_used: self.cpus_used(),
-            gpus_used: self.live.held.values().map(|grant| grant.gpus.len() as u32).sum(),
+            gpus_used: self.gpus_used(),
+            labels: self.live.labels.clone(),
             memory_used_bytes: self.memory_used(),
-            jobs: self.live.held.keys().map(|id| id.job).collect(),
+            jobs: std::collections::BTreeSet::from_iter(self.live.held.keys().map(|id| id.job))
+                .into_iter()
+                .collect(),
             warnings: self.warnings.clone(),
             findings: self.findings.clone(),
             storage_faults: self.live.storage_faults.clone(),

@@ -9,6 +9,7 @@ use ranq_spec::{Duration, OnLost, check_name, did_you_mean};
 use std::net::IpAddr;
 
 const SILENCE_MS: i64 = 10_000;
+const SLOW_TICK_MS: i64 = 900;
 const HEARTBEAT_MS: i64 = 2_000;
 const CLEAN_STOP_LEASE_MS: i64 = 30 * 60_000;
 /// A longer gap between ticks means that this process was frozen, and heard nothing.
@@ -30,6 +31,7 @@ impl Core {
             node.live = Live {
                 why_lost: "not connected since the scheduler started",
                 last_heard: self.now,
+                last_busy: self.now,
                 lease_until: lease_until.max(node.extended_until),
                 ..Live::default()
             };
@@ -68,16 +70,20 @@ impl Core {
 
     pub fn join(&mut self, name: &str, pool: String, key_hash: String) -> Result<(), Refusal> {
         check_name("node", name).map_err(Refusal::Invalid)?;
-        let drained = match self.state.nodes.get(name) {
+        let is_off = |node: &Node| {
+            node.live.session.is_none()
+                && node.power.as_ref().is_some_and(|machine| machine.step != super::power::Step::On)
+        };
+        let old = match self.state.nodes.get(name) {
             Some(old) if old.key_hash == key_hash => return Ok(()),
-            Some(old) if self.lease_is_over(old) => old.drained.clone(),
+            Some(old) if self.lease_is_over(old) || is_off(old) => old.clone(),
             Some(_) => {
                 return Err(Refusal::NotNow(format!(
                     "another machine is node {name}, and its lease has not run out; \
                      use another --name, wait, or `ranq node remove {name}`"
                 )));
             }
-            None => None,
+            None => Node::default(),
         };
         self.write_off_node(name, "was replaced by another machine", |_| true);
         self.note(format!("node {name} joined pool {pool}"));
@@ -86,8 +92,24 @@ impl Core {
             lease_until: self.now + self.settings.lease_ms,
             ..Live::default()
         };
-        let node = Node { name: name.to_owned(), pool, key_hash, drained, live, ..Node::default() };
-        self.state.nodes.insert(name.to_owned(), node);
+        let (drained, power) = (old.drained, old.power.filter(|_| old.pool == pool));
+        // What it was is the best guess at what it will be, when its pool counts on it.
+        let hardware = if power.is_some() { old.hardware } else { Default::default() };
+        self.state.nodes.insert(
+            name.to_owned(),
+            Node {
+                name: name.to_owned(),
+                pool: pool.clone(),
+                key_hash,
+                drained,
+                power,
+                hardware,
+                live,
+                ..Node::default()
+            },
+        );
+        self.list_machines(&pool);
+        self.label_node(name);
         self.changed.insert(RowKey::Node(name.to_owned()));
         Ok(())
     }
@@ -122,14 +144,40 @@ impl Core {
             node.agent_version = hello.version;
             node.machine = hello.machine;
             node.http_address = hello.http_address;
+            node.labels = hello.labels;
+            node.live.last_busy = self.now;
+            node.power.iter_mut().for_each(|machine| machine.arrived(self.now));
             node.live.session = Some(Session { id, instance: hello.instance });
             node.live.last_heard = self.now;
             (node.live.prep, node.live.judged_by) = (None, None);
         }
         self.changed.insert(RowKey::Node(name.to_owned()));
+        self.label_node(name);
         self.note(format!("node {name} connected"));
         self.send_snapshot(name);
         Ok(id)
+    }
+
+    pub(super) fn label_nodes(&mut self) {
+        self.state
+            .nodes
+            .keys()
+            .cloned()
+            .collect::<Vec<_>>()
+            .iter()
+            .for_each(|name| self.label_node(name));
+    }
+
+    fn label_node(&mut self, name: &str) {
+        if let Some(node) = self.state.nodes.get_mut(name) {
+            node.live.labels = self
+                .state
+                .pools
+                .get(&node.pool)
+                .map(|pool| pool.spec.labels.clone())
+                .unwrap_or_default();
+            node.live.labels.extend(node.labels.clone());
+        }
     }
 
     fn send_snapshot(&mut self, name: &str) {
@@ -170,10 +218,15 @@ impl Core {
     }
 
     pub fn disconnect(&mut self, name: &str, session: SessionId, why: &'static str) {
+        let keep_until = self.now + self.settings.keep_on_node_ms as super::Time;
         let Some(node) = self.attending(name, session) else { return };
         node.live.session = None;
         node.live.last_beat_sent_at = None;
         node.live.why_lost = why;
+        if node.live.holds_files && node.power.is_some() {
+            node.files_until = keep_until;
+            self.changed.insert(RowKey::Node(name.to_owned()));
+        }
         self.effects.push(Effect::Close(session));
         self.note(format!("node {name} is lost: {why}"));
         self.queue.wake();
@@ -205,11 +258,27 @@ impl Core {
                 job.spec.on_lost == OnLost::Pause || job.cancelled_by.is_some()
             });
         }
-        self.queue.tick(self.now);
+        self.ring_timers();
+        if self.now - self.last_slow_tick >= SLOW_TICK_MS {
+            self.last_slow_tick = self.now;
+            self.count_idle();
+            self.pardon_nodes();
+            self.manage_power();
+            // The size of `nodes: all` changes by itself as a lost node's lease runs out.
+            let mut classes = self
+                .queue
+                .pools
+                .values()
+                .flat_map(|pool| pool.users.values())
+                .flat_map(|line| line.classes.keys());
+            self.queue.pass_due |=
+                classes.any(|class| class.shape.nodes == ranq_spec::NodeCount::All);
+        }
     }
 
     /// Lets jobs run on while the scheduler is away. Nothing may be fed in after this.
     pub fn stopping(&mut self) {
+        self.save_usage();
         let duration_ms = CLEAN_STOP_LEASE_MS.max(self.settings.lease_ms);
         for node in self.state.nodes.values_mut().filter(|node| !node.live.held.is_empty()) {
             if let (Some(session), Some(sent_at_ms)) =
@@ -232,13 +301,13 @@ impl Core {
         self.node(name)?;
         match (change, self.state.nodes.get_mut(name)) {
             (NodeChange::Drain, Some(node)) => node.drained = Some(reason),
-            (NodeChange::Resume, Some(node)) => node.drained = None,
+            (NodeChange::Resume, Some(node)) => (node.drained, node.set_aside) = (None, None),
             (NodeChange::Reprep, Some(node)) => {
                 node.repreps += 1;
                 self.send_pool_settings(name);
             }
             (NodeChange::Reset, Some(node)) => {
-                node.resets += 1;
+                (node.resets, node.set_aside) = (node.resets + 1, None);
                 self.send_pool_settings(name);
             }
             (NodeChange::Remove, _) => self.remove_node(name)?,
@@ -251,6 +320,12 @@ impl Core {
 
     fn remove_node(&mut self, name: &str) -> Result<(), Refusal> {
         let node = self.node(name)?;
+        if node.power.is_some() {
+            return Err(Refusal::NotNow(format!(
+                "pool {} switches node {name} on and off; first take it out of that pool's `power`",
+                node.pool
+            )));
+        }
         // A retry must not start while this node's ranks can still write.
         if let Some(id) = node.live.held.keys().next().filter(|_| !self.lease_is_over(node)) {
             return Err(Refusal::NotNow(format!(

@@ -1,209 +1,250 @@
-//! The queue, and the pass that gives a task all of its nodes or none.
+//! The pass that gives a task all of its nodes or none.
 //!
-//! Tasks go in order of submission. The oldest one of each pool that has to wait reserves
-//! nodes that suit it, and later ones may use only the others, so it cannot starve.
+//! Users take turns by fair share, and each user's jobs go by priority and age. The first job of
+//! a pool that has to wait reserves nodes and keeps its turn until it starts, so it cannot starve.
 
-use super::{Core, JobId, Node, Time, job::Grant, shape::Shape};
-use ranq_proto::{count, v1::NodeState, word};
-use ranq_spec::{Fabric, NodeCount, Size};
-use std::collections::{BTreeMap, BTreeSet};
+use super::{
+    Core, Job, JobId, Node, Time,
+    job::Grant,
+    queue::{Class, Rank},
+    reservation::Reservation,
+    shape::Shape,
+};
+use ranq_proto::v1::NodeState;
+use ranq_spec::NodeCount;
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
 /// Bounds a pass, so that heartbeats are not kept waiting.
 const STARTS_PER_PASS: usize = 256;
+/// Waiting this long outweighs any difference in use.
+const PATIENCE_MS: f64 = 86_400_000.0;
 
-pub(super) type TaskKey = (JobId, u32);
-
-#[derive(Default)]
-pub(super) struct Queue {
-    waiting: BTreeMap<Shape, BTreeSet<TaskKey>>,
-    backing_off: BTreeMap<(Time, TaskKey), Shape>,
-    reservations: BTreeMap<String, Reservation>,
-    pass_due: bool,
+/// A user's line during a pass.
+struct Turn {
+    user: String,
+    /// The first job of each class. The flag is false for the one with the reservation.
+    heads: BTreeSet<(Reverse<i32>, Reverse<i32>, bool, JobId)>,
+    /// The lowest goes first.
+    score: f64,
+    /// A job of theirs that could run has been passed over.
+    is_held_up: bool,
 }
 
-struct Reservation {
-    job: JobId,
-    nodes: BTreeSet<String>,
-}
-
-impl Queue {
-    pub fn wake(&mut self) {
-        self.pass_due = true;
-    }
-
-    pub fn push(&mut self, shape: Shape, task: TaskKey, not_before: Time, now: Time) {
-        if not_before > now {
-            self.backing_off.insert((not_before, task), shape);
-        } else {
-            self.waiting.entry(shape).or_default().insert(task);
-            self.wake();
-        }
-    }
-
-    pub fn remove(&mut self, shape: &Shape, task: TaskKey, not_before: Time) {
-        self.backing_off.remove(&(not_before, task));
-        if self.waiting.get_mut(shape).is_some_and(|tasks| tasks.remove(&task) && tasks.is_empty())
-        {
-            self.waiting.remove(shape);
-        }
-        self.wake();
-    }
-
-    pub fn tick(&mut self, now: Time) {
-        let due: Vec<_> = self.backing_off.extract_if(..(now + 1, (0, 0)), |_, _| true).collect();
-        for ((_, task), shape) in due {
-            self.push(shape, task, now, now);
-        }
-        // The size of `nodes: all` changes by itself as a lost node's lease runs out.
-        self.pass_due |= self.waiting.keys().any(|shape| shape.nodes == NodeCount::All);
-    }
-
-    fn first(&self, shape: &Shape) -> Option<TaskKey> {
-        self.waiting.get(shape)?.first().copied()
-    }
-
-    /// The older job for which the node is kept, if there is one.
-    fn reserver(&self, node: &Node, job: JobId) -> Option<JobId> {
-        let reservation = self.reservations.get(&node.pool)?;
-        (reservation.job < job && reservation.nodes.contains(&node.name)).then_some(reservation.job)
+impl Turn {
+    fn add(&mut self, rank: Rank, reserver: Option<JobId>) {
+        self.heads.insert((rank.level, rank.priority, Some(rank.job) != reserver, rank.job));
     }
 }
 
 impl Core {
     /// Does nothing unless something has changed that could let a task start.
     pub fn place(&mut self) {
-        if !std::mem::take(&mut self.queue.pass_due) {
-            return;
+        if self.queue.pass_due {
+            let pools: Vec<_> = self.queue.pools.keys().cloned().collect();
+            let most_started = pools.iter().map(|pool| self.place_in(pool)).max();
+            self.queue.pass_due = most_started == Some(STARTS_PER_PASS);
         }
-        self.queue.reservations.clear();
-        let shapes = self.queue.waiting.keys();
-        let mut heads: BTreeMap<_, _> =
-            shapes.filter_map(|shape| Some((self.queue.first(shape)?, shape.clone()))).collect();
-        let mut started = 0;
-        while let Some((task, shape)) = heads.pop_first().filter(|_| started < STARTS_PER_PASS) {
-            let Some(gang) = self.find_gang(&shape, task.0) else {
-                self.reserve(&shape, task.0);
-                continue;
-            };
-            self.queue.remove(&shape, task, 0);
-            self.start_attempt(task, &shape, gang);
-            started += 1;
-            heads.extend(self.queue.first(&shape).map(|next| (next, shape)));
-        }
-        self.queue.pass_due = started == STARTS_PER_PASS;
     }
 
-    fn gang_size(&self, shape: &Shape) -> usize {
+    /// The user's part of the recent use by those who now wait, less a credit for time waited.
+    pub(super) fn score(&self, pool: &str, user: &str, total_use: f64) -> f64 {
+        let line = self.queue.pools.get(pool).and_then(|queue| queue.users.get(user));
+        self.recent_use(pool, user) / total_use
+            - line.map_or(0.0, |line| (self.now - line.since) as f64 / PATIENCE_MS)
+    }
+
+    pub(super) fn total_use(&self, pool: &str) -> f64 {
+        let users = self.queue.pools.get(pool).into_iter().flat_map(|queue| queue.users.keys());
+        users.map(|user| self.recent_use(pool, user)).sum::<f64>().max(1e-9)
+    }
+
+    fn turns(&self, pool: &str, reserver: Option<&Job>, total_use: f64) -> Vec<Turn> {
+        let turn = |(user, line): (&String, &super::queue::Line)| {
+            let mut turn = Turn {
+                user: user.clone(),
+                heads: BTreeSet::new(),
+                score: self.score(pool, user, total_use),
+                is_held_up: false,
+            };
+            let firsts = line.classes.values().filter_map(|ranks| ranks.first().copied());
+            let reserved = reserver.filter(|job| job.user == *user).map(Job::rank);
+            firsts.chain(reserved).for_each(|rank| turn.add(rank, reserver.map(|job| job.id)));
+            turn
+        };
+        self.queue.pools.get(pool).into_iter().flat_map(|queue| &queue.users).map(turn).collect()
+    }
+
+    /// Returns how many tasks it started.
+    fn place_in(&mut self, pool: &str) -> usize {
+        let mut old = self.queue.pools.get_mut(pool).and_then(|queue| queue.reservation.take());
+        let reserver = old
+            .as_ref()
+            .and_then(|old| self.live_job(old.job))
+            .filter(|job| job.live.filed.is_some());
+        let total_use = self.total_use(pool);
+        let mut turns = self.turns(pool, reserver, total_use);
+        let mut goes_first = reserver.map(|job| (job.user.clone(), job.id));
+        let (mut reservation, mut started) = (None, 0);
+        // For each shape that found no room, the shortest time limit with which it was tried.
+        let mut failed = BTreeMap::<Shape, Time>::new();
+
+        while started < STARTS_PER_PASS {
+            let order = |turn: &Turn| {
+                (
+                    turn.heads.first().map(|head| head.0),
+                    goes_first.as_ref().is_none_or(|(user, _)| *user != turn.user),
+                )
+            };
+            let waiting = turns.iter_mut().filter(|turn| !turn.heads.is_empty());
+            let Some(turn) =
+                waiting.min_by(|a, b| order(a).cmp(&order(b)).then(a.score.total_cmp(&b.score)))
+            else {
+                break;
+            };
+            let Some((.., id)) = turn.heads.pop_first() else { break };
+            goes_first.take_if(|(_, job)| *job == id);
+            let Some((job, (class, _))) =
+                self.live_job(id).and_then(|job| Some((job, job.live.filed.clone()?)))
+            else {
+                continue;
+            };
+
+            if let Some(excess) = self.excess(job, &class.shape) {
+                // Or their small jobs could keep their large one over the limit for ever.
+                if !excess.is_hopeless && self.fits_when_idle(&class.shape) {
+                    turn.heads.clear();
+                    self.line_moved(pool, &turn.user);
+                }
+                continue;
+            }
+            let longest_ms = class.longest_ms.unwrap_or(Time::MAX);
+            let may_fit = failed.get(&class.shape).is_none_or(|&shortest| longest_ms < shortest);
+            let Some(gang) =
+                may_fit.then(|| self.find_gang(job, &class, reservation.as_ref())).flatten()
+            else {
+                if may_fit {
+                    failed.insert(class.shape.clone(), longest_ms);
+                    if reservation.is_none() {
+                        reservation = self.reserve(id, &class.shape, old.as_ref());
+                    }
+                }
+                turn.is_held_up =
+                    turn.is_held_up || (reservation.is_some() && self.fits_when_idle(&class.shape));
+                continue;
+            };
+            self.start_attempt(id, &class, gang);
+            started += 1;
+            old.take_if(|old| old.job == id);
+            if !turn.is_held_up {
+                self.line_moved(pool, &turn.user);
+            }
+            turn.score = self.score(pool, &turn.user, total_use);
+            let line = self.queue.pools.get(pool).and_then(|queue| queue.users.get(&turn.user));
+            let next_of_class = line.and_then(|line| line.classes.get(&class)?.first().copied());
+            let again = self.live_job(id).filter(|job| job.live.filed.is_some()).map(Job::rank);
+            next_of_class
+                .into_iter()
+                .chain(again)
+                .for_each(|rank| turn.add(rank, old.as_ref().map(|old| old.job)));
+        }
+        if let Some(queue) = self.queue.pools.get_mut(pool) {
+            queue.reservation = reservation.or(old.filter(|_| goes_first.is_some()));
+        }
+        self.queue.pools.retain(|_, queue| !queue.users.is_empty());
+        started
+    }
+
+    fn line_moved(&mut self, pool: &str, user: &str) {
+        if let Some(line) =
+            self.queue.pools.get_mut(pool).and_then(|queue| queue.users.get_mut(user))
+        {
+            line.since = self.now;
+        }
+    }
+
+    pub(super) fn gang_size(&self, shape: &Shape) -> usize {
         let in_service = |node: &&Node| match node.state() {
             NodeState::Drained | NodeState::Unhealthy => false,
             _ => node.drained.is_none() && !self.lease_is_over(node),
         };
         match shape.nodes {
             NodeCount::Exactly(nodes) => nodes as usize,
-            NodeCount::All => self
-                .nodes()
-                .filter(|node| node.pool == shape.pool)
-                .filter(in_service)
-                .count()
-                .max(1),
-        }
-    }
-
-    fn ready_for<'a>(&'a self, shape: &'a Shape) -> impl Iterator<Item = &'a Node> {
-        self.nodes().filter(|node| {
-            shape.suits(node)
-                && node.state() == NodeState::Ready
-                && shape.storage_fault_on(node).is_none()
-        })
-    }
-
-    fn find_gang(&self, shape: &Shape, job: JobId) -> Option<Vec<(String, Grant)>> {
-        let size = self.gang_size(shape);
-        let open = self.ready_for(shape).filter(|node| self.queue.reserver(node, job).is_none());
-        let gang = shape.pick(size, open.filter(|node| shape.grant_on(node).is_some()))?;
-        gang.into_iter().map(|node| Some((node.name.clone(), shape.grant_on(node)?))).collect()
-    }
-
-    /// A job that the ready nodes could not hold even when idle reserves nothing.
-    fn reserve(&mut self, shape: &Shape, job: JobId) {
-        if !self.queue.reservations.contains_key(&shape.pool) {
-            let Some(nodes) = shape.pick(self.gang_size(shape), self.ready_for(shape)) else {
-                return;
-            };
-            let nodes = nodes.into_iter().map(|node| node.name.clone()).collect();
-            self.queue.reservations.insert(shape.pool.clone(), Reservation { job, nodes });
-        }
-    }
-
-    /// Set if the pool's nodes could not hold the job even if all were idle and well.
-    pub(super) fn why_unfit(&self, shape: &Shape) -> Option<String> {
-        let (size, pool) = (self.gang_size(shape), &shape.pool);
-        let members: Vec<_> = self.nodes().filter(|node| node.pool == *pool).collect();
-        let suited: Vec<_> = members.iter().copied().filter(|node| shape.suits(node)).collect();
-        let unseen = members.iter().filter(|node| node.hardware.cpus == 0).count();
-        if size <= unseen || shape.pick(size - unseen, suited.iter().copied()).is_some() {
-            return None;
-        }
-        let (needs, suited) =
-            (format!("needs {}, but pool {pool} has", shape.describe(size)), suited.len() + unseen);
-        let mut partitions = BTreeMap::<_, usize>::new();
-        members
-            .iter()
-            .filter_map(|node| node.partition())
-            .for_each(|key| *partitions.entry(key).or_default() += 1);
-        let largest = partitions.into_values().max().unwrap_or(0);
-        if shape.fabric == Fabric::Ib && (largest < size || suited >= size) {
-            return Some(format!("{needs} at most {} in any one", largest.min(size - 1)));
-        } else if suited == members.len() {
-            return Some(format!("{needs} {}", count(suited, "node")));
-        } else if shape.is_particular_about_gpus() {
-            let gpus = members.iter().flat_map(|node| node.hardware.offered_gpus());
-            let kinds: BTreeSet<_> = gpus
-                .map(|gpu| {
-                    format!(
-                        "{} of {}",
-                        gpu.parent.name(),
-                        Size(gpu.memory_bytes.unwrap_or(0) >> 20 << 20)
-                    )
-                })
-                .collect();
-            let kinds =
-                if kinds.is_empty() { "none".into() } else { Vec::from_iter(kinds).join(", ") };
-            return Some(format!("{needs} {suited} such; its GPUs are: {kinds}"));
-        }
-        let most = |of: fn(&Node) -> u64| members.iter().map(|node| of(node)).max().unwrap_or(0);
-        Some(format!(
-            "{needs} {suited} that large; the most that a node has is {}, {} and {} of memory",
-            count(most(|node| node.hardware.offered_gpus().count() as u64), "GPU"),
-            count(most(|node| node.hardware.cpus.into()), "CPU"),
-            Size(most(|node| node.hardware.memory_bytes) >> 20 << 20),
-        ))
-    }
-
-    pub(super) fn why_waiting(&self, shape: &Shape, job: JobId) -> String {
-        self.why_unfit(shape).unwrap_or_else(|| {
-            let mut tally = BTreeMap::<String, usize>::new();
-            for node in self.nodes().filter(|node| shape.suits(node)) {
-                let standing = match (node.state(), self.queue.reserver(node, job)) {
-                    (NodeState::Ready, _) if let Some(fault) = shape.storage_fault_on(node) => {
-                        format!("where {}", fault.detail)
-                    }
-                    (NodeState::Ready, _) if shape.grant_on(node).is_none() => "busy".to_owned(),
-                    (NodeState::Ready, Some(older)) => format!("kept for job {older}"),
-                    (NodeState::Ready, None) => "free".to_owned(),
-                    (state, _) => word(state),
+            NodeCount::All => {
+                let members = || {
+                    self.nodes().filter(|node| node.pool == shape.pool && shape.has_labels(node))
                 };
-                *tally.entry(standing).or_default() += 1;
+                let powered = self
+                    .pool(&shape.pool)
+                    .ok()
+                    .and_then(super::Pool::size_range)
+                    .map_or(0, |(_, most)| most as usize);
+                let powered = powered.min(
+                    members().filter(|node| node.power.is_some() && node.drained.is_none()).count(),
+                );
+                (powered + members().filter(|node| node.power.is_none()).filter(in_service).count())
+                    .max(1)
             }
-            let tally: Vec<_> =
-                tally.iter().map(|(standing, nodes)| format!("{nodes} {standing}")).collect();
-            let tally =
-                if tally.is_empty() { "nodes are starting".to_owned() } else { tally.join(", ") };
-            format!(
-                "waiting for {} in pool {}: {tally}",
-                shape.describe(self.gang_size(shape)),
-                shape.pool
+        }
+    }
+
+    pub(super) fn ready_for<'a>(&'a self, shape: &'a Shape) -> impl Iterator<Item = &'a Node> {
+        self.nodes().filter(|node| shape.may_use(node) && node.state() == NodeState::Ready)
+    }
+
+    pub(super) fn fits_when_idle(&self, shape: &Shape) -> bool {
+        shape.pick(self.gang_size(shape), self.ready_for(shape)).is_some()
+    }
+
+    /// The fullest nodes that have room, so that whole ones stay free; but first, for a retry, other ones.
+    fn find_gang(
+        &self,
+        job: &Job,
+        class: &Class,
+        reservation: Option<&Reservation>,
+    ) -> Option<Vec<(String, Grant)>> {
+        let shape = &class.shape;
+        let ends_at = class.longest_ms.map(|longest| self.now + longest);
+        let is_open = |node: &&Node| reservation.is_none_or(|kept| kept.admits(node, ends_at));
+        let mut open: Vec<_> = self
+            .nodes()
+            .filter(|node| shape.has_room_on(node, node.grants()))
+            .filter(is_open)
+            .collect();
+        open.retain(|node| shape.may_use(node) && node.state() == NodeState::Ready);
+        let failures = job
+            .next_task()
+            .and_then(|index| job.task(index))
+            .map(|task| task.failures_by_node())
+            .unwrap_or_default();
+        open.sort_by_cached_key(|node| {
+            let (gpus, cpus) = (node.hardware.offered_gpus().count() as u32, node.hardware.cpus);
+            (
+                failures.get(&*node.name),
+                gpus > 0,
+                node.live.held.is_empty(),
+                gpus.saturating_sub(node.gpus_used()),
+                cpus.saturating_sub(node.cpus_used()),
             )
-        })
+        });
+        let grant = |node: &Node| {
+            Some((
+                node.name.clone(),
+                Grant {
+                    ends_at,
+                    preemptible: job.spec.preemptible,
+                    ..shape.grant_on(node, node.grants())?
+                },
+            ))
+        };
+        let mut gang: Vec<_> = shape
+            .pick(self.gang_size(shape), open.into_iter())?
+            .into_iter()
+            .map(grant)
+            .collect::<Option<_>>()?;
+        gang.sort_by(|a, b| a.0.cmp(&b.0));
+        Some(gang)
     }
 }

@@ -14,6 +14,17 @@ pub struct Pool {
     /// The admin whose secrets its logins name.
     #[serde(default)]
     pub applied_by: String,
+    /// From `ranq pool resize`.
+    #[serde(default)]
+    pub size: Option<u32>,
+}
+
+impl Pool {
+    /// The least and the most of its VMs that are on, if it switches them.
+    pub(super) fn size_range(&self) -> Option<(u32, u32)> {
+        let power = self.spec.power.as_ref()?;
+        Some(self.size.map_or_else(|| (power.min, power.most()), |size| (size, size)))
+    }
 }
 
 impl Core {
@@ -39,6 +50,19 @@ impl Core {
             .logins
             .values()
             .try_for_each(|secret| self.login(&by.name, secret).map(drop))?;
+        for name in spec.power.iter().flat_map(ranq_spec::Power::names) {
+            if let Some(other) = self
+                .state
+                .nodes
+                .get(&name)
+                .map(|node| &node.pool)
+                .filter(|pool| **pool != spec.name)
+            {
+                return Err(Refusal::Invalid(format!(
+                    "`power` names node {name}, which is in pool {other}; remove it there first"
+                )));
+            }
+        }
         self.save_pool(spec, by.name.clone());
         Ok(())
     }
@@ -48,13 +72,19 @@ impl Core {
         let old = self.state.pools.get(&name);
         let prep_revision =
             old.map_or(0, |old| old.prep_revision + u64::from(old.spec.prep != spec.prep));
-        self.state.pools.insert(name.clone(), Pool { spec, prep_revision, applied_by });
+        let size = old.and_then(|old| old.size).filter(|_| spec.power.is_some());
+        self.state.pools.insert(name.clone(), Pool { spec, prep_revision, applied_by, size });
+        self.list_machines(&name);
+        self.label_nodes();
+        self.queue.wake();
         self.resend_pool_settings(|pool| pool.name == name);
         self.changed.insert(RowKey::Pool(name));
     }
 
     pub fn delete_pool(&mut self, name: &str) -> Result<(), Refusal> {
-        let nodes = self.pool_view(name, false)?.nodes;
+        let nodes = self.pool(name).map(|_| {
+            self.nodes().filter(|node| node.pool == name && node.state() != NodeState::Off).count()
+        })?;
         let jobs = self
             .state
             .jobs
@@ -64,11 +94,16 @@ impl Core {
         let obstacle = if name == DEFAULT_POOL {
             "always exists; apply a file to change it".to_owned()
         } else if nodes > 0 {
-            format!("has {}; first `ranq node remove` each", count(nodes, "node"))
+            format!(
+                "has {}; first `ranq pool resize` it to 0, or `ranq node remove` each",
+                count(nodes, "node")
+            )
         } else if jobs > 0 {
             format!("has {} waiting; first `ranq cancel` each", count(jobs, "job"))
         } else {
             self.revoke_grant(&TokenGrant::Join { pool: name.to_owned() });
+            let off = self.state.nodes.extract_if(.., |_, node| node.pool == name);
+            self.changed.extend(off.map(|(node, _)| RowKey::Node(node)));
             self.state.pools.remove(name);
             self.changed.insert(RowKey::Pool(name.to_owned()));
             return Ok(());
@@ -83,6 +118,7 @@ impl Core {
             name: name.to_owned(),
             nodes: members().count() as u32,
             nodes_ready: members().filter(|node| node.state() == NodeState::Ready).count() as u32,
+            size: pool.size,
             spec: if with_spec { serde_json::json!(pool.spec).to_string() } else { String::new() },
         })
     }

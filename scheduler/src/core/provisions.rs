@@ -22,6 +22,10 @@ impl Core {
             let read_only = mount.read_only || wanted.read_only;
             given.mounts.insert(mount_variable(name), v1::Mount { read_only, ..mount });
         }
+        if let Some(files) = spec.files_mount() {
+            let mount = v1::Mount { read_only: true, ..self.mount_of(&files.place, &owner)? };
+            given.mounts.insert(mount_variable(ranq_spec::FILES_MOUNT), mount);
+        }
         given.output = job
             .output_folder(task)
             .map(|folder| self.writable_mount_of(&folder, &owner))

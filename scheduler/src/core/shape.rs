@@ -6,23 +6,25 @@ use ranq_proto::{
     v1::{Hardware, StorageFault},
 };
 use ranq_spec::{Fabric, NodeCount, RanksPerNode, Size};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-/// Jobs of one shape fit or fail alike, so a pass tries each shape only until it fails.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Shape {
     pub pool: String,
     pub nodes: NodeCount,
     pub fabric: Fabric,
-    gpus: u32,
-    gpu_model: Option<String>,
-    gpu_memory: Option<Size>,
-    cpus: Option<u32>,
-    memory_bytes: u64,
-    exclusive: bool,
-    ranks_per_node: RanksPerNode,
-    ranks_per_socket: Option<u32>,
-    storage: BTreeSet<String>,
+    pub gpus: u32,
+    pub gpu_model: Option<String>,
+    pub gpu_memory: Option<Size>,
+    pub cpus: Option<u32>,
+    pub memory_bytes: u64,
+    pub exclusive: bool,
+    pub ranks_per_node: RanksPerNode,
+    pub ranks_per_socket: Option<u32>,
+    pub storage: BTreeSet<String>,
+    pub labels: BTreeMap<String, String>,
+    /// Nodes on which the task has just failed.
+    pub shunned: BTreeSet<String>,
 }
 
 /// By whole words, so that `A10` is no `A100`.
@@ -47,6 +49,8 @@ impl Shape {
             ranks_per_node: spec.ranks_per_node.unwrap_or(RanksPerNode::Exactly(1)),
             ranks_per_socket: spec.ranks_per_socket,
             storage: spec.storage_names(),
+            labels: spec.labels.clone(),
+            shunned: BTreeSet::new(),
         }
     }
 
@@ -59,7 +63,7 @@ impl Shape {
         }
     }
 
-    fn cpus_on(&self, hardware: &Hardware) -> u32 {
+    pub fn cpus_on(&self, hardware: &Hardware) -> u32 {
         // Pinned ranks spread over every core, so no other job may count on one.
         if self.exclusive || self.ranks_per_socket.is_some() {
             return hardware.cpus.max(self.cpus.unwrap_or(1));
@@ -86,6 +90,7 @@ impl Shape {
     pub fn suits(&self, node: &Node) -> bool {
         let hardware = &node.hardware;
         node.pool == self.pool
+            && self.has_labels(node)
             && hardware.cpus >= self.cpus_on(hardware).max(1)
             && hardware.memory_bytes >= self.memory_bytes
             && hardware.offered_gpus().filter(|gpu| self.accepts(gpu)).count() >= self.gpus as usize
@@ -96,19 +101,64 @@ impl Shape {
         node.live.storage_faults.iter().find(|fault| self.storage.contains(&fault.storage))
     }
 
-    /// What it would take of the node, if that much is free now.
-    pub fn grant_on(&self, node: &Node) -> Option<Grant> {
-        let (hardware, held) = (&node.hardware, &node.live.held);
-        let cpus = self.cpus_on(hardware);
-        let fits = self.suits(node)
-            && held.values().all(|other| !other.exclusive && !self.exclusive)
-            && cpus <= hardware.cpus.saturating_sub(node.cpus_used())
-            && self.memory_bytes <= hardware.memory_bytes.saturating_sub(node.memory_used());
-        let free = node.free_gpus().filter(|gpu| self.accepts(gpu)).take(self.gpus as usize);
-        let gpus: Vec<_> = fits.then(|| free.map(|gpu| gpu.uuid.clone()).collect())?;
-        let grant =
-            Grant { cpus, memory_bytes: self.memory_bytes, gpus, exclusive: self.exclusive };
-        (grant.gpus.len() == self.gpus as usize).then_some(grant)
+    pub fn has_labels(&self, node: &Node) -> bool {
+        self.labels.iter().all(|(name, value)| node.live.labels.get(name) == Some(value))
+    }
+
+    /// Whether it suits, and nothing keeps it off the node for now.
+    pub fn may_use(&self, node: &Node) -> bool {
+        self.suits(node)
+            && self.storage_fault_on(node).is_none()
+            && !self.shunned.contains(&node.name)
+    }
+
+    fn free_gpus<'a>(
+        &self,
+        node: &'a Node,
+        held: impl Iterator<Item = &'a Grant> + Clone,
+    ) -> impl Iterator<Item = Offered<'a>> {
+        node.hardware.offered_gpus().filter(move |gpu| {
+            self.accepts(gpu) && !held.clone().any(|grant| grant.gpus.contains(gpu.uuid))
+        })
+    }
+
+    /// Beside these shares of the node.
+    pub fn has_room_on<'a>(
+        &self,
+        node: &'a Node,
+        held: impl Iterator<Item = &'a Grant> + Clone,
+    ) -> bool {
+        let hardware = &node.hardware;
+        let (cpus, memory) = held
+            .clone()
+            .fold((0, 0), |(cpus, memory), grant| (cpus + grant.cpus, memory + grant.memory_bytes));
+        self.cpus_on(hardware) <= hardware.cpus.saturating_sub(cpus)
+            && self.memory_bytes <= hardware.memory_bytes.saturating_sub(memory)
+            && held.clone().all(|other| !other.exclusive && !self.exclusive)
+            && self.free_gpus(node, held).take(self.gpus as usize).count() == self.gpus as usize
+    }
+
+    /// What it would take of the node, if there is room.
+    pub fn grant_on<'a>(
+        &self,
+        node: &'a Node,
+        held: impl Iterator<Item = &'a Grant> + Clone,
+    ) -> Option<Grant> {
+        let (hardware, cpus) = (&node.hardware, self.cpus_on(&node.hardware));
+        let part = |taken: u32, all: u32| (1000 * u64::from(taken) / u64::from(all.max(1))) as u32;
+        self.has_room_on(node, held.clone()).then(|| Grant {
+            cpus,
+            memory_bytes: self.memory_bytes,
+            gpus: self
+                .free_gpus(node, held)
+                .take(self.gpus as usize)
+                .map(|gpu| gpu.uuid.clone())
+                .collect(),
+            exclusive: self.exclusive,
+            node_thousandths: part(cpus, hardware.cpus)
+                .max(part(self.gpus, hardware.offered_gpus().count() as u32)),
+            ..Grant::default()
+        })
     }
 
     /// The first `size` of the nodes that share a partition; or any, unless it needs the fabric.
@@ -117,8 +167,7 @@ impl Shape {
         size: usize,
         nodes: impl Iterator<Item = &'a Node>,
     ) -> Option<Vec<&'a Node>> {
-        let (mut any, mut by_partition) =
-            (Vec::new(), std::collections::BTreeMap::<_, Vec<_>>::new());
+        let (mut any, mut by_partition) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
         for node in nodes {
             any.extend((any.len() < size).then_some(node));
             let uses_fabric =
@@ -149,6 +198,7 @@ impl Shape {
         ]
         .into_iter()
         .flatten()
+        .chain(self.labels.iter().map(|(name, value)| format!("the label {name}={value}")))
         .collect();
         let nodes = count(nodes, if self.exclusive { "whole node" } else { "node" });
         if parts.is_empty() { nodes } else { format!("{nodes} with {}", parts.join(" and ")) }

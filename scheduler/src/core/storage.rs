@@ -169,7 +169,8 @@ impl Core {
             self.pool(pool)?;
         }
         let is_up = |node: &&Node| {
-            matches!(node.state(), NodeState::Ready | NodeState::Drained | NodeState::Unhealthy)
+            matches!(node.own_state(), NodeState::Ready | NodeState::Drained | NodeState::Unhealthy)
+                && node.power.as_ref().is_none_or(super::power::Machine::is_serving)
         };
         let mut nodes: Vec<_> = self
             .nodes()
@@ -187,11 +188,7 @@ impl Core {
         // Nodes of one pool are alike, so a second of them would most likely fail alike.
         let mut pools = BTreeSet::new();
         nodes.retain(|node| pools.insert(&node.pool));
-        if nodes.is_empty() {
-            return Err(Refusal::NotNow(format!(
-                "files on storage {storage} pass through a node, and none is up; `ranq nodes` says why"
-            )));
-        }
+
         Ok(nodes.iter().take(GATEWAYS).map(|node| node.name.clone()).collect())
     }
 }

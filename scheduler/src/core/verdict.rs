@@ -31,7 +31,7 @@ pub(super) fn outcome(spec: &ranq_spec::Job, attempt: &Attempt, at: Time) -> Out
 
 fn exit_code(failure: &Failure) -> i32 {
     match (failure.kind(), failure.exit) {
-        (FailureKind::TimeLimit, _) => EXIT_TIME_LIMIT,
+        (FailureKind::TimeLimit | FailureKind::Stalled, _) => EXIT_TIME_LIMIT,
         (_, Some(exit)) if (1..=255).contains(&exit.code) => exit.code,
         (FailureKind::Rank, _) => 1,
         _ => EXIT_RANQ_FAILED,
@@ -46,7 +46,12 @@ pub(super) fn describe_cause(spec: &ranq_spec::Job, attempt: &Attempt) -> Option
         _ => failure.detail.clone(),
     };
     let reason = match failure.kind() {
-        FailureKind::Node => format!("node {node} {what}"),
+        FailureKind::Preempted => format!("gave way to {what}"),
+        FailureKind::Stalled => format!(
+            "stalled: it neither logged nor touched $RANQ_PROGRESS{}",
+            spec.stall_limit.map(|limit| format!(" for {limit}")).unwrap_or_default()
+        ),
+        FailureKind::Node | FailureKind::Evicted => format!("node {node} {what}"),
         FailureKind::Setup | FailureKind::Storage => {
             format!("could not be set up on {node}: {what}")
         }
@@ -79,10 +84,11 @@ pub(super) fn describe_cause(spec: &ranq_spec::Job, attempt: &Attempt) -> Option
     })
 }
 
-/// Whether the nodes are to blame, not the job.
+/// Whether the job is not to blame.
 pub(super) fn is_excused(attempt: &Attempt) -> bool {
     attempt.cause().is_some_and(|(_, failure)| {
-        failure.kind() == FailureKind::Node || follows_pause(attempt, failure)
+        matches!(failure.kind(), FailureKind::Node | FailureKind::Evicted | FailureKind::Preempted)
+            || follows_pause(attempt, failure)
     })
 }
 

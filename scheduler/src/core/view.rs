@@ -1,6 +1,10 @@
 //! A job as its user sees it.
 
-use super::{Attempt, Core, Job, Time, job::Share, shape::Shape, verdict};
+use super::{
+    Attempt, Core, Job, Progress, Task, Time,
+    job::{Outcome, Share},
+    verdict,
+};
 use ranq_proto::{
     count,
     v1::{
@@ -24,76 +28,150 @@ pub(super) fn timestamp(time: Time) -> prost_types::Timestamp {
     }
 }
 
-/// The node and stream whose last lines explain the job's latest failure.
-pub fn failed_stream(job: &Job) -> Option<(&Attempt, usize, LogStream)> {
-    let attempt = job.attempts().next_back()?;
+/// The node and stream whose last lines explain the task's latest failure.
+pub fn failed_stream(task: &Task) -> Option<(&Attempt, usize, LogStream)> {
+    let attempt = task.attempts.last()?;
     let (node_rank, failure) = attempt.cause()?;
     let (source, index) = match failure.kind() {
         FailureKind::Rank | FailureKind::Memory => (LogSource::Rank, failure.rank?),
         FailureKind::Prep => (LogSource::Prep, node_rank as u32),
         FailureKind::Launcher => (LogSource::Launcher, node_rank as u32),
-        FailureKind::Node
-        | FailureKind::Setup
-        | FailureKind::Unflushed
-        | FailureKind::Storage
-        | FailureKind::TimeLimit
-        | FailureKind::Upload => {
-            return None;
-        }
+        _ => return None,
     };
     Some((attempt, node_rank, LogStream::new(source, index, true)))
 }
 
 impl Core {
     pub fn job_view(&self, job: &Job, detail: Detail) -> v1::Job {
-        let latest = job.attempts().next_back();
-        let (state, reason) =
-            match (&job.outcome, latest.filter(|attempt| attempt.outcome.is_none())) {
-                (Some(outcome), _) => (outcome.state, outcome.reason.clone()),
-                (None, Some(attempt)) => self.attempt_state(job, attempt),
-                (None, None) => (JobState::Queued, self.why_queued(job)),
-            };
-        let mut view = v1::Job {
+        match (&job.progress, job.task(0)) {
+            (Some(progress), _) => self.summary_view(job, progress, detail),
+            (None, task) => self.task_view(job, task.unwrap_or(&Task::default()), detail),
+        }
+    }
+
+    fn bare_view(
+        job: &Job,
+        outcome: Option<&Outcome>,
+        (state, reason): (JobState, String),
+        detail: Detail,
+    ) -> v1::Job {
+        v1::Job {
             id: job.id,
             name: job.spec.display_name(),
             user: job.user.clone(),
             pool: job.spec.pool.clone(),
+            priority: job.spec.priority.0,
             state: state.into(),
             reason,
-            exit_code: job.outcome.as_ref().map(|outcome| outcome.exit_code),
+            exit_code: outcome.map(|outcome| outcome.exit_code),
             submitted_at: Some(timestamp(job.submitted_at)),
-            started_at: job.attempts().next().map(|first| timestamp(first.started_at)),
-            ended_at: job.outcome.as_ref().map(|outcome| timestamp(outcome.at)),
-            node_count: latest.map(|attempt| attempt.shares.len() as u32),
-            output_folder: job.output_root().map(|folder| folder.to_string()),
+            ended_at: outcome.map(|outcome| timestamp(outcome.at)),
+            spec: if detail == Detail::Full { job.spec.to_json() } else { String::new() },
             ..v1::Job::default()
+        }
+    }
+
+    /// One task, as if it were the whole job.
+    pub fn task_view(&self, job: &Job, task: &Task, detail: Detail) -> v1::Job {
+        let latest = task.attempts.last();
+        let mut view = v1::Job {
+            started_at: task.attempts.first().map(|first| timestamp(first.started_at)),
+            node_count: latest.map(|attempt| attempt.shares.len() as u32),
+            output_folder: job.output_folder(task.index).map(|folder| folder.to_string()),
+            ..Self::bare_view(job, task.outcome.as_ref(), self.task_state(job, task), detail)
         };
         if detail == Detail::Full {
-            view.warnings = self.warnings(job, state);
+            view.warnings = self.warnings(job, Some(task), view.state());
             view.cause = latest.and_then(cause_view);
-            view.outputs = Some(outputs_view(job));
-            view.attempts = job.attempts().map(|attempt| self.attempt_view(job, attempt)).collect();
-            view.spec = job.spec.to_json();
+            view.outputs = Some(task.outputs());
+            view.attempts =
+                task.attempts.iter().map(|attempt| self.attempt_view(job, attempt)).collect();
         }
         view
     }
 
-    fn why_queued(&self, job: &Job) -> String {
-        let waiting = if job.tasks.iter().any(|task| task.not_before > self.now) {
+    fn summary_view(&self, job: &Job, progress: &Progress, detail: Detail) -> v1::Job {
+        let (running, unstarted) = (job.live.running, progress.total - progress.started);
+        let is_given_up = job.outcome.is_some() || job.cancelled_by.is_some();
+        let counts = v1::TaskCounts {
+            total: progress.total,
+            started: progress.started,
+            queued: progress.open().saturating_sub(running)
+                + if is_given_up { 0 } else { unstarted },
+            running,
+            succeeded: progress.succeeded,
+            failed: progress.failed,
+            cancelled: progress.cancelled + if is_given_up { unstarted } else { 0 },
+        };
+        let standing = match &job.outcome {
+            Some(outcome) => (outcome.state, outcome.reason.clone()),
+            None if is_given_up => (JobState::Finishing, format!("cancelled; {counts}")),
+            None if running == 0 && progress.started == 0 => {
+                (JobState::Queued, self.why_waiting(job))
+            }
+            None if running == 0 => {
+                (JobState::Queued, format!("{counts}; {}", self.why_waiting(job)))
+            }
+            None => (JobState::Running, counts.to_string()),
+        };
+        let mut view = v1::Job {
+            tasks: Some(counts),
+            started_at: progress.started_at.map(timestamp),
+            output_folder: job.output_root().map(|folder| folder.to_string()),
+            ..Self::bare_view(job, job.outcome.as_ref(), standing, detail)
+        };
+        if detail == Detail::Full {
+            let failure = |(&index, (outcome, attempts)): (&u32, &(Outcome, u32))| v1::Task {
+                index,
+                state: outcome.state.into(),
+                reason: outcome.reason.clone(),
+                exit_code: Some(outcome.exit_code),
+                attempts: *attempts,
+                variables: job.task_variables(index),
+            };
+            view.failures = progress.failures.iter().map(failure).collect();
+            view.warnings = self.warnings(job, None, view.state());
+            view.outputs = Some(progress.outputs);
+        }
+        view
+    }
+
+    pub fn task_line(&self, job: &Job, task: &Task) -> v1::Task {
+        let (state, reason) = self.task_state(job, task);
+        v1::Task {
+            index: task.index,
+            state: state.into(),
+            reason,
+            exit_code: task.outcome.as_ref().map(|outcome| outcome.exit_code),
+            attempts: task.attempts.len() as u32,
+            variables: job.task_variables(task.index),
+        }
+    }
+
+    fn task_state(&self, job: &Job, task: &Task) -> (JobState, String) {
+        if let Some(outcome) = &task.outcome {
+            return (outcome.state, outcome.reason.clone());
+        } else if let Some(attempt) = task.live_attempt() {
+            return self.attempt_state(job, attempt);
+        }
+        let waiting = if task.not_before > self.now {
             "retrying shortly".to_owned()
         } else {
-            self.why_waiting(&Shape::of(&job.spec), job.id)
+            self.why_waiting(job)
         };
-        match job
-            .attempts()
-            .next_back()
-            .and_then(|last| Some((last.id.number, last.outcome.as_ref()?)))
-        {
-            Some((number, outcome)) => {
-                format!("{waiting} (attempt {number} failed: {})", outcome.reason)
-            }
-            None => waiting,
-        }
+        (
+            JobState::Queued,
+            match task
+                .attempts
+                .last()
+                .and_then(|last| Some((last.id.number, last.outcome.as_ref()?)))
+            {
+                Some((number, outcome)) => {
+                    format!("{waiting} (attempt {number} failed: {})", outcome.reason)
+                }
+                None => waiting,
+            },
+        )
     }
 
     fn attempt_state(&self, job: &Job, attempt: &Attempt) -> (JobState, String) {
@@ -153,15 +231,19 @@ impl Core {
         }
     }
 
-    fn warnings(&self, job: &Job, state: JobState) -> Vec<String> {
+    fn warnings(&self, job: &Job, task: Option<&Task>, state: JobState) -> Vec<String> {
+        let attempts = task.map_or(&[][..], |task| &task.attempts);
+        let which = task
+            .filter(|_| job.progress.is_some())
+            .map(|task| format!(" --task {}", task.index))
+            .unwrap_or_default();
         let mut warnings = job.spec.warnings();
         if state == JobState::Queued {
-            let unfit = self.why_unfit(&Shape::of(&job.spec));
-            warnings
-                .extend(unfit.map(|why| format!("the job {why}; it waits until such nodes join")));
+            let unfit = self.why_never(job);
+            warnings.extend(unfit.map(|why| format!("the job {why}; it waits until that changes")));
         }
         for attempt in
-            job.attempts().filter(|attempt| attempt.launched && attempt.outcome.is_some())
+            attempts.iter().filter(|attempt| attempt.launched && attempt.outcome.is_some())
         {
             if let Some(share) = attempt.shares.iter().find(|share| share.is_uncollected()) {
                 let (number, keep) = (
@@ -170,13 +252,12 @@ impl Core {
                 );
                 warnings.push(format!(
                     "the files of attempt {number} on {} were not collected; the node keeps them for {keep}, \
-                     and `ranq get {} --attempt {number}` fetches them while it is up",
+                     and `ranq get {}{which} --attempt {number}` fetches them while it is up",
                     share.node, job.id
                 ));
             }
         }
-        if let Some(attempt) = job.attempts().next_back().filter(|attempt| attempt.shares.len() > 1)
-        {
+        if let Some(attempt) = attempts.last().filter(|attempt| attempt.shares.len() > 1) {
             let goes_unused = |share: &Share| {
                 share.fabric.force_tcp
                     && self.node(&share.node).is_ok_and(|node| node.partition().is_some())
@@ -187,7 +268,7 @@ impl Core {
             }
         }
         let mut seen = BTreeSet::new();
-        for share in job.attempts().next_back().into_iter().flat_map(|attempt| &attempt.shares) {
+        for share in attempts.last().into_iter().flat_map(|attempt| &attempt.shares) {
             warnings.extend(
                 share
                     .report
@@ -234,25 +315,9 @@ fn rank_view(
 }
 
 fn cause_view(attempt: &Attempt) -> Option<v1::Cause> {
-    let (at, failure) = attempt.cause()?;
+    let (at, failure) =
+        attempt.cause().filter(|(_, failure)| failure.kind() != FailureKind::Preempted)?;
     let fault = if verdict::is_excused(attempt) { Fault::Node } else { Fault::Job };
     let node = attempt.shares.get(at)?.node.clone();
     Some(v1::Cause { fault: fault.into(), node, rank: failure.rank, last_lines: Vec::new() })
-}
-
-fn outputs_view(job: &Job) -> v1::Outputs {
-    let attempts = job.tasks.iter().filter_map(|task| task.last_collected(u32::MAX));
-    let collected = || {
-        attempts
-            .clone()
-            .flat_map(|attempt| &attempt.shares)
-            .filter_map(|share| share.report.collected.as_ref())
-    };
-    let sum = |of: fn(&v1::Collected) -> u64| collected().map(of).fold(0, u64::saturating_add);
-    v1::Outputs {
-        files: sum(|part| part.files),
-        bytes: sum(|part| part.bytes),
-        files_on_nodes: sum(|part| part.files_on_node),
-        bytes_on_nodes: sum(|part| part.bytes_on_node),
-    }
 }

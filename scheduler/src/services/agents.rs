@@ -100,7 +100,7 @@ impl Agents for Services {
             let (job, node_rank) = part_in(state, &credential, id)?;
             Ok((
                 job.user.clone(),
-                job.get_task(id.task)?.last_collected(id.number).cloned(),
+                state.task(&job, id.task)?.last_collected(id.number).cloned(),
                 node_rank,
             ))
         });
@@ -123,7 +123,12 @@ fn part_in<'a>(
 ) -> Result<(Cow<'a, Job>, usize), Status> {
     let node = credential.node(state)?;
     let job = state.job(id.job)?;
-    match job.attempt(id).and_then(|attempt| attempt.node_rank(node)) {
+    let node_rank = state
+        .task(&job, id.task)?
+        .get_attempt(id.number)
+        .ok()
+        .and_then(|attempt| attempt.node_rank(node));
+    match node_rank {
         Some(node_rank) => Ok((job, node_rank)),
         None => Err(Status::permission_denied(format!("node {node} has no part in attempt {id}"))),
     }

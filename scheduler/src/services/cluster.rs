@@ -122,6 +122,24 @@ impl Cluster for Services {
         .await
     }
 
+    async fn resize_pool(&self, request: Request<v1::ResizePoolRequest>) -> Reply<v1::Pool> {
+        self.as_admin(request, |core, _, request| {
+            core.resize_pool(&request.name, request.size)
+                .and_then(|()| core.pool_view(&request.name, true))
+        })
+        .await
+    }
+
+    async fn get_usage(
+        &self,
+        request: Request<v1::GetUsageRequest>,
+    ) -> Reply<v1::GetUsageResponse> {
+        self.as_user(request, |core, caller, request| {
+            Ok(v1::GetUsageResponse { usage: core.usage(&caller, request.since_ms) })
+        })
+        .await
+    }
+
     async fn delete_pool(
         &self,
         request: Request<v1::DeletePoolRequest>,

@@ -4,6 +4,7 @@ use crate::{
     authority::NodeIdentity,
     core::{Caller, Job, JobId},
     engine::State,
+    store::TaskKind,
 };
 use ranq_proto::Token;
 use std::{borrow::Cow, sync::Arc};
@@ -76,7 +77,15 @@ impl Credential {
         }
         let node = self.node(state)?;
         let job = state.job(job)?;
-        if !job.ran_on(node) {
+        let has_left_files = || {
+            let tasks =
+                state.store.tasks(job.id, TaskKind::WithLeftFiles, 0, u32::MAX).unwrap_or_default();
+            tasks
+                .iter()
+                .flat_map(|task| &task.attempts)
+                .any(|attempt| attempt.node_rank(node).is_some())
+        };
+        if !job.ran_on(node) && !has_left_files() {
             return Err(Status::permission_denied(format!(
                 "node {node} has no part in job {}",
                 job.id

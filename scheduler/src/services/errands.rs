@@ -125,7 +125,7 @@ impl Services {
 
 /// The question, with no ticket yet, and the nodes to put it to.
 fn plan(
-    state: &State,
+    state: &mut State,
     credential: &Credential,
     place: Place,
     access: Access,
@@ -142,8 +142,8 @@ fn plan(
                     "only a job with `output_to` is a place, and only for reading",
                 )
             })?;
-        let shares =
-            job.get_task(place.task)?.attempts.last().into_iter().flat_map(|last| &last.shares);
+        let task = state.task(&job, place.task)?;
+        let shares = task.attempts.last().into_iter().flat_map(|last| &last.shares);
         // Its files may be ones that only root can read.
         let root = Account { name: "root".into(), uid: None };
         (
@@ -157,8 +157,25 @@ fn plan(
         Access::Write => core.writable_mount_of(&folder, &caller)?,
     };
     let nodes = core.gateways(&folder.storage, &place.pool, &known_good)?;
+    if nodes.is_empty() {
+        let advice = state
+            .core
+            .wake_node(None, &place.pool)
+            .map_or("`ranq nodes` says why".into(), |node| {
+                format!("{node} is being switched on, so try again when it is ready")
+            });
+        return Err(Status::failed_precondition(format!(
+            "files on storage {} pass through a node, and none is up; {advice}",
+            folder.storage
+        )));
+    }
     Ok((
-        StorageQuestion { ticket: String::new(), mount: Some(mount), account: Some(account) },
+        StorageQuestion {
+            ticket: String::new(),
+            mount: Some(mount),
+            account: Some(account),
+            follows_no_link: place.job != 0,
+        },
         nodes,
     ))
 }

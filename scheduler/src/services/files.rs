@@ -1,6 +1,8 @@
 //! Lists a job's outputs, and brings in those that are still on its nodes.
 
-use super::{Replies, Reply, Services, credential::Credential, disk_failed, errands::Access, list};
+use super::{
+    Replies, Reply, Services, credential::Credential, disk_failed, errands::Access, produce,
+};
 use crate::{
     core::Attempt,
     outputs::{Merged, NodeFiles, merge},
@@ -14,14 +16,12 @@ use tonic::{Code, Status};
 
 const FILES_PER_MESSAGE: usize = 1000;
 
-pub fn pages(files: Vec<File>) -> Reply<Replies<Manifest>> {
-    list(files.chunks(FILES_PER_MESSAGE).map(|files| Manifest { files: files.to_vec() }).collect())
-}
-
 struct Selection {
     user: String,
     attempt: Option<Attempt>,
     files: Vec<Merged>,
+    /// Why those on storage are not among them.
+    storage_failure: Option<Status>,
 }
 
 impl Services {
@@ -124,7 +124,7 @@ impl Services {
         let (caller, place) = (credential.clone(), Place { job: id, task, ..Place::default() });
         let look = self.engine.call(move |state| {
             let job = caller.job(state, id)?;
-            let task = job.get_task(task)?;
+            let task = state.task(&job, task)?;
             let latest = task.last_collected(u32::MAX).or(task.attempts.last());
             let is_current = attempt == 0 || attempt as usize == task.attempts.len();
             let on_storage = job.spec.output_to.is_some() && is_current && latest.is_some();
@@ -140,9 +140,7 @@ impl Services {
         if on_storage {
             match self.outputs_on_storage(credential, place).await {
                 Ok(files) => nodes.insert(0, NodeFiles { node_rank: 0, files }),
-                // The files that are named may all be among those that the scheduler has.
-                Err(status) if !paths.is_empty() => storage_failure = Some(status),
-                Err(status) => return Err(status),
+                Err(status) => storage_failure = Some(status),
             }
         }
         let mut files =
@@ -164,21 +162,31 @@ impl Services {
         files.retain(|merged| {
             paths.is_empty() || paths.iter().any(|path| is_wanted(path, &merged.file))
         });
-        Ok(Selection { user, attempt, files })
+        // The files that are named may all be among those that the scheduler has.
+        Ok(Selection {
+            user,
+            attempt,
+            files,
+            storage_failure: storage_failure.filter(|_| paths.is_empty()),
+        })
     }
 
+    /// The stream ends with an error if some could not be listed.
     pub(super) async fn list_outputs(
         &self,
         credential: Credential,
         request: ListFilesRequest,
-    ) -> Result<Vec<File>, Status> {
-        Ok(self
-            .select(credential, request)
-            .await?
-            .files
-            .into_iter()
-            .map(|merged| merged.file)
-            .collect())
+    ) -> Reply<Replies<Manifest>> {
+        let Selection { files, storage_failure, .. } = self.select(credential, request).await?;
+        produce(|sink| async move {
+            for page in files.chunks(FILES_PER_MESSAGE) {
+                sink.send(Manifest {
+                    files: page.iter().map(|merged| merged.file.clone()).collect(),
+                })
+                .await?;
+            }
+            storage_failure.map_or(Ok(()), Err)
+        })
     }
 
     /// Every node is asked, even if one fails.
@@ -187,7 +195,7 @@ impl Services {
         credential: Credential,
         request: ListFilesRequest,
     ) -> Result<(), Status> {
-        let Selection { user, attempt, files } = self.select(credential, request).await?;
+        let Selection { user, attempt, files, .. } = self.select(credential, request).await?;
         let Some(attempt) = attempt else { return Ok(()) };
         let from_each = (0..attempt.shares.len()).map(|node_rank| {
             let held =

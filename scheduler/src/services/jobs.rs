@@ -1,39 +1,39 @@
 use super::{
     Replies, Reply, Services,
     credential::{Credential, open},
-    disk_failed, produce,
+    produce,
 };
 use crate::{
-    core::{Detail, JobId, Submission, claim_key, failed_stream},
+    core::{Detail, JobId, failed_stream},
     engine::{State, store_failed},
     job_data::log_dir,
-    store::JobFilter,
+    store::{JobFilter, TaskKind},
     watchers::Interest,
 };
-use ranq_proto::{
-    random_hex,
-    v1::{
-        Blob, CancelJobRequest, GetJobRequest, Job, ListFilesRequest, ListJobsRequest,
-        ListJobsResponse, LogChunk, Manifest, ReadLogsRequest, RemoveJobRequest, RemoveJobResponse,
-        RetrieveFilesResponse, SubmitJobRequest, jobs_server::Jobs,
-    },
+use ranq_proto::v1::{
+    CancelJobRequest, Explanation, GetJobRequest, Job, ListFilesRequest, ListJobsRequest,
+    ListJobsResponse, ListTasksRequest, ListTasksResponse, LogChunk, Manifest, ReadLogsRequest,
+    RemoveJobRequest, RemoveJobResponse, RetrieveFilesResponse, RetryJobRequest,
+    SetPriorityRequest, SubmitJobRequest, jobs_server::Jobs,
 };
-use ranq_spec::Document;
 use std::time::{Duration, Instant};
-use tonic::{Code, Request, Response, Status};
+use tonic::{Request, Response, Status};
 
 const PAGE_LENGTH: u32 = 1000;
-const LONGEST_KEY: usize = 200;
 /// Why a job waits changes with the other jobs and nodes, and nothing announces that.
 const RECHECK: Duration = Duration::from_secs(2);
 
 impl Services {
-    async fn view(&self, credential: Credential, id: JobId) -> Result<Job, Status> {
+    async fn view(&self, credential: Credential, request: GetJobRequest) -> Result<Job, Status> {
         let look = self.engine.call(move |state| {
-            let job = credential.job(state, id)?;
-            let stream = failed_stream(&job)
+            let job = credential.job(state, request.job)?;
+            if job.progress.is_some() && request.task.is_none() {
+                return Ok((state.core.job_view(&job, Detail::Full), None));
+            }
+            let task = state.task(&job, request.task())?;
+            let stream = failed_stream(&task)
                 .map(|(attempt, node_rank, stream)| (log_dir(attempt.id, node_rank), stream));
-            Ok((state.core.job_view(&job, Detail::Full), stream))
+            Ok((state.core.task_view(&job, &task, Detail::Full), stream))
         });
         let (mut view, stream) = look.await?;
         if let (Some(cause), Some((path, stream))) = (&mut view.cause, stream) {
@@ -41,87 +41,66 @@ impl Services {
         }
         Ok(view)
     }
-
-    /// A job is acknowledged only when every file that it sends is here.
-    async fn claim_inputs(&self, user: &str, key: &str, inputs: &Blob) -> Result<(), Status> {
-        let absent = || {
-            Status::failed_precondition("`inputs` names files that are not here; upload them again")
-        };
-        let store = self.data.blobs(user);
-        let manifest = match store.read_manifest(inputs.clone()).await {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Err(absent()),
-            manifest => manifest.map_err(disk_failed)?,
-        };
-        let blobs: Vec<_> =
-            manifest.files.iter().filter_map(ranq_files::blob_of).chain([inputs.clone()]).collect();
-        self.claims.add(user, key, &blobs).await.map_err(disk_failed)?;
-        if store.missing(blobs).await.map_err(disk_failed)?.is_empty() {
-            Ok(())
-        } else {
-            Err(absent())
-        }
-    }
-
-    /// Returns the job, and whether it is new.
-    async fn enqueue(&self, submission: Submission) -> Result<(Job, bool), Status> {
-        let submit = move |state: &mut State| {
-            if let Some(key) = &submission.idempotency_key {
-                let stored =
-                    state.store.job_with_key(&submission.user, key).map_err(store_failed)?;
-                if let Some(id) =
-                    stored.or_else(|| state.core.uncommitted_job_with_key(&submission.user, key))
-                {
-                    return Ok((id, false));
-                }
-            }
-            Ok((state.core.submit(submission)?, true))
-        };
-        self.engine
-            .call_then(submit, |state, (id, is_new)| {
-                Ok((state.core.job_view(&*state.job(id)?, Detail::Full), is_new))
-            })
-            .await
-    }
 }
 
 #[tonic::async_trait]
 impl Jobs for Services {
     async fn submit_job(&self, request: Request<SubmitJobRequest>) -> Reply<Job> {
-        let (credential, SubmitJobRequest { job_file, idempotency_key, inputs }) = open(request);
-        let user = self.engine.call(move |state| credential.user(state)).await?.name;
-        let spec = Document::from_bytes("job_file", job_file.as_bytes())
-            .and_then(|file| file.parse_checked(ranq_spec::Job::check))
-            .map_err(|error| Status::invalid_argument(error.to_string()))?;
-        if idempotency_key.len() > LONGEST_KEY {
-            return Err(Status::invalid_argument("`idempotency_key` is longer than 200 bytes"));
-        }
-        let secret = random_hex(32)?;
-        let claim = inputs.clone().map(|inputs| (claim_key(&secret), inputs));
-        let idempotency_key = Some(idempotency_key).filter(|key| !key.is_empty());
-        let submit = async {
-            match &claim {
-                // The quota was checked before the upload, which may itself have gone past it.
-                Some((key, inputs)) => self.claim_inputs(&user, key, inputs).await?,
-                None if spec.send.is_empty() => self.check_quota(&user).await?,
-                None => {
-                    return Err(Status::invalid_argument(
-                        "the job has `send`, so upload its files and give `inputs`",
-                    ));
+        let (credential, request) = open(request);
+        self.submit(credential, request).await.map(Response::new)
+    }
+
+    async fn retry_job(&self, request: Request<RetryJobRequest>) -> Reply<Job> {
+        let (credential, request) = open(request);
+        self.retry(credential, request.job).await.map(Response::new)
+    }
+
+    async fn set_priority(&self, request: Request<SetPriorityRequest>) -> Reply<Job> {
+        let (credential, SetPriorityRequest { job, priority }) = open(request);
+        let priority = priority.to_string().parse().map_err(Status::invalid_argument)?;
+        let change = self.engine.call(move |state| {
+            credential.job(state, job)?;
+            state.core.set_priority(job, priority, &credential.user(state)?)?;
+            Ok(state.core.job_view(&*state.job(job)?, Detail::Full))
+        });
+        change.await.map(Response::new)
+    }
+
+    async fn explain_job(&self, request: Request<GetJobRequest>) -> Reply<Explanation> {
+        let (credential, request) = open(request);
+        self.engine
+            .call_then(
+                |_| Ok(()),
+                move |state, ()| Ok(state.core.explain(&*credential.job(state, request.job)?)),
+            )
+            .await
+            .map(Response::new)
+    }
+
+    async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Reply<ListTasksResponse> {
+        let (credential, request) = open(request);
+        let list = move |state: &State, ()| {
+            let job = credential.job(state, request.job)?;
+            let kind = match request {
+                ListTasksRequest { only_failed: true, .. } => TaskKind::Failed,
+                ListTasksRequest { only_with_files: true, .. } if job.spec.output_to.is_none() => {
+                    TaskKind::WithFiles
                 }
-            }
-            self.enqueue(Submission { user: user.clone(), spec, inputs, idempotency_key, secret })
-                .await
+                _ => TaskKind::Any,
+            };
+            let stored =
+                state.store.tasks(job.id, kind, request.from, PAGE_LENGTH).map_err(store_failed)?;
+            let next_from = stored
+                .last()
+                .filter(|_| stored.len() == PAGE_LENGTH as usize)
+                .and_then(|last| last.index.checked_add(1));
+            let tasks = stored
+                .iter()
+                .map(|task| state.core.task_line(&job, job.task(task.index).unwrap_or(task)))
+                .collect();
+            Ok(ListTasksResponse { tasks, next_from })
         };
-        let submitted = submit.await;
-        // After any other failure the job may have been stored.
-        let is_unneeded = match &submitted {
-            Ok((_, is_new)) => !is_new,
-            Err(status) => ![Code::Unavailable, Code::Internal].contains(&status.code()),
-        };
-        if let Some((key, _)) = claim.filter(|_| is_unneeded) {
-            let _ = self.claims.withdraw(&user, &key).await;
-        }
-        submitted.map(|(job, _)| Response::new(job))
+        self.engine.call_then(|_| Ok(()), list).await.map(Response::new)
     }
 
     async fn remove_job(&self, request: Request<RemoveJobRequest>) -> Reply<RemoveJobResponse> {
@@ -135,7 +114,7 @@ impl Jobs for Services {
 
     async fn get_job(&self, request: Request<GetJobRequest>) -> Reply<Job> {
         let (credential, request) = open(request);
-        self.view(credential, request.job).await.map(Response::new)
+        self.view(credential, request).await.map(Response::new)
     }
 
     async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
@@ -172,7 +151,7 @@ impl Jobs for Services {
             let mut last = None;
             loop {
                 let started = Instant::now();
-                let view = services.view(credential.clone(), request.job).await?;
+                let view = services.view(credential.clone(), request).await?;
                 let (ended, cost) = (view.state().has_ended(), started.elapsed());
                 if last.as_ref() != Some(&view) {
                     sink.send(view.clone()).await?;
@@ -182,6 +161,10 @@ impl Jobs for Services {
                 }
                 last = Some(view);
                 super::rest_after(cost).await;
+                // Thousands of tasks end each second, and no one reads that fast.
+                if last.as_ref().is_some_and(|view| view.tasks.is_some()) {
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
                 let _ = tokio::time::timeout(RECHECK, changes.changed()).await;
             }
         })
@@ -209,7 +192,7 @@ impl Jobs for Services {
 
     async fn list_files(&self, request: Request<ListFilesRequest>) -> Reply<Self::ListFilesStream> {
         let (credential, request) = open(request);
-        super::files::pages(self.list_outputs(credential, request).await?)
+        self.list_outputs(credential, request).await
     }
 
     async fn retrieve_files(

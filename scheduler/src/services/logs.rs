@@ -99,7 +99,7 @@ impl Services {
         self.engine
             .call(move |state| {
                 let job = credential.job(state, id)?;
-                let task = job.get_task(task)?;
+                let task = state.task(&job, task)?;
                 let attempt = match task.get_attempt(number) {
                     _ if number == 0 => task.attempts.last(),
                     found if may_be_absent => found.ok(),

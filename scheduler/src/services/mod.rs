@@ -10,6 +10,7 @@ mod jobs;
 mod logs;
 mod retention;
 mod storage;
+mod submit;
 
 pub use retention::Retention;
 
@@ -66,6 +67,13 @@ impl Services {
         let name = node.clone();
         let ask = self.engine.call(move |state| {
             state.core.node(&name)?;
+            if state.core.session_of(&name).is_none()
+                && state.core.wake_node(Some(&name), "").is_some()
+            {
+                return Err(Status::failed_precondition(format!(
+                    "node {name} is being switched on for this; try again when it is ready"
+                )));
+            }
             Ok(state.core.session_of(&name).map(|session| state.links.ask(session, topic)))
         });
         match ask.await?.ok_or(away.clone())?.await.map_err(|_| away)? {

@@ -2,8 +2,9 @@
 
 use super::{Services, disk_failed};
 use crate::{
-    core::{Job, JobId},
+    core::{Attempt, Job, JobId},
     engine::store_failed,
+    store::TaskKind,
 };
 use ranq_proto::v1::{RemoveJobResponse, question::Topic};
 use ranq_spec::{Duration, Size};
@@ -25,15 +26,23 @@ impl Services {
             return Err(Status::failed_precondition(format!(
                 "job {id} has not ended; `ranq cancel {id}` first"
             )));
-        } else if !force {
-            self.check_collected(&job).await?;
+        }
+        let tasks = self
+            .engine
+            .call(move |state| {
+                state.store.tasks(id, TaskKind::WithLeftFiles, 0, u32::MAX).map_err(store_failed)
+            })
+            .await?;
+        let attempts: Vec<_> = tasks.into_iter().flat_map(|task| task.attempts).collect();
+        if !force {
+            self.check_collected(&job, &attempts).await?;
         }
         let blobs = self.claims.release(&job.user, &job.claim_key()).await.map_err(disk_failed)?;
         let logs = self.data.remove_job(id).await.map_err(disk_failed)?;
         let output_folder = job.output_root().map(|folder| folder.to_string());
         let forget = self.engine.call(move |state| {
-            state.core.forget_job(id);
-            for attempt in job.attempts() {
+            state.core.forget_job(id)?;
+            for attempt in attempts {
                 for link in
                     attempt.shares.iter().filter_map(|share| state.core.session_of(&share.node))
                 {
@@ -45,12 +54,12 @@ impl Services {
         forget.await.map(|()| RemoveJobResponse { freed_bytes: blobs + logs, output_folder })
     }
 
-    async fn check_collected(&self, job: &Job) -> Result<(), Status> {
+    async fn check_collected(&self, job: &Job, attempts: &[Attempt]) -> Result<(), Status> {
         let (now, keep_ms) = self
             .engine
             .call(|state| Ok((state.core.now(), state.core.settings().keep_on_node_ms)))
             .await?;
-        for attempt in job.attempts().filter(|attempt| attempt.launched) {
+        for attempt in attempts.iter().filter(|attempt| attempt.launched) {
             if attempt.outcome.as_ref().is_some_and(|outcome| now.abs_diff(outcome.at) > keep_ms) {
                 continue;
             }
@@ -61,10 +70,15 @@ impl Services {
             };
             if let Some(file) = nodes.iter().flat_map(|node| &node.files).find(|file| file.on_node)
             {
+                let task = job
+                    .progress
+                    .as_ref()
+                    .map(|_| format!(" --task {}", attempt.id.task))
+                    .unwrap_or_default();
                 let (id, number, node) = (job.id, attempt.id.number, &file.node);
                 return Err(Status::failed_precondition(format!(
                     "job {id} has files on {node} that were never collected; \
-                     `ranq get {id} --attempt {number}` fetches them, and --force loses them"
+                     `ranq get {id}{task} --attempt {number}` fetches them, and --force loses them"
                 )));
             }
         }

@@ -1,13 +1,18 @@
-use super::{JobFilter, Store};
-use crate::core::{Job, JobId, Row, Snapshot, Time};
+use super::{JobFilter, Store, TaskKind};
+use crate::core::{Job, JobId, Row, Snapshot, Task, Time};
 use anyhow::{Context, Result, ensure};
+use ranq_proto::v1::JobState;
 use rusqlite::{Connection, OptionalExtension, params};
 use rusqlite_migration::{M, Migrations};
 use serde::{Serialize, de::DeserializeOwned};
 use std::{collections::BTreeMap, path::Path};
 
 /// The schema version is the number of these that have run. Add to the end; never edit one.
-const MIGRATIONS: &[M<'_>] = &[M::up(include_str!("001.sql")), M::up(include_str!("002.sql"))];
+const MIGRATIONS: &[M<'_>] = &[
+    M::up(include_str!("001.sql")),
+    M::up(include_str!("002.sql")),
+    M::up(include_str!("003.sql")),
+];
 const CLUSTER_ROW: &str = "cluster";
 
 pub struct Sqlite(Connection);
@@ -67,7 +72,10 @@ fn write(connection: &Connection, row: &Row<'_>) -> Result<usize> {
         Row::Node(name, node) => put(connection, "nodes", name, node),
         Row::Storage(name, storage) => put(connection, "storage", name, storage),
         Row::Secret(key, secret) => put(connection, "secrets", key, secret),
+        Row::Progress(id, progress) => put(connection, "progress", &id.to_string(), Some(progress)),
+        Row::Usage(key, account) => put(connection, "usage", key, Some(account)),
         Row::ForgottenJob(id) => {
+            put(connection, "progress", &id.to_string(), None::<&()>)?;
             connection.prepare_cached("DELETE FROM tasks WHERE job = ?")?.execute([id])?;
             Ok(connection.prepare_cached("DELETE FROM jobs WHERE id = ?")?.execute([id])?)
         }
@@ -76,9 +84,12 @@ fn write(connection: &Connection, row: &Row<'_>) -> Result<usize> {
                 "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (id) DO UPDATE SET active = ?4, body = ?5",
             )?
             .execute(params![job.id, job.user, job.idempotency_key, job.outcome.is_none(), serde_json::to_string(job)?])?),
-        Row::Task(job, task) => Ok(connection
-            .prepare_cached("INSERT INTO tasks VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET body = ?3")?
-            .execute(params![job, task.index, serde_json::to_string(task)?])?),
+        Row::Task(job, task) => {
+            let state = task.outcome.as_ref().map_or(0, |outcome| outcome.state as i32);
+            let (body, left_files) = (serde_json::to_string(task)?, task.has_left_files());
+            let values = params![job, task.index, body, state, left_files || task.outputs().files > 0, left_files];
+            Ok(connection.prepare_cached("INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?, ?, ?)")?.execute(values)?)
+        }
     }
 }
 
@@ -99,6 +110,7 @@ impl Store for Sqlite {
             nodes: self.table("nodes")?,
             storage: self.table("storage")?,
             secrets: self.table("secrets")?,
+            usage: self.table("usage")?,
             jobs,
         }))
     }
@@ -119,12 +131,41 @@ impl Store for Sqlite {
             return Ok(None);
         };
         let mut job: Job = serde_json::from_str(&body).with_context(damaged)?;
-        let mut select =
-            self.0.prepare_cached("SELECT body FROM tasks WHERE job = ? ORDER BY task")?;
-        for body in select.query_map([id], |row| row.get::<_, String>(0))? {
-            job.tasks.push(serde_json::from_str(&body?).with_context(damaged)?);
+        if job.spec.has_many_tasks() {
+            let mut select = self.0.prepare_cached("SELECT body FROM progress WHERE name = ?")?;
+            let body: String =
+                select.query_one([id.to_string()], |row| row.get(0)).with_context(damaged)?;
+            job.progress = Some(serde_json::from_str(&body).with_context(damaged)?);
         }
+        let kind = if job.progress.is_some() { TaskKind::Open } else { TaskKind::Any };
+        job.tasks = self
+            .tasks(job.id, kind, 0, u32::MAX)?
+            .into_iter()
+            .map(|task| (task.index, task.into()))
+            .collect();
         Ok(Some(job))
+    }
+
+    fn tasks(&self, job: JobId, kind: TaskKind, from: u32, limit: u32) -> Result<Vec<Task>> {
+        let (failed, cancelled) = (JobState::Failed as i32, JobState::Cancelled as i32);
+        let only = match kind {
+            TaskKind::Any => "TRUE".into(),
+            TaskKind::Open => "state = 0".into(),
+            TaskKind::Failed => format!("state = {failed}"),
+            TaskKind::Unsuccessful => format!("state IN ({failed}, {cancelled})"),
+            TaskKind::WithFiles => "has_files".into(),
+            TaskKind::WithLeftFiles => "left_files".into(),
+        };
+        let mut select = self.0.prepare_cached(&format!(
+            "SELECT body FROM tasks WHERE job = ? AND task >= ? AND {only} ORDER BY task LIMIT ?"
+        ))?;
+        let bodies = select.query_map(params![job, from, limit], |row| row.get::<_, String>(0))?;
+        bodies
+            .map(|body| {
+                serde_json::from_str(&body?)
+                    .with_context(|| format!("a task of job {job} is damaged"))
+            })
+            .collect()
     }
 
     fn job_ids(&self, filter: &JobFilter) -> Result<Vec<JobId>> {

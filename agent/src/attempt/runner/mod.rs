@@ -6,8 +6,9 @@ mod start;
 use super::{
     Node,
     blame::Blame,
+    contain::Contained,
     mounts::{Mounts, keep_output_up},
-    record::Record,
+    record::{Note, Record},
     retire,
     setup::SetupError,
     ship::Shipper,
@@ -79,9 +80,14 @@ impl Runner {
             let mut orders = self.orders.clone();
             let stopped =
                 async move { drop(orders.wait_for(|orders| orders.goal >= Goal::Stop).await) };
+            let mut health = self.node.health.view.subscribe();
+            let evicted = async move {
+                health.wait_for(|view| view.eviction().is_some()).await.ok()?.eviction()
+            };
             let started = tokio::select! {
                 biased;
                 () = stopped => Ok(()),
+                Some(detail) = evicted => Err(SetupError(FailureKind::Evicted, detail)),
                 started = self.start(killing) => started,
             };
             if let Err(SetupError(kind, detail)) = started {
@@ -149,6 +155,7 @@ impl Runner {
 
     fn is_contained(&self) -> bool {
         self.assignment.container.as_ref().is_some_and(|container| !container.host_mpirun)
+            || matches!(self.record.read_json(Note::Container), Some(Contained::Whole { .. }))
     }
 
     /// A job often dies of a broken GPU or link before the next look at the machine would see it.
@@ -174,9 +181,11 @@ impl Runner {
         } else {
             self.blame.fault(&view).or(mounts.loss()).filter(|_| was_stopped)
         };
-        if let Some(detail) = blamed {
+        let evicted =
+            view.eviction().filter(|_| has_failed).map(|detail| (FailureKind::Evicted, detail));
+        if let Some((kind, detail)) = evicted.or(blamed.map(|detail| (FailureKind::Node, detail))) {
             self.report.failure = None;
-            self.fail(FailureKind::Node, detail, 0);
+            self.fail(kind, detail, 0);
         }
     }
 
@@ -193,7 +202,8 @@ impl Runner {
             loop {
                 let Orders { goal, peers, lease_until_ms } = orders.borrow_and_update().clone();
                 let view = health.borrow_and_update().clone();
-                let (fault, notes) = (blame.fault(&view).or(mounts.loss()), blame.notes(&view));
+                let (fault, notes) =
+                    (view.eviction().or(blame.fault(&view)).or(mounts.loss()), blame.notes(&view));
                 let is_faulty = fault.is_some();
                 let order = Order {
                     plan: None,
@@ -201,6 +211,7 @@ impl Runner {
                     peers,
                     lease_until_ms,
                     abort: false,
+                    is_evicted: view.eviction().is_some(),
                     fault,
                     notes,
                 };
@@ -209,7 +220,7 @@ impl Runner {
                 }
                 tokio::select! {
                     changed = orders.changed() => changed.map_err(io::Error::other)?,
-                    Ok(()) = health.changed(), if blame.uses_devices() => {}
+                    Ok(()) = health.changed() => {}
                     () = mounts.until_lost(), if !is_faulty => {}
                 }
             }

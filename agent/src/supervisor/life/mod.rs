@@ -4,6 +4,7 @@
 mod exits;
 mod progress;
 mod requests;
+mod stall;
 
 pub use requests::{RankEnded, Request};
 
@@ -64,6 +65,7 @@ struct Life {
     wrappers: BTreeMap<u32, Process>,
     /// MPI ranks that mpirun ended, and when.
     cut_down: Vec<(u32, i64)>,
+    signs: stall::Signs,
     stopping: Option<Stopping>,
     /// The boot time from which whatever is left is killed.
     kill_at_ms: Option<u64>,
@@ -102,7 +104,7 @@ pub async fn live(job: Job, first: Order, mut control: Control) -> Result<()> {
                     () = shutdown.begins() => {
                         // Staying on for the agent would only hold the shutdown up.
                         aborted = true;
-                        life.fail(failure(FailureKind::Node, None, None, "is shutting down".into()));
+                        life.fail(failure(FailureKind::Evicted, None, None, "was shutting down".into()));
                     }
                     Some(ending) = endings.recv() => life.wrapper_ended(ending),
                     Some(request) = requests.recv(), if life.takes_requests() => life.serve(request),
@@ -186,6 +188,7 @@ impl Life {
             has_children: false,
             wrappers: BTreeMap::new(),
             cut_down: Vec::new(),
+            signs: stall::Signs::default(),
             stopping: None,
             kill_at_ms: None,
             _master_port: master_port,
@@ -203,7 +206,8 @@ impl Life {
         }
         // It broke before it was noticed, and before what that did to the other nodes.
         if let Some(detail) = order.fault.filter(|_| self.report.phase() < Phase::Exited) {
-            self.fail(Failure { at_unix_ms: 0, ..failure(FailureKind::Node, None, None, detail) });
+            let kind = if order.is_evicted { FailureKind::Evicted } else { FailureKind::Node };
+            self.fail(Failure { at_unix_ms: 0, ..failure(kind, None, None, detail) });
         }
         if !order.notes.is_empty() {
             self.report.notes = order.notes;

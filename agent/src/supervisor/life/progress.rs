@@ -31,6 +31,7 @@ impl Life {
         if self.kill_at_ms.is_none() && !self.clock.is_paused() {
             self.work();
         }
+        self.watch_for_stall();
         if let Some(kill_at_ms) = self.kill_at_ms {
             self.kill_the_rest(kill_at_ms);
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 const SEEDS: u64 = 40;
 const STEPS: usize = 150;
-const SHAPES: [&str; 7] = [
+const SHAPES: [&str; 10] = [
     "",
     "nodes: 2, gpus: 3",
     "gpus: 1, retries: 1",
@@ -13,6 +13,9 @@ const SHAPES: [&str; 7] = [
     "exclusive: true",
     "memory: 40G",
     "nodes: all, cpus: 5",
+    "array: 0-2%2, gpus: 2, retries: 1",
+    "preemptible: true, priority: -1, nodes: 2, gpus: 4",
+    "time_limit: 10s, gpus: 2",
 ];
 
 #[test]
@@ -28,9 +31,9 @@ fn promises_hold_through_faults() {
         for name in rig.agents.keys().cloned().collect::<Vec<_>>() {
             rig.connect(&name);
         }
-        for _ in 0..=jobs.len() {
+        for _ in 0..=4 * jobs.len() {
             jobs.retain(|&job| !rig.state(job).has_ended());
-            jobs.iter().for_each(|&job| rig.finish(job));
+            rig.attempts().into_keys().for_each(|id| rig.end(id, 0));
             rig.pass(if jobs.is_empty() { 0 } else { 20_000 });
         }
         assert_eq!(jobs, [0; 0], "these jobs never ended");
@@ -72,7 +75,7 @@ fn step(rig: &mut Rig, random: &mut fastrand::Rng, jobs: &mut Vec<JobId>) {
 }
 
 /// Looks only at what the nodes were told, not at the core's own books.
-fn check(rig: &Rig) {
+pub fn check(rig: &Rig) {
     let mut may_run = BTreeMap::new();
     for (name, agent) in rig.agents.iter().filter(|(_, agent)| agent.lease_until > rig.now) {
         let gpus: Vec<_> =
@@ -89,7 +92,7 @@ fn check(rig: &Rig) {
         assert!(specs.len() <= 1 || specs.iter().all(|spec| !spec.exclusive));
         for ((id, (assignment, _)), spec) in agent.held.iter().zip(specs) {
             assert_eq!(
-                *may_run.entry(id.job).or_insert(id.number),
+                *may_run.entry((id.job, id.task)).or_insert(id.number),
                 id.number,
                 "two attempts of job {} may run",
                 id.job

@@ -1,6 +1,5 @@
 //! Paths with `*`, `?`, `[...]`, `{a,b}` or `**` in them.
 
-use crate::Usage;
 use globset::{GlobBuilder, GlobMatcher};
 use std::path::Path;
 
@@ -14,15 +13,19 @@ pub struct Pattern {
 
 impl Pattern {
     /// `None` for a plain path.
-    pub fn parse(text: &str) -> Result<Option<Self>, Usage> {
+    pub fn parse(text: &str) -> Result<Option<Self>, String> {
         let Some(wildcard) = text.find(['*', '?', '[', '{']) else { return Ok(None) };
         let (fixed, rest) = text.split_at(text[..wildcard].rfind('/').map_or(0, |slash| slash + 1));
         let glob = GlobBuilder::new(rest.trim_end_matches('/')).literal_separator(true).build();
         Ok(Some(Self {
             fixed: fixed.into(),
-            rest: glob.map_err(|error| Usage(error.to_string()))?.compile_matcher(),
+            rest: glob.map_err(|error| error.to_string())?.compile_matcher(),
             depth: (!rest.contains("**")).then(|| rest.split('/').count()),
         }))
+    }
+
+    pub fn matches(&self, path: &Path) -> bool {
+        self.rest.is_match(path)
     }
 
     /// Whether it matches a path beneath `fixed`, or a folder above that path.

@@ -1,0 +1,203 @@
+//! Asks the cloud whether this VM is about to be taken away. Nothing is asked unless the pool
+//! names its cloud, and no proxy is used.
+
+use super::Health;
+use crate::clock;
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use futures_util::future::OptionFuture;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper::{Request, StatusCode, Uri};
+use hyper_util::rt::TokioIo;
+use ranq_proto::v1::EvictionWatch;
+use ranq_spec::Cloud;
+use serde::Deserialize;
+use std::time::Duration;
+use tokio::{net::TcpStream, time::timeout};
+
+const POLL: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Azure switches its service on at the first call, which may take two minutes.
+const FIRST_PATIENCE: Duration = Duration::from_secs(150);
+/// Azure announces repairs days ahead, and the VM may as well work until then.
+const HEED_WITHIN_MS: i64 = 15 * 60_000;
+
+impl Health {
+    pub(super) async fn watch_for_eviction(&self) {
+        let mut rules = self.rules.subscribe();
+        loop {
+            let wanted =
+                rules.borrow_and_update().as_ref().and_then(|rules| rules.eviction.clone());
+            self.set_notice(Ok(None));
+            tokio::select! {
+                _ = rules.wait_for(|rules| rules.as_ref().is_some_and(|rules| rules.eviction != wanted)) => {}
+                Some(()) = OptionFuture::from(wanted.as_ref().map(|watch| self.poll(watch))) => {}
+            }
+        }
+    }
+
+    async fn poll(&self, watch: &EvictionWatch) {
+        let Ok(cloud) = watch.cloud.parse() else { return std::future::pending().await };
+        let usual = if cloud == Cloud::Gcp {
+            "http://metadata.google.internal"
+        } else {
+            "http://169.254.169.254"
+        };
+        let mut service = Service { url: watch.url.as_deref().unwrap_or(usual), known: None };
+        let mut patience = FIRST_PATIENCE;
+        loop {
+            let ask = async {
+                match cloud {
+                    Cloud::Azure => service.azure(&self.settings.node_name).await,
+                    Cloud::Aws => service.aws().await,
+                    Cloud::Gcp => service.gcp().await,
+                }
+            };
+            let notice = timeout(patience, ask).await.unwrap_or_else(|_| bail!("no answer"));
+            patience = if notice.is_ok() { PATIENCE } else { (patience * 2).min(FIRST_PATIENCE) };
+            self.set_notice(notice.map_err(|error| {
+                format!("cannot ask {} for eviction notices: {error:#}", service.url)
+            }));
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
+    /// A failure to ask withdraws no notice.
+    fn set_notice(&self, answer: Result<Option<String>, String>) {
+        let known = self.read(|inputs| (inputs.eviction.clone(), inputs.eviction_trouble.clone()));
+        let now = (answer.clone().unwrap_or(known.0.clone()), answer.err());
+        if now != known {
+            self.update(|inputs| (inputs.eviction, inputs.eviction_trouble) = now);
+        }
+    }
+}
+
+struct Service<'a> {
+    url: &'a str,
+    /// The VM's name on Azure, or the token on AWS.
+    known: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct AzureEvents {
+    events: Vec<AzureEvent>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct AzureEvent {
+    event_type: String,
+    resources: Vec<String>,
+    not_before: String,
+}
+
+impl Service<'_> {
+    async fn azure(&mut self, node_name: &str) -> Result<Option<String>> {
+        let header = ("Metadata", "true");
+        // Events for the other VMs of a scale set come here too, and name none by its host name.
+        if self.known.is_none() {
+            let path = "/metadata/instance/compute/name?api-version=2021-02-01&format=text";
+            self.known = Some(self.call("GET", path, header).await?.unwrap_or(node_name.into()));
+        }
+        let events =
+            self.call("GET", "/metadata/scheduledevents?api-version=2020-07-01", header).await?;
+        let AzureEvents { events } =
+            serde_json::from_str(&events.context("it has no scheduled events")?)?;
+        let ends_us = |event: &&AzureEvent| {
+            let starts =
+                jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(&event.not_before).ok();
+            ["Preempt", "Terminate", "Redeploy", "Reboot"].contains(&&*event.event_type)
+                && event.resources.iter().any(|name| {
+                    self.known.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name))
+                })
+                && (event.event_type == "Preempt"
+                    || starts
+                        .is_none_or(|at| at.as_millisecond() - clock::unix_ms() <= HEED_WITHIN_MS))
+        };
+        Ok(events.iter().find(ends_us).map(|event| format!("Azure announced {}", event.event_type)))
+    }
+
+    async fn aws(&mut self) -> Result<Option<String>> {
+        // It is put back only after an answer, so one that has expired is replaced.
+        let token = match self.known.take() {
+            Some(token) => token,
+            None => self
+                .call("PUT", "/latest/api/token", ("X-aws-ec2-metadata-token-ttl-seconds", "21600"))
+                .await?
+                .context("it gives no token")?,
+        };
+        let notice = self
+            .call(
+                "GET",
+                "/latest/meta-data/spot/instance-action",
+                ("X-aws-ec2-metadata-token", &token),
+            )
+            .await?;
+        self.known = Some(token);
+        let notice =
+            notice.map(|text| serde_json::from_str::<serde_json::Value>(&text)).transpose()?;
+        Ok(notice
+            .and_then(|notice| Some(format!("AWS announced {:.20}", notice["action"].as_str()?))))
+    }
+
+    async fn gcp(&mut self) -> Result<Option<String>> {
+        let ask = async |name: &str| {
+            self.call(
+                "GET",
+                &format!("/computeMetadata/v1/instance/{name}"),
+                ("Metadata-Flavor", "Google"),
+            )
+            .await
+        };
+        if ask("preempted").await?.context("it does not say whether the VM is preempted")? == "TRUE"
+        {
+            return Ok(Some("Google Cloud preempted it".into()));
+        }
+        let event = ask("maintenance-event")
+            .await?
+            .filter(|event| event == "TERMINATE_ON_HOST_MAINTENANCE");
+        Ok(event.map(|_| "Google Cloud announced maintenance of its host".into()))
+    }
+
+    /// `None` for "not found".
+    async fn call(
+        &self,
+        method: &str,
+        path: &str,
+        (name, value): (&str, &str),
+    ) -> Result<Option<String>> {
+        let uri: Uri = format!("{}{path}", self.url.trim_end_matches('/')).parse()?;
+        let authority = uri.authority().context("the URL has no host")?;
+        let stream = TcpStream::connect(format!(
+            "{}:{}",
+            authority.host(),
+            authority.port_u16().unwrap_or(80)
+        ))
+        .await?;
+        let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
+            .title_case_headers(true)
+            .handshake(TokioIo::new(stream))
+            .await?;
+        let request = Request::builder()
+            .method(method)
+            .uri(uri.path_and_query().map_or("/", |path| path.as_str()));
+        let request = request
+            .header("Host", authority.as_str())
+            .header("Content-Length", "0")
+            .header(name, value);
+        let exchange = async move {
+            let response = sender.send_request(request.body(Empty::<Bytes>::new())?).await?;
+            let status = response.status();
+            ensure!(status.is_success() || status == StatusCode::NOT_FOUND, "it answers {status}");
+            let body = Limited::new(response.into_body(), 1 << 20)
+                .collect()
+                .await
+                .map_err(anyhow::Error::from_boxed)?;
+            Ok(status
+                .is_success()
+                .then(|| String::from_utf8_lossy(&body.to_bytes()).trim().to_owned()))
+        };
+        tokio::join!(exchange, connection).0
+    }
+}

@@ -1,0 +1,134 @@
+use super::*;
+use ranq_proto::v1::NodeState;
+
+const SWITCHED: &str = "start: [up, '{node}'], stop: [down, '{node}']";
+const IDLE_MS: Time = 60_000;
+
+impl Rig {
+    fn powered(more: &str) -> Self {
+        let mut rig = Self::new(0);
+        rig.set_pool(&format!("power: {{nodes: 'n[0-4]', idle: 1m, time_limit: 2m, {more}}}"));
+        rig
+    }
+
+    fn ordered(&self) -> Vec<String> {
+        let mut lines: Vec<_> = self.commands.iter().map(|order| order.words.join(" ")).collect();
+        lines.sort();
+        lines
+    }
+
+    fn answer(&mut self, failure: Option<&str>) -> Vec<PowerCommand> {
+        let commands = std::mem::take(&mut self.commands);
+        for order in &commands {
+            self.core.power_commanded(&order.node, order.verb, failure.map(String::from));
+        }
+        self.settle();
+        commands
+    }
+
+    /// Time passes in a cloud that does as it is told.
+    fn obey_for(&mut self, millis: Time) {
+        for _ in 0..millis / 2000 {
+            self.pass(2000);
+            for order in
+                self.answer(None).iter().filter(|order| ["start", "create"].contains(&order.verb))
+            {
+                self.core.join(&order.node, "default".into(), order.node.clone()).unwrap();
+                self.connect(&order.node);
+            }
+        }
+    }
+
+    fn nodes_on(&self) -> usize {
+        self.core.nodes().filter(|node| node.state() != NodeState::Off).count()
+    }
+}
+
+#[test]
+fn queued_work_starts_just_enough_nodes_and_idle_ones_stop() {
+    let mut rig = Rig::powered(&format!("min: 1, max: 4, {SWITCHED}"));
+    rig.obey_for(10_000);
+    assert_eq!(rig.nodes_on(), 1);
+    let hopeless = ["gpus: 5", "nodes: 5"].map(|fields| rig.submit(fields));
+    assert!(rig.why(hopeless[1]).reason.ends_with("but pool default may have only 4 on"));
+    rig.submit("array: 1-5, gpus: 2");
+    rig.obey_for(3 * IDLE_MS);
+    assert_eq!((rig.nodes_on(), rig.attempts().len()), (3, 5));
+    let many = rig.submit("array: 1-100, gpus: 2");
+    rig.obey_for(10_000);
+    assert_eq!(rig.nodes_on(), 4);
+
+    rig.core.cancel(many, "ada");
+    rig.attempts().into_keys().for_each(|id| rig.end(id, 0));
+    rig.obey_for(IDLE_MS - 4000);
+    assert_eq!(rig.nodes_on(), 4);
+    rig.obey_for(10_000);
+    assert_eq!(rig.nodes_on(), 1);
+}
+
+#[test]
+fn a_node_is_off_only_once_its_stop_has_passed() {
+    let mut rig = Rig::powered(SWITCHED);
+    let job = rig.submit("");
+    rig.obey_for(4000);
+    rig.finish(job);
+    rig.pass(IDLE_MS + 4000);
+    for failures in 1..=2 {
+        assert_eq!(rig.ordered(), ["down n0"]);
+        rig.answer(Some("exited with code 1: no route"));
+        rig.restart();
+        rig.connect("n0");
+        let reason = rig.node("n0").reason;
+        assert!(reason.contains(&format!("no route (failure {failures})")), "{reason}");
+        assert_eq!((rig.nodes_on(), rig.commands.len()), (1, 0));
+        rig.pass(6000);
+    }
+    // This one is cut short, and run again.
+    rig.restart();
+    rig.obey_for(2000);
+    assert_eq!((rig.nodes_on(), rig.node("n0").reason), (0, String::new()));
+}
+
+#[test]
+fn a_node_that_arrives_for_a_cancelled_job_is_stopped() {
+    let mut rig = Rig::powered(SWITCHED);
+    let job = rig.submit("");
+    rig.pass(10_000);
+    rig.core.cancel(job, "ada");
+    assert_eq!(rig.ordered(), ["up n0"]);
+    rig.obey_for(4000);
+    assert_eq!(rig.node("n0").state(), NodeState::Ready);
+    rig.obey_for(IDLE_MS + 4000);
+    assert_eq!(rig.nodes_on(), 0);
+}
+
+#[test]
+fn a_node_that_fails_to_start_or_never_arrives_is_replaced_and_stopped() {
+    let mut rig = Rig::powered(SWITCHED);
+    let job = rig.submit("");
+    rig.pass(2000);
+    rig.answer(Some("exited with code 1: quota"));
+    assert!(rig.node("n0").reason.contains("its start command exited with code 1: quota"));
+    rig.pass(2000);
+    let silent = rig.answer(None).remove(0).node;
+    rig.pass(122_000);
+    assert!(rig.node(&silent).reason.contains("did not connect within 2m"));
+    assert!(rig.ordered().contains(&format!("down {silent}")));
+    rig.obey_for(2 * IDLE_MS);
+    assert_eq!((rig.is_running(job), rig.nodes_on()), (true, 1));
+}
+
+#[test]
+fn a_size_set_by_hand_holds_and_cuts_no_job_short() {
+    let mut rig = Rig::powered("create: [make, '{node}'], delete: [unmake, '{node}']");
+    rig.core.resize_pool("default", Some(3)).unwrap();
+    rig.obey_for(3 * IDLE_MS);
+    assert_eq!(rig.nodes_on(), 3);
+    let job = rig.submit("");
+    rig.core.resize_pool("default", Some(0)).unwrap();
+    rig.obey_for(10_000);
+    assert_eq!((rig.is_running(job), rig.nodes_on()), (true, 1));
+    rig.finish(job);
+    rig.pass(2000);
+    assert_eq!(rig.ordered(), ["unmake n0"]);
+}

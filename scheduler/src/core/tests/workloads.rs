@@ -1,0 +1,117 @@
+//! Seeded streams of jobs from three users, more than the nodes can keep up with.
+
+use super::*;
+use std::collections::BTreeSet;
+
+const STEP_MS: Time = 2000;
+const LONGEST_STEPS: i64 = 12;
+
+struct Workload {
+    rig: Rig,
+    random: fastrand::Rng,
+    /// How long each task of a job that has not ended runs.
+    lengths: BTreeMap<JobId, Time>,
+    started: BTreeMap<AttemptId, Time>,
+}
+
+impl Workload {
+    fn new(seed: u64) -> Self {
+        println!("seed {seed}");
+        let (lengths, started) = Default::default();
+        Self { rig: Rig::new(5), random: fastrand::Rng::with_seed(seed), lengths, started }
+    }
+
+    fn submit(&mut self, has_limit: bool, more: &str) -> JobId {
+        let random = &mut self.random;
+        let (nodes, gpus) = (random.choice([1, 1, 1, 1, 2, 3, 5]).unwrap(), random.u32(..=GPUS));
+        let steps = random.i64(1..=LONGEST_STEPS);
+        let limit = format!("time_limit: {}s, grace: 0s,", 2 * random.i64(steps..=2 * steps));
+        let limit = if has_limit { &*limit } else { "" };
+        let fields =
+            format!("nodes: {nodes}, gpus: {gpus}, cpus: {}, {limit} {more}", random.u32(1..5));
+        let job = self.rig.submit_as(random.choice(["ada", "ada", "bob", "cy"]).unwrap(), &fields);
+        self.lengths.insert(job, steps * STEP_MS);
+        job
+    }
+
+    fn step(&mut self) {
+        histories::check(&self.rig);
+        let attempts = self.rig.attempts();
+        for &id in attempts.keys() {
+            let holders = self.rig.agents.values().filter_map(|agent| agent.held.get(&id));
+            let sizes: Vec<_> = holders.map(|(assignment, _)| assignment.members.len()).collect();
+            assert_eq!(sizes, vec![sizes.len(); sizes.len()], "{id:?} is not whole");
+            self.started.entry(id).or_insert(self.rig.now);
+        }
+        self.rig.pass(STEP_MS);
+        for (id, goal) in attempts {
+            if goal >= Goal::Stop || self.rig.now >= self.started[&id] + self.lengths[&id.job] {
+                self.rig.end(id, 0);
+            }
+        }
+        self.lengths.retain(|&job, _| self.rig.core.live_job(job).is_some());
+    }
+
+    fn has_started(&self, job: JobId) -> bool {
+        self.rig.is_running(job) || self.started.keys().any(|id| id.job == job)
+    }
+}
+
+#[test]
+fn backfill_never_delays_a_reservation() {
+    let (mut kept, mut backfilled) = (0, 0);
+    for seed in 0..12 {
+        let (mut load, mut promised) = (Workload::new(seed), BTreeMap::new());
+        for _ in 0..120 {
+            while load.lengths.len() < 16 {
+                let job = load.submit(true, "");
+                let on_kept_nodes = |node: &String| {
+                    load.rig
+                        .core
+                        .queue
+                        .pools
+                        .values()
+                        .flat_map(|queue| &queue.reservation)
+                        .any(|kept| kept.nodes.contains(node))
+                };
+                backfilled += usize::from(load.rig.nodes_of(job).iter().any(on_kept_nodes));
+            }
+            for &job in load.lengths.keys() {
+                if let Some(at) = load.rig.why(job).estimated_start_at {
+                    promised.entry(job).or_insert(at.seconds * 1000);
+                }
+            }
+            load.step();
+            kept += promised.extract_if(.., |&job, _| load.has_started(job)).count();
+            assert!(promised.values().all(|&at| at > load.rig.now), "late: {promised:?}");
+        }
+    }
+    assert!(kept > 100 && backfilled > 20, "too little was tried: {kept}, {backfilled}");
+}
+
+#[test]
+fn no_job_starves_and_every_job_ends() {
+    const BACKLOG: usize = 12;
+    for seed in 0..12 {
+        let mut load = Workload::new(seed);
+        load.rig.set_pool(["", "limits: {gpus: 20, tasks: 3}"][seed as usize % 2]);
+        let early: BTreeSet<_> = (0..BACKLOG).map(|at| load.submit(at % 2 == 0, "")).collect();
+        let mut steps = 0..4 * BACKLOG as i64 * LONGEST_STEPS;
+        while load.lengths.keys().any(|job| early.contains(job)) {
+            assert!(steps.next().is_some(), "one of {:?} starves", load.lengths.keys());
+            while load.lengths.len() < 2 * BACKLOG {
+                let more = ["", "", "array: 0-3%2", "preemptible: true, priority: -1"];
+                let (has_limit, more) = (load.random.bool(), load.random.choice(more).unwrap());
+                load.submit(has_limit, more);
+            }
+            load.step();
+        }
+        let last = load.rig.core.state.cluster.last_job;
+        let mut steps = 0..16 * BACKLOG as i64 * LONGEST_STEPS;
+        while !load.lengths.is_empty() {
+            assert!(steps.next().is_some(), "{:?} never end", load.lengths.keys());
+            load.step();
+        }
+        assert!((1..=last).all(|job| load.rig.state(job) == JobState::Succeeded));
+    }
+}
