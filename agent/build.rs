@@ -21,9 +21,10 @@ fn main() -> Result<(), Box<dyn Error>> {
             .arg(&output)
             .output()
     };
-    // Zig, which links the portable build, has no static glibc; the machine's own linker may.
+    // The machine's own linker first: Zig, which links the portable build, has no static glibc,
+    // and links dynamically without a word.
     let chosen = env::var("RUSTC_LINKER").ok();
-    for linker in [chosen.as_ref(), None] {
+    for linker in [None, chosen.as_ref()] {
         if compile("-Ctarget-feature=+crt-static", linker)?.status.success() {
             return Ok(());
         }
