@@ -47,6 +47,7 @@ impl<W: Write> LogPrinter<W> {
     pub fn begin_task(&mut self, task: Option<u32>) -> io::Result<()> {
         if self.task != task {
             self.finish()?;
+            self.unfinished.clear();
             (self.task, self.attempt) = (task, 0);
         }
         Ok(())

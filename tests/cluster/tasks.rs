@@ -13,7 +13,7 @@ fn an_array_is_summed_up_and_retry_runs_only_what_failed() {
         cluster.write("ran", "")
     );
     let ran = cluster.run("--array 1,10-14:2%2", &script).exits(7);
-    assert_has(&ran.stdout, "I am 14 of 4");
+    assert_has(&ran.stdout, "[task 14] I am 14 of 4");
     assert_has(&ran.stderr, "1 of 4 tasks failed; task 12");
 
     let job = cluster.show("1");
