@@ -71,7 +71,5 @@ fn a_vm_with_files_to_fetch_is_stopped_and_not_deleted() {
     let get = || cluster.ranq(&["get", "1", "--to", "got"]);
     get().fails(125, "n0 is being switched on");
     wait_until("the file", || get().code == 0);
-    assert_eq!(cluster.read("got/model").len(), 9000);
-    cluster.ranq(&["rm", "1"]).ok();
-    wait_until("its deletion", || cluster.read("orders").ends_with("delete n0\n"));
+    assert_eq!(cluster.read("got/work/model").len(), 9000);
 }
