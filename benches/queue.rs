@@ -223,8 +223,8 @@ impl Policy for Ranq {
     fn arrive(&mut self, now: Time, _: usize, job: &Job) {
         let spec = ranq_spec::Job {
             command: ranq_spec::Command::Script("train".into()),
-            nodes: ranq_spec::NodeCount::Exactly(job.nodes as u32),
-            gpus: job.gpus,
+            nodes: ranq_spec::Count::Exactly(job.nodes as u32),
+            gpus: ranq_spec::Count::Exactly(job.gpus),
             time_limit: job
                 .limit
                 .map(|limit| ranq_spec::Duration::from_secs(limit as u64 / 1000 + 1)),

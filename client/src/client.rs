@@ -168,6 +168,17 @@ impl Client {
         .await
     }
 
+    pub(crate) async fn pools(&self) -> Result<Vec<v1::Pool>> {
+        Ok(self.connection.cluster().list_pools(v1::ListPoolsRequest {}).await?.into_inner().pools)
+    }
+
+    pub(crate) async fn pool(&self, name: &str) -> Result<v1::Pool> {
+        let pools = self.pools().await?;
+        let hint = ranq_spec::did_you_mean(name, pools.iter().map(|pool| &*pool.name));
+        let absent = || crate::Usage(format!("there is no pool {name:?} in `ranq pools`{hint}"));
+        Ok(pools.into_iter().find(|pool| pool.name == name).ok_or_else(absent)?)
+    }
+
     /// For the nodes of a local cluster.
     pub async fn join_token(&self) -> Result<String> {
         let request = v1::CreateTokenRequest { grant: None, ttl_ms: Some(600_000) };

@@ -1,10 +1,12 @@
 //! A job from the command line: a file, flags that win over it, or both.
 
-use crate::Usage;
+use crate::{Usage, foreign::ForeignArgs, terminal::warn};
 use anyhow::Result;
 use ranq_spec::{
-    Array, Command, Document, Duration, Fabric, Image, Job, Launch, Mount, NodeCount, OnLost,
-    Priority, Pull, RanksPerNode, Size, StopSignal, StoragePath, SweepMode,
+    Array, Command, Count, Document, Duration, Fabric, Image, Job, Launch, Mount, OnLost, Priority,
+    Pull, RanksPerNode, Size, StopSignal, StoragePath, SweepMode,
+    foreign::{Notes, SizedPool, Translated},
+    in_order,
 };
 use serde::de::IgnoredAny;
 use std::{
@@ -14,17 +16,19 @@ use std::{
 
 #[derive(clap::Args)]
 pub struct JobArgs {
-    /// A job file, YAML or JSON
+    /// A job file, YAML or JSON, a Batch AI job.json, or a Shipyard folder
     #[arg(value_name = "FILE")]
     file: Vec<PathBuf>,
     /// The command to run, as it is, with no shell
     #[arg(last = true, value_name = "COMMAND", conflicts_with = "command")]
     argv: Vec<String>,
     #[command(flatten)]
+    foreign: ForeignArgs,
+    #[command(flatten)]
     flags: Flags,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Job fields, which win over the file")]
 struct Flags {
     /// A name for listings [default: the command's first word]
@@ -35,10 +39,10 @@ struct Flags {
     pool: Option<String>,
     /// How many nodes, or `all` of the pool [default: 1]
     #[arg(short = 'N', long, value_name = "N")]
-    nodes: Option<NodeCount>,
+    nodes: Option<Count>,
     /// GPUs on each node
     #[arg(long, value_name = "N")]
-    gpus: Option<u32>,
+    gpus: Option<Count>,
     /// Only GPUs with these words in their name, such as H100
     #[arg(long, value_name = "MODEL")]
     gpu_model: Option<String>,
@@ -69,9 +73,15 @@ struct Flags {
     /// Take whole nodes, and pin this many ranks to each socket
     #[arg(long, value_name = "N")]
     ranks_per_socket: Option<u32>,
+    /// Ranks in all, spread evenly over the nodes
+    #[arg(long, value_name = "N")]
+    ranks: Option<u32>,
     /// A file or folder for every node's working folder; may be repeated
     #[arg(long, value_name = "PATH")]
     send: Vec<String>,
+    /// Download a file into the working folder of each node; may be repeated
+    #[arg(long, value_name = "PATH=URL", value_parser = pair)]
+    fetch: Vec<(String, String)>,
     /// Run in this container image, or in this .sif
     #[arg(long)]
     image: Option<Image>,
@@ -87,6 +97,14 @@ struct Flags {
     /// Run the node's mpirun, and each rank through `apptainer exec`
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     host_mpirun: Option<bool>,
+    /// A flag for the container runtime, which the pool must allow; may be repeated
+    #[arg(
+        long = "container-option",
+        alias = "container-options",
+        value_name = "FLAG",
+        allow_hyphen_values = true
+    )]
+    container_options: Vec<String>,
     /// Storage to find at $RANQ_MOUNT_NAME; may be repeated
     #[arg(long = "mount", alias = "mounts", value_name = "NAME=STORAGE[/PATH][:ro]", value_parser = mount)]
     mounts: Vec<(String, Mount)>,
@@ -184,16 +202,45 @@ fn mount(text: &str) -> Result<(String, Mount), String> {
     }
 }
 
-pub struct LoadedJob {
-    pub spec: Job,
+pub struct LoadedJobs {
+    /// Each comes after those that it needs.
+    pub specs: Vec<Job>,
     /// What the paths in `send` are relative to.
     pub base: PathBuf,
     pub names_nodes: bool,
+    /// Set if they came from another tool's files.
+    pub notes: Option<Notes>,
 }
 
 impl JobArgs {
-    pub fn load(self) -> Result<LoadedJob> {
-        let Self { file, argv, mut flags } = self;
+    fn only_file(&self) -> Option<&Path> {
+        self.file.first().filter(|_| self.file.len() == 1).map(PathBuf::as_path)
+    }
+
+    /// Set if the file is a Batch AI cluster's.
+    pub fn cluster(&self) -> Result<Option<Translated<SizedPool>>> {
+        self.only_file().map_or(Ok(None), |path| self.foreign.read_cluster(path, None))
+    }
+
+    pub fn load(self) -> Result<LoadedJobs> {
+        if let Some(Translated { spec, notes }) =
+            self.only_file().map_or(Ok(None), |path| self.foreign.read_jobs(path))?
+        {
+            notes.warnings.iter().for_each(|warning| warn(warning));
+            if !self.argv.is_empty() || self.flags.command.is_some() || self.flags.prep.is_some() {
+                Err(Usage("the commands of another tool's job cannot be replaced; edit its file, or what `ranq check` prints".into()))?;
+            }
+            let specs = self.flags.apply_to_each(spec)?;
+            return Ok(LoadedJobs {
+                specs,
+                base: ".".into(),
+                names_nodes: true,
+                notes: Some(notes),
+            });
+        }
+        let Self { file, argv, mut flags, .. } = self;
+        let folder = file.first().and_then(|path| path.parent()).filter(|_| flags.send.is_empty());
+        let base = Path::new(".").join(folder.unwrap_or(Path::new("")));
         let is_program = |path: &Path| {
             !path.extension().is_some_and(|end| {
                 ["yaml", "yml", "json"].map(Into::into).contains(&end.to_owned())
@@ -208,12 +255,18 @@ impl JobArgs {
                 Err(Usage("give a job file, or `--` and a command".into()))?
             }
             [] => (None, Job::default()),
-            [path] => match Document::open(path)
-                .and_then(|document| Ok((document.parse()?, document)))
-            {
-                Ok((spec, document)) => (Some(document), spec),
-                Err(error) if is_program(path) => Err(Usage(format!("{error}\n{}", as_command())))?,
-                Err(error) => Err(error)?,
+            [path] => match Document::open(path) {
+                Ok(list) if list.is_list() && argv.is_empty() && flags.command.is_none() => {
+                    let specs = flags.apply_to_each(list.parse()?)?;
+                    return Ok(LoadedJobs { specs, base, names_nodes: true, notes: None });
+                }
+                opened => match opened.and_then(|document| Ok((document.parse()?, document))) {
+                    Ok((spec, document)) => (Some(document), spec),
+                    Err(error) if is_program(path) => {
+                        Err(Usage(format!("{error}\n{}", as_command())))?
+                    }
+                    Err(error) => Err(error)?,
+                },
             },
             _ => Err(Usage(format!("give one job file; {}", as_command())))?,
         };
@@ -222,9 +275,6 @@ impl JobArgs {
             .and_then(|document| document.parse::<BTreeMap<String, IgnoredAny>>().ok());
         let names_nodes =
             flags.nodes.is_some() || in_file.is_some_and(|fields| fields.contains_key("nodes"));
-        let folder = file.first().and_then(|path| path.parent()).filter(|_| flags.send.is_empty());
-        let base = Path::new(".").join(folder.unwrap_or(Path::new("")));
-
         let from_file = serde_json::json!(spec);
         if let Some(command) = flags
             .command
@@ -236,7 +286,9 @@ impl JobArgs {
         }
         flags.apply(&mut spec);
         match (spec.check(), document) {
-            (Ok(()), _) => Ok(LoadedJob { spec, base, names_nodes }),
+            (Ok(()), _) => {
+                Ok(LoadedJobs { specs: in_order(vec![spec])?, base, names_nodes, notes: None })
+            }
             (Err(invalid), Some(document))
                 if from_file[invalid.field] == serde_json::json!(spec)[invalid.field] =>
             {
@@ -248,13 +300,23 @@ impl JobArgs {
 }
 
 impl Flags {
+    fn apply_to_each(&self, mut jobs: Vec<Job>) -> Result<Vec<Job>> {
+        for job in &mut jobs {
+            self.clone().apply(job);
+            job.check()
+                .map_err(|invalid| Usage(format!("in job {}, {invalid}", job.display_name())))?;
+        }
+        Ok(in_order(jobs)?)
+    }
+
     fn apply(self, job: &mut Job) {
         macro_rules! set {
             ($($field:ident),*) => { $(if let Some(value) = self.$field { job.$field = value.into(); })* };
         }
-        if self.ranks_per_node.is_some() || self.ranks_per_socket.is_some() {
-            (job.ranks_per_node, job.ranks_per_socket) =
-                (self.ranks_per_node, self.ranks_per_socket);
+        if self.ranks_per_node.is_some() || self.ranks_per_socket.is_some() || self.ranks.is_some()
+        {
+            (job.ranks_per_node, job.ranks_per_socket, job.ranks) =
+                (self.ranks_per_node, self.ranks_per_socket, self.ranks);
         }
         set!(
             name,
@@ -290,6 +352,7 @@ impl Flags {
             parallel
         );
         job.labels.extend(self.labels);
+        job.sweep.0.retain(|(known, _)| self.sweep.iter().all(|(name, _)| name != known));
         for (name, list) in self.sweep {
             // The comma of `uniform(0,1)` parts no values.
             let values = if list.ends_with(')') && list.matches('(').count() == 1 {
@@ -298,7 +361,7 @@ impl Flags {
                 list.split(',').map(String::from).collect()
             };
             match job.sweep.0.iter_mut().find(|(known, _)| *known == name) {
-                Some((_, known)) => *known = values,
+                Some((_, known)) => known.extend(values),
                 None => job.sweep.0.push((name, values)),
             }
         }
@@ -308,6 +371,8 @@ impl Flags {
             }
         }
         job.mounts.extend(self.mounts);
+        job.fetch.extend(self.fetch);
+        job.container_options.extend(self.container_options);
         job.secrets.extend(self.secrets);
         job.mpirun = self.mpirun.map(Command::Script).or(job.mpirun.take());
         job.prep = self.prep.map(Command::Script).or(job.prep.take());
@@ -326,7 +391,7 @@ mod tests {
     fn load(args: &[&str]) -> Result<Job> {
         let matches = JobArgs::augment_args(clap::Command::new("x").no_binary_name(true))
             .try_get_matches_from(args)?;
-        Ok(JobArgs::from_arg_matches(&matches)?.load()?.spec)
+        Ok(JobArgs::from_arg_matches(&matches)?.load()?.specs.remove(0))
     }
 
     #[test]
@@ -334,7 +399,7 @@ mod tests {
         let unknown =
             Document::from_bytes("f", b"zzz: 1").unwrap().parse::<Job>().unwrap_err().to_string();
         let fields = unknown.lines().next().unwrap().split_once("the fields are ").unwrap().1;
-        for field in fields.split(", ") {
+        for field in fields.split(", ").filter(|field| !["roles", "needs"].contains(field)) {
             let flag = format!("--{}", field.replace('_', "-"));
             let mut base = vec!["--launch=mpi", "--command=base", "--gpus=1", "--image=base"];
             base.extend(match field {
@@ -345,9 +410,21 @@ mod tests {
                 _ => &[],
             });
             base.retain(|other| !other.starts_with(&format!("{flag}=")));
-            let values =
-                ["7", "7G", "7m", "true", "leader", "keep", "ib", "INT", "A=b", "always", "zip"]
-                    .into_iter();
+            let values = [
+                "7",
+                "7G",
+                "7m",
+                "true",
+                "leader",
+                "keep",
+                "ib",
+                "INT",
+                "A=b",
+                "always",
+                "zip",
+                "a=http://b",
+            ]
+            .into_iter();
             let mut jobs = values.filter_map(|value| {
                 load(&[&base[..], &[&*format!("{flag}={value}")]].concat()).ok()
             });

@@ -3,6 +3,7 @@
 mod client;
 mod commands;
 mod error;
+mod foreign;
 mod job_args;
 mod log_printer;
 mod profile;

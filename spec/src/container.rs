@@ -115,6 +115,9 @@ pub struct Containers {
     /// Flags for the runtime's `run` or `exec`.
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub options: Vec<String>,
+    /// Those that a job may add, to the letter.
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub allowed_options: Vec<String>,
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub pull_options: Vec<String>,
     /// Pulled ahead. Any user's job may name a file of the node that is listed here.

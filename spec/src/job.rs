@@ -1,17 +1,13 @@
 use crate::{
-    Array, Command, DEFAULT_POOL, Duration, Image, Invalid, Mount, Pull, Size, StoragePath, Sweep,
-    SweepMode, check_labels, check_name, check_secret_name,
+    Array, Command, Count, DEFAULT_POOL, Duration, Image, Invalid, Mount, Priority, Pull,
+    RanksPerNode, Role, Size, StoragePath, Sweep, SweepMode, check_labels, check_name,
+    check_secret_name,
     command::{MAX_ARGUMENT_BYTES, one_or_many},
-    did_you_mean,
     place::{MOUNT_VARIABLE_PREFIX, check_mounts},
-    scalar::{self, serde_as_text, words},
+    scalar::{self, words},
 };
 use serde::{Deserialize, Serialize};
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-    str::FromStr,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 /// A job file. `docs/job-file.md` describes each field.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,9 +16,8 @@ pub struct Job {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     pub pool: String,
-    pub nodes: NodeCount,
-    #[serde(deserialize_with = "scalar::whole")]
-    pub gpus: u32,
+    pub nodes: Count,
+    pub gpus: Count,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_model: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -41,8 +36,13 @@ pub struct Job {
     pub ranks_per_node: Option<RanksPerNode>,
     #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
     pub ranks_per_socket: Option<u32>,
+    #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
+    pub ranks: Option<u32>,
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub send: Vec<String>,
+    /// URLs by path.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub fetch: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<Image>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -53,11 +53,16 @@ pub struct Job {
     pub as_root: bool,
     #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "std::ops::Not::not")]
     pub host_mpirun: bool,
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub container_options: Vec<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub mounts: BTreeMap<String, Mount>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prep: Option<Command>,
+    #[serde(skip_serializing_if = "Command::is_empty")]
     pub command: Command,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub roles: Vec<Role>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
@@ -96,6 +101,9 @@ pub struct Job {
     pub after: Vec<u64>,
     #[serde(deserialize_with = "scalar::job_ids", skip_serializing_if = "Vec::is_empty")]
     pub after_any: Vec<u64>,
+    /// Names of jobs in the same file, which the client turns into `after`.
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub needs: Vec<String>,
 }
 
 impl Default for Job {
@@ -103,8 +111,8 @@ impl Default for Job {
         Self {
             name: None,
             pool: DEFAULT_POOL.into(),
-            nodes: NodeCount::Exactly(1),
-            gpus: 0,
+            nodes: Count::Exactly(1),
+            gpus: Count::Exactly(0),
             gpu_model: None,
             gpu_memory: None,
             cpus: None,
@@ -115,6 +123,8 @@ impl Default for Job {
             mpirun: None,
             ranks_per_node: None,
             ranks_per_socket: None,
+            ranks: None,
+            roles: Vec::new(),
             send: Vec::new(),
             image: None,
             pull: None,
@@ -145,6 +155,9 @@ impl Default for Job {
             parallel: None,
             after: Vec::new(),
             after_any: Vec::new(),
+            needs: Vec::new(),
+            fetch: BTreeMap::new(),
+            container_options: Vec::new(),
         }
     }
 }
@@ -176,103 +189,24 @@ words! {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum NodeCount {
-    Exactly(u32),
-    All,
-}
-
-impl FromStr for NodeCount {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.parse() {
-            Ok(number) => Ok(Self::Exactly(number)),
-            Err(_) if text.eq_ignore_ascii_case("all") => Ok(Self::All),
-            Err(_) => Err(format!("`{text}` is neither a whole number nor `all`")),
-        }
-    }
-}
-
-impl fmt::Display for NodeCount {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Exactly(number) => number.fmt(f),
-            Self::All => f.write_str("all"),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum RanksPerNode {
-    Exactly(u32),
-    Gpus,
-    Cpus,
-}
-
-impl FromStr for RanksPerNode {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.to_ascii_lowercase().as_str() {
-            "gpus" => Ok(Self::Gpus),
-            "cpus" => Ok(Self::Cpus),
-            number => number.parse().map(Self::Exactly).map_err(|_| {
-                let hint = did_you_mean(text, ["gpus", "cpus"]);
-                format!("`{text}` is not a whole number, `gpus` or `cpus`{hint}")
-            }),
-        }
-    }
-}
-
-impl fmt::Display for RanksPerNode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Exactly(number) => number.fmt(f),
-            Self::Gpus => f.write_str("gpus"),
-            Self::Cpus => f.write_str("cpus"),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Priority(pub i32);
-
-impl FromStr for Priority {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let number = text.parse().ok().filter(|number| (-1000..=1000).contains(number));
-        number.map(Self).ok_or_else(|| format!("`{text}` is not a whole number from -1000 to 1000"))
-    }
-}
-
-impl<'de> Deserialize<'de> for Priority {
-    fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        scalar::parse(input)
-    }
-}
-
-serde_as_text!(NodeCount, RanksPerNode);
-
 /// Whether ranq gives ranks this variable whatever the job's `env` says.
 pub fn is_set_by_ranq(variable: &str) -> bool {
     const NAMES: &str = "RANQ_JOB_ID RANQ_ATTEMPT RANQ_TASK_INDEX RANQ_NODE RANQ_NODE_RANK RANQ_HOSTS \
         RANQ_ADDRESSES RANQ_HOSTFILE RANQ_OUTPUT RANQ_JOB_DIR RANQ_PROGRESS RANQ_TASK_COUNT \
-        RANQ_FILE RANQ_FILE_NAME RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE \
-        MASTER_ADDR MASTER_PORT CUDA_VISIBLE_DEVICES";
+        RANQ_FILE RANQ_FILE_NAME RANQ_MOUNTS RANQ_ROLE RANQ_ROLE_RANK RANK LOCAL_RANK WORLD_SIZE \
+        LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT CUDA_VISIBLE_DEVICES";
     NAMES.split_whitespace().any(|name| name == variable)
         || variable.starts_with(MOUNT_VARIABLE_PREFIX)
 }
 
-const MAX_RANKS_PER_NODE: u32 = 4096;
+pub(crate) const MAX_RANKS_PER_NODE: u32 = 4096;
 const MAX_ENV_BYTES: usize = 512 << 10;
 
 impl Job {
     /// The given name, or else the command's first word.
     pub fn display_name(&self) -> String {
-        let first_word =
-            self.command.parts().first().and_then(|text| text.split_whitespace().next());
+        let command = self.roles.last().map_or(&self.command, |role| &role.command);
+        let first_word = command.parts().first().and_then(|text| text.split_whitespace().next());
         let program = first_word.and_then(|word| word.rsplit('/').next()).unwrap_or_default();
         self.name.clone().unwrap_or_else(|| program.chars().take(40).collect())
     }
@@ -295,14 +229,14 @@ impl Job {
     }
 
     pub fn check(&self) -> Result<(), Invalid> {
-        if self.command.is_empty() {
+        if self.command.is_empty() && self.roles.is_empty() {
             return Err(Invalid::new(
                 "command",
                 "is missing; add a line such as `command: python train.py`",
             ));
         }
         let commands = [
-            ("command", Some(&self.command)),
+            ("command", Some(&self.command).filter(|_| self.roles.is_empty())),
             ("prep", self.prep.as_ref()),
             ("mpirun", self.mpirun.as_ref()),
         ];
@@ -314,6 +248,7 @@ impl Job {
         if let Some((_, field, why)) = self.rules().into_iter().find(|(broken, ..)| *broken) {
             return Err(Invalid::new(field, why));
         }
+        self.check_roles()?;
         self.check_data()?;
         self.check_tasks()?;
         check_labels(&self.labels)
@@ -326,6 +261,12 @@ impl Job {
         let out_of_range = |ranks: u32| !(1..=MAX_RANKS_PER_NODE).contains(&ranks);
         let bad_name =
             |name: &String| name.is_empty() || name.len() > 200 || name.contains(char::is_control);
+        let leads_out = |path: &String| {
+            path.contains('\0') || path.split('/').any(|part| ["", ".."].contains(&part))
+        };
+        let is_url = |url: &String| {
+            (url.starts_with("http://") || url.starts_with("https://")) && !url.contains('\0')
+        };
         let per_node = self.ranks_per_node;
         [
             (
@@ -333,14 +274,27 @@ impl Job {
                 "name",
                 "must be one line of 1 to 200 bytes",
             ),
-            (self.nodes == NodeCount::Exactly(0), "nodes", "must be at least 1"),
+            (self.nodes == Count::Exactly(0), "nodes", "must be at least 1"),
             (
                 self.gpu_model.as_ref().is_some_and(bad_name),
                 "gpu_model",
                 "must be one line of 1 to 200 bytes",
             ),
-            (self.gpu_model.is_some() && self.gpus == 0, "gpu_model", "needs `gpus` too"),
-            (self.gpu_memory.is_some() && self.gpus == 0, "gpu_memory", "needs `gpus` too"),
+            (
+                self.gpus == Count::All && !self.exclusive,
+                "gpus",
+                "is `all`, which needs `exclusive: true`",
+            ),
+            (
+                self.gpu_model.is_some() && self.gpus == Count::Exactly(0),
+                "gpu_model",
+                "needs `gpus` too",
+            ),
+            (
+                self.gpu_memory.is_some() && self.gpus == Count::Exactly(0),
+                "gpu_memory",
+                "needs `gpus` too",
+            ),
             (self.cpus == Some(0), "cpus", "must be at least 1; leave it out for one per rank"),
             (
                 self.memory == Some(Size(0)),
@@ -368,7 +322,7 @@ impl Job {
                 "cannot be used with `ranks_per_node`; keep one of them",
             ),
             (
-                per_node == Some(RanksPerNode::Gpus) && self.gpus == 0,
+                per_node == Some(RanksPerNode::Gpus) && self.gpus == Count::Exactly(0),
                 "ranks_per_node",
                 "is `gpus`, but the job asks for none; set `gpus` too",
             ),
@@ -393,6 +347,21 @@ impl Job {
                     && (self.image.is_none() || self.launch != Launch::Mpi || self.as_root),
                 "host_mpirun",
                 "needs an `image` and `launch: mpi`, and cannot be `as_root`",
+            ),
+            (
+                self.image.is_none() && !self.container_options.is_empty(),
+                "container_options",
+                "needs an `image`",
+            ),
+            (
+                self.fetch.keys().any(leads_out),
+                "fetch",
+                "has a path that is not within the working folder; write `PATH: URL`",
+            ),
+            (
+                !self.fetch.values().all(is_url),
+                "fetch",
+                "has a URL that does not start with http:// or https://",
             ),
             (self.secrets.len() > 64, "secrets", "may name at most 64"),
             (
@@ -481,14 +450,14 @@ impl Job {
         };
         let several_per_node = self.ranks_per_socket.is_some()
             || self.ranks_per_node.is_some_and(|ranks| ranks != RanksPerNode::Exactly(1));
-        let several = several_per_node || self.nodes != NodeCount::Exactly(1);
+        let several = several_per_node || self.nodes != Count::Exactly(1);
         if self.launch != Launch::Leader && several && runs(&["mpirun", "mpiexec", "horovodrun"]) {
             warnings.push(
                 "every rank will start an MPI job of its own; to start one, set `launch: leader`"
                     .into(),
             );
         }
-        if several_per_node && self.gpus > 1 && runs(&["torchrun"]) {
+        if several_per_node && self.gpus > Count::Exactly(1) && runs(&["torchrun"]) {
             warnings.push(
                 "torchrun starts a process for each GPU itself; leave `ranks_per_node` at 1".into(),
             );

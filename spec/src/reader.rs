@@ -13,7 +13,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 /// A mistake in a file, with its place and the line quoted.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct FileError(String);
+pub struct FileError(pub(crate) String);
 
 /// A field whose value cannot be used.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -31,8 +31,8 @@ impl Invalid {
 
 /// The text of a file, with the name to call it by.
 pub struct Document {
-    name: String,
-    text: String,
+    pub(crate) name: String,
+    pub(crate) text: String,
 }
 
 impl Document {
@@ -67,6 +67,10 @@ impl Document {
             serde_json::from_str(&self.text)
                 .map_err(|_| self.error_at(error.location(), &explain(&error)))
         })
+    }
+
+    pub fn is_list(&self) -> bool {
+        self.parse::<Vec<IgnoredAny>>().is_ok_and(|items| !items.is_empty())
     }
 
     pub fn parse_checked<T: DeserializeOwned>(

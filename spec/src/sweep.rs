@@ -41,7 +41,11 @@ impl Draw {
                 .zip(high.parse().ok())
                 .filter(|(low, high)| low <= high)
                 .map(|(low, high)| Self::Whole(low, high)),
-            _ => return None,
+            _ => {
+                let hint = crate::did_you_mean(kind, ["uniform", "loguniform", "int"]);
+                return (real.is_some() && !hint.is_empty())
+                    .then(|| Err(format!("has `{text}`{hint}")));
+            }
         };
         Some(draw.ok_or_else(|| format!("has `{text}`, which needs a lower bound and a higher one, both above 0 for loguniform")))
     }

@@ -79,6 +79,12 @@ impl Job {
                 "needs `sweep_mode: random`",
             ),
             (!is_random && self.sweep_seed.is_some(), "sweep_seed", "needs `sweep_mode: random`"),
+            (
+                self.parallel.is_some()
+                    && self.array.as_ref().is_some_and(|array| array.parallel.is_some()),
+                "parallel",
+                "cannot be used with `%` in `array`; keep one",
+            ),
             (self.parallel == Some(0), "parallel", "must be at least 1"),
             (
                 self.parallel.is_some() && !self.has_many_tasks(),

@@ -1,7 +1,7 @@
 #![allow(clippy::unwrap_used)]
 
 use proptest::prelude::*;
-use ranq_spec::{Command, Document, Duration, Job, Launch, NodeCount, Size, StopSignal, to_yaml};
+use ranq_spec::{Command, Count, Document, Duration, Job, Launch, Size, StopSignal, to_yaml};
 
 fn read(bytes: impl AsRef<[u8]>) -> Result<Job, String> {
     let document = Document::from_bytes("job.yaml", bytes.as_ref()).map_err(|e| e.to_string())?;
@@ -18,7 +18,7 @@ const FULL: &str = "name: tréin\nnodes: 2\nmemory: 16G\nlaunch: mpi\ntime_limit
 #[test]
 fn fields_read_as_meant() {
     let job = read(FULL).unwrap();
-    assert_eq!(job.nodes, NodeCount::Exactly(2));
+    assert_eq!(job.nodes, Count::Exactly(2));
     assert_eq!(job.memory, Some(Size(16 << 30)));
     assert_eq!(job.launch, Launch::Mpi);
     assert_eq!(job.time_limit, Some(Duration::from_secs(5400)));
@@ -38,7 +38,7 @@ fn windows_files_read_the_same() {
 fn json_with_tabs_and_quoted_numbers_reads() {
     let job =
         read("{\n\t\"nodes\": \"3\",\n\t\"gpus\": 2,\n\t\"command\": [\"a\", 1.10]\n}").unwrap();
-    assert_eq!((job.nodes, job.gpus), (NodeCount::Exactly(3), 2));
+    assert_eq!((job.nodes, job.gpus), (Count::Exactly(3), Count::Exactly(2)));
     assert_eq!(job.command, Command::Argv(vec!["a".into(), "1.10".into()]));
 }
 

@@ -155,3 +155,17 @@ fn pinned_ranks_get_cores_and_threads_to_match() {
         "77",
     );
 }
+
+#[test]
+fn roles_have_their_own_commands_and_a_service_that_fails_fails_the_job() {
+    let cluster = Cluster::new(2);
+    let roles = |server: &str, worker: &str| {
+        let text = format!(
+            "nodes: 2\nroles:\n- {{name: db, ranks: 1, service: true, command: '{server}'}}\n- {{name: w, ranks: 3, command: '{worker}'}}"
+        );
+        cluster.ranq(&["run", &cluster.write("roles.yaml", text)])
+    };
+    let said = roles("sleep 600", "echo $RANQ_NODE $RANQ_ROLE $RANQ_ROLE_RANK").ok();
+    assert_eq!(sorted_lines(&said), ["[1] n0 w 0", "[2] n0 w 1", "[3] n1 w 2"]);
+    roles("sleep 1; exit 9", "[ $RANQ_NODE = n0 ] || sleep 600").fails(9, "rank 0 on n0");
+}

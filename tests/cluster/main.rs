@@ -3,7 +3,9 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod batchai;
 mod containers;
+mod corpus;
 mod endings;
 mod hardware;
 mod health;

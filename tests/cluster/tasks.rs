@@ -48,6 +48,20 @@ fn a_sweep_gives_each_task_its_values() {
     let tasks = cluster.ranq(&["tasks", "1", "--json"]).json();
     assert_eq!(tasks.as_array().unwrap().len(), 4);
     assert_eq!(tasks[2]["variables"], json!({"LR": "1e-3", "NET": "a"}));
+    assert_eq!(
+        cluster.ranq(&["check", &job, "--sweep=LR=1", "--sweep=LR=2", "--json"]).json()[0]["sweep"]
+            ["LR"],
+        json!(["1", "2"])
+    );
+    cluster
+        .ranq(&[
+            "check",
+            &job,
+            "--sweep=LR=unifrom(0,1)",
+            "--sweep-mode=random",
+            "--sweep-samples=1",
+        ])
+        .fails(2, "did you mean `uniform`");
 }
 
 #[test]
@@ -62,6 +76,7 @@ fn each_file_that_matches_gets_a_task() {
         .ok();
     assert_eq!(cluster.files("1"), ["task-0/a.txt", "task-1/b c.txt"]);
     cluster.run("--each-file data/in/*.png", "true").fails(2, "matches no file");
+    cluster.run("--each-file data/in/a.txt", "true").fails(2, "needs a folder or a pattern");
 }
 
 #[test]
@@ -83,4 +98,6 @@ fn a_job_waits_for_another_and_ends_if_that_fails() {
     cluster.ranq(&["wait", &anyway]).ok();
     cluster.ranq(&["wait", &needy]).fails(130, "it was to run after job 1, which failed");
     cluster.run("--after 1", "true").fails(130, "which failed");
+    cluster.ranq(&["rm", &first]).ok();
+    assert_has(cluster.ranq(&["retry", &needy]).stderr, "job 1, which has been removed");
 }

@@ -15,14 +15,14 @@ chmod +x /run/crun-alone
 echo '{"default-runtime": "alone", "runtimes": {"alone": {"path": "/run/crun-alone"}}, "insecure-registries": ["198.51.100.1:5000"]}' >/etc/docker/daemon.json
 "#;
 
-struct Rig {
-    cluster: Cluster,
+pub struct Rig {
+    pub cluster: Cluster,
     runtime: &'static str,
     _daemons: Vec<Started>,
 }
 
 impl Rig {
-    fn new(runtime: &'static str, nodes: usize, images: &[&str]) -> Self {
+    pub fn new(runtime: &'static str, nodes: usize, images: &[&str]) -> Self {
         let cluster = Builder { host_setup: HOST_SETUP, ..Builder::on_hosts() }.start(nodes);
         let mut _daemons = Vec::new();
         match runtime {
@@ -67,7 +67,7 @@ impl Rig {
         rig
     }
 
-    fn apply_pool(&self, more: &str) {
+    pub fn apply_pool(&self, more: &str) {
         // Apptainer would ask for every capability, and a test machine may withhold some from root.
         let options = if self.runtime == "apptainer" { "[--no-privs]" } else { "[]" };
         let text = format!(

@@ -1,6 +1,7 @@
 //! Real daemons in a temporary folder, driven through the real command.
 #![allow(dead_code, reason = "each suite uses its own part")]
 
+pub mod batchai;
 mod cluster;
 mod devices;
 mod network;

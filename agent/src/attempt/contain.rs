@@ -74,6 +74,10 @@ pub async fn start(
         _ => node.images.fetch(&runtime, &wanted, tell).await?,
     };
 
+    if runtime.kind != Kind::Apptainer {
+        record.write_json(Note::ImageVariables, &runtime.image_variables(&image).await?)?;
+    }
+
     let same_path =
         |path: &Path, read_only| Bind { source: path.into(), target: path.into(), read_only };
     let mut binds = vec![same_path(&record.job_dir, false)];
@@ -139,7 +143,7 @@ pub async fn start(
     Ok(hand_over(command, &runtime, record).await?)
 }
 
-fn run_as_account(command: &mut Command, run_as: &RunAs, home: &Path) {
+pub fn run_as_account(command: &mut Command, run_as: &RunAs, home: &Path) {
     command.env_clear().envs(super::setup::inherited()).env("HOME", home);
     command.env("APPTAINER_CONFIGDIR", home).env("SINGULARITY_CONFIGDIR", home);
     let (uid, gid, groups) =

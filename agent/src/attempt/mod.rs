@@ -4,6 +4,7 @@
 mod blame;
 mod collect;
 mod contain;
+mod fetch;
 mod limits;
 mod mounts;
 mod record;

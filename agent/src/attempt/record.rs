@@ -31,6 +31,8 @@ pub enum Note {
     Mounts,
     /// Present while it may have a container, which it names as JSON.
     Container,
+    /// What its image would run by itself, as JSON.
+    ImageVariables,
     /// The end of its lease, for the keeper of its output mount.
     Lease,
     /// For the supervisor to report, as JSON.
@@ -72,6 +74,7 @@ impl Record {
             Note::Cgroup => "cgroup",
             Note::Cpus => "cpus",
             Note::Mounts => "mounts",
+            Note::ImageVariables => "image-variables",
             Note::Container => "container",
             Note::Lease => "lease",
             Note::Warnings => "warnings",

@@ -71,6 +71,22 @@ impl Runtime {
         tool::run(command, PATIENCE).await.map_err(|failed| anyhow!(failed.describe(&self.program)))
     }
 
+    /// What the image would run by itself, as shell words, and where.
+    pub async fn image_variables(&self, image: &str) -> Result<[(&'static str, String); 3]> {
+        let format = "--format=[{{json .Config.Entrypoint}},{{json .Config.Cmd}},{{json .Config.WorkingDir}}]";
+        let said = self.run(&["image", "inspect", format, image]).await?;
+        // Warnings may come before it.
+        let (entrypoint, command, folder): (Option<Vec<String>>, Option<Vec<String>>, String) =
+            said.lines().find_map(|line| serde_json::from_str(line).ok()).unwrap_or_default();
+        let words =
+            |words: Option<_>| ranq_spec::Command::Argv(words.unwrap_or_default()).to_string();
+        Ok([
+            ("RANQ_IMAGE_ENTRYPOINT", words(entrypoint)),
+            ("RANQ_IMAGE_CMD", words(command)),
+            ("RANQ_IMAGE_WORKDIR", folder),
+        ])
+    }
+
     /// Passes only once the runtime says that there is no such container.
     pub async fn remove(&self, name: &str) -> Result<()> {
         let at_once = if self.kind == Kind::Podman { "--time=0" } else { "--force" };

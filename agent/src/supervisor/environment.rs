@@ -178,6 +178,7 @@ fn set_position(all: &mut Variables, job: &Job, peers: &[Peer], place: Place<'_>
     all.set_path("RANQ_HOSTFILE", job.run_file(mpi::HOSTFILE));
     all.set_path("RANQ_OUTPUT", job.dir.join(OUTPUT));
     job.places.iter().for_each(|(name, path)| all.set(name, path));
+    all.set_path("RANQ_MOUNTS", job.run_file("mounts"));
     all.set_path("RANQ_JOB_DIR", &job.dir);
     all.set("CUDA_VISIBLE_DEVICES", job.assignment.gpus.join(","));
     all.set("WORLD_SIZE", job.world_size());
@@ -189,5 +190,9 @@ fn set_position(all: &mut Variables, job: &Job, peers: &[Peer], place: Place<'_>
     if let Place::Rank(rank, _) = place {
         all.set("RANK", rank);
         all.set("LOCAL_RANK", rank - job.own_ranks().start);
+        if let Some(role) = job.role_of(rank).filter(|role| !role.name.is_empty()) {
+            all.set("RANQ_ROLE", &role.name);
+            all.set("RANQ_ROLE_RANK", role.first_role_rank + rank - role.first_rank);
+        }
     }
 }

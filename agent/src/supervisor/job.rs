@@ -4,7 +4,7 @@ use super::{LOGS, TMP, WORK, confinement::Confinement, protocol::Plan};
 use crate::{account::RunAs, clock, network, shell};
 use anyhow::{Context, Result};
 use cap_std::fs::Dir;
-use ranq_proto::v1::{Assignment, Launch, Member, Peer};
+use ranq_proto::v1::{Assignment, Launch, Member, Peer, Role};
 use std::{
     collections::BTreeMap,
     fs,
@@ -79,9 +79,12 @@ impl Job {
         self.assignment.ranks_of(self.members().len()).start
     }
 
+    pub fn role_of(&self, rank: u32) -> Option<&Role> {
+        self.assignment.roles.iter().rfind(|role| role.first_rank <= rank)
+    }
+
     pub fn argv_of(&self, rank: u32) -> Vec<String> {
-        let role = self.assignment.roles.iter().rfind(|role| role.first_rank <= rank);
-        shell::argv(&role.and_then(|role| role.command.clone()).unwrap_or_default())
+        shell::argv(&self.role_of(rank).and_then(|role| role.command.clone()).unwrap_or_default())
     }
 
     pub fn work(&self) -> PathBuf {
@@ -103,7 +106,7 @@ impl Job {
             let (account, dir) = (&self.run_as.name, self.dir.display());
             format!("account {account} cannot reach {dir}; an admin must `chmod o+x` the folders above it")
         })?;
-        for folder in [LOGS, TMP, "run", "bin"] {
+        for folder in [LOGS, TMP, "run", "run/mounts", "bin"] {
             dir.create_dir_all(folder)
                 .with_context(|| format!("cannot make {folder} in {}", self.dir.display()))?;
         }
@@ -117,6 +120,15 @@ impl Job {
             ]);
         }
         links.iter().try_for_each(|link| std::os::unix::fs::symlink(&self.helper, link))?;
+        for (variable, mount) in
+            self.assignment.mounts.iter().filter(|(_, mount)| !mount.name.is_empty())
+        {
+            let link = self.run_file("mounts").join(&mount.name);
+            self.places
+                .get(variable)
+                .map(|place| std::os::unix::fs::symlink(place, link))
+                .transpose()?;
+        }
         Ok(dir)
     }
 

@@ -1,4 +1,5 @@
 mod access;
+mod batchai;
 mod files;
 mod jobs;
 mod logs;
@@ -115,6 +116,8 @@ pub enum Command {
     /// Add, list and remove users
     #[command(subcommand)]
     User(access::UserCommand),
+    /// The verbs of `az batchai`, for scripts that were written for it
+    Batchai(batchai::BatchAi),
     /// Use a cluster from now on, with a token from its admin
     Login {
         /// The login token, or `-` to read it from stdin
@@ -128,6 +131,7 @@ impl Command {
         let client = Client::from_profile;
         match self {
             Self::Run(run) => return run.execute().await,
+            Self::Batchai(command) => return command.execute().await,
             Self::Wait { jobs } => return jobs::wait(&client()?, &jobs).await,
             Self::Cancel { jobs } => return jobs::cancel(&client()?, &jobs).await,
             Self::Rm { jobs, force } => return jobs::remove(&client()?, &jobs, force).await,

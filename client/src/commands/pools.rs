@@ -1,19 +1,32 @@
 use crate::{
-    Client, Usage,
-    terminal::{Format, print_bytes, print_json, remark},
+    Client,
+    foreign::{self, ForeignArgs},
+    terminal::{Format, print_bytes, print_json, remark, warn},
 };
 use anyhow::Result;
 use ranq_proto::{
     count,
-    v1::{ApplyPoolRequest, DeletePoolRequest, ListPoolsRequest, Pool},
+    v1::{ApplyPoolRequest, DeletePoolRequest, Pool},
 };
-use ranq_spec::{Document, did_you_mean, to_yaml};
+use ranq_spec::{
+    Document,
+    foreign::{SizedPool, Translated},
+    to_yaml,
+};
 use std::path::PathBuf;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Create a pool from a file, or change it
-    Apply { file: PathBuf },
+    Apply {
+        /// A pool file, a Batch AI cluster.json, or a Shipyard folder
+        file: PathBuf,
+        /// [default: the file's]
+        #[arg(long)]
+        name: Option<String>,
+        #[command(flatten)]
+        foreign: ForeignArgs,
+    },
     /// Print a pool as a file
     Show {
         name: String,
@@ -44,10 +57,6 @@ fn size(text: &str) -> Result<Size, String> {
     }
 }
 
-async fn all(client: &Client) -> Result<Vec<Pool>> {
-    Ok(client.connection.cluster().list_pools(ListPoolsRequest {}).await?.into_inner().pools)
-}
-
 pub async fn list(client: &Client, format: Format) -> Result<()> {
     let row = |pool: &Pool| {
         vec![
@@ -57,37 +66,28 @@ pub async fn list(client: &Client, format: Format) -> Result<()> {
             pool.size.map(|size| format!("held at {size}")).unwrap_or_default(),
         ]
     };
-    format.list(&all(client).await?, "NAME NODES READY SIZE", row)
+    format.list(&client.pools().await?, "NAME NODES READY SIZE", row)
 }
 
 impl Command {
     pub async fn execute(self) -> Result<()> {
         match self {
-            Self::Apply { file } => {
-                let spec = Document::open(&file)?.parse_checked(ranq_spec::Pool::check)?;
-                let request = ApplyPoolRequest { pool_file: serde_json::to_string(&spec)? };
-                let pool = Client::from_profile()?
-                    .connection
-                    .cluster()
-                    .apply_pool(request)
-                    .await?
-                    .into_inner();
-                remark(&format!(
-                    "pool {} is saved, and has {}",
-                    pool.name,
-                    count(pool.nodes, "node")
-                ));
+            Self::Apply { file, name, foreign } => {
+                if let Some(pool) = foreign.read_pool(&file, name.as_deref())? {
+                    return apply_translated(&Client::from_profile()?, pool).await;
+                }
+                let document = Document::open(&file)?;
+                let mut spec: ranq_spec::Pool = document.parse()?;
+                spec.name = name.unwrap_or(spec.name);
+                spec.check().map_err(|invalid| document.blame(&invalid))?;
+                apply_sized(&Client::from_profile()?, spec, None).await?;
             }
             Self::Resize { name, size: Size(size) } => {
-                Client::from_profile()?
-                    .connection
-                    .cluster()
-                    .resize_pool(ranq_proto::v1::ResizePoolRequest { name, size })
-                    .await?;
+                resize(&Client::from_profile()?, &name, size).await?;
                 remark("`ranq nodes` shows how that goes");
             }
             Self::Show { name, format } => {
-                show(&all(&Client::from_profile()?).await?, &name, format)?
+                show(&Client::from_profile()?.pool(&name).await?, format)?
             }
             Self::Delete { name } => drop(
                 Client::from_profile()?
@@ -101,19 +101,59 @@ impl Command {
     }
 }
 
-fn show(pools: &[Pool], name: &str, format: Format) -> Result<()> {
-    let pool = pools.iter().find(|pool| pool.name == name).ok_or_else(|| {
-        Usage(format!(
-            "there is no pool {name:?} in `ranq pools`{}",
-            did_you_mean(name, pools.iter().map(|pool| &*pool.name))
-        ))
-    })?;
-    if format.json {
-        return print_json(pool);
-    }
+fn show(pool: &Pool, format: Format) -> Result<()> {
+    if format.json { print_json(pool) } else { print_bytes(to_yaml(&spec_of(pool)?)?.as_bytes()) }
+}
+
+pub fn spec_of(pool: &Pool) -> Result<ranq_spec::Pool> {
     anyhow::ensure!(
         !pool.spec.is_empty(),
-        "only an admin can see a pool's file; `ranq pools` and `ranq nodes` show the rest"
+        "only an admin can see or change a pool's file; `ranq pools` and `ranq nodes` show the rest"
     );
-    print_bytes(to_yaml(&serde_json::from_str::<serde_json::Value>(&pool.spec)?)?.as_bytes())
+    Ok(serde_json::from_str(&pool.spec)?)
+}
+
+pub async fn resize(client: &Client, name: &str, size: Option<u32>) -> Result<()> {
+    let request = ranq_proto::v1::ResizePoolRequest { name: name.into(), size };
+    Ok(client.connection.cluster().resize_pool(request).await.map(drop)?)
+}
+
+/// Another tool's file cannot say the rest of a pool's file, so that is kept.
+pub async fn apply_translated(client: &Client, cluster: Translated<SizedPool>) -> Result<()> {
+    let Translated { spec: (mut spec, size), notes } = cluster;
+    notes.warnings.iter().for_each(|warning| warn(warning));
+    foreign::refuse(&notes)?;
+    foreign::find_storage(client, &mut spec.mounts, &notes).await?;
+    if let Some(old) = client.pools().await?.iter().find(|pool| pool.name == spec.name) {
+        let new = std::mem::replace(&mut spec, spec_of(old)?);
+        spec.mounts.extend(new.mounts);
+        spec.containers.images.retain(|image| !new.containers.images.contains(image));
+        spec.containers.images.extend(new.containers.images);
+        (spec.prep, spec.containers.allow_root) =
+            (new.prep.or(spec.prep), new.containers.allow_root);
+    }
+    apply_sized(client, spec, size).await
+}
+
+/// `size` replaces the `min` and `max` of its `power`.
+pub async fn apply_sized(
+    client: &Client,
+    mut spec: ranq_spec::Pool,
+    size: Option<(u32, u32)>,
+) -> Result<()> {
+    match (size, &mut spec.power) {
+        (Some((min, max)), Some(power)) => (power.min, power.max) = (min, Some(max)),
+        (Some(_), None) => warn(&format!(
+            "the size is ignored, since pool {0} has no `power`; VMs join it with `ranq token create --pool {0}`",
+            spec.name
+        )),
+        (None, _) => {}
+    }
+    let request = ApplyPoolRequest { pool_file: serde_json::to_string(&spec)? };
+    let pool = client.connection.cluster().apply_pool(request).await?.into_inner();
+    if size.is_some() && pool.size.is_some() {
+        resize(client, &pool.name, None).await?;
+    }
+    remark(&format!("pool {} is saved, and has {}", pool.name, count(pool.nodes, "node")));
+    Ok(())
 }

@@ -2,13 +2,13 @@ use super::{files, jobs, logs, submit};
 use crate::{
     Client, Usage,
     error::ReaderGone,
-    job_args::{JobArgs, LoadedJob},
+    job_args::{JobArgs, LoadedJobs},
     log_printer::Subject,
     terminal::{remark, say, size, warn},
 };
 use anyhow::Result;
 use ranq_proto::v1::{Job, JobState, ListFilesRequest, ReadLogsRequest};
-use ranq_spec::{DEFAULT_POOL, NodeCount};
+use ranq_spec::{Count, DEFAULT_POOL};
 use std::path::{Path, PathBuf};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -28,7 +28,7 @@ pub struct Run {
 
 /// A job that is checked and waits for its private cluster.
 pub struct LocalRun {
-    job: LoadedJob,
+    job: LoadedJobs,
     to: PathBuf,
     stops: Stops,
 }
@@ -38,40 +38,41 @@ impl Run {
         if self.local.is_some() {
             Err(Usage("this ranq was built as a client alone, and has no --local".into()))?;
         }
-        let job = submit::load(self.job)?;
+        let mut job = submit::load(self.job)?;
         let client = Client::from_profile()?;
-        let inputs = submit::upload(&client, &job).await?;
+        let inputs = submit::prepare(&client, &mut job).await?;
         // From here on a signal must not end us unheard, or the job would be left running.
         let mut stops = Stops::catch(false)?;
         let queued = tokio::select! {
             queued = submit::enqueue(&client, &job, inputs) => queued?,
             () = stops.twice() => return Ok(EXIT_CANCELLED),
         };
-        remark(&format!("job {} submitted", queued.id));
-        let ended = attend(&client, &queued, &mut stops).await;
+        queued.iter().for_each(|job| remark(&format!("job {} submitted", job.id)));
+        let ended = see_out(&client, &queued, self.to.as_deref(), &mut stops).await;
         if ended.as_ref().is_err_and(|error| error.is::<ReaderGone>()) {
-            say(&format!("job {0} goes on; `ranq cancel {0}` stops it", queued.id));
+            queued.iter().for_each(|job| {
+                say(&format!("job {0} goes on; `ranq cancel {0}` stops it", job.id))
+            });
         }
-        match ended? {
-            Some(ended) => conclude(&client, &ended, self.to.as_deref(), &mut stops).await,
-            None => Ok(EXIT_CANCELLED),
-        }
+        ended
     }
 
     /// The job gets all `nodes` of the cluster unless it asks for a number.
     pub fn for_local_cluster(self, nodes: u16) -> Result<LocalRun> {
         let mut job = submit::load(self.job)?;
-        job.spec.pool = DEFAULT_POOL.into();
-        match job.spec.nodes {
-            // Its tasks spread over the nodes.
-            _ if !job.names_nodes && job.spec.has_many_tasks() => {}
-            _ if !job.names_nodes => job.spec.nodes = NodeCount::Exactly(nodes.into()),
-            NodeCount::Exactly(wanted) if wanted > nodes.into() => {
-                Err(Usage(format!(
-                    "the job needs {wanted} nodes; give --local {wanted}, or -N {nodes}"
-                )))?;
+        for spec in &mut job.specs {
+            spec.pool = DEFAULT_POOL.into();
+            match spec.nodes {
+                // Its tasks spread over the nodes.
+                _ if !job.names_nodes && spec.has_many_tasks() => {}
+                _ if !job.names_nodes => spec.nodes = Count::Exactly(nodes.into()),
+                Count::Exactly(wanted) if wanted > nodes.into() => {
+                    Err(Usage(format!(
+                        "the job needs {wanted} nodes; give --local {wanted}, or -N {nodes}"
+                    )))?;
+                }
+                _ => {}
             }
-            _ => {}
         }
         Ok(LocalRun {
             job,
@@ -86,28 +87,63 @@ impl LocalRun {
     pub async fn execute(mut self, ready: impl Future<Output = Result<Client>>) -> Result<u8> {
         let start = async {
             let client = ready.await?;
-            let inputs = submit::upload(&client, &self.job).await?;
+            let inputs = submit::prepare(&client, &mut self.job).await?;
             anyhow::Ok((submit::enqueue(&client, &self.job, inputs).await?, client))
         };
         let (queued, client) = tokio::select! {
             started = start => started?,
             () = self.stops.next() => return Ok(EXIT_CANCELLED),
         };
-        if queued.state() == JobState::Queued {
-            Err(Usage(format!("this machine cannot run the job: it {}", queued.reason)))?;
+        // On an idle cluster, only a job that fits no node is told what it "needs".
+        if let Some(job) = queued.iter().find(|job| {
+            job.state() == JobState::Queued
+                && (queued.len() == 1 || job.reason.starts_with("needs"))
+        }) {
+            Err(Usage(format!("this machine cannot run the job: it {}", job.reason)))?;
         }
-        let ended = match attend(&client, &queued, &mut self.stops).await {
+        match see_out(&client, &queued, Some(&self.to), &mut self.stops).await {
             Err(error) if error.is::<ReaderGone>() => {
-                client.cancel(queued.id).await?;
-                Some(client.watch(queued.id, |_| {}).await?)
+                client.cancel_all().await?;
+                let mut code = 0;
+                for job in &queued {
+                    let to = folder_for(job, &queued, &self.to);
+                    code =
+                        conclude(&client, &client.job(job.id).await?, Some(&to), &mut self.stops)
+                            .await?
+                            .max(code);
+                }
+                Ok(code)
             }
-            ended => ended?,
-        };
-        match ended {
-            Some(ended) => conclude(&client, &ended, Some(&self.to), &mut self.stops).await,
-            None => Ok(EXIT_CANCELLED),
+            ended => ended,
         }
     }
+}
+
+/// Follows one job after another, and returns the code of the first that failed.
+async fn see_out(
+    client: &Client,
+    jobs: &[Job],
+    to: Option<&Path>,
+    stops: &mut Stops,
+) -> Result<u8> {
+    let mut first_failure = None;
+    for (at, job) in jobs.iter().enumerate() {
+        if jobs.len() > 1 {
+            say(&format!("job {}, {}:", job.id, ranq_proto::printable(&job.name)));
+        }
+        let Some(ended) = attend(client, job, &jobs[at + 1..], stops).await? else {
+            return Ok(EXIT_CANCELLED);
+        };
+        let code =
+            conclude(client, &ended, to.map(|to| folder_for(job, jobs, to)).as_deref(), stops)
+                .await?;
+        first_failure = first_failure.or((code != 0).then_some(code));
+    }
+    Ok(first_failure.unwrap_or(0))
+}
+
+fn folder_for(job: &Job, all: &[Job], to: &Path) -> PathBuf {
+    if all.len() > 1 { to.join(job.id.to_string()) } else { to.into() }
 }
 
 /// The signals that ask for a cancel. A hang-up does so only where the cluster would end
@@ -158,8 +194,14 @@ fn is_nohup() -> bool {
     ignored.is_some_and(|mask| mask & 1 == 1)
 }
 
-/// Streams the logs until the job ends. `None` if the user would not wait for a cancel.
-async fn attend(client: &Client, job: &Job, stops: &mut Stops) -> Result<Option<Job>> {
+/// Streams the logs until the job ends. `None` if the user would not wait for a cancel,
+/// which is for the `later` ones too.
+async fn attend(
+    client: &Client,
+    job: &Job,
+    later: &[Job],
+    stops: &mut Stops,
+) -> Result<Option<Job>> {
     let id = job.id;
     let request = ReadLogsRequest {
         job: id,
@@ -175,7 +217,9 @@ async fn attend(client: &Client, job: &Job, stops: &mut Stops) -> Result<Option<
         stops.next().await;
         say(&format!("cancelling job {id}; Ctrl-C again to stop waiting"));
         let cancel = async {
-            client.cancel(id).await?;
+            for job in later.iter().rev().chain([job]) {
+                client.cancel(job.id).await?;
+            }
             std::future::pending().await
         };
         tokio::select! {

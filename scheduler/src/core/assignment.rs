@@ -60,12 +60,13 @@ impl Core {
             launch: launch.into(),
             mpirun: spec.mpirun_words(),
             prep: spec.prep.as_ref().map(command),
-            roles: vec![Role { first_rank: 0, command: Some(command(&spec.command)) }],
+            roles: roles(spec, attempt, node_rank),
             env: spec.env.clone().into_iter().chain(spec.sweep_values(id.task)).collect(),
             file: job.files.get(id.task as usize).cloned(),
             task_count: job.task_count(),
             stall_limit_ms: spec.stall_limit.map(ranq_spec::Duration::millis),
             inputs: job.inputs.clone(),
+            fetch: spec.fetch.clone(),
             restore_outputs: spec.output_to.is_none()
                 && job.task(id.task)?.last_collected(id.number).is_some(),
             time_limit_ms: spec.time_limit.map(ranq_spec::Duration::millis),
@@ -87,6 +88,26 @@ impl Core {
         };
         Some(Assign { assignment: Some(assignment), goal: attempt.goal.into(), peers })
     }
+}
+
+/// Those of one node, where each role's ranks come in the file's order.
+fn roles(spec: &ranq_spec::Job, attempt: &Attempt, node: usize) -> Vec<Role> {
+    if spec.roles.is_empty() {
+        return vec![Role { command: Some(command(&spec.command)), ..Role::default() }];
+    }
+    let mut next_rank = attempt.shares[node].first_rank;
+    let here = |role: &ranq_spec::Role| {
+        let own = ranq_spec::spread(role.ranks, node as u32, attempt.shares.len() as u32);
+        next_rank += own.len() as u32;
+        Role {
+            first_rank: next_rank - own.len() as u32,
+            command: Some(command(&role.command)),
+            name: role.name.clone(),
+            first_role_rank: own.start,
+            is_service: role.service,
+        }
+    };
+    spec.roles.iter().map(here).collect()
 }
 
 /// The fabric is on for every node of a gang or for none, since a mixed gang hangs.

@@ -20,6 +20,8 @@ impl Core {
             shape.fabric,
             &gang.iter().filter_map(|(name, _)| self.node(name).ok()).collect::<Vec<_>>(),
         );
+        let counted: Vec<_> =
+            (0..gang.len() as u32).map(|node| self.live_job(job)?.spec.ranks_on(node)).collect();
         let Some(task) = self.state.jobs.get_mut(&job).and_then(|job| job.take_next_task(self.now))
         else {
             return;
@@ -33,7 +35,7 @@ impl Core {
                 address: node.address.clone(),
                 boot_id: node.boot_id.clone(),
                 first_rank: shares.last().map_or(0, |last| last.rank_range().end),
-                ranks: shape.ranks_on(&node.hardware),
+                ranks: counted[shares.len()].unwrap_or_else(|| shape.ranks_on(&node.hardware)),
                 node: name,
                 grant,
                 fabric,

@@ -119,6 +119,13 @@ impl Core {
             .and_then(|queue| queue.reservation.as_ref())
             .filter(|kept| kept.job != job.id);
         let ends_at = class.longest_ms.map(|longest| self.now + longest);
+        let billed = self.machines(&shape.pool).filter(|(_, machine)| machine.is_billed()).count();
+        let at_most = self
+            .pool(&shape.pool)
+            .ok()
+            .and_then(super::Pool::size_range)
+            .map(|(_, most)| most)
+            .filter(|most| billed >= *most as usize);
         let mut tally = BTreeMap::<String, usize>::new();
         for node in self.nodes().filter(|node| {
             shape.suits(node) || (node.pool == shape.pool && node.hardware.cpus == 0)
@@ -139,6 +146,10 @@ impl Core {
                     if node.power.as_ref().is_some_and(|machine| machine.trouble().is_some()) =>
                 {
                     format!("{} after a failure that `ranq nodes` shows", word(state))
+                }
+                (NodeState::Off, _) if node.drained.is_some() => "off and drained".into(),
+                (NodeState::Off, _) if let Some(most) = at_most => {
+                    format!("off, since only {most} may be on")
                 }
                 (state, _) => word(state),
             };
@@ -219,6 +230,11 @@ impl Core {
             Some(kept) => details.push(format!("Job {} is next.", kept.job)),
             None => {}
         }
+        details.extend(
+            (job.level < 0).then(|| {
+                format!("Its priority of {} puts it behind other users' jobs.", job.level)
+            }),
+        );
         let total_use = self.total_use(pool);
         let own_score = self.score(pool, &job.user, total_use);
         let (mut own, mut others) = (0, 0);

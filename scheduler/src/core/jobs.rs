@@ -151,13 +151,16 @@ impl Core {
     /// Returns how the job must end, if it can now never start.
     fn unblock(&mut self, id: JobId, other: JobId, state: JobState) -> Option<Outcome> {
         let job = self.state.jobs.get_mut(&id).filter(|job| job.outcome.is_none())?;
-        let needs_success = job.blockers.remove(&other)?;
+        let is_in_vain = *job.blockers.get(&other)? && state != JobState::Succeeded;
+        // One that has failed it stays, so that a retry knows of that.
+        if !is_in_vain {
+            job.blockers.remove(&other);
+        }
         self.changed.insert(RowKey::Job(id));
         self.effects.push(Effect::JobChanged(id));
         let how = if state == JobState::Failed { "failed" } else { "was cancelled" };
         let reason = format!("cancelled, since it was to run after job {other}, which {how}");
-        (needs_success && state != JobState::Succeeded)
-            .then(|| Outcome { reason, ..cancelled("", self.now) })
+        is_in_vain.then(|| Outcome { reason, ..cancelled("", self.now) })
     }
 
     /// For a job of which no task is running. Those that waited for it in vain end too.
@@ -207,11 +210,12 @@ impl Core {
     ) -> Result<(), Refusal> {
         let job = self.state.jobs.get_mut(&id).filter(|job| job.outcome.is_none());
         let job = job.ok_or_else(|| Refusal::NotNow(format!("job {id} has ended")))?;
-        // A user cannot undo it if an admin has put the job behind the others.
-        let is_held_down = !by.admin && job.level < 0 && job.level_by_admin;
-        if !is_held_down {
-            (job.level, job.level_by_admin) = (level(priority, by), by.admin);
+        if !by.admin && job.level < 0 && job.level_by_admin {
+            return Err(Refusal::Forbidden(format!(
+                "an admin has put job {id} behind the others, and only an admin can undo that"
+            )));
         }
+        (job.level, job.level_by_admin) = (level(priority, by), by.admin);
         job.spec.priority = priority;
         self.changed.insert(RowKey::Job(id));
         self.refile(id);

@@ -159,14 +159,14 @@ impl Core {
     /// The most that one task could take.
     pub(super) fn needs(&self, shape: &Shape) -> Held {
         let nodes = self.gang_size(shape) as i64;
-        let cpus = self
-            .nodes()
-            .filter(|node| shape.suits(node))
-            .map(|node| shape.cpus_on(&node.hardware))
-            .max();
+        let most = |of: fn(&Shape, &v1::Hardware) -> u32| {
+            let suited = self.nodes().filter(|node| shape.suits(node));
+            let each = suited.map(|node| of(shape, &node.hardware)).max();
+            nodes.saturating_mul(each.unwrap_or_else(|| of(shape, &v1::Hardware::default())).into())
+        };
         Held {
-            gpus: nodes * i64::from(shape.gpus),
-            cpus: nodes.saturating_mul(cpus.unwrap_or(1).into()),
+            gpus: most(Shape::gpus_on),
+            cpus: most(Shape::cpus_on).max(nodes),
             tasks: 1,
             node_thousandths: 0,
         }

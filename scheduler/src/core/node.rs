@@ -147,6 +147,7 @@ impl Node {
         [doing]
             .into_iter()
             .filter(|doing| !doing.is_empty())
+            .chain(self.drained.as_ref().map(|_| "drained"))
             .chain(machine.trouble())
             .collect::<Vec<_>>()
             .join("; ")

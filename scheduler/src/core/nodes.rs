@@ -271,8 +271,7 @@ impl Core {
                 .values()
                 .flat_map(|pool| pool.users.values())
                 .flat_map(|line| line.classes.keys());
-            self.queue.pass_due |=
-                classes.any(|class| class.shape.nodes == ranq_spec::NodeCount::All);
+            self.queue.pass_due |= classes.any(|class| class.shape.nodes == ranq_spec::Count::All);
         }
     }
 

@@ -11,7 +11,7 @@ use super::{
     shape::Shape,
 };
 use ranq_proto::v1::NodeState;
-use ranq_spec::NodeCount;
+use ranq_spec::Count;
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
@@ -171,8 +171,8 @@ impl Core {
             _ => node.drained.is_none() && !self.lease_is_over(node),
         };
         match shape.nodes {
-            NodeCount::Exactly(nodes) => nodes as usize,
-            NodeCount::All => {
+            Count::Exactly(nodes) => nodes as usize,
+            Count::All => {
                 let members = || {
                     self.nodes().filter(|node| node.pool == shape.pool && shape.has_labels(node))
                 };

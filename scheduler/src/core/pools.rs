@@ -1,4 +1,7 @@
-use super::{Caller, Core, Refusal, RowKey, TokenGrant};
+use super::{
+    Caller, Core, Node, Refusal, RowKey, TokenGrant,
+    power::{Machine, Step},
+};
 use ranq_proto::{
     count,
     v1::{self, NodeState},
@@ -63,6 +66,18 @@ impl Core {
                 )));
             }
         }
+        let kept = spec.power.as_ref().map(ranq_spec::Power::names).unwrap_or_default();
+        let is_stranded = |(node, machine): &(&Node, &Machine)| {
+            machine.step != Step::Off && node.live.session.is_none() && !kept.contains(&node.name)
+        };
+        if let Some((node, _)) = self.machines(&spec.name).find(is_stranded) {
+            return Err(Refusal::NotNow(format!(
+                "`power` no longer names {}, whose VM may be on; first `ranq pool resize {} 0`, or \
+                 switch it off yourself and `ranq node remove` it",
+                node.name, spec.name
+            )));
+        }
+        spec.user_limits.keys().try_for_each(|user| self.user_view(user).map(drop))?;
         self.save_pool(spec, by.name.clone());
         Ok(())
     }
@@ -98,6 +113,13 @@ impl Core {
                 "has {}; first `ranq pool resize` it to 0, or `ranq node remove` each",
                 count(nodes, "node")
             )
+        } else if let Some(node) =
+            self.nodes().find(|node| node.pool == name && node.holds_files(self.now))
+        {
+            format!(
+                "has files on {0} that were never collected; `ranq get` them, or `ranq node remove {0}`",
+                node.name
+            )
         } else if jobs > 0 {
             format!("has {} waiting; first `ranq cancel` each", count(jobs, "job"))
         } else {
@@ -119,6 +141,12 @@ impl Core {
             nodes: members().count() as u32,
             nodes_ready: members().filter(|node| node.state() == NodeState::Ready).count() as u32,
             size: pool.size,
+            mounts: pool
+                .spec
+                .mounts
+                .iter()
+                .map(|(name, mount)| (name.clone(), mount.to_string()))
+                .collect(),
             spec: if with_spec { serde_json::json!(pool.spec).to_string() } else { String::new() },
         })
     }

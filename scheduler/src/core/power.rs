@@ -277,6 +277,7 @@ impl Core {
                 );
                 down.or(Some(Step::Unsure))
             }
+            Step::Booting if machine.is_retiring => down,
             Step::Stopping | Step::Deleting if is_wanted => Some(Step::On),
             Step::On if is_working => None,
             Step::On if !is_connected => down.filter(|_| {

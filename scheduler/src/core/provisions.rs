@@ -20,7 +20,9 @@ impl Core {
                 mount => mount?,
             };
             let read_only = mount.read_only || wanted.read_only;
-            given.mounts.insert(mount_variable(name), v1::Mount { read_only, ..mount });
+            given
+                .mounts
+                .insert(mount_variable(name), v1::Mount { read_only, name: name.clone(), ..mount });
         }
         if let Some(files) = spec.files_mount() {
             let mount = v1::Mount { read_only: true, ..self.mount_of(&files.place, &owner)? };
@@ -65,6 +67,13 @@ impl Core {
                  $RANQ_MOUNT_NAME/FILE.sif, or have it listed in pool {pool_name}'s `containers.images`"
             )));
         }
+        if let Some(option) =
+            spec.container_options.iter().find(|option| !rules.allowed_options.contains(option))
+        {
+            return Err(Refusal::Forbidden(format!(
+                "pool {pool_name} does not allow the option {option}; an admin can list it in `containers.allowed_options`"
+            )));
+        }
         let login = match &spec.image_login {
             Some(name) => Some(self.login(&owner.name, name)?),
             None => self.pool_login(pool, image)?,
@@ -74,7 +83,7 @@ impl Core {
             image: Some(v1::Image { always_pull, login, ..pool_image(pool, image) }),
             as_root: spec.as_root,
             host_mpirun: spec.host_mpirun,
-            options: rules.options.clone(),
+            options: [&rules.options[..], &spec.container_options].concat(),
         })
     }
 

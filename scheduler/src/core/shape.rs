@@ -5,15 +5,15 @@ use ranq_proto::{
     Offered, count,
     v1::{Hardware, StorageFault},
 };
-use ranq_spec::{Fabric, NodeCount, RanksPerNode, Size};
+use ranq_spec::{Count, Fabric, RanksPerNode, Size};
 use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Shape {
     pub pool: String,
-    pub nodes: NodeCount,
+    pub nodes: Count,
     pub fabric: Fabric,
-    pub gpus: u32,
+    pub gpus: Count,
     pub gpu_model: Option<String>,
     pub gpu_memory: Option<Size>,
     pub cpus: Option<u32>,
@@ -46,7 +46,9 @@ impl Shape {
             cpus: spec.cpus,
             memory_bytes: spec.memory.map_or(0, |size| size.0),
             exclusive: spec.exclusive,
-            ranks_per_node: spec.ranks_per_node.unwrap_or(RanksPerNode::Exactly(1)),
+            ranks_per_node: spec
+                .ranks_per_node
+                .unwrap_or(RanksPerNode::Exactly(spec.ranks_on(0).unwrap_or(1))),
             ranks_per_socket: spec.ranks_per_socket,
             storage: spec.storage_names(),
             labels: spec.labels.clone(),
@@ -58,8 +60,18 @@ impl Shape {
         match (self.ranks_per_socket, self.ranks_per_node) {
             (Some(ranks), _) => ranks.saturating_mul(hardware.sockets.max(1)),
             (_, RanksPerNode::Exactly(ranks)) => ranks,
-            (_, RanksPerNode::Gpus) => self.gpus,
+            (_, RanksPerNode::Gpus) => self.gpus_on(hardware).max(1),
             (_, RanksPerNode::Cpus) => self.cpus.unwrap_or(hardware.cpus),
+        }
+    }
+
+    pub fn gpus_on(&self, hardware: &Hardware) -> u32 {
+        match self.gpus {
+            Count::Exactly(gpus) => gpus,
+            Count::All => {
+                let fit = hardware.offered_gpus().filter(|gpu| self.accepts(gpu)).count() as u32;
+                fit.max(self.is_particular_about_gpus().into())
+            }
         }
     }
 
@@ -69,10 +81,9 @@ impl Shape {
             return hardware.cpus.max(self.cpus.unwrap_or(1));
         }
         self.cpus.unwrap_or_else(|| {
+            let gpus = self.gpus_on(hardware);
             let wanted = match hardware.offered_gpus().count() as u64 {
-                all if self.gpus > 0 && all > 0 => {
-                    u64::from(hardware.cpus) * u64::from(self.gpus) / all
-                }
+                all if gpus > 0 && all > 0 => u64::from(hardware.cpus) * u64::from(gpus) / all,
                 _ => self.ranks_on(hardware).max(1).into(),
             };
             wanted.min(hardware.cpus.into()) as u32
@@ -81,7 +92,8 @@ impl Shape {
 
     /// A process can use only one MIG instance, and NCCL cannot join them.
     fn accepts(&self, gpu: &Offered<'_>) -> bool {
-        (!gpu.parent.mig_enabled || (self.gpus, self.nodes) == (1, NodeCount::Exactly(1)))
+        (!gpu.parent.mig_enabled
+            || (self.gpus, self.nodes) == (Count::Exactly(1), Count::Exactly(1)))
             && self.gpu_model.as_ref().is_none_or(|model| is_model(model, gpu.parent.name()))
             && self.gpu_memory.is_none_or(|least| gpu.memory_bytes >= Some(least.0))
     }
@@ -93,7 +105,8 @@ impl Shape {
             && self.has_labels(node)
             && hardware.cpus >= self.cpus_on(hardware).max(1)
             && hardware.memory_bytes >= self.memory_bytes
-            && hardware.offered_gpus().filter(|gpu| self.accepts(gpu)).count() >= self.gpus as usize
+            && hardware.offered_gpus().filter(|gpu| self.accepts(gpu)).count()
+                >= self.gpus_on(hardware) as usize
             && (self.fabric != Fabric::Ib || node.partition().is_some())
     }
 
@@ -128,14 +141,14 @@ impl Shape {
         node: &'a Node,
         held: impl Iterator<Item = &'a Grant> + Clone,
     ) -> bool {
-        let hardware = &node.hardware;
+        let (hardware, gpus) = (&node.hardware, self.gpus_on(&node.hardware) as usize);
         let (cpus, memory) = held
             .clone()
             .fold((0, 0), |(cpus, memory), grant| (cpus + grant.cpus, memory + grant.memory_bytes));
         self.cpus_on(hardware) <= hardware.cpus.saturating_sub(cpus)
             && self.memory_bytes <= hardware.memory_bytes.saturating_sub(memory)
             && held.clone().all(|other| !other.exclusive && !self.exclusive)
-            && self.free_gpus(node, held).take(self.gpus as usize).count() == self.gpus as usize
+            && self.free_gpus(node, held).take(gpus).count() == gpus
     }
 
     /// What it would take of the node, if there is room.
@@ -151,12 +164,12 @@ impl Shape {
             memory_bytes: self.memory_bytes,
             gpus: self
                 .free_gpus(node, held)
-                .take(self.gpus as usize)
+                .take(self.gpus_on(hardware) as usize)
                 .map(|gpu| gpu.uuid.clone())
                 .collect(),
             exclusive: self.exclusive,
             node_thousandths: part(cpus, hardware.cpus)
-                .max(part(self.gpus, hardware.offered_gpus().count() as u32)),
+                .max(part(self.gpus_on(hardware), hardware.offered_gpus().count() as u32)),
             ..Grant::default()
         })
     }
@@ -191,7 +204,10 @@ impl Shape {
         let gpu = self.gpu_model.as_ref().map_or("GPU".into(), |model| format!("{model} GPU"));
         let each = self.gpu_memory.map(|size| format!(" of {size}")).unwrap_or_default();
         let parts: Vec<_> = [
-            (self.gpus > 0).then(|| count(self.gpus, &gpu) + &each),
+            match self.gpus {
+                Count::Exactly(gpus) => (gpus > 0).then(|| count(gpus, &gpu) + &each),
+                Count::All => self.is_particular_about_gpus().then(|| format!("{gpu}s{each}")),
+            },
             self.cpus.map(|cpus| count(cpus, "CPU")),
             (self.memory_bytes > 0).then(|| format!("{} of memory", Size(self.memory_bytes))),
             (self.fabric == Fabric::Ib).then(|| "active fabric ports in one partition".into()),

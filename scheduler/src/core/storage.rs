@@ -139,7 +139,12 @@ impl Core {
             revision: storage.revision.clone(),
             key: key.transpose()?,
         };
-        Ok(v1::Mount { volume: Some(volume), path: path.into(), read_only: narrowed.read_only })
+        Ok(v1::Mount {
+            name: String::new(),
+            volume: Some(volume),
+            path: path.into(),
+            read_only: narrowed.read_only,
+        })
     }
 
     pub fn writable_mount_of(

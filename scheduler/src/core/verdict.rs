@@ -16,7 +16,8 @@ pub(super) fn outcome(spec: &ranq_spec::Job, attempt: &Attempt, at: Time) -> Out
     // Success takes a word from every rank, not just the lack of a complaint.
     let exits = attempt.shares.iter().flat_map(|share| &share.report.exits);
     let passed = exits.filter(|rank| rank.exit.is_some_and(|exit| exit.code == 0)).count() as u32;
-    let reason = match attempt.followed_ranks(spec) {
+    let services: u32 = spec.roles.iter().filter(|role| role.service).map(|role| role.ranks).sum();
+    let reason = match attempt.followed_ranks(spec).saturating_sub(services) {
         all if passed < all => {
             let why = format!(
                 "the launcher ended without error, but only {passed} of {all} ranks ran to their end"

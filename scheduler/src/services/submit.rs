@@ -9,7 +9,7 @@ use crate::{
 use ranq_files::path_of;
 use ranq_proto::{
     random_hex,
-    v1::{Blob, FileKind, Job, ListFolderRequest, Place, SubmitJobRequest, errand::Work},
+    v1::{Blob, FileKind, Job, JobState, ListFolderRequest, Place, SubmitJobRequest, errand::Work},
 };
 use ranq_spec::Document;
 use tonic::{Code, Status};
@@ -45,6 +45,11 @@ impl Services {
         let spec = Document::from_bytes("job_file", job_file.as_bytes())
             .and_then(|file| file.parse_checked(ranq_spec::Job::check))
             .map_err(|error| Status::invalid_argument(error.to_string()))?;
+        if !spec.needs.is_empty() {
+            return Err(Status::invalid_argument(
+                "`needs` is for a file of several jobs; give their ids in `after`",
+            ));
+        }
         if idempotency_key.len() > LONGEST_KEY {
             return Err(Status::invalid_argument("`idempotency_key` is longer than 200 bytes"));
         }
@@ -99,6 +104,7 @@ impl Services {
         let refuse = |why: String| Status::invalid_argument(format!("`each_file` {why}"));
         let place = Place { path: folder.to_string(), ..Place::default() };
         let mut errands = self.errands(credential, Some(place), Access::Read).await?;
+        let is_plain = pattern.is_none();
         let recursive = pattern.as_ref().is_none_or(|pattern| pattern.depth != Some(1));
         errands.send(Work::List(ListFolderRequest { place: None, recursive })).await?;
         let mut names = Vec::new();
@@ -130,6 +136,11 @@ impl Services {
             }
         }
         names.sort_unstable();
+        // A file is listed under its own name.
+        if is_plain && matches!(&names[..], [only] if folder.path.rsplit('/').next() == Some(only))
+        {
+            return Err(refuse(format!("needs a folder or a pattern, such as {folder}*")));
+        }
         if names.is_empty() {
             Err(refuse(format!("matches no file; see `ranq storage ls {folder}`")))
         } else {
@@ -186,19 +197,22 @@ impl Services {
     pub(super) async fn retry(&self, credential: Credential, id: JobId) -> Result<Job, Status> {
         let retry = move |state: &mut State| {
             let job = credential.job(state, id)?.into_owned();
-            // One that it waited for may have been removed since.
-            let mut known = job.spec.clone();
-            for list in [&mut known.after, &mut known.after_any] {
-                list.retain(|&other| state.job(other).is_ok());
+            // Those that had let it go may have been removed since.
+            let mut ended = Ended::new();
+            for &other in job.spec.after.iter().chain(&job.spec.after_any) {
+                let known = state
+                    .job(other)
+                    .ok()
+                    .map(|other| other.outcome.as_ref().map(|outcome| outcome.state));
+                let was_unmet = job.blockers.get(&other) == Some(&true);
+                if known.is_none() && was_unmet {
+                    return Err(Status::failed_precondition(format!(
+                        "job {id} was to run after job {other}, which has been removed; submit it anew"
+                    )));
+                }
+                ended
+                    .extend(known.unwrap_or(Some(JobState::Succeeded)).map(|state| (other, state)));
             }
-            let mut ended = ended_before(state, &credential, &known)?;
-            let removed = job
-                .spec
-                .after
-                .iter()
-                .chain(&job.spec.after_any)
-                .filter(|&&other| state.job(other).is_err());
-            ended.extend(removed.map(|&other| (other, ranq_proto::v1::JobState::Succeeded)));
             let tasks = state
                 .store
                 .tasks(id, TaskKind::Unsuccessful, 0, MOST_RETRIED)

@@ -11,7 +11,7 @@ use crate::{
     },
     supervisor::protocol::Plan,
 };
-use ranq_proto::v1::{Assignment, FailureKind};
+use ranq_proto::v1::{Assignment, FailureKind, Mount};
 use std::pin::pin;
 use tokio::sync::watch;
 
@@ -28,6 +28,10 @@ impl Runner {
             self.say("fetching files".into()).await;
         }
         setup::lay_out(&self.node, &self.record, &self.assignment, &run_as).await?;
+        for (path, url) in self.assignment.fetch.clone() {
+            self.say(format!("fetching {path}")).await;
+            crate::attempt::fetch::fetch(&self.record, &run_as, &path, &url).await?;
+        }
         killing.closed().await;
         if !self.assignment.mounts.is_empty() || self.assignment.output.is_some() {
             self.say("mounting storage".into()).await;
@@ -58,7 +62,14 @@ impl Runner {
     pub(super) fn plan(&self) -> Option<Plan> {
         // The job's account can read its supervisor's memory, and these hold keys that are not the user's.
         let mut assignment = Assignment {
-            mounts: Default::default(),
+            mounts: self
+                .assignment
+                .mounts
+                .iter()
+                .map(|(variable, mount)| {
+                    (variable.clone(), Mount { volume: None, ..mount.clone() })
+                })
+                .collect(),
             output: None,
             container: None,
             ..self.assignment.clone()
@@ -85,7 +96,9 @@ impl Runner {
             end_with_agent: self.node.end_jobs_on_exit,
             limits: limits::of(&self.node, &self.record, &self.assignment),
             places: places.collect(),
-            inherited: inherited.collect(),
+            inherited: inherited
+                .chain(self.record.read_json::<Vec<_>>(Note::ImageVariables).unwrap_or_default())
+                .collect(),
             in_container: self.is_contained(),
             warnings: self.record.read_json(Note::Warnings).unwrap_or_default(),
         })

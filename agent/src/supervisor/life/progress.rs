@@ -141,9 +141,12 @@ impl Life {
         self.report.warnings.extend(self.launcher.warning());
     }
 
-    /// Commands run for other nodes do not count.
+    /// Services, and commands run for other nodes, do not count.
     fn has_own_work(&self) -> bool {
-        self.children.values().any(|child| !matches!(child, Child::Session(_)))
+        self.children.values().any(|child| match child {
+            Child::Rank(rank) => self.job().role_of(*rank).is_none_or(|role| !role.is_service),
+            other => !matches!(other, Child::Session(_)),
+        })
     }
 
     /// True once everything that was asked to stop has.

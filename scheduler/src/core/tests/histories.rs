@@ -97,7 +97,7 @@ pub fn check(rig: &Rig) {
                 "two attempts of job {} may run",
                 id.job
             );
-            if let ranq_spec::NodeCount::Exactly(nodes) = spec.nodes {
+            if let ranq_spec::Count::Exactly(nodes) = spec.nodes {
                 assert_eq!(assignment.members.len(), nodes as usize);
             }
         }

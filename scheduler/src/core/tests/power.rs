@@ -119,6 +119,25 @@ fn a_node_that_fails_to_start_or_never_arrives_is_replaced_and_stopped() {
 }
 
 #[test]
+fn a_vm_that_is_booting_is_not_forgotten() {
+    let mut rig = Rig::powered(SWITCHED);
+    rig.core.resize_pool("default", Some(1)).unwrap();
+    rig.pass(2000);
+    rig.answer(None);
+    let (without, admin) = (
+        ranq_spec::Pool { name: "default".into(), ..Default::default() },
+        rig.core.caller(ADMIN).unwrap(),
+    );
+    let refusal = rig.core.apply_pool(without.clone(), &admin).unwrap_err().to_string();
+    assert!(refusal.contains("n0, whose VM may be on"), "{refusal}");
+    rig.core.resize_pool("default", Some(0)).unwrap();
+    rig.pass(2000);
+    assert_eq!(rig.ordered(), ["down n0"]);
+    rig.answer(None);
+    rig.core.apply_pool(without, &admin).unwrap();
+}
+
+#[test]
 fn a_size_set_by_hand_holds_and_cuts_no_job_short() {
     let mut rig = Rig::powered("create: [make, '{node}'], delete: [unmake, '{node}']");
     rig.core.resize_pool("default", Some(3)).unwrap();
