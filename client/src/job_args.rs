@@ -227,8 +227,12 @@ impl JobArgs {
             self.only_file().map_or(Ok(None), |path| self.foreign.read_jobs(path))?
         {
             notes.warnings.iter().for_each(|warning| warn(warning));
-            if !self.argv.is_empty() || self.flags.command.is_some() || self.flags.prep.is_some() {
-                Err(Usage("the commands of another tool's job cannot be replaced; edit its file, or what `ranq check` prints".into()))?;
+            if !self.argv.is_empty()
+                || self.flags.command.is_some()
+                || self.flags.prep.is_some()
+                || self.flags.nodes.is_some()
+            {
+                Err(Usage("another tool's job keeps its commands and nodes; edit its file, or what `ranq check` prints".into()))?;
             }
             let specs = self.flags.apply_to_each(spec)?;
             return Ok(LoadedJobs {

@@ -21,6 +21,7 @@ mod queue;
 mod restarts;
 mod retention;
 mod secrets;
+mod shipyard;
 mod spot;
 mod storage;
 #[path = "../support/mod.rs"]

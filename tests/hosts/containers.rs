@@ -22,8 +22,12 @@ pub struct Rig {
 }
 
 impl Rig {
+    pub fn hosts() -> Builder {
+        Builder { host_setup: HOST_SETUP, ..Builder::on_hosts() }
+    }
+
     pub fn new(runtime: &'static str, nodes: usize, images: &[&str]) -> Self {
-        let cluster = Builder { host_setup: HOST_SETUP, ..Builder::on_hosts() }.start(nodes);
+        let cluster = Self::hosts().start(nodes);
         let mut _daemons = Vec::new();
         match runtime {
             "apptainer" => cluster.add_program(

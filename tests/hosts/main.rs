@@ -4,11 +4,13 @@
 #![allow(clippy::unwrap_used)]
 
 mod accounts;
+mod batchai;
 mod containers;
 mod faults;
 mod mpi;
 mod pytorch;
 mod servers;
 mod shares;
+mod shipyard;
 #[path = "../support/mod.rs"]
 mod support;

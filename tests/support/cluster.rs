@@ -25,6 +25,8 @@ pub struct Builder {
     pub scheduler: Vec<String>,
     pub agents: Vec<String>,
     pub on_hosts: bool,
+    /// The nodes' pool, if not `default`.
+    pub pool: Option<&'static str>,
     pub each_agent: BTreeMap<usize, Vec<String>>,
 }
 
@@ -95,7 +97,15 @@ impl Builder {
         }
         cluster.start_scheduler();
         cluster.listen = cluster.admin_token().addresses.remove(0);
-        cluster.write("join-token", cluster.ranq(&["token", "create"]).ok());
+        let pool = cluster.flags.pool.inspect(|pool| {
+            cluster
+                .ranq(&["pool", "apply", &cluster.write("pool.yaml", format!("name: {pool}"))])
+                .ok();
+        });
+        cluster.write(
+            "join-token",
+            cluster.ranq(&["token", "create", "--pool", pool.unwrap_or("default")]).ok(),
+        );
         (0..nodes).for_each(|index| cluster.start_agent(index));
         (0..nodes).for_each(|index| drop(cluster.wait_node(index, "ready")));
         cluster

@@ -1,0 +1,4 @@
+credentials:
+  storage:
+    main:
+      account: lab

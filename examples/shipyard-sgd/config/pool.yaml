@@ -1,0 +1,4 @@
+pool_specification:
+  id: default
+  vm_count:
+    dedicated: 3
