@@ -12,5 +12,6 @@ mod pytorch;
 mod servers;
 mod shares;
 mod shipyard;
+mod spark;
 #[path = "../support/mod.rs"]
 mod support;
