@@ -5,6 +5,7 @@ mod commands;
 mod error;
 mod foreign;
 mod job_args;
+mod job_flags;
 mod log_printer;
 mod profile;
 mod send;

@@ -6,6 +6,7 @@ mod container;
 mod counts;
 pub mod foreign;
 mod job;
+mod job_checks;
 mod key;
 mod names;
 mod pattern;

@@ -63,7 +63,7 @@ impl Job {
             (counts_twice, "cannot be used with another way to count ranks; keep one"),
             (
                 totals.any(|ranks| !(1..=MOST_RANKS).contains(&ranks))
-                    || self.ranks_on(0) > Some(crate::job::MAX_RANKS_PER_NODE),
+                    || self.ranks_on(0) > Some(crate::job_checks::MAX_RANKS_PER_NODE),
                 "needs at least 1 rank, and at most 4096 on a node",
             ),
             (self.ranks.is_some_and(|ranks| ranks < nodes), "must be at least `nodes`"),

@@ -38,7 +38,7 @@ pub enum Verb {
         #[arg(short = 'f', long, value_name = "FILE")]
         config_file: PathBuf,
         #[command(flatten)]
-        mounts: MountFlags,
+        mounts: Box<MountFlags>,
     },
     /// Print a job
     Show(Named),

@@ -169,9 +169,9 @@ impl Toolkit<'_> {
         }
         let listed =
             |role: &str, variable: &str| format!(r#"\"{role}\":[\"${{{variable}//,/\",\"}}\"]"#);
-        let cluster =
-            (servers > 0).then(|| listed("ps", "AZ_BATCHAI_PS_HOSTS") + ",").unwrap_or_default()
-                + &listed("worker", "AZ_BATCHAI_WORKER_HOSTS");
+        let lists =
+            [listed("ps", "AZ_BATCHAI_PS_HOSTS"), listed("worker", "AZ_BATCHAI_WORKER_HOSTS")];
+        let cluster = lists[usize::from(servers == 0)..].join(",");
         let variables = format!(
             r#"set -- ${{RANQ_ADDRESSES//,/ }}
 export AZ_BATCHAI_PS_HOSTS={} AZ_BATCHAI_WORKER_HOSTS={} AZ_BATCHAI_TASK_INDEX=$RANQ_ROLE_RANK

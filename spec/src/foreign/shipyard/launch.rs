@@ -77,7 +77,7 @@ impl Task<'_> {
         self.job.launch = Launch::Leader;
         let start = match mpi {
             Some(mpi) if container.is_singularity => {
-                return self.from_the_host(mpi, &before).map(|()| container.line(command));
+                return self.use_host_mpirun(mpi, &before).map(|()| container.line(command));
             }
             None => "''".into(),
             Some(Mpi { start, per_node: None, .. }) => literal(&start),
@@ -93,7 +93,7 @@ impl Task<'_> {
     }
 
     /// The node's own mpirun starts each rank in the image.
-    fn from_the_host(&mut self, mpi: Mpi, before: &str) -> Read<()> {
+    fn use_host_mpirun(&mut self, mpi: Mpi, before: &str) -> Read<()> {
         (self.job.launch, self.job.host_mpirun) = (Launch::Mpi, true);
         self.job.ranks_per_node = Some(match mpi.per_node.as_deref().map(str::trim) {
             None => RanksPerNode::Exactly(1),

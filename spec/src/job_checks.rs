@@ -1,0 +1,249 @@
+//! What a job may not be, and what it probably should not be.
+
+use crate::{
+    Command, Count, Duration, Image, Invalid, Job, Launch, RanksPerNode, Size, StoragePath,
+    check_labels, check_name, check_secret_name, command::MAX_ARGUMENT_BYTES, is_set_by_ranq,
+    place::check_mounts,
+};
+
+pub(crate) const MAX_RANKS_PER_NODE: u32 = 4096;
+const MAX_ENV_BYTES: usize = 512 << 10;
+
+impl Job {
+    pub fn check(&self) -> Result<(), Invalid> {
+        if self.command.is_empty() && self.roles.is_empty() {
+            return Err(Invalid::new(
+                "command",
+                "is missing; add a line such as `command: python train.py`",
+            ));
+        }
+        let commands = [
+            ("command", Some(&self.command).filter(|_| self.roles.is_empty())),
+            ("prep", self.prep.as_ref()),
+            ("mpirun", self.mpirun.as_ref()),
+        ];
+        for (field, command) in commands {
+            command.map_or(Ok(()), Command::check).map_err(|why| Invalid::new(field, why))?;
+        }
+        check_name("pool", &self.pool)
+            .map_err(|why| Invalid::new("pool", format!("is wrong: {why}")))?;
+        if let Some((_, field, why)) = self.rules().into_iter().find(|(broken, ..)| *broken) {
+            return Err(Invalid::new(field, why));
+        }
+        self.check_roles()?;
+        self.check_data()?;
+        self.check_tasks()?;
+        check_labels(&self.labels)
+            .map_err(|why| Invalid::new("labels", format!("is wrong: {why}")))?;
+        self.check_env().map_err(|why| Invalid::new("env", why))
+    }
+
+    /// Each is whether it is broken, the field at fault, and what to say.
+    fn rules(&self) -> impl IntoIterator<Item = (bool, &'static str, &'static str)> {
+        let out_of_range = |ranks: u32| !(1..=MAX_RANKS_PER_NODE).contains(&ranks);
+        let bad_name =
+            |name: &String| name.is_empty() || name.len() > 200 || name.contains(char::is_control);
+        let leads_out = |path: &String| {
+            path.contains('\0') || path.split('/').any(|part| ["", ".."].contains(&part))
+        };
+        let is_url = |url: &String| {
+            (url.starts_with("http://") || url.starts_with("https://")) && !url.contains('\0')
+        };
+        let per_node = self.ranks_per_node;
+        [
+            (
+                self.name.as_ref().is_some_and(bad_name),
+                "name",
+                "must be one line of 1 to 200 bytes",
+            ),
+            (self.nodes == Count::Exactly(0), "nodes", "must be at least 1"),
+            (
+                self.gpu_model.as_ref().is_some_and(bad_name),
+                "gpu_model",
+                "must be one line of 1 to 200 bytes",
+            ),
+            (
+                self.gpus == Count::All && !self.exclusive,
+                "gpus",
+                "is `all`, which needs `exclusive: true`",
+            ),
+            (
+                self.gpu_model.is_some() && self.gpus == Count::Exactly(0),
+                "gpu_model",
+                "needs `gpus` too",
+            ),
+            (
+                self.gpu_memory.is_some() && self.gpus == Count::Exactly(0),
+                "gpu_memory",
+                "needs `gpus` too",
+            ),
+            (self.cpus == Some(0), "cpus", "must be at least 1; leave it out for one per rank"),
+            (
+                self.memory == Some(Size(0)),
+                "memory",
+                "must be more than zero; leave it out for no limit",
+            ),
+            (
+                self.time_limit.is_some_and(|limit| limit.millis() == 0),
+                "time_limit",
+                "must be more than zero; leave it out for no limit",
+            ),
+            (
+                matches!(per_node, Some(RanksPerNode::Exactly(ranks)) if out_of_range(ranks)),
+                "ranks_per_node",
+                "must be from 1 to 4096",
+            ),
+            (
+                self.ranks_per_socket.is_some_and(out_of_range),
+                "ranks_per_socket",
+                "must be from 1 to 4096",
+            ),
+            (
+                per_node.is_some() && self.ranks_per_socket.is_some(),
+                "ranks_per_socket",
+                "cannot be used with `ranks_per_node`; keep one of them",
+            ),
+            (
+                per_node == Some(RanksPerNode::Gpus) && self.gpus == Count::Exactly(0),
+                "ranks_per_node",
+                "is `gpus`, but the job asks for none; set `gpus` too",
+            ),
+            (self.mpirun.is_some() && self.launch != Launch::Mpi, "mpirun", "needs `launch: mpi`"),
+            (
+                self.mpirun
+                    .as_ref()
+                    .is_some_and(|mpirun| mpirun.words().is_none_or(|words| words.is_empty())),
+                "mpirun",
+                "cannot be split into words; check its quotes, or write it as a list",
+            ),
+            (
+                self.send.iter().any(String::is_empty),
+                "send",
+                "has an empty path; write `.` for the whole folder",
+            ),
+            (self.image.is_none() && self.pull.is_some(), "pull", "needs an `image`"),
+            (self.image.is_none() && self.image_login.is_some(), "image_login", "needs an `image`"),
+            (self.image.is_none() && self.as_root, "as_root", "needs an `image`"),
+            (
+                self.host_mpirun
+                    && (self.image.is_none() || self.launch != Launch::Mpi || self.as_root),
+                "host_mpirun",
+                "needs an `image` and `launch: mpi`, and cannot be `as_root`",
+            ),
+            (
+                self.image.is_none() && !self.container_options.is_empty(),
+                "container_options",
+                "needs an `image`",
+            ),
+            (
+                self.fetch.keys().any(leads_out),
+                "fetch",
+                "has a path that is not within the working folder; write `PATH: URL`",
+            ),
+            (
+                !self.fetch.values().all(is_url),
+                "fetch",
+                "has a URL that does not start with http:// or https://",
+            ),
+            (self.secrets.len() > 64, "secrets", "may name at most 64"),
+            (
+                self.secrets.iter().any(|name| self.env.contains_key(name)),
+                "secrets",
+                "names a variable that `env` also sets; keep one of them",
+            ),
+            (
+                self.stall_limit.is_some_and(|limit| limit < Duration::from_secs(1)),
+                "stall_limit",
+                "must be at least 1s",
+            ),
+            (self.retries > 1000, "retries", "must be at most 1000"),
+        ]
+    }
+
+    fn check_data(&self) -> Result<(), Invalid> {
+        check_mounts(&self.mounts).map_err(|why| Invalid::new("mounts", why))?;
+        self.output_to
+            .iter()
+            .try_for_each(StoragePath::check_mountable)
+            .map_err(|why| Invalid::new("output_to", why))?;
+        for (field, names) in
+            [("secrets", &self.secrets[..]), ("image_login", self.image_login.as_slice())]
+        {
+            names
+                .iter()
+                .try_for_each(|name| check_secret_name(name))
+                .map_err(|why| Invalid::new(field, format!("is wrong: {why}")))?;
+        }
+        Ok(())
+    }
+
+    fn check_env(&self) -> Result<(), String> {
+        let mut total = 0;
+        for (name, value) in &self.env {
+            total += name.len() + value.len();
+            if name.is_empty() || name.contains(['=', '\0']) {
+                return Err(format!(
+                    "has {name:?}, which cannot name a variable; write `NAME: value`"
+                ));
+            } else if value.contains('\0') {
+                return Err(format!("has a NUL character in {name}, which no variable can hold"));
+            } else if name.len() + value.len() > MAX_ARGUMENT_BYTES {
+                return Err(format!("has more than 127 KiB in {name}; `send` a file instead"));
+            } else if total > MAX_ENV_BYTES {
+                return Err("is larger than 512 KiB; `send` a file instead".into());
+            }
+        }
+        Ok(())
+    }
+
+    /// What is allowed, but probably not meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for name in self.env.keys().filter(|name| is_set_by_ranq(name)) {
+            warnings.push(format!("{name} in `env` is ignored: ranq sets it for each rank"));
+        }
+        if matches!(&self.image, Some(Image::File(path)) if !path.starts_with(['/', '$']))
+            && self.send.is_empty()
+        {
+            warnings
+                .push("the image is looked for in the working folder, so name it in `send`".into());
+        }
+        if let Some(index) = self
+            .array
+            .as_ref()
+            .filter(|array| array.count() == 1)
+            .and_then(|array| array.index_at(0))
+            .filter(|index| *index > 1)
+        {
+            warnings.push(format!(
+                "the array is one task, with index {index}; for {index} tasks write 0-{}",
+                index - 1
+            ));
+        }
+        if self.env.get("PATH").is_some_and(|path| path.contains("$PATH")) {
+            warnings.push(
+                "`env` is not expanded; to add to PATH, put `export PATH=...:$PATH` in `prep`"
+                    .into(),
+            );
+        }
+        let runs = |programs: &[&str]| {
+            let mut words = self.command.parts().iter().flat_map(|part| part.split_whitespace());
+            words.any(|word| programs.contains(&word.rsplit('/').next().unwrap_or(word)))
+        };
+        let several_per_node = self.ranks_per_socket.is_some()
+            || self.ranks_per_node.is_some_and(|ranks| ranks != RanksPerNode::Exactly(1));
+        let several = several_per_node || self.nodes != Count::Exactly(1);
+        if self.launch != Launch::Leader && several && runs(&["mpirun", "mpiexec", "horovodrun"]) {
+            warnings.push(
+                "every rank will start an MPI job of its own; to start one, set `launch: leader`"
+                    .into(),
+            );
+        }
+        if several_per_node && self.gpus > Count::Exactly(1) && runs(&["torchrun"]) {
+            warnings.push(
+                "torchrun starts a process for each GPU itself; leave `ranks_per_node` at 1".into(),
+            );
+        }
+        warnings
+    }
+}
