@@ -38,7 +38,7 @@ impl Placeholders {
             scope: ["default"; 3].map(String::from),
             storage_account: self.storage_account_name.clone().or_else(from_variable),
             unique: random_hex(10)?,
-            volumes: Vec::new(),
+            ..Context::default()
         })
     }
 }
@@ -69,6 +69,9 @@ impl ForeignArgs {
             Err(Usage("this is a cluster's file; give it to `ranq pool apply`".into()))?;
         }
         let config = shipyard::Config::open(path, self.jobs.as_deref())?;
+        if config.is_none() && self.jobs.is_some() {
+            Err(Usage("--jobs goes with a Shipyard folder".into()))?;
+        }
         config.map(|config| Ok(shipyard::read_jobs(config, &random_hex(10)?)?)).transpose()
     }
 
@@ -111,6 +114,11 @@ pub fn warn_of_needs(notes: &Notes) {
     notes.refusals.iter().for_each(|refusal| warn(&format!("it would be refused: {refusal}")));
     for (mount, purpose) in &notes.pool_mounts {
         warn(&format!("{purpose} needs a mount named `{mount}` in the pool's file"));
+    }
+    if notes.sources.values().any(|source| source.starts_with("azblob")) {
+        warn(
+            "if a storage ACCOUNT-blob holds the Blob containers, put that name in the mounts that are printed here",
+        );
     }
     if !notes.secrets.is_empty() {
         warn(

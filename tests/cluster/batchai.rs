@@ -29,9 +29,9 @@ fn a_custom_job_runs_once_with_its_variables_folders_and_secrets() {
             "nodeCount": "2",
             "customToolkitSettings": {"commandLine": line},
             "jobPreparation": {"commandLine": prep},
-            "inputDirectories": [{"id": "DATA", "path": "$AZ_BATCHAI_JOB_MOUNT_ROOT/afs"}],
+            "inputDirectories": [{"id": "DATA", "path": "${BASE}"}],
             "outputDirectories": [{"id": "MODEL", "pathPrefix": "$AZ_BATCHAI_JOB_MOUNT_ROOT/afs", "pathSuffix": "Models"}],
-            "environmentVariables": [{"name": "PLAIN", "value": true}, {"name": "MODEL", "value": "$AZ_BATCHAI_OUTPUT_MODEL/it's"}],
+            "environmentVariables": [{"name": "PLAIN", "value": "pa$$word${x"}, {"name": "BASE", "value": "$AZ_BATCHAI_JOB_MOUNT_ROOT/afs"}, {"name": "MODEL", "value": "$AZ_BATCHAI_OUTPUT_MODEL/it's"}],
             "secrets": [{"name": "TOKEN", "value": "hush hush"}],
         }),
     );
@@ -43,7 +43,7 @@ fn a_custom_job_runs_once_with_its_variables_folders_and_secrets() {
     assert_eq!(cluster.read(&format!("{folder}/stdouterr/stderr.txt")), "oops\n");
     assert_eq!(
         cluster.read(&format!("{folder}/stdouterr/stdout-job_prep-n1.txt")),
-        "True hush hush\n"
+        "pa$$word${x hush hush\n"
     );
     assert_eq!(cluster.read(&format!("{folder}/outputs/Models/it's")), "hello");
     assert_eq!(logs(&cluster), ["stdout-job_prep-n0.txt", "stdout-job_prep-n1.txt", "stdout.txt"]);
@@ -55,6 +55,7 @@ fn a_custom_job_runs_once_with_its_variables_folders_and_secrets() {
     assert!(!cluster.show("1").to_string().contains("hush"));
 
     assert_eq!(az(&cluster, "job file list -j job -d MODEL --query [].name -o tsv").ok(), "it's\n");
+    cluster.ranq(&["batchai", "workspace", "delete", "-g", "other", "-n", "ws", "-y"]).ok();
     az(&cluster, "job delete -n job").fails(2, "--yes");
     az(&cluster, "job delete -n job -y").ok();
     assert_eq!(cluster.ranq(&["secret", "list", "--json"]).json(), json!([]));
@@ -159,6 +160,8 @@ fn a_script_for_az_makes_a_cluster_streams_a_log_and_tidies_up() {
     cluster.write("cluster.json", file.to_string());
     let create = "cluster create -n nc6 -s Standard_NC6 -t 1 -f cluster.json --afs-name share --afs-mount-path external --storage-account-name";
     az(&cluster, &format!("{create} other")).fails(2, "ranq storage add other azfiles://other");
+    az(&cluster, &format!("{create} lab --setup-task $AZ_BATCHAI_MOUNT_ROOT/x"))
+        .fails(2, "only after its prep");
     az(&cluster, &format!("{create} lab")).ok();
     cluster.write("join-token", cluster.ranq(&["token", "create", "--pool", "nc6"]).ok());
     cluster.start_agent(0);
@@ -182,6 +185,8 @@ fn a_script_for_az_makes_a_cluster_streams_a_log_and_tidies_up() {
         "job",
         "file",
         "stream",
+        "-g",
+        "rg",
         "-w",
         "ws",
         "-e",

@@ -66,11 +66,20 @@ fn what_would_change_the_result_is_refused_by_name() {
             "dependency_action",
         ),
         ("", "task_factory: {custom: {module: m}}", "custom"),
+        ("", "additional_docker_run_options: [-w $(pwd)]", "additional_docker_run_options"),
         ("", "input_data: {azure_batch: []}", "azure_batch"),
     ] {
         assert_has(check(&cluster, job, task).exits(0).stderr, &format!("{name}` "));
         cluster.ranq(&["submit", "yard"]).fails(2, name);
     }
+    check(&cluster, "", "depends_on_range: [3, 1]").fails(2, "the lower first");
+    assert_eq!(check(&cluster, "gpus: all,", "gpu: false").json()[0]["gpus"], 0);
+    let staged = check(
+        &cluster,
+        "",
+        "command: x, multi_instance: {num_instances: 1, coordination_command: stage && sshd}",
+    );
+    assert_has(staged.json()[0]["prep"].to_string(), "stage && sshd");
     let job = check(
         &cluster,
         "max_wall_time: 2.01:00:00, gpu: false, max_task_retries: 2,",
@@ -83,6 +92,10 @@ fn what_would_change_the_result_is_refused_by_name() {
         json!([job[0]["time_limit"], job[0]["gpus"], job[0]["retries"]]),
         json!(["2d1h", 0, 3])
     );
+    cluster.write("yard/pool.yaml", "pool_specification: {vm_configuration: {custom_image: {image_uris: [blob.core.windows.net]}}}");
+    check(&cluster, "", "").ok();
+    cluster.write("yard/pool.yaml", "pool_specification: {publisher: MicrosoftWindowsServer}");
+    check(&cluster, "", "").fails(2, "Windows pool");
 }
 
 #[test]

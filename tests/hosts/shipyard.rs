@@ -66,6 +66,32 @@ fn tasks_pass_data_through_storage_to_a_merge_task() {
 
 #[test]
 #[ignore = "needs root and Podman; tests/run runs it"]
+fn a_jobs_input_reaches_each_node_and_a_failed_task_sends_what_it_can() {
+    let rig = Rig::new("podman", 2, &["tiny"]);
+    add_account(&rig.cluster, "box");
+    rig.cluster.write("account/box/in/file", "given\n");
+    let ran = run(
+        &rig.cluster,
+        r#"
+- id: j
+  job_preparation: {command: false; true}
+  input_data: {azure_storage: [{storage_account_settings: link, remote_path: box/in}]}
+  tasks:
+  - docker_image: localhost/tiny
+    multi_instance: {num_instances: 2}
+    command: mkdir -p a/b/c; ssh n1 cat in/file >a/b/c/d; exit 3
+    output_data:
+      azure_storage:
+      - {storage_account_settings: link, remote_path: box/none, local_path: never, condition: taskcompletion}
+      - {storage_account_settings: link, remote_path: box/out, local_path: a, condition: taskfailure, blobxfer_extra_options: --strip-components 1}
+"#,
+    );
+    ran.fails(3, "never");
+    assert_eq!(rig.cluster.read("account/box/out/c/d"), "given\n");
+}
+
+#[test]
+#[ignore = "needs root and Podman; tests/run runs it"]
 fn a_command_goes_to_the_entrypoint_and_options_need_permission() {
     let rig = Rig::new("podman", 1, &[]);
     let cluster = &rig.cluster;

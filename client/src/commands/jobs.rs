@@ -7,7 +7,7 @@ use crate::{
 use anyhow::Result;
 use ranq_proto::{
     printable,
-    v1::{Job, JobState, RemoveJobRequest},
+    v1::{Job, JobState, RemoveJobRequest, SecretName, secret_name::Owner},
     word,
 };
 use std::collections::HashSet;
@@ -155,21 +155,30 @@ pub async fn cancel(client: &Client, ids: &[u64]) -> Result<u8> {
 pub async fn remove(client: &Client, ids: &[u64], force: bool) -> Result<u8> {
     let mut exit_code = 0;
     for &job in ids {
-        match client
-            .connection
-            .jobs()
-            .remove_job(RemoveJobRequest { job, force })
-            .await
-            .map(tonic::Response::into_inner)
-        {
-            Ok(removed) => {
-                remark(&format!("job {job} is removed, which freed {}", size(removed.freed_bytes)));
-                removed.output_folder.inspect(|folder| {
-                    say(&format!("the outputs of job {job} stay in {}", printable(folder)))
-                });
-            }
-            Err(status) => exit_code = crate::report(&status.into()),
+        if let Err(error) = remove_one(client, job, force).await {
+            exit_code = crate::report(&error);
         }
     }
     Ok(exit_code)
+}
+
+/// With the secrets that were made for it from its file.
+pub async fn remove_one(client: &Client, job: u64, force: bool) -> Result<()> {
+    let Job { user, spec, .. } = client.job(job).await?;
+    let removed =
+        client.connection.jobs().remove_job(RemoveJobRequest { job, force }).await?.into_inner();
+    remark(&format!("job {job} is removed, which freed {}", size(removed.freed_bytes)));
+    removed
+        .output_folder
+        .inspect(|folder| say(&format!("the outputs of job {job} stay in {}", printable(folder))));
+    for name in ranq_spec::foreign::own_secrets(&serde_json::from_str(&spec)?) {
+        let secret = SecretName { name: name.clone(), owner: Some(Owner::User(user.clone())) };
+        match client.connection.cluster().remove_secret(secret).await {
+            Err(status) if status.code() != tonic::Code::NotFound => {
+                warn(&format!("the secret {name} stays: {}", status.message()))
+            }
+            _ => {}
+        }
+    }
+    Ok(())
 }

@@ -89,6 +89,10 @@ impl Fields {
         self.left.get(key)?.as_str()
     }
 
+    pub fn has(&self, key: &str) -> bool {
+        self.left.get(key).is_some_and(|value| !value.is_null())
+    }
+
     pub fn is_list(&self, key: &str) -> bool {
         self.left.get(key).is_some_and(Value::is_array)
     }
@@ -98,7 +102,7 @@ impl Fields {
     }
 
     pub fn give_default(&mut self, key: &str, value: &Value) {
-        if self.left.get(key).is_none_or(Value::is_null) {
+        if !self.has(key) {
             self.left.insert(key.into(), value.clone());
         }
     }

@@ -6,7 +6,7 @@ use crate::{
 };
 use anyhow::Result;
 use ranq_proto::v1::{self, NodeState};
-use ranq_spec::{Command as Script, DEFAULT_POOL, Document, foreign::batchai};
+use ranq_spec::{DEFAULT_POOL, Document, foreign::batchai};
 use serde_json::{Value, json};
 use std::{path::PathBuf, time::Duration};
 
@@ -113,6 +113,7 @@ async fn view(client: &Client, name: &str) -> Result<Value> {
 impl Create {
     async fn execute(self, client: &Client, scope: &Scope) -> Result<Value> {
         let mut context = self.mounts.context(scope, &self.named.name)?;
+        context.setup_task = self.setup_task;
         if self.use_auto_storage {
             context.add_share("batchaishare", "autoafs");
             context.add_container("batchaicontainer", "autobfs");
@@ -122,8 +123,7 @@ impl Create {
             .as_deref()
             .map_or_else(|| Document::from_bytes("cluster", b"{}"), Document::open)?;
         let mut cluster = batchai::read_cluster(&document, &context)?;
-        let (pool, size) = &mut cluster.spec;
-        pool.prep = self.setup_task.map(Script::Script).or(pool.prep.take());
+        let (_, size) = &mut cluster.spec;
         *size = self
             .target
             .map(|target| (target, target))

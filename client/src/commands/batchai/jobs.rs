@@ -55,17 +55,17 @@ pub enum Verb {
 
 impl Scope {
     fn above_jobs(&self) -> String {
-        format!("{}/{}/", self.workspace, self.experiment)
+        format!("{}/{}/{}/", self.resource_group, self.workspace, self.experiment)
     }
 }
 
-/// The user's own jobs that are named WORKSPACE/EXPERIMENT/JOB, and start so.
+/// The user's own jobs that are named GROUP/WORKSPACE/EXPERIMENT/JOB, and start so.
 pub async fn beneath(client: &Client, above: &str) -> Result<Vec<v1::Job>> {
     let user =
         client.connection.cluster().get_caller(v1::GetCallerRequest {}).await?.into_inner().name;
     let (mut jobs, _) = client.jobs(false, usize::MAX).await?;
     jobs.retain(|job| {
-        job.user == user && job.name.starts_with(above) && job.name.matches('/').count() == 2
+        job.user == user && job.name.starts_with(above) && job.name.matches('/').count() == 3
     });
     let mut ours = Vec::new();
     for job in jobs {
@@ -83,7 +83,7 @@ async fn look_up(client: &Client, scope: &Scope, name: &str) -> Result<Option<v1
 pub async fn find(client: &Client, scope: &Scope, name: &str) -> Result<v1::Job> {
     let absent = || {
         Usage(format!(
-            "you have no job {}{name}; check -w and -e, and `ranq batchai job list`",
+            "you have no job {}{name}; check -g, -w and -e, and `ranq batchai job list`",
             scope.above_jobs()
         ))
     };
@@ -96,16 +96,8 @@ pub fn spec_of(job: &v1::Job) -> Result<ranq_spec::Job> {
 
 pub async fn delete(client: &Client, job: u64) -> Result<()> {
     client.cancel(job).await?;
-    let spec = spec_of(&client.watch(job, |_| {}).await?)?;
-    client.connection.jobs().remove_job(v1::RemoveJobRequest { job, force: false }).await?;
-    for name in ranq_spec::foreign::own_secrets(&spec) {
-        client
-            .connection
-            .cluster()
-            .remove_secret(v1::SecretName { name: name.clone(), owner: None })
-            .await?;
-    }
-    Ok(())
+    client.watch(job, |_| {}).await?;
+    crate::commands::jobs::remove_one(client, job, false).await
 }
 
 fn view(job: &v1::Job) -> Result<Value> {

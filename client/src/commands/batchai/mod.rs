@@ -1,6 +1,6 @@
 //! `ranq batchai`, which takes the verbs and flags of `az batchai`.
 //!
-//! A cluster is a pool. Workspaces and experiments are not stored: they start the names of jobs.
+//! A cluster is a pool. Resource groups, workspaces and experiments are not stored: they start the names of jobs.
 
 mod clusters;
 mod files;
@@ -41,7 +41,6 @@ enum Noun {
 
 #[derive(clap::Args)]
 struct Scope {
-    /// Only a part of the output folders' paths
     #[arg(short = 'g', long, global = true, default_value = "default", value_parser = plain_name)]
     resource_group: String,
     #[arg(short, long, global = true, default_value = "default", value_parser = plain_name)]
@@ -164,9 +163,15 @@ impl BatchAi {
     pub async fn execute(self) -> Result<u8> {
         let (printer, client) = (self.output.printer()?, Client::from_profile()?);
         let value = match self.noun {
-            Noun::Workspace(verb) => verb.execute(&client, "").await?,
+            Noun::Workspace(verb) => {
+                verb.execute(&client, &format!("{}/", self.scope.resource_group)).await?
+            }
             Noun::Experiment(verb) => {
-                verb.execute(&client, &format!("{}/", self.scope.workspace)).await?
+                verb.execute(
+                    &client,
+                    &format!("{}/{}/", self.scope.resource_group, self.scope.workspace),
+                )
+                .await?
             }
             Noun::Cluster(verb) => verb.execute(&client, &self.scope).await?,
             Noun::Job(jobs::Command::Wait { named, .. }) => {

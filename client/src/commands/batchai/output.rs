@@ -29,6 +29,16 @@ impl Output {
     /// A mistake in the query is found before anything is done.
     pub fn printer(self) -> Result<impl FnOnce(Value) -> Result<()>> {
         let wrong = |error| Usage(format!("--query is wrong: {error}"));
+        // The crate overflows on a slice's step that is near the largest number.
+        let has_huge_step = |query: &String| {
+            query.split(':').skip(1).any(|part| {
+                part.trim_start_matches([' ', '-']).bytes().take_while(u8::is_ascii_digit).count()
+                    > 9
+            })
+        };
+        if self.query.as_ref().is_some_and(has_huge_step) {
+            Err(Usage("--query has a slice with too large a number".into()))?;
+        }
         let query = self.query.as_deref().map(jmespath::compile).transpose().map_err(wrong)?;
         Ok(move |value: Value| {
             let value = match query {

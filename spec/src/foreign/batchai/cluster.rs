@@ -30,7 +30,7 @@ pub fn read_cluster(
             notes.sources.insert(volume.path.clone(), volume.source);
             pool.mounts.insert(volume.path, volume.mount);
         }
-        pool.prep = setup.child("setupTask")?.map(|task| setup_task(task, notes)).transpose()?;
+        pool.prep = setup_task(setup.part("setupTask")?, context, notes)?;
         let size = size(fields.part("scaleSettings")?)?;
         pool.check()
             .map(|()| (pool, size))
@@ -38,7 +38,10 @@ pub fn read_cluster(
     })
 }
 
-fn setup_task(mut task: Fields, notes: &mut Notes) -> Read<Command> {
+fn setup_task(mut task: Fields, context: &Context, notes: &mut Notes) -> Read<Option<Command>> {
+    let Some(line) = context.setup_task.clone().or(task.text("commandLine")?) else {
+        return Ok(None);
+    };
     task.ignore(&["stdOutErrPathPrefix"], "`ranq node logs` has the output");
     task.ignore(&["runElevated"], "it runs as the agent's account");
     let mut text = String::new();
@@ -47,7 +50,7 @@ fn setup_task(mut task: Fields, notes: &mut Notes) -> Read<Command> {
         text +=
             &format!("export {name}={}\n", quoted(&variable.text("value")?.unwrap_or_default()));
     }
-    text += &script::portable(&task.required("commandLine")?);
+    text += &script::portable(&line);
     if text.contains(CLUSTER_ROOT) {
         notes.refusals.push(format!("{} uses ${CLUSTER_ROOT}, but a node mounts storage only after its prep; put the script's own text there", task.name("commandLine")));
     }
@@ -57,7 +60,7 @@ fn setup_task(mut task: Fields, notes: &mut Notes) -> Read<Command> {
             task.name("secrets")
         ));
     }
-    Ok(Command::Script(text))
+    Ok(Some(Command::Script(text)))
 }
 
 fn size(mut scale: Fields) -> Read<Option<(u32, u32)>> {

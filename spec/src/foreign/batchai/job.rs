@@ -59,20 +59,15 @@ fn read(fields: &mut Fields, context: &Context, notes: &mut Notes) -> Read<Job> 
     }));
 
     let mut prep = vec![BATCH_VARIABLES.to_owned(), script::VARIABLES.to_owned()];
-    prep.extend(layout.naming_script());
+    let [before_folders, after_folders] = read_variables(fields, &mut job)?;
+    prep.extend(before_folders.into_iter().chain(layout.naming_script()));
     for mut input in fields.list("inputDirectories")? {
         let name = script::variable_name(&mut input, "id", "AZ_BATCHAI_INPUT_")?;
         prep.push(format!("export {name}={}", quoted(&input.required("path")?)));
     }
-    for mut variable in fields.list("environmentVariables")? {
-        let name = script::variable_name(&mut variable, "name", "")?;
-        match script::portable(&variable.text("value")?.unwrap_or_default()) {
-            value if value.contains('$') => prep.push(format!("export {name}={}", quoted(&value))),
-            value => drop(job.env.insert(name, value)),
-        }
-    }
+    prep.extend(after_folders);
     prep.push(layout.making_script());
-    let secrets = read_secrets(fields, &mut job, context, notes)?;
+    let secrets = read_secrets(fields, &prep.concat(), &mut job, context, notes)?;
     if let Some(line) =
         fields.part("jobPreparation")?.text("commandLine")?.filter(|line| !line.trim().is_empty())
     {
@@ -87,6 +82,33 @@ fn read(fields: &mut Fields, context: &Context, notes: &mut Notes) -> Read<Job> 
     layout.toolkit = toolkits::read(fields, &mut job, nodes, &secrets, notes)?.into();
     layout.save(context, &mut job);
     Ok(job)
+}
+
+fn mentions(text: &str, variable: &str) -> bool {
+    text.split('$').skip(1).any(|rest| {
+        rest.trim_start_matches('{').split(|c: char| !c.is_ascii_alphanumeric() && c != '_').next()
+            == Some(variable)
+    })
+}
+
+/// Plain values go into `env`. Returns lines for the others: those that a folder's path may use, and those that use one.
+fn read_variables(fields: &mut Fields, job: &mut Job) -> Read<[Vec<String>; 2]> {
+    let (mut lines, mut late) = ([Vec::new(), Vec::new()], Vec::<String>::new());
+    for mut variable in fields.list("environmentVariables")? {
+        let name = script::variable_name(&mut variable, "name", "")?;
+        let value = script::portable(&variable.text("value")?.unwrap_or_default());
+        if !value.contains('$') {
+            job.env.insert(name, value);
+            continue;
+        }
+        let is_late = ["INPUT_", "OUTPUT_", "STDOUTERR"]
+            .iter()
+            .any(|kind| value.contains(&format!("AZ_BATCHAI_{kind}")))
+            || late.iter().any(|other| mentions(&value, other));
+        lines[usize::from(is_late)].push(format!("export {name}={}", quoted(&value)));
+        late.extend(is_late.then_some(name));
+    }
+    Ok(lines)
 }
 
 fn time_limit(constraints: &mut Fields) -> Read<Duration> {
@@ -142,6 +164,7 @@ fn read_container(
 /// Returns shell text that gives each secret the name that the file has for it.
 fn read_secrets(
     fields: &mut Fields,
+    paths_and_variables: &str,
     job: &mut Job,
     context: &Context,
     notes: &mut Notes,
@@ -150,6 +173,11 @@ fn read_secrets(
     for mut entry in fields.list("secrets")? {
         let name = script::variable_name(&mut entry, "name", "")?;
         let stored = secret(&mut entry, ["value", "valueSecretReference"], context, notes)?;
+        if mentions(paths_and_variables, &name) {
+            notes.refusals.push(format!(
+                "a path or a variable uses the secret {name}, which only commands get; use it there"
+            ));
+        }
         exports += &format!("export {name}=\"${stored}\"\n");
         job.secrets.push(stored);
     }

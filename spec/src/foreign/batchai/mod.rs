@@ -34,6 +34,8 @@ pub struct Context {
     pub storage_account: Option<String>,
     /// 20 random hex digits, which keep this job's folders and secrets apart from any other's.
     pub unique: String,
+    /// Replaces the `commandLine` of a cluster's.
+    pub setup_task: Option<String>,
     /// Entries to add to the lists of `mountVolumes`.
     pub volumes: Vec<(&'static str, Value)>,
 }

@@ -128,7 +128,13 @@ impl Toolkit<'_> {
 
     fn pytorch(&mut self, line: &str) -> Read<()> {
         let backend =
-            self.block.text("communicationBackend")?.unwrap_or("gloo".into()).to_lowercase();
+            self.block.text("communicationBackend")?.unwrap_or("gloo".into()).trim().to_lowercase();
+        if !["tcp", "gloo", "mpi", "nccl"].contains(&&*backend) {
+            return Err(format!(
+                "{} must be TCP, Gloo, MPI or NCCL",
+                self.block.name("communicationBackend")
+            ));
+        }
         self.job.env.insert("AZ_BATCHAI_PYTORCH_BACKEND".into(), backend.clone());
         self.count_processes()?;
         let meeting = "export AZ_BATCHAI_PYTORCH_INIT_METHOD=tcp://$MASTER_ADDR:$MASTER_PORT";

@@ -1,10 +1,7 @@
 //! A task's image, and the options of `docker run` or `singularity exec`.
 
-use super::{Fields, Read, task::Task};
-use crate::{
-    Image,
-    foreign::{OWN_SECRET, shell::expanded},
-};
+use super::{Fields, Read, is_one_command, task::Task};
+use crate::{Image, foreign::shell::expanded};
 
 /// ranq does as these ask already.
 const HARMLESS: [&str; 10] = [
@@ -28,6 +25,7 @@ pub struct Container {
     program: String,
     /// Whether the image's own command runs if the task has none.
     has_default: bool,
+    pub has_own_entrypoint: bool,
     pub change_folder: String,
 }
 
@@ -58,10 +56,9 @@ impl Task<'_> {
         }
         let image: Image = name.parse()?;
         let server = image.registry().filter(|server| *server != "docker.io").unwrap_or("hub");
-        if let Some((at, (_, login))) =
-            self.site.logins.iter().enumerate().find(|(_, (known, _))| *known == server)
-        {
-            let secret = format!("{OWN_SECRET}{}_{at}", self.unique);
+        if let Some(login) = self.site.logins.get(server) {
+            let secret =
+                format!("LOGIN_{}", server.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
             self.notes.secrets.insert(secret.clone(), login.clone());
             self.job.image_login = Some(secret);
         }
@@ -81,6 +78,7 @@ impl Task<'_> {
         let entrypoint = fields.text("entrypoint")?;
         let mut container = Container {
             is_singularity,
+            has_own_entrypoint: entrypoint.is_some(),
             has_default: entrypoint.is_none() && !is_singularity,
             program: match entrypoint {
                 Some(program) => expanded(&program),
@@ -92,8 +90,17 @@ impl Task<'_> {
             },
             change_folder: String::new(),
         };
-        if fields.text("default_working_dir")?.as_deref() == Some("container") {
-            container.change_folder = "cd \"${RANQ_IMAGE_WORKDIR:-/}\" && ".into();
+        match fields.text("default_working_dir")?.as_deref() {
+            Some("container") => {
+                container.change_folder = "cd \"${RANQ_IMAGE_WORKDIR:-/}\" && ".into()
+            }
+            Some("batch") | None => {}
+            Some(_) => {
+                return Err(format!(
+                    "{} must be batch or container",
+                    fields.name("default_working_dir")
+                ));
+            }
         }
         for key in [
             "job.additional_docker_run_options",
@@ -101,6 +108,15 @@ impl Task<'_> {
             "additional_singularity_options",
         ] {
             let options = fields.texts(key)?.join(" ");
+            if !is_one_command(&options)
+                || (options.contains('$') && options.contains(['\'', '\\']))
+            {
+                self.notes.refusals.push(format!(
+                    "{} may use $NAME, but no other shell text; move that into `command`",
+                    fields.name(key)
+                ));
+                continue;
+            }
             self.read_options(
                 &shlex::split(&options).ok_or_else(|| {
                     format!("{} has a quote that is not closed", fields.name(key))

@@ -10,12 +10,16 @@ use crate::{
     mount_variable,
 };
 
-/// `copy FROM TO TEST...` copies a file, or those in a folder that pass `find`'s tests.
+/// `copy FROM TO TEST...` copies a file, or those in a folder that pass `find`'s tests, less a
+/// leading folder for each word of `$strip`.
 const COPY: &str = r#"copy() (
   from=$1 to=$2; shift 2
   [ -d "$from" ] || { [ -z "$rename" ] && mkdir -p "$to" || mkdir -p "${to%/*}"; exec cp "$from" "$to"; }
   mkdir -p "$to" && to=$(cd "$to" && pwd) && cd "$from" &&
-  find -L . -path ./auto_scratch -prune -o -type f "$@" -exec sh -c 'for file; do mkdir -p "$0/${file%/*}" && cp "$file" "$0/$file" || exit; done' "$to" {} +
+  find -L . -path ./auto_scratch -prune -o -type f "$@" -exec sh -c 'strip=$1; shift; for file; do
+    kept=${file#./}; for _ in $strip; do kept=${kept#*/}; done
+    mkdir -p "$(dirname "$0/$kept")" && cp "$file" "$0/$kept" || exit
+  done' "$to" "$strip" {} +
 )"#;
 
 impl Task<'_> {
@@ -47,7 +51,11 @@ impl Task<'_> {
             }
             for mut entry in input.list("azure_storage")? {
                 let line = self.transfer(&mut entry, true)?;
-                self.before.push(line);
+                if key == "input_data" {
+                    self.before.push(line);
+                } else {
+                    self.prep.push(format!("{COPY}\n{line}"));
+                }
             }
         }
         for mut entry in fields.part("output_data")?.list("azure_storage")? {
@@ -63,7 +71,7 @@ impl Task<'_> {
                 }
             };
             let line = self.transfer(&mut entry, false)?;
-            self.after.push(format!("{unless}{line} || exit"));
+            self.after.push(format!("{unless}{line} || lost=1"));
         }
         if self.before.iter().chain(&self.after).any(|line| line.contains("copy ")) {
             self.before.insert(0, format!("{{ {COPY}\n}}"));
@@ -154,10 +162,12 @@ impl Task<'_> {
         // A download kept the remote folders, less as many as this says.
         let stripped = match others[..] {
             [] => 0,
-            ["--strip-components", number] if is_input && let Ok(number) = number.parse() => number,
+            ["--strip-components", number] if let Ok(number) = number.parse::<u8>() => {
+                number.into()
+            }
             _ => {
                 self.notes.refusals.push(format!(
-                    "{} may only have --rename, or for input --strip-components",
+                    "{} may only have --rename or --strip-components",
                     entry.name("blobxfer_extra_options")
                 ));
                 0
@@ -175,7 +185,12 @@ impl Task<'_> {
             .for_each(|pattern| tests += &format!(" ! {}", matching(pattern)));
         let (rename, local) = (if renames.is_empty() { "" } else { "rename=1 " }, expanded(&local));
         if !is_input {
-            return Ok(format!("{rename}copy {local} {remote}{tests}"));
+            let strip = if stripped > 0 {
+                format!("strip='{}' ", "1 ".repeat(stripped))
+            } else {
+                String::new()
+            };
+            return Ok(format!("{rename}{strip}copy {local} {remote}{tests}"));
         } else if !renames.is_empty() {
             return Ok(format!("{rename}copy {remote} {local}"));
         }

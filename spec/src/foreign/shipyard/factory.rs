@@ -132,7 +132,7 @@ fn fill(
             .split_once('}')
             .filter(|_| brace == "{")
             .ok_or("a `command` has a lone brace; with `task_factory`, double it")?;
-        let value = field(inside, fields.next().unwrap_or(0)).ok_or_else(|| format!("`{{{inside:.40}}}` in a `command` is no value of its `task_factory`; double the braces to keep them"))?;
+        let value = field(inside, fields.next().unwrap_or(0)).ok_or_else(|| format!("`{{{inside:.40}}}` in a `command` is no value of its `task_factory`, or has a form other than those of 03d and .2f; double the braces to keep them"))?;
         filled += &(plain(&rest[..at]) + &value);
         rest = after;
     }

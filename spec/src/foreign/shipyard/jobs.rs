@@ -114,18 +114,22 @@ fn read_job(
     let (mut jobs, merge_task) = (Vec::<Job>::new(), job.child("merge_task")?);
     let tasks = job.list("tasks")?.into_iter().map(|task| (task, false));
     for (mut fields, is_merge) in tasks.chain(merge_task.map(|task| (task, true))) {
-        handed_down.iter().for_each(|(key, value)| fields.give_default(key, value));
+        let has_own_gpus = fields.has("gpu") || fields.has("gpus");
+        handed_down
+            .iter()
+            .filter(|(key, _)| !has_own_gpus || !key.starts_with("gpu"))
+            .for_each(|(key, value)| fields.give_default(key, value));
         if is_merge {
             ids = Ids { prefix: format!("merge-{}", ids.prefix), next: 0, ..ids };
         }
         let mut needs = fields.texts("depends_on")?;
-        if let [first, last] = &fields.texts("depends_on_range")?[..] {
-            let range = first
-                .parse::<u32>()
-                .ok()
-                .zip(last.parse().ok())
-                .ok_or("`depends_on_range` must be two whole numbers")?;
-            needs.extend((range.0..=range.1).take(MOST_TASKS).map(|id| id.to_string()));
+        let range = fields.texts("depends_on_range")?;
+        match Vec::from_iter(range.iter().map(|id| id.parse::<u32>().ok()))[..] {
+            [] => {}
+            [Some(first), Some(last)] if first <= last => {
+                needs.extend((first..=last).take(MOST_TASKS).map(|id| id.to_string()))
+            }
+            _ => return Err("`depends_on_range` must be two whole numbers, the lower first".into()),
         }
         let mut task = Task::new(pool, site, unique, notes).read(&mut fields, &job_id, &mut ids)?;
         task.needs = match is_merge {

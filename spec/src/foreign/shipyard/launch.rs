@@ -1,6 +1,6 @@
 //! `multi_instance`, and the line that starts each MPI.
 
-use super::{Fields, Read, container::Container, task::Task};
+use super::{Fields, Read, container::Container, is_one_command, task::Task};
 use crate::{Command, Count, Launch, RanksPerNode, foreign::shell::literal};
 
 struct Mpi {
@@ -61,11 +61,25 @@ impl Task<'_> {
             })?),
         };
         self.read_resource_files(multi)?;
+        if container.has_own_entrypoint {
+            self.notes.warnings.push(
+                "`entrypoint` is ignored with `multi_instance`: it only kept the container up"
+                    .into(),
+            );
+        }
         match multi.text("coordination_command")? {
-            Some(text) if text.contains("sshd") => self.notes.warnings.push(format!(
-                "{} is ignored: ranq needs no sshd",
-                multi.name("coordination_command")
-            )),
+            Some(text)
+                if is_one_command(&text)
+                    && text
+                        .split_whitespace()
+                        .next()
+                        .is_some_and(|program| program.ends_with("sshd")) =>
+            {
+                self.notes.warnings.push(format!(
+                    "{} is ignored: ranq needs no sshd",
+                    multi.name("coordination_command")
+                ))
+            }
             Some(text) => self.prep.push(format!("eval {} &", literal(&text))),
             None => {}
         }

@@ -17,8 +17,12 @@ use super::{
     fields::{Fields, Read},
 };
 use crate::{Document, FileError};
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 /// The files of a folder, merged.
 pub struct Config {
@@ -33,17 +37,11 @@ impl Config {
             true => (path, None),
             false => (path.parent().unwrap_or(path), Some(path)),
         };
-        let holds = |key: &str| {
-            let document =
-                given.filter(|path| path.is_file()).and_then(|path| Document::open(path).ok());
-            given.filter(|_| {
-                document.is_some_and(|it| {
-                    it.text
-                        .lines()
-                        .any(|line| line.trim_start_matches(['{', '"', ' ', '\t']).starts_with(key))
-                })
-            })
-        };
+        // A pipe can be read only once.
+        let keys =
+            |path: &Path| Document::open(path).ok()?.parse::<BTreeMap<String, IgnoredAny>>().ok();
+        let keys = given.filter(|path| path.is_file()).and_then(keys).unwrap_or_default();
+        let holds = |key: &str| given.filter(|_| keys.contains_key(key));
         let (pool, jobs) = (holds("pool_specification"), holds("job_specifications"));
         if given.is_some() && pool.or(jobs).is_none() {
             return Ok(None);
@@ -74,11 +72,18 @@ impl Config {
         self,
         read: impl FnOnce(&mut Fields, &mut Notes) -> Read<T>,
     ) -> Result<Translated<T>, FileError> {
-        let image = self
-            .top
-            .get("pool_specification")
-            .map(|pool| pool["vm_configuration"].to_string().to_lowercase());
-        if image.is_some_and(|image| image.contains("windows")) {
+        let pool = self.top.get("pool_specification").unwrap_or(&Value::Null);
+        let images = [
+            pool,
+            &pool["vm_configuration"]["platform_image"],
+            &pool["vm_configuration"]["custom_image"],
+        ];
+        let is_windows = |image: &&Value| {
+            ["publisher", "offer", "node_agent"]
+                .iter()
+                .any(|key| image[key].to_string().to_lowercase().contains("windows"))
+        };
+        if images.iter().any(is_windows) {
             return Err(FileError(format!(
                 "{}: this is a Windows pool, and ranq runs only on Linux",
                 self.name
@@ -91,6 +96,10 @@ impl Config {
 /// Text such as `<pool id>`, which the recipes leave for their users to fill in.
 fn is_placeholder(text: &str) -> bool {
     text.starts_with('<') && text.ends_with('>')
+}
+
+fn is_one_command(text: &str) -> bool {
+    !text.trim().contains([';', '&', '|', '\n', '`', '('])
 }
 
 /// `[d.]HH:MM:SS`.

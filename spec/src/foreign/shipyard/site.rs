@@ -36,10 +36,14 @@ impl Site {
             entry.pass_over_the_rest();
         }
         for (server, mut entry) in credentials.part("docker_registry")?.entries()? {
-            site.logins.insert(
-                server,
-                format!("{}:{}", entry.required("username")?, entry.required("password")?),
-            );
+            match (entry.text("username")?, entry.text("password")?) {
+                (Some(user), Some(password)) => {
+                    drop(site.logins.insert(server, format!("{user}:{password}")))
+                }
+                _ => notes.warnings.push(format!(
+                    "the login for {server} has no password in the file, so give --image-login"
+                )),
+            }
         }
         // The rest are logins to Azure, and Shipyard's own books.
         credentials.pass_over_the_rest();

@@ -1,6 +1,6 @@
 //! One task, as a job.
 
-use super::{Fields, Notes, Read, duration, jobs::Ids, pool::Shape, site::Site};
+use super::{Fields, Notes, Read, duration, is_one_command, jobs::Ids, pool::Shape, site::Site};
 use crate::{
     Command, Count, Fabric, Job,
     foreign::shell::{BATCH_VARIABLES, literal},
@@ -127,7 +127,7 @@ impl<'a> Task<'a> {
 
     fn read_preparation(&mut self, fields: &mut Fields) -> Read<()> {
         match fields.part("job.job_preparation")?.text("command")? {
-            Some(text) if text.starts_with("docker pull ") && !text.contains([';', '&', '\n']) => {
+            Some(text) if text.starts_with("docker pull ") && is_one_command(&text) => {
                 self.notes
                     .warnings
                     .push("`job_preparation` is ignored: ranq pulls the image itself".into());
@@ -137,7 +137,7 @@ impl<'a> Task<'a> {
                     "`job_preparation` runs in each task's container, and not on the host".into(),
                 );
                 self.prep.push(format!(
-                    "(cd \"$AZ_BATCH_JOB_PREP_WORKING_DIR\"; eval {})",
+                    "(cd \"$AZ_BATCH_JOB_PREP_WORKING_DIR\"; set +e; eval {})",
                     literal(&text)
                 ));
             }
@@ -161,9 +161,12 @@ impl<'a> Task<'a> {
         let mut lines = Vec::from_iter(self.before.iter().map(|line| format!("{line} || exit")));
         match self.after.is_empty() {
             true => lines.push(line.into()),
-            false => {
-                lines.extend([logs].into_iter().chain(self.after).chain(["exit $code".into()]))
-            }
+            false => lines.extend(
+                [logs]
+                    .into_iter()
+                    .chain(self.after)
+                    .chain(["[ $code != 0 ] || exit ${lost:-0}\nexit $code".into()]),
+            ),
         }
         self.job.prep = Some(Command::Script(self.prep.join("\n") + "\n"));
         self.job.command = Command::Script(lines.join("\n") + "\n");
