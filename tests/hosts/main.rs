@@ -7,6 +7,8 @@ mod accounts;
 mod batchai;
 mod containers;
 mod faults;
+mod hc_cpu;
+mod horovod;
 mod mpi;
 mod pytorch;
 mod servers;
