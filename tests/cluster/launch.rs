@@ -169,3 +169,12 @@ fn roles_have_their_own_commands_and_a_service_that_fails_fails_the_job() {
     assert_eq!(sorted_lines(&said), ["[1] n0 w 0", "[2] n0 w 1", "[3] n1 w 2"]);
     roles("sleep 1; exit 9", "[ $RANQ_NODE = n0 ] || sleep 600").fails(9, "rank 0 on n0");
 }
+
+#[test]
+fn a_launcher_that_hangs_after_killing_a_rank_fails_the_job() {
+    let cluster = Cluster::new(1);
+    cluster.add_program("mpirun", "shift 4; PMI_RANK=0 \"$@\" &\nsleep 600");
+    cluster
+        .run("--launch mpi", "kill -9 $PPID")
+        .fails(125, "ended rank 0, and then did not return");
+}

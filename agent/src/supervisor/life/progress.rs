@@ -13,6 +13,8 @@ use ranq_proto::v1::{FailureKind, Goal, Launch, Phase};
 const LINGER_MS: u64 = 500;
 /// For killed processes to die, before they are left to the agent.
 const KILL_PATIENCE_MS: u64 = 10_000;
+/// For mpirun to return once it has killed a rank. What a rank left may hold its pipes open for ever.
+const LAUNCHER_PATIENCE_MS: i64 = 10_000;
 const POLL_MS: u64 = 10;
 /// Timers stand still in suspend, and the lease does not.
 const LONGEST_SLEEP_MS: u64 = 1_000;
@@ -71,6 +73,12 @@ impl Life {
     fn work(&mut self) {
         if self.clock.now_ms() >= self.time_limit_ms() && self.goal < Goal::Stop {
             self.fail(failure(FailureKind::TimeLimit, None, None, String::new()));
+        }
+        if let Some((rank, _)) =
+            self.cut_down.first().filter(|(_, at)| unix_ms() - at > LAUNCHER_PATIENCE_MS)
+        {
+            let detail = format!("ended rank {rank}, and then did not return");
+            self.fail(failure(FailureKind::Launcher, None, None, detail));
         }
         let goes_on = |life: &Self| life.goal < Goal::Stop && life.report.failure.is_none();
         if goes_on(self) && !std::mem::replace(&mut self.began, true) {
