@@ -65,7 +65,7 @@ fn mistakes_have_a_place_and_a_way_out() {
             "job.yaml:2:9: `mip` is not one of ranks, mpi, leader; did you mean `mpi`?",
         ),
         ("command: x\ntime_limit: 90", "job.yaml:2:13: `90` has no unit; write 90s, 90m or 90h"),
-        ("command: x\n\ngpus: -1", "job.yaml:3:7: `-1` is not a whole number from 0 to 4294967295"),
+        ("command: x\n\ngpus: -1", "job.yaml:3:7: `-1` is neither a whole number nor `all`"),
         ("command: x\nnodes: 0", "job.yaml:2:8: `nodes` must be at least 1"),
         (
             "nodes: 2",
