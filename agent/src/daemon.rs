@@ -108,6 +108,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         instance: random_hex(8)?,
         boot_id: boot_id.clone(),
         address: String::new(),
+        attempts: Vec::new(),
         labels: options.label.iter().cloned().collect(),
         machine: identity.machine.clone(),
         http_address: http.address().map(|address| address.to_string()).unwrap_or_default(),
@@ -159,7 +160,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         )
     };
     let refusal = tokio::select! {
-        refusal = session::keep_open(&node.identity, hello, options.address, events) => refusal?,
+        refusal = session::keep_open(&node, hello, options.address, events) => refusal?,
         _ = work => bail!("the agent has stopped"),
         () = async { stop.await; hand_jobs_back(&node, &shared).await } => return Ok(()),
     };

@@ -1,6 +1,10 @@
 //! Keeps the control stream to the scheduler open, for ever.
 
-use crate::{identity::Identity, network};
+use crate::{
+    attempt::{self, Node},
+    identity::Identity,
+    network,
+};
 use anyhow::{Result, anyhow};
 use ranq_proto::{
     Backoff, describe,
@@ -27,7 +31,7 @@ pub enum Event {
 
 /// Returns only if the scheduler no longer knows this node.
 pub async fn keep_open(
-    identity: &Identity,
+    node: &Node,
     hello: Hello,
     address: Option<IpAddr>,
     events: mpsc::Sender<Event>,
@@ -35,7 +39,8 @@ pub async fn keep_open(
     let (mut backoff, mut last_complaint) = (Backoff::default(), String::new());
     loop {
         let mut heard = 0;
-        let ended = match attend(identity, hello.clone(), address, &events, &mut heard).await {
+        let hello = Hello { attempts: attempt::unretired(&node.state), ..hello.clone() };
+        let ended = match attend(&node.identity, hello, address, &events, &mut heard).await {
             Ok(()) => anyhow!("the scheduler closed the connection"),
             Err(error) => error,
         };

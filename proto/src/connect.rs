@@ -7,6 +7,7 @@ use crate::{
         jobs_client::JobsClient, storage_client::StorageClient,
     },
 };
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use hyper_util::rt::TokioIo;
 use rustls::{
     ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
@@ -17,7 +18,12 @@ use rustls::{
     crypto::{self, CryptoProvider},
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
 };
-use std::{error::Error, io, sync::Arc, time::Duration};
+use std::{
+    error::Error,
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tonic::{
@@ -31,6 +37,10 @@ use tonic::{
 pub const SERVER_NAME: &str = "ranq-scheduler";
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Of each address over the next.
+const HEAD_START: Duration = Duration::from_millis(20);
+const REDIAL: Duration = Duration::from_millis(300);
+const FAILOVER: Duration = Duration::from_secs(10);
 
 pub struct NodeCredential {
     pub certificate_pem: String,
@@ -148,29 +158,57 @@ fn open(
     let tls = tls_config(ca_fingerprint, credential).map_err(io::Error::other)?;
     let tls = TlsConnector::from(Arc::new(tls));
     let addresses: Arc<[String]> = addresses.into();
-    let dial_any = tower::service_fn(move |_| {
+    // A frozen leader must be given up sooner, at some risk to a transfer on a very slow link.
+    let keep_alive = Duration::from_secs(if addresses.len() > 1 { 4 } else { 10 });
+    let connector = tower::service_fn(move |_| {
         let (tls, addresses) = (tls.clone(), addresses.clone());
-        async move {
-            let mut failures = Vec::new();
-            for address in addresses.iter() {
-                match tokio::time::timeout(CONNECT_TIMEOUT, dial(&tls, address)).await {
-                    Ok(Ok(stream)) => return Ok(TokioIo::new(stream)),
-                    Ok(Err(error)) => failures.push(format!("{address}: {error}")),
-                    Err(_) => failures.push(format!("{address}: no answer")),
-                }
-            }
-            Err(Unreachable(failures.join("; nor at ")))
-        }
+        async move { dial_any(&tls, &addresses).await.map(TokioIo::new) }
     });
     // The scheme only stops tonic from adding TLS of its own on top of ours.
     Ok(Endpoint::from_static("http://ranq-scheduler")
         .origin(tonic::transport::Uri::from_static("https://ranq-scheduler"))
-        .http2_keep_alive_interval(Duration::from_secs(10))
-        .keep_alive_timeout(Duration::from_secs(20))
+        .http2_keep_alive_interval(keep_alive)
+        .keep_alive_timeout(2 * keep_alive)
         .initial_stream_window_size(4 << 20)
         .initial_connection_window_size(16 << 20)
         .max_frame_size(256 << 10)
-        .connect_with_connector_lazy(dial_any))
+        .connect_with_connector_lazy(connector))
+}
+
+/// Only the leader listens, so of several schedulers none may for a few seconds.
+async fn dial_any(
+    tls: &TlsConnector,
+    addresses: &[String],
+) -> Result<TlsStream<TcpStream>, Unreachable> {
+    let give_up_at = Instant::now() + if addresses.len() > 1 { FAILOVER } else { Duration::ZERO };
+    let keep_dialling = async |address: &String, mut pause: Duration| {
+        loop {
+            if !pause.is_zero() {
+                tokio::time::sleep(pause).await;
+            }
+            let error = match tokio::time::timeout(CONNECT_TIMEOUT, dial(tls, address)).await {
+                Ok(Ok(stream)) => return Ok(stream),
+                Ok(Err(error)) => error,
+                Err(_) => io::Error::other("no answer"),
+            };
+            // `InvalidData` is a certificate that will be no better later.
+            if Instant::now() >= give_up_at || error.kind() == io::ErrorKind::InvalidData {
+                return Err(format!("{address}: {error}"));
+            }
+            pause = REDIAL;
+        }
+    };
+    let (mut dials, mut failures) = (FuturesUnordered::new(), Vec::new());
+    for (place, address) in (0..).zip(addresses) {
+        dials.push(keep_dialling(address, HEAD_START * place));
+    }
+    while let Some(dialled) = dials.next().await {
+        match dialled {
+            Ok(stream) => return Ok(stream),
+            Err(failure) => failures.push(failure),
+        }
+    }
+    Err(Unreachable(failures.join("; nor at ")))
 }
 
 async fn dial(tls: &TlsConnector, address: &str) -> io::Result<TlsStream<TcpStream>> {

@@ -1,5 +1,6 @@
 //! The cluster's own CA, and the certificates that it signs.
 
+use crate::core::Time;
 use anyhow::{Context, Result};
 use ranq_proto::{SERVER_NAME, sha256_hex};
 use rcgen::{
@@ -19,6 +20,9 @@ pub struct Authority {
 pub struct NodeIdentity {
     pub name: String,
     pub key_hash: String,
+    /// These two are all that a restored scheduler knows of a node that joined after its backup.
+    pub pool: String,
+    pub joined_at: Time,
 }
 
 /// These never expire: access ends when the scheduler forgets a node's key.
@@ -68,10 +72,17 @@ impl Authority {
     }
 
     /// Takes only the key from the request. Returns the certificate as PEM, and the key's hash.
-    pub fn sign_node(&self, name: &str, signing_request_pem: &str) -> Result<(String, String)> {
+    pub fn sign_node(
+        &self,
+        name: &str,
+        pool: &str,
+        now: Time,
+        signing_request_pem: &str,
+    ) -> Result<(String, String)> {
         let key = CertificateSigningRequestParams::from_pem(signing_request_pem)?.public_key;
         let mut parameters = parameters(name, Vec::new())?;
         parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        parameters.distinguished_name.push(DnType::OrganizationalUnitName, format!("{pool} {now}"));
         Ok((
             parameters.signed_by(&key, &self.issuer)?.pem(),
             sha256_hex(&key.subject_public_key_info()),
@@ -84,6 +95,9 @@ impl NodeIdentity {
     pub fn of(certificate: &[u8]) -> Option<Self> {
         let (_, certificate) = parse_x509_certificate(certificate).ok()?;
         let name = certificate.subject().iter_common_name().next()?.as_str().ok()?.to_owned();
-        Some(Self { name, key_hash: sha256_hex(certificate.public_key().raw) })
+        let unit = certificate.subject().iter_organizational_unit().next();
+        let (pool, at) = unit.and_then(|it| it.as_str().ok()?.split_once(' ')).unwrap_or_default();
+        let key_hash = sha256_hex(certificate.public_key().raw);
+        Some(Self { name, key_hash, pool: pool.into(), joined_at: at.parse().unwrap_or(0) })
     }
 }

@@ -1,6 +1,7 @@
 //! Starts and stops a scheduler.
 
 use crate::{
+    Location,
     authority::Authority,
     claims::Claims,
     core::{Core, PowerCommand, Settings},
@@ -9,6 +10,7 @@ use crate::{
     links::Links,
     services::{self, Retention, Services},
     state_dir::StateDir,
+    store::Store,
     watchers::Watchers,
 };
 use anyhow::{Context, Result, anyhow};
@@ -19,13 +21,13 @@ use ranq_proto::Token;
 use ranq_spec::{Duration, Size};
 use std::{
     net::{IpAddr, SocketAddr},
-    path::PathBuf,
     sync::Arc,
     time,
 };
 use tokio::{
     net::TcpListener,
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
+    task::spawn_blocking,
 };
 use tonic::transport::server::TcpIncoming;
 
@@ -33,14 +35,13 @@ const TICK: time::Duration = time::Duration::from_millis(250);
 /// For the extended leases to reach the agents. Followers' streams would never close by themselves.
 const LAST_WORDS: time::Duration = time::Duration::from_millis(500);
 
-#[derive(clap::Parser, Debug)]
+#[derive(clap::Parser, Clone)]
 pub struct Options {
-    /// Folder for the database, logs and outputs; the first start writes DIR/admin.yaml
-    #[arg(long, value_name = "DIR")]
-    state: PathBuf,
+    #[command(flatten)]
+    pub location: Location,
     /// Address for gRPC
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7400")]
-    listen: String,
+    pub(crate) listen: String,
     /// HOST[:PORT] that tokens send nodes and users to; may be repeated [default: from --listen]
     #[arg(long, value_name = "ADDR", value_delimiter = ',')]
     advertise: Vec<String>,
@@ -81,6 +82,35 @@ fn log_limit(text: &str) -> Result<Size, String> {
     if limit < Size(64 << 10) { Err("the limit must be at least 64KiB".into()) } else { Ok(limit) }
 }
 
+impl Options {
+    pub(crate) async fn bind_http(&self) -> Result<Http> {
+        Http::bind(self.http.as_deref(), "127.0.0.1:7401").await
+    }
+}
+
+/// The gRPC port, and the addresses that lead to it.
+pub(crate) async fn bind(options: &Options) -> Result<(TcpListener, Vec<String>)> {
+    let cannot_listen =
+        || format!("cannot listen on {}; give another --listen HOST:PORT", options.listen);
+    let listener = TcpListener::bind(&options.listen).await.with_context(cannot_listen)?;
+    let addresses = advertised(&options.advertise, listener.local_addr()?)?;
+    Ok((listener, addresses))
+}
+
+/// Runs until `stop` resolves. `ready` is called once it serves or stands by.
+pub async fn run(
+    options: Options,
+    ready: impl FnOnce(),
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    if let Some(server) = options.location.server()? {
+        return crate::failover::run(options, server, ready, stop).await;
+    }
+    let scheduler = Scheduler::open(options).await?;
+    ready();
+    scheduler.serve(stop).await
+}
+
 /// A scheduler that has opened its state and its port.
 pub struct Scheduler {
     services: Services,
@@ -89,20 +119,28 @@ pub struct Scheduler {
     engine_ended: oneshot::Receiver<Result<()>>,
     power_commands: mpsc::UnboundedReceiver<PowerCommand>,
     admin_token: Token,
-    _state_dir: StateDir,
+    own_addresses: Vec<String>,
+    addresses: watch::Sender<Vec<String>>,
+    state_dir: Arc<StateDir>,
 }
 
 impl Scheduler {
+    /// On SQLite.
     pub async fn open(options: Options) -> Result<Self> {
-        let state_dir = StateDir::lock(&options.state)?;
-        let cannot_listen =
-            || format!("cannot listen on {}; give another --listen HOST:PORT", options.listen);
-        let listener = TcpListener::bind(&options.listen).await.with_context(cannot_listen)?;
-        let addresses = advertised(&options.advertise, listener.local_addr()?)?;
+        let state_dir = StateDir::lock(&options.location)?;
+        let store = state_dir.open_sqlite()?;
+        Self::lead(options, state_dir.into(), Box::new(store)).await
+    }
 
-        let http = Http::bind(options.http.as_deref(), "127.0.0.1:7401").await?;
-
-        let (store, snapshot) = state_dir.open_store()?;
+    pub(crate) async fn lead(
+        options: Options,
+        state_dir: Arc<StateDir>,
+        store: Box<dyn Store>,
+    ) -> Result<Self> {
+        let folder = state_dir.clone();
+        let load = spawn_blocking(move || folder.load(&*store).map(|snapshot| (store, snapshot)));
+        let (store, snapshot) = load.await??;
+        let ((listener, own_addresses), http) = (bind(&options).await?, options.bind_http().await?);
         let authority =
             Authority::load(&snapshot.cluster.ca_certificate_pem, &snapshot.cluster.ca_key_pem)?;
         let vault = state_dir.open_vault(&snapshot)?;
@@ -119,14 +157,14 @@ impl Scheduler {
 
         let watchers = Arc::new(Watchers::default());
         let (power, power_commands) = mpsc::unbounded_channel();
-        let state =
-            State { core, store: Box::new(store), links: Links::default(), power, stopped: false };
+        let state = State { core, store, links: Links::default(), power, stopped: false };
         let (engine, engine_ended) = Engine::start(state, clock, watchers.clone())?;
         // The CA and the admin's token are durable before any file speaks of them.
         if engine.call(|_| Ok(())).await.is_err() {
             return Err(why_ended(engine_ended.await));
         }
-        let data = JobData(Folder::open(&state_dir.data())?);
+        let addresses = watch::Sender::new(all_addresses(&engine, &own_addresses).await);
+        let data = JobData(Folder::open(&options.location.data())?);
         let services = Services {
             claims: Claims::new(data.0.clone()),
             retention: Retention { keep_jobs: options.keep_jobs, quota: options.quota },
@@ -136,7 +174,7 @@ impl Scheduler {
             watchers,
             data,
             authority: Arc::new(authority),
-            addresses: addresses.into(),
+            addresses: addresses.subscribe(),
         };
         services
             .claims
@@ -148,7 +186,7 @@ impl Scheduler {
         tracing::info!(
             "listening on {}; tokens lead to {}",
             listener.local_addr()?,
-            services.addresses.join(", ")
+            services.addresses.borrow().join(", ")
         );
         Ok(Self {
             services,
@@ -157,7 +195,9 @@ impl Scheduler {
             engine_ended,
             power_commands,
             admin_token,
-            _state_dir: state_dir,
+            own_addresses,
+            addresses,
+            state_dir,
         })
     }
 
@@ -174,9 +214,23 @@ impl Scheduler {
                 let _ = stopped.await;
             });
         let mut serving = tokio::spawn(serving);
+        // So that tokens lead to a standby that starts later, too.
+        let follow_fellows = async {
+            loop {
+                tokio::time::sleep(4 * TICK).await;
+                let all = all_addresses(&self.services.engine, &self.own_addresses).await;
+                if all.len() > self.addresses.borrow().len() {
+                    tracing::info!("new tokens lead to {}", all.join(", "));
+                    self.admin_token.addresses.clone_from(&all);
+                    self.addresses.send_replace(all);
+                    let _ = self.state_dir.publish(&self.admin_token, &self.services.authority);
+                }
+            }
+        };
         tokio::select! {
             () = stop => {}
             () = tick(&self.services) => {}
+            () = follow_fellows => {}
             () = self.services.keep_house() => {}
             () = crate::power::run_commands(&self.services.engine, self.power_commands) => {}
             () = self.http.serve(crate::http::routes(self.services.engine.clone())) => {}
@@ -193,6 +247,14 @@ impl Scheduler {
         let _ = tokio::time::timeout(LAST_WORDS, serving).await;
         Ok(())
     }
+}
+
+/// Our own come first.
+async fn all_addresses(engine: &Engine, own: &[String]) -> Vec<String> {
+    let ours = own.to_vec();
+    let fellows = engine.call(move |state| Ok(state.store.meet(&ours).unwrap_or_default())).await;
+    let others = fellows.into_iter().flatten().filter(|address| !own.contains(address));
+    own.iter().cloned().chain(others).collect()
 }
 
 fn why_ended(ended: Result<Result<()>, oneshot::error::RecvError>) -> anyhow::Error {

@@ -4,12 +4,13 @@
 //! all, and only then sends effects and answers. A failed commit ends it, and so the process.
 
 use crate::{
-    core::{Core, Effect, Job, JobId, PowerCommand, Refusal, Task, Time},
+    core::{Core, Effect, Job, JobId, PowerCommand, Refusal, SessionId, Task, Time},
     links::Links,
     store::{Store, TaskKind},
     watchers::Watchers,
 };
 use anyhow::Context;
+use ranq_proto::v1::{AttemptId, Hello};
 use std::{
     borrow::Cow,
     sync::Arc,
@@ -40,6 +41,19 @@ impl State {
         self.store.job(id).map_err(store_failed)?.map(Cow::Owned).ok_or_else(missing)
     }
 
+    pub fn connect(&mut self, node: &str, mut hello: Hello) -> Result<SessionId, Status> {
+        if self.core.is_unheard_since_restore(node) {
+            hello.attempts.retain(|&id| !self.has_ended(id));
+        }
+        Ok(self.core.connect(node, hello)?)
+    }
+
+    fn has_ended(&self, id: AttemptId) -> bool {
+        let Ok(job) = self.job(id.job) else { return false };
+        let Ok(task) = self.task(&job, id.task) else { return false };
+        task.get_attempt(id.number).is_ok_and(|attempt| attempt.outcome.is_some())
+    }
+
     /// Also one that has left memory, or has yet to start.
     pub fn task<'a>(&self, job: &'a Job, index: u32) -> Result<Cow<'a, Task>, Status> {
         match job.get_task(index) {
@@ -51,6 +65,10 @@ impl State {
         Ok(Cow::Owned(stored.filter(|task| task.index == index).unwrap_or_else(unstarted)))
     }
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot save the scheduler's state")]
+pub struct NotSaved;
 
 pub fn store_failed(error: anyhow::Error) -> Status {
     tracing::error!("cannot read the store: {error:#}");
@@ -160,12 +178,9 @@ fn serve(
             state.core.place();
         }
         let rows: Vec<_> = state.core.changed_rows().collect();
-        if !rows.is_empty() {
-            state
-                .store
-                .commit(&rows)
-                .context("cannot save the scheduler's state; is its disk full?")?;
-        }
+        // Even a lease, which is not stored, must come from the leader.
+        if rows.is_empty() { state.store.confirm_lead() } else { state.store.commit(&rows) }
+            .context(NotSaved)?;
         for effect in state.core.committed() {
             match effect {
                 Effect::Send(session, body) => state.links.send(session, body),

@@ -76,14 +76,19 @@ fn targets(core: &Core) -> Json<Vec<Value>> {
     )
 }
 
-fn metrics(core: &Core) -> Sheet {
-    let mut sheet = Sheet::default();
+pub fn describe_scheduler(sheet: &mut Sheet, leads: bool) {
+    sheet.flag("ranq_scheduler_leader", "1 if it leads, and 0 if it stands by.", &[], leads);
     sheet.add(
         "ranq_scheduler_info",
         "The scheduler's version.",
         &[("version", env!("CARGO_PKG_VERSION"))],
         1.0,
     );
+}
+
+fn metrics(core: &Core) -> Sheet {
+    let mut sheet = Sheet::default();
+    describe_scheduler(&mut sheet, true);
     for node in core.nodes().map(Node::view) {
         let labels = [("node", &*node.name), ("pool", &*node.pool)];
         for state in NODE_STATES {

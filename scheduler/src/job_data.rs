@@ -2,12 +2,17 @@
 //! An empty file `retrieved/JOB/TASK.ATTEMPT/NODE_RANK/SHA256.SIZE` names each manifest that a
 //! node has sent since its attempt ended.
 
-use crate::{claims::absent_is_empty, core::JobId};
+use crate::{
+    claims::absent_is_empty,
+    core::JobId,
+    engine::Clock,
+    store::{Store, TaskKind},
+};
 use cap_std::fs::Dir;
 use ranq_files::{BlobStore, Folder, log, walk};
 use ranq_proto::v1::{AttemptId, Blob, LogAppend, LogPosition, LogStream};
 use std::{
-    io,
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -29,6 +34,28 @@ fn share_dir(root: &str, id: AttemptId, node_rank: usize) -> PathBuf {
 fn bytes_in(root: &Dir, folder: &Path) -> u64 {
     let found = walk(root, folder, &mut Vec::new());
     found.iter().filter(|found| found.metadata.is_file()).map(|file| file.metadata.len()).sum()
+}
+
+/// After a restore, an attempt that the backup lacks may be made again, and must start with no log.
+pub fn set_unknown_logs_aside(data: &Path, store: &dyn Store) -> anyhow::Result<()> {
+    let aside = data.join(format!("logs-before-restore-{}", Clock::start().now()));
+    let list = |folder: &Path| -> io::Result<Vec<String>> {
+        let name =
+            |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
+        absent_is_empty(fs::read_dir(folder).and_then(|entries| entries.map(name).collect()))
+    };
+    for job in list(&data.join("logs"))? {
+        let logs = data.join("logs").join(&job);
+        for attempt in list(&logs)? {
+            let Ok(id) = format!("{job}.{attempt}").parse::<AttemptId>() else { continue };
+            let task = store.tasks(id.job, TaskKind::Any, id.task, 1)?.pop();
+            if !task.is_some_and(|it| it.index == id.task && it.get_attempt(id.number).is_ok()) {
+                fs::create_dir_all(aside.join(&job))?;
+                fs::rename(logs.join(&attempt), aside.join(&job).join(&attempt))?;
+            }
+        }
+    }
+    Ok(())
 }
 
 impl JobData {

@@ -2,13 +2,16 @@
 //! anyone hears of it, and `services` speak gRPC. Logs and files bypass all but the last.
 
 mod authority;
+mod backup;
 mod claims;
 mod core;
 mod daemon;
 mod engine;
+mod failover;
 mod http;
 mod job_data;
 mod links;
+mod location;
 mod outputs;
 mod power;
 mod services;
@@ -17,4 +20,6 @@ mod store;
 mod vault;
 mod watchers;
 
-pub use daemon::{Options, Scheduler};
+pub use backup::{backup, migrate, restore};
+pub use daemon::{Options, Scheduler, run};
+pub use location::Location;

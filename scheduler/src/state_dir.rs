@@ -1,77 +1,74 @@
 //! The state folder: one scheduler at a time, and a new cluster only where there was none.
 
 use crate::{
+    Location,
     authority::Authority,
     core::{Cluster, Core, Snapshot, TokenGrant},
-    store::{Sqlite, Store},
+    store::{Sqlite, Store, TooNew},
     vault::{KEY_BYTES, Vault},
 };
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use ranq_files::{create_private_dir, lock_dir, write_private, write_readable};
 use ranq_proto::{Profile, Token, TokenKind, random_hex};
 use ranq_spec::{Document, to_yaml};
-use std::{
-    fs::File,
-    os::unix::fs::OpenOptionsExt,
-    path::{Path, PathBuf},
-};
+use std::{fs::File, os::unix::fs::OpenOptionsExt};
 
-const DATABASE: &str = "ranq.db";
-const ADMIN_PROFILE: &str = "admin.yaml";
-const CA_CERTIFICATE: &str = "ca.pem";
-const SECRETS_KEY: &str = "secrets.key";
-const DATA: &str = "data";
 const FIRST_ADMIN: &str = "admin";
+const RESTORE: &str = "`ranq scheduler restore` brings a backup back";
 
 pub struct StateDir {
-    path: PathBuf,
+    at: Location,
     _lock: File,
 }
 
 impl StateDir {
-    pub fn lock(path: &Path) -> Result<Self> {
+    pub fn lock(at: &Location) -> Result<Self> {
+        let path = &at.state;
         let cannot_use = || format!("cannot use {} as the state folder", path.display());
-        std::fs::create_dir_all(path)
-            .and_then(|()| create_private_dir(&path.join(DATA)))
-            .with_context(cannot_use)?;
+        std::fs::create_dir_all(path).with_context(cannot_use)?;
         let Some(_lock) = lock_dir(path).with_context(cannot_use)? else {
             bail!(
                 "another ranq daemon is using {}; stop it, or give another --state",
                 path.display()
             );
         };
-        Ok(Self { path: path.to_owned(), _lock })
+        create_private_dir(&at.data())
+            .with_context(|| format!("cannot make {}", at.data().display()))?;
+        Ok(Self { at: at.clone(), _lock })
     }
 
-    pub fn data(&self) -> PathBuf {
-        self.path.join(DATA)
+    fn had_cluster(&self) -> bool {
+        // Both are made after the first commit, so they show that there was one.
+        self.at.ca_certificate().exists() || self.at.data().join("claims").exists()
     }
 
-    pub fn open_store(&self) -> Result<(Sqlite, Snapshot)> {
-        let path = self.path.join(DATABASE);
-        let cannot_open = || format!("cannot open {}", path.display());
-        // The certificate is written after the first commit, so it shows that there was one.
-        let had_cluster = self.path.join(CA_CERTIFICATE).exists();
-        let lost = || {
-            format!(
-                "{} is missing or empty, but a cluster has lived here; restore it, or use an empty --state",
+    pub fn open_sqlite(&self) -> Result<Sqlite> {
+        let path = self.at.sqlite();
+        if self.had_cluster() && !path.metadata().is_ok_and(|database| database.len() > 0) {
+            bail!(
+                "{} is missing or empty, but a cluster has lived here; \
+                 give its --database if it has one, or else {RESTORE}",
                 path.display()
-            )
-        };
-        if had_cluster && !path.metadata().is_ok_and(|database| database.len() > 0) {
-            bail!(lost());
+            );
         }
         // It holds the CA's key. SQLite gives its other files the same mode.
-        File::options()
-            .create(true)
-            .append(true)
-            .mode(0o600)
-            .open(&path)
-            .with_context(cannot_open)?;
-        let store = Sqlite::open(&path).with_context(cannot_open)?;
-        let snapshot = match store.load().with_context(cannot_open)? {
-            Some(snapshot) => snapshot,
-            None if had_cluster => bail!(lost()),
+        let made = File::options().create(true).append(true).mode(0o600).open(&path).map(drop);
+        made.with_context(|| format!("cannot open {}", path.display()))?;
+        Sqlite::open(&path).map_err(|error| match error.is::<TooNew>() {
+            true => error.context(format!("cannot open {}", path.display())),
+            false => anyhow!("cannot open {}: {error:#}; {RESTORE}", path.display()),
+        })
+    }
+
+    /// What the store holds, or a new cluster.
+    pub fn load(&self, store: &dyn Store) -> Result<Snapshot> {
+        let loaded = store.load().with_context(|| format!("cannot read the state ({RESTORE})"))?;
+        let snapshot = match loaded {
+            Some(snapshot) => self.check_belongs_to(&snapshot.cluster).map(|()| snapshot)?,
+            None if self.had_cluster() => bail!(
+                "the database is empty, but a cluster has lived here; \
+                 `ranq scheduler migrate` moves one from SQLite, and {RESTORE}"
+            ),
             None => {
                 let (ca_certificate_pem, ca_key_pem) = Authority::generate()?;
                 let cluster = Cluster {
@@ -83,12 +80,42 @@ impl StateDir {
                 Snapshot { cluster, ..Snapshot::default() }
             }
         };
-        Ok((store, snapshot))
+        let (owner, certificate) = (self.at.data_owner(), &snapshot.cluster.ca_certificate_pem);
+        if !std::fs::read_to_string(&owner).is_ok_and(|known| known == *certificate) {
+            write_private(&owner, certificate.as_bytes())
+                .with_context(|| format!("cannot write {}", owner.display()))?;
+        }
+        Ok(snapshot)
+    }
+
+    pub fn check_belongs_to(&self, cluster: &Cluster) -> Result<()> {
+        self.check_is_not_anothers(cluster).and_then(|()| Self::check_files(&self.at, cluster))
+    }
+
+    pub fn check_is_not_anothers(&self, cluster: &Cluster) -> Result<()> {
+        for (path, flag) in [(self.at.ca_certificate(), "state"), (self.at.data_owner(), "files")] {
+            let is_anothers = std::fs::read_to_string(&path)
+                .is_ok_and(|known| known != cluster.ca_certificate_pem);
+            ensure!(!is_anothers, "{} is another cluster's; give another --{flag}", path.display());
+        }
+        Ok(())
+    }
+
+    /// A share that is not mounted looks like a folder that has lost every log and output.
+    pub fn check_files(at: &Location, cluster: &Cluster) -> Result<()> {
+        let owner = std::fs::read_to_string(at.data_owner()).unwrap_or_default();
+        ensure!(
+            at.is_one_folder() || owner == cluster.ca_certificate_pem,
+            "{} does not hold this cluster's files; give every scheduler the same --files, \
+             and see that it is mounted",
+            at.files().display()
+        );
+        Ok(())
     }
 
     /// If the key is gone, a new one: jobs that need no secret must not wait for the old.
     pub fn open_vault(&self, snapshot: &Snapshot) -> Result<Vault> {
-        let path = self.path.join(SECRETS_KEY);
+        let path = self.at.secrets_key();
         if !path.exists() {
             if !snapshot.secrets.is_empty()
                 || snapshot.storage.values().any(|storage| storage.key.is_some())
@@ -113,7 +140,7 @@ impl StateDir {
 
     /// The secret in `admin.yaml`. If that file is gone, a new one, which is the way back in.
     pub fn admin_secret(&self, core: &mut Core) -> Result<String> {
-        let path = self.path.join(ADMIN_PROFILE);
+        let path = self.at.admin_profile();
         if path.exists() {
             let way_out = || format!("delete {} to have it written afresh", path.display());
             let profile: Profile =
@@ -139,8 +166,8 @@ impl StateDir {
     /// Written at each start, since the scheduler's addresses may have changed.
     pub fn publish(&self, admin: &Token, authority: &Authority) -> Result<()> {
         let profile = to_yaml(&Profile { token: admin.to_string(), addresses: Vec::new() })?;
-        write_readable(&self.path.join(CA_CERTIFICATE), authority.certificate_pem.as_bytes())
-            .and_then(|()| write_private(&self.path.join(ADMIN_PROFILE), profile.as_bytes()))
-            .with_context(|| format!("cannot write to {}", self.path.display()))
+        write_readable(&self.at.ca_certificate(), authority.certificate_pem.as_bytes())
+            .and_then(|()| write_private(&self.at.admin_profile(), profile.as_bytes()))
+            .with_context(|| format!("cannot write to {}", self.at.state.display()))
     }
 }

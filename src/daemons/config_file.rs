@@ -11,7 +11,7 @@ pub fn with_config_file(
     cli: &dyn Fn() -> clap::Command,
 ) -> Result<Vec<OsString>> {
     let words: Vec<String> = args.iter().map(|arg| arg.to_string_lossy().into()).collect();
-    let [_, daemon, run, flags @ ..] = &words[..] else { return Ok(args) };
+    let [_, daemon, verb, flags @ ..] = &words[..] else { return Ok(args) };
     let value_of = |name: &str| {
         let mut numbered = flags.iter().enumerate();
         numbered.find_map(|(at, word)| match word.strip_prefix("--")?.strip_prefix(name)? {
@@ -20,23 +20,30 @@ pub fn with_config_file(
         })
     };
     let Some(path) = value_of("config")
-        .filter(|_| ["scheduler", "agent"].contains(&daemon.as_str()) && run == "run")
+        .filter(|_| daemon == "scheduler" || (daemon == "agent" && verb == "run"))
     else {
         return Ok(args);
     };
     let cli = cli();
-    let command = cli.find_subcommand(daemon).and_then(|daemon| daemon.find_subcommand(run));
-    let shown =
-        command.into_iter().flat_map(clap::Command::get_arguments).filter(|arg| !arg.is_hide_set());
-    let known: Vec<_> = shown
-        .filter_map(|arg| Some(arg.get_long()?.replace('-', "_")))
-        .filter(|key| key != "config")
-        .collect();
+    let keys_of = |verb: &str| -> Vec<_> {
+        let command = cli.find_subcommand(daemon).and_then(|daemon| daemon.find_subcommand(verb));
+        let arguments = command.into_iter().flat_map(clap::Command::get_arguments);
+        arguments
+            .filter(|arg| !arg.is_hide_set())
+            .filter_map(|arg| Some(arg.get_long()?.replace('-', "_")))
+            .filter(|key| key != "config")
+            .collect()
+    };
+    // The file is the daemon's, and a command such as `backup` takes only some of it.
+    let (known, taken) = (keys_of("run"), keys_of(verb));
 
     for (key, value) in Document::open(Path::new(path))?.parse::<BTreeMap<String, Value>>()? {
         if !known.contains(&key.replace('-', "_")) {
             let hint = did_you_mean(&key, known.iter().map(String::as_str));
             Err(Usage(format!("{path}: `{key}` is not a flag of `ranq {daemon} run`{hint}")))?;
+        }
+        if !taken.contains(&key.replace('-', "_")) {
+            continue;
         }
         let flag = key.replace('_', "-");
         let values = if let Value::Array(values) = value { values } else { vec![value] };

@@ -4,6 +4,7 @@ mod config_file;
 mod local;
 mod run_local;
 mod service;
+mod state;
 mod up;
 
 pub use config_file::with_config_file;
@@ -13,7 +14,6 @@ use crate::block_on;
 use anyhow::Result;
 use ranq_agent::{InspectOptions, NodeFiles, ProbeOptions, Verdict};
 use ranq_client::{print_facts, print_json, say};
-use ranq_scheduler::Scheduler;
 use service::LogFormat;
 use std::path::{Path, PathBuf};
 use tokio::runtime::Builder;
@@ -48,6 +48,8 @@ pub struct WithConfig<T: clap::Args> {
 pub enum SchedulerCommand {
     /// Run the scheduler until SIGTERM; jobs go on while it restarts
     Run(WithConfig<ranq_scheduler::Options>),
+    #[command(flatten)]
+    State(state::Command),
 }
 
 #[derive(clap::Subcommand)]
@@ -112,11 +114,11 @@ impl Command {
             Self::Scheduler(SchedulerCommand::Run(run)) => {
                 block_on(Builder::new_multi_thread(), async {
                     let stopped = service::begin(run.log_format)?;
-                    let scheduler = Scheduler::open(run.options).await?;
-                    service::announce_ready();
-                    scheduler.serve(stopped).await
+                    state::check(&run.options.location)?;
+                    ranq_scheduler::run(run.options, service::announce_ready, stopped).await
                 })
             }
+            Self::Scheduler(SchedulerCommand::State(command)) => command.execute(),
             // It is ready at once: joining may take for ever, and must not hold up the boot.
             Self::Agent(AgentCommand::Run(run)) => block_on(one_thread, async {
                 let stopped = service::begin(run.log_format)?;

@@ -30,7 +30,7 @@ fn users_reach_only_their_own_jobs_and_nothing_of_an_admins() {
 
 #[test]
 fn tokens_stop_working_when_they_should() {
-    let cluster = Cluster::new(0);
+    let cluster = Builder::on_sqlite().start(0);
     let token = cluster.add_user("ada");
     assert!(
         !String::from_utf8_lossy(&std::fs::read(cluster.path("scheduler/ranq.db-wal")).unwrap())

@@ -3,10 +3,12 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod backup;
 mod batchai;
 mod containers;
 mod corpus;
 mod endings;
+mod failover;
 mod hardware;
 mod health;
 mod images;

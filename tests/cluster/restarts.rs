@@ -121,7 +121,7 @@ fn a_killed_supervisor_costs_no_retry_and_leaves_no_process() {
 
 #[test]
 fn state_that_is_in_use_lost_or_too_new_is_refused() {
-    let mut cluster = Cluster::new(1);
+    let mut cluster = Builder::on_sqlite().start(1);
     let (scheduler, agent) = (cluster.at("scheduler"), cluster.at("n0"));
     let start = |cluster: &Cluster| {
         cluster.ranq(&["scheduler", "run", "--state", &scheduler, "--listen", "127.0.0.1:0"])

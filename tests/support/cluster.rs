@@ -25,6 +25,8 @@ pub struct Builder {
     pub scheduler: Vec<String>,
     pub agents: Vec<String>,
     pub on_hosts: bool,
+    /// Even when the suite runs against PostgreSQL.
+    pub on_sqlite: bool,
     /// The nodes' pool, if not `default`.
     pub pool: Option<&'static str>,
     pub each_agent: BTreeMap<usize, Vec<String>>,
@@ -54,6 +56,10 @@ impl Builder {
         Self { on_hosts: true, ..Self::default() }
     }
 
+    pub fn on_sqlite() -> Self {
+        Self { on_sqlite: true, ..Self::default() }
+    }
+
     pub fn scheduler(self, flags: &[&str]) -> Self {
         Self { scheduler: flags.iter().map(|flag| flag.to_string()).collect(), ..self }
     }
@@ -69,7 +75,13 @@ impl Builder {
         Self { each_agent: devices.iter().map(flags).enumerate().collect(), ..self }
     }
 
-    pub fn start(self, nodes: usize) -> Cluster {
+    pub fn start(mut self, nodes: usize) -> Cluster {
+        if super::postgres::is_there()
+            && !self.on_sqlite
+            && !self.scheduler.iter().any(|flag| flag == "--database")
+        {
+            self.scheduler.extend(["--database".into(), super::postgres::new_database()]);
+        }
         // An address of its own, so that no other test takes the port during a restart.
         static CLUSTERS: AtomicU32 = AtomicU32::new(0);
         let unique = (std::process::id() % 251 + 1) << 16
@@ -220,6 +232,11 @@ impl Cluster {
         ]);
         self.scheduler = Some(Started::new(command.args(&self.flags.scheduler)));
         wait_until("the scheduler", || self.ranq(&["pools"]).code == 0);
+    }
+
+    /// For its next start.
+    pub fn scheduler_flags(&mut self) -> &mut Vec<String> {
+        &mut self.flags.scheduler
     }
 
     pub fn scheduler(&self) -> &Started {

@@ -5,6 +5,7 @@ pub mod batchai;
 mod cluster;
 mod devices;
 mod network;
+pub mod postgres;
 mod ran;
 
 pub use cluster::{ADMIN, Builder, Cluster};

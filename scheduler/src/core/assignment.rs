@@ -22,7 +22,8 @@ impl Settings {
 
 impl Core {
     pub(super) fn send_assignment(&mut self, id: AttemptId, node: &str) {
-        if let Some(assign) = self.assign(id, node) {
+        let stray = || self.stray_assignment(id, self.node(node).ok()?);
+        if let Some(assign) = self.assign(id, node).or_else(stray) {
             self.send(node, Body::Assign(Box::new(assign)));
         }
     }

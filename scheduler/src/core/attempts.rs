@@ -116,7 +116,9 @@ impl Core {
 
     pub fn reported(&mut self, node: &str, session: SessionId, mut report: Report) {
         let Some(id) = report.id.filter(|_| self.session_of(node) == Some(session)) else { return };
-        let Some(share) = self.open_share(id, node) else { return };
+        let Some(share) = self.open_share(id, node) else {
+            return self.stray_reported(node, id, &report);
+        };
         let old = &share.report;
         if report.phase() < old.phase() || report == *old {
             return;
@@ -163,32 +165,33 @@ impl Core {
         what: &str,
         applies: impl Fn(&Job) -> bool,
     ) {
+        for id in self.held_by(node) {
+            if self.live_job(id.job).is_some_and(&applies) {
+                self.write_off_share(id, node, what);
+            }
+        }
+    }
+
+    pub(super) fn write_off_share(&mut self, id: AttemptId, node: &str, what: &str) {
         // It fell silent before the others noticed, so it counts as the first to fail.
         let at_unix_ms = self.state.nodes.get(node).map_or(0, |node| node.live.last_heard);
-        for id in self.held_by(node) {
-            let picked = self.live_job(id.job).is_some_and(&applies);
-            let Some(share) = self.open_share(id, node).filter(|_| picked) else { continue };
-            share.written_off = true;
-            if share
-                .report
-                .failure
-                .as_ref()
-                .is_none_or(|failure| failure.kind() == FailureKind::Launcher)
-            {
-                let kind = FailureKind::Node.into();
-                share.report.failure = Some(Failure {
-                    kind,
-                    at_unix_ms,
-                    detail: what.to_owned(),
-                    ..Failure::default()
-                });
-            }
-            let keep_until = self.now + self.settings.keep_on_node_ms as super::Time;
-            self.state.nodes.entry(node.into()).and_modify(|node| node.files_until = keep_until);
-            self.release(id, node);
-            self.changed.extend([RowKey::Task(id.job, id.task), RowKey::Node(node.into())]);
-            self.advance(id);
+        let Some(share) = self.open_share(id, node) else { return };
+        share.written_off = true;
+        if share
+            .report
+            .failure
+            .as_ref()
+            .is_none_or(|failure| failure.kind() == FailureKind::Launcher)
+        {
+            let kind = FailureKind::Node.into();
+            share.report.failure =
+                Some(Failure { kind, at_unix_ms, detail: what.to_owned(), ..Failure::default() });
         }
+        let keep_until = self.now + self.settings.keep_on_node_ms as super::Time;
+        self.state.nodes.entry(node.into()).and_modify(|node| node.files_until = keep_until);
+        self.release(id, node);
+        self.changed.extend([RowKey::Task(id.job, id.task), RowKey::Node(node.into())]);
+        self.advance(id);
     }
 
     /// Moves the goal as far as the reports allow, and ends the attempt once all nodes are done.

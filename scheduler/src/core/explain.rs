@@ -88,7 +88,12 @@ impl Core {
 
     /// For a job that has tasks left which are not running.
     pub(super) fn why_waiting(&self, job: &Job) -> String {
-        if !job.blockers.is_empty() {
+        if self.awaits_nodes() {
+            return "the cluster was restored, and waits for its nodes to say what they run".into();
+        } else if job.live.strays > 0 {
+            return "it was started after the backup was made, and waits for that run to end"
+                .into();
+        } else if !job.blockers.is_empty() {
             let blockers: Vec<_> = job
                 .blockers
                 .iter()

@@ -55,6 +55,8 @@ pub(super) struct Live {
     /// Tasks whose next attempt is due.
     pub ready: BTreeSet<u32>,
     pub running: u32,
+    /// Shares of it that run unknown to a restored backup.
+    pub strays: u32,
     pub filed: Option<Filing>,
     pub failed_on: BTreeSet<String>,
 }

@@ -20,6 +20,7 @@ mod power;
 mod provisions;
 mod queue;
 mod reservation;
+mod restoration;
 mod retries;
 mod secrets;
 mod shape;
@@ -68,6 +69,8 @@ pub struct Cluster {
     pub lease_ms: i64,
     pub ca_certificate_pem: String,
     pub ca_key_pem: String,
+    #[serde(default)]
+    pub restoration: Option<restoration::Restoration>,
 }
 
 /// What the store keeps, less the jobs that have ended.
@@ -150,6 +153,7 @@ pub struct Core {
     state: Snapshot,
     queue: queue::Queue,
     last_session: SessionId,
+    started_at: Time,
     last_tick: Time,
     last_slow_tick: Time,
     usage_saved_at: Time,
@@ -167,6 +171,7 @@ impl Core {
             state,
             queue: queue::Queue::default(),
             last_session: 0,
+            started_at: now,
             last_tick: now,
             last_slow_tick: now,
             usage_saved_at: now,
@@ -180,6 +185,7 @@ impl Core {
         core.ensure_default_pool();
         core.label_nodes();
         core.restore_jobs();
+        core.restore_strays();
         core
     }
 

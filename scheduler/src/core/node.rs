@@ -25,6 +25,8 @@ pub struct Node {
     /// Empty until its first connection.
     pub boot_id: String,
     pub machine: String,
+    /// The cluster's, when it last connected.
+    pub incarnation: String,
     pub agent_version: String,
     pub http_address: String,
     pub hardware: Hardware,

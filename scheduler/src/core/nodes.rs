@@ -135,6 +135,7 @@ impl Core {
         if node.machine != hello.machine {
             self.write_off_node(name, "was replaced by another machine", |_| true);
         }
+        self.take_stock(name, &hello.attempts);
         self.effects.extend(self.session_of(name).map(Effect::Close));
         self.last_session += 1;
         let id = self.last_session;
@@ -263,6 +264,7 @@ impl Core {
             self.last_slow_tick = self.now;
             self.count_idle();
             self.pardon_nodes();
+            self.tend_restoration();
             self.manage_power();
             // The size of `nodes: all` changes by itself as a lost node's lease runs out.
             let mut classes = self
@@ -307,6 +309,7 @@ impl Core {
             }
             (NodeChange::Reset, Some(node)) => {
                 (node.resets, node.set_aside) = (node.resets + 1, None);
+                self.stop_strays_on(name);
                 self.send_pool_settings(name);
             }
             (NodeChange::Remove, _) => self.remove_node(name)?,

@@ -42,7 +42,7 @@ impl Turn {
 impl Core {
     /// Does nothing unless something has changed that could let a task start.
     pub fn place(&mut self) {
-        if self.queue.pass_due {
+        if self.queue.pass_due && !self.awaits_nodes() {
             let pools: Vec<_> = self.queue.pools.keys().cloned().collect();
             let most_started = pools.iter().map(|pool| self.place_in(pool)).max();
             self.queue.pass_due = most_started == Some(STARTS_PER_PASS);

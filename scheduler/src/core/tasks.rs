@@ -77,7 +77,11 @@ impl Job {
 
     /// How many tasks could start now, if there were room.
     pub(super) fn startable(&self) -> u32 {
-        if self.outcome.is_some() || self.cancelled_by.is_some() || !self.blockers.is_empty() {
+        if self.outcome.is_some()
+            || self.cancelled_by.is_some()
+            || !self.blockers.is_empty()
+            || self.live.strays > 0
+        {
             return 0;
         }
         let unstarted =

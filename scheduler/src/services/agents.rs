@@ -23,9 +23,12 @@ use tonic::{Request, Response, Status, Streaming};
 impl Agents for Services {
     async fn join(&self, request: Request<JoinRequest>) -> Reply<JoinResponse> {
         let (credential, JoinRequest { name, signing_request_pem }) = open(request);
-        let pool = self.engine.call(move |state| credential.joiner(state)).await?;
+        let (pool, now) = self
+            .engine
+            .call(move |state| Ok((credential.joiner(state)?, state.core.now())))
+            .await?;
         let (certificate_pem, key_hash) =
-            self.authority.sign_node(&name, &signing_request_pem).map_err(|error| {
+            self.authority.sign_node(&name, &pool, now, &signing_request_pem).map_err(|error| {
                 Status::invalid_argument(format!("the signing request is unusable: {error}"))
             })?;
         self.engine.call(move |state| Ok(state.core.join(&name, pool, key_hash)?)).await?;
@@ -41,11 +44,12 @@ impl Agents for Services {
         // In a task of its own: once a session is open, something must live to close it.
         let connect = tokio::spawn(async move {
             let connect = engine.call(move |state| {
+                credential.readmit(state);
                 let node: Arc<str> = credential.node(state)?.into();
                 let Some(Body::Hello(hello)) = first else {
                     return Err(Status::invalid_argument("the stream must open with Hello"));
                 };
-                let session = state.core.connect(&node, *hello)?;
+                let session = state.connect(&node, *hello)?;
                 Ok((node, session, state.links.open(session)))
             });
             let (node, session, link) = connect.await?;

@@ -44,6 +44,13 @@ impl Credential {
         Ok(state.core.authenticate_joiner(self.secret_hash()?)?)
     }
 
+    /// See `Core::readmit`.
+    pub fn readmit(&self, state: &mut State) {
+        if let Some(node) = &self.node {
+            state.core.readmit(&node.name, &node.pool, &node.key_hash, node.joined_at);
+        }
+    }
+
     pub fn node(&self, state: &State) -> Result<&str, Status> {
         let node = self
             .node

@@ -47,14 +47,14 @@ pub struct Services {
     pub tickets: Arc<errands::Tickets>,
     pub vault: Arc<Vault>,
     pub authority: Arc<Authority>,
-    pub addresses: Arc<[String]>,
+    pub addresses: tokio::sync::watch::Receiver<Vec<String>>,
 }
 
 impl Services {
     pub fn token(&self, kind: TokenKind, secret: String) -> Token {
         Token {
             kind,
-            addresses: self.addresses.to_vec(),
+            addresses: self.addresses.borrow().clone(),
             ca_fingerprint: self.authority.fingerprint.clone(),
             secret,
         }
@@ -98,7 +98,7 @@ pub async fn router(services: &Services) -> anyhow::Result<Router> {
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     Ok(Server::builder()
-        .tls_config(services.authority.server_tls(&services.addresses)?)?
+        .tls_config(services.authority.server_tls(&services.addresses.borrow())?)?
         .http2_keepalive_interval(Some(Duration::from_secs(30)))
         .http2_keepalive_timeout(Some(Duration::from_secs(30)))
         .initial_stream_window_size(4 << 20)

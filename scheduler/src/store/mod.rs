@@ -1,10 +1,16 @@
-//! Rows of state. The interface is narrow so that another database can stand behind it.
+//! Rows of state. `rows` has the SQL, which is the same for both databases.
 
+mod database;
+mod postgres;
+mod rows;
 mod sqlite;
 
+pub use database::{Database, copy};
+pub use postgres::{Postgres, Server, Vigil};
+pub use rows::write;
 pub use sqlite::Sqlite;
 
-use crate::core::{Job, JobId, Row, Snapshot, Task, Time};
+use crate::core::{Cluster, Job, JobId, Row, Snapshot, Task, Time};
 use anyhow::Result;
 
 pub struct JobFilter {
@@ -27,9 +33,11 @@ pub enum TaskKind {
     WithLeftFiles,
 }
 
-pub trait Store: Send {
+pub trait Store: Database {
     /// `None` if nothing was ever committed.
     fn load(&self) -> Result<Option<Snapshot>>;
+
+    fn cluster(&self) -> Result<Option<Cluster>>;
 
     /// Returns once all of the rows are durable, or none is.
     fn commit(&mut self, rows: &[Row<'_>]) -> Result<()>;
@@ -44,4 +52,13 @@ pub trait Store: Send {
 
     fn jobs_ended_before(&self, time: Time) -> Result<Vec<JobId>>;
     fn job_with_key(&self, user: &str, idempotency_key: &str) -> Result<Option<JobId>>;
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "it has schema version {found}, and this ranq knows up to {known}; run the newer ranq that wrote it"
+)]
+pub struct TooNew {
+    found: usize,
+    known: usize,
 }

@@ -1,0 +1,216 @@
+//! Turns the core's state into rows and back.
+
+use super::{Database, JobFilter, Store, TaskKind, database::Value};
+use crate::core::{Cluster, Job, JobId, Row, Snapshot, Task, Time};
+use anyhow::{Context, Result, ensure};
+use ranq_proto::v1::JobState;
+use serde::{Serialize, de::DeserializeOwned};
+use std::collections::BTreeMap;
+
+const CLUSTER_ROW: &str = "cluster";
+/// A leader shows that it lives between pages.
+const PAGE_LENGTH: u32 = 2000;
+
+macro_rules! values {
+    ($($value:expr),*) => { vec![$(Value::from($value)),*] };
+}
+
+fn json(value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string(value)?)
+}
+
+fn parse<T: DeserializeOwned>(body: &Value, what: impl FnOnce() -> String) -> Result<T> {
+    let parsed = body.text().and_then(|text| Ok(serde_json::from_str(text)?));
+    parsed.with_context(|| format!("{} is damaged", what()))
+}
+
+fn collect<T, All: Default + Extend<T>>(
+    database: &dyn Database,
+    sql: &str,
+    values: Vec<Value>,
+    read: impl Fn(&[Value]) -> Result<T>,
+) -> Result<All> {
+    let mut all = All::default();
+    database.query(sql, values, &mut |row| read(&row).map(|item| all.extend([item])))?;
+    Ok(all)
+}
+
+fn job_ids(database: &dyn Database, sql: &str, values: Vec<Value>) -> Result<Vec<JobId>> {
+    collect(database, sql, values, |row| Ok(row[0].number()? as JobId))
+}
+
+fn table<T: DeserializeOwned>(database: &dyn Database, table: &str) -> Result<BTreeMap<String, T>> {
+    collect(database, &format!("SELECT name, body FROM {table}"), Vec::new(), |row| {
+        let name = row[0].text()?;
+        Ok((name.to_owned(), parse(&row[1], || format!("row {name} of {table}"))?))
+    })
+}
+
+fn task_of(job: JobId, body: &Value) -> Result<Task> {
+    parse(body, || format!("a task of job {job}"))
+}
+
+/// Without their tasks.
+fn jobs_where(database: &dyn Database, rest: &str, values: Vec<Value>) -> Result<Vec<Job>> {
+    let sql = format!(
+        "SELECT id, body, (SELECT body FROM progress WHERE name = CAST(id AS TEXT)) \
+         FROM jobs WHERE {rest}"
+    );
+    collect(database, &sql, values, |row| {
+        let id = row[0].number()?;
+        let record = || format!("the record of job {id}");
+        let mut job: Job = parse(&row[1], record)?;
+        if job.spec.has_many_tasks() {
+            job.progress = Some(parse(&row[2], record)?);
+        }
+        Ok(job)
+    })
+}
+
+fn active_jobs(database: &dyn Database) -> Result<BTreeMap<JobId, Job>> {
+    let mut jobs = BTreeMap::<JobId, Job>::new();
+    loop {
+        let after = jobs.last_key_value().map_or(0, |(id, _)| *id);
+        let rest = "active AND id > ?1 ORDER BY id LIMIT ?2";
+        let page = jobs_where(database, rest, values![after, PAGE_LENGTH])?;
+        let Some(last) = page.last().map(|job| job.id) else { break };
+        jobs.extend(page.into_iter().map(|job| (job.id, job)));
+        let open = "SELECT job, body FROM tasks WHERE state = 0 AND job > ?1 AND job <= ?2";
+        database.query(open, values![after, last], &mut |row| {
+            let id = row[0].number()? as JobId;
+            let task = task_of(id, &row[1])?;
+            jobs.get_mut(&id).map(|job| job.tasks.insert(task.index, task.into()));
+            Ok(())
+        })?;
+    }
+    for job in jobs.values() {
+        let open = job.progress.as_ref().map_or(1, |progress| progress.open());
+        ensure!(job.tasks.len() >= open as usize, "job {} is damaged: it lacks tasks", job.id);
+    }
+    Ok(jobs)
+}
+
+fn put(
+    database: &dyn Database,
+    table: &str,
+    name: &str,
+    value: Option<&impl Serialize>,
+) -> Result<()> {
+    let Some(value) = value else {
+        return database.execute(&format!("DELETE FROM {table} WHERE name = ?1"), values![name]);
+    };
+    database.execute(
+        &format!("INSERT INTO {table} VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET body = ?2"),
+        values![name, json(value)?],
+    )
+}
+
+pub fn write(database: &dyn Database, row: &Row<'_>) -> Result<()> {
+    match *row {
+        Row::Cluster(cluster) => put(database, "cluster", CLUSTER_ROW, Some(cluster)),
+        Row::User(name, user) => put(database, "users", name, user),
+        Row::Token(hash, token) => put(database, "tokens", hash, token),
+        Row::Pool(name, pool) => put(database, "pools", name, pool),
+        Row::Node(name, node) => put(database, "nodes", name, node),
+        Row::Storage(name, storage) => put(database, "storage", name, storage),
+        Row::Secret(key, secret) => put(database, "secrets", key, secret),
+        Row::Progress(id, progress) => put(database, "progress", &id.to_string(), Some(progress)),
+        Row::Usage(key, account) => put(database, "usage", key, Some(account)),
+        Row::ForgottenJob(id) => {
+            put(database, "progress", &id.to_string(), None::<&()>)?;
+            database.execute("DELETE FROM tasks WHERE job = ?1", values![id])?;
+            database.execute("DELETE FROM jobs WHERE id = ?1", values![id])
+        }
+        Row::Job(job) => {
+            let (key, ended_at) =
+                (job.idempotency_key.as_deref(), job.outcome.as_ref().map(|outcome| outcome.at));
+            database.execute(
+                "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5, ?6) \
+                 ON CONFLICT (id) DO UPDATE SET active = ?4, body = ?5, ended_at = ?6",
+                values![job.id, &*job.user, key, ended_at.is_none(), json(job)?, ended_at],
+            )
+        }
+        Row::Task(job, task) => {
+            let state = task.outcome.as_ref().map_or(0, |outcome| outcome.state as u32);
+            let left_files = task.has_left_files();
+            let has_files = left_files || task.outputs().files > 0;
+            database.execute(
+                "INSERT INTO tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (job, task) \
+                 DO UPDATE SET body = ?3, state = ?4, has_files = ?5, left_files = ?6",
+                values![job, task.index, json(task)?, state, has_files, left_files],
+            )
+        }
+    }
+}
+
+impl<D: Database> Store for D {
+    fn load(&self) -> Result<Option<Snapshot>> {
+        let Some(cluster) = self.cluster()? else { return Ok(None) };
+        Ok(Some(Snapshot {
+            cluster,
+            users: table(self, "users")?,
+            tokens: table(self, "tokens")?,
+            pools: table(self, "pools")?,
+            nodes: table(self, "nodes")?,
+            storage: table(self, "storage")?,
+            secrets: table(self, "secrets")?,
+            usage: table(self, "usage")?,
+            jobs: active_jobs(self)?,
+        }))
+    }
+
+    fn cluster(&self) -> Result<Option<Cluster>> {
+        Ok(table(self, "cluster")?.remove(CLUSTER_ROW))
+    }
+
+    fn commit(&mut self, rows: &[Row<'_>]) -> Result<()> {
+        self.begin()?;
+        rows.iter().try_for_each(|row| write(self, row))?;
+        self.finish()
+    }
+
+    fn job(&self, id: JobId) -> Result<Option<Job>> {
+        let Some(mut job) = jobs_where(self, "id = ?1", values![id])?.pop() else {
+            return Ok(None);
+        };
+        let kind = if job.progress.is_some() { TaskKind::Open } else { TaskKind::Any };
+        let tasks = self.tasks(job.id, kind, 0, u32::MAX)?;
+        job.tasks = tasks.into_iter().map(|task| (task.index, task.into())).collect();
+        Ok(Some(job))
+    }
+
+    fn tasks(&self, job: JobId, kind: TaskKind, from: u32, limit: u32) -> Result<Vec<Task>> {
+        let (failed, cancelled) = (JobState::Failed as i32, JobState::Cancelled as i32);
+        let only = match kind {
+            TaskKind::Any => "TRUE".into(),
+            TaskKind::Open => "state = 0".into(),
+            TaskKind::Failed => format!("state = {failed}"),
+            TaskKind::Unsuccessful => format!("state IN ({failed}, {cancelled})"),
+            TaskKind::WithFiles => "has_files".into(),
+            TaskKind::WithLeftFiles => "left_files".into(),
+        };
+        let sql = format!(
+            "SELECT body FROM tasks WHERE job = ?1 AND task >= ?2 AND {only} ORDER BY task LIMIT ?3"
+        );
+        collect(self, &sql, values![job, from, limit], |row| task_of(job, &row[0]))
+    }
+
+    fn job_ids(&self, filter: &JobFilter) -> Result<Vec<JobId>> {
+        let user = if filter.user.is_some() { r#"AND "user" = ?3"# } else { "" };
+        let active = if filter.only_active { "AND active" } else { "" };
+        let sql =
+            format!("SELECT id FROM jobs WHERE id < ?1 {user} {active} ORDER BY id DESC LIMIT ?2");
+        let mut values = values![filter.before, filter.limit];
+        values.extend(filter.user.clone().map(Value::from));
+        job_ids(self, &sql, values)
+    }
+
+    fn jobs_ended_before(&self, time: Time) -> Result<Vec<JobId>> {
+        job_ids(self, "SELECT id FROM jobs WHERE ended_at < ?1", values![time])
+    }
+
+    fn job_with_key(&self, user: &str, idempotency_key: &str) -> Result<Option<JobId>> {
+        let sql = r#"SELECT id FROM jobs WHERE "user" = ?1 AND idempotency_key = ?2"#;
+        Ok(job_ids(self, sql, values![user, idempotency_key])?.pop())
+    }
+}

@@ -1,0 +1,122 @@
+//! The default database: one file in the state folder.
+
+mod wal;
+
+use super::database::{Database, EachRow, Value};
+use anyhow::{Result, ensure};
+use rusqlite::{
+    Connection, OpenFlags, ToSql,
+    config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE,
+    params_from_iter,
+    types::{ToSqlOutput, ValueRef},
+};
+use rusqlite_migration::{M, Migrations};
+use std::path::Path;
+
+/// The schema version is the number of these that have run. Add to the end; never edit one.
+const MIGRATIONS: &[M<'_>] = &[
+    M::up(include_str!("001.sql")),
+    M::up(include_str!("002.sql")),
+    M::up(include_str!("003.sql")),
+    M::up(include_str!("004.sql")),
+];
+/// A check of more would hold up a restart. Damage there is named when it is read.
+const MOST_BYTES_CHECKED: u64 = 256 << 20;
+
+pub struct Sqlite(Connection);
+
+impl Sqlite {
+    /// For a file that no one else writes to. One that it refuses is left as it was.
+    pub fn open(path: &Path) -> Result<Self> {
+        wal::check(path)?;
+        let mut sqlite = Self(Connection::open(path)?);
+        sqlite.0.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+        sqlite.version()?;
+        if path.metadata().is_ok_and(|file| file.len() <= MOST_BYTES_CHECKED) {
+            sqlite.check()?;
+        }
+        sqlite.0.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+        sqlite.0.pragma_update(None, "journal_mode", "WAL")?;
+        sqlite.0.pragma_update(None, "synchronous", "FULL")?;
+        Migrations::from_slice(MIGRATIONS).to_latest(&mut sqlite.0)?;
+        sqlite.0.set_prepared_statement_cache_capacity(64);
+        Ok(sqlite)
+    }
+
+    /// Copies a file of any version up to ours, which a scheduler may be writing to.
+    pub fn copy(from: &Path, to: &Path) -> Result<Self> {
+        let source = Self(Connection::open_with_flags(from, OpenFlags::SQLITE_OPEN_READ_ONLY)?);
+        source.version()?;
+        source.0.execute("VACUUM INTO CAST(? AS TEXT)", [to.as_os_str().as_encoded_bytes()])?;
+        Self::open(to)
+    }
+
+    /// Leaves one file, which can be read where nothing can be written.
+    pub fn close_for_good(self) -> Result<()> {
+        Ok(self.0.pragma_update(None, "journal_mode", "DELETE")?)
+    }
+
+    fn version(&self) -> Result<usize> {
+        let version: usize = self.0.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        ensure!(
+            version <= MIGRATIONS.len(),
+            super::TooNew { found: version, known: MIGRATIONS.len() }
+        );
+        Ok(version)
+    }
+
+    fn check(&self) -> Result<()> {
+        let verdict: String = self.0.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+        ensure!(verdict == "ok", "it is damaged: {}", verdict.lines().last().unwrap_or_default());
+        Ok(())
+    }
+
+    fn run(&self, sql: &str) -> Result<()> {
+        self.execute(sql, Vec::new())
+    }
+}
+
+impl ToSql for Value {
+    fn to_sql(&self) -> rusqlite::Result<ToSqlOutput<'_>> {
+        Ok(ToSqlOutput::Borrowed(match self {
+            Self::Null => ValueRef::Null,
+            Self::Number(number) => ValueRef::Integer(*number),
+            Self::Text(text) => ValueRef::Text(text.as_bytes()),
+        }))
+    }
+}
+
+impl Database for Sqlite {
+    fn query(&self, sql: &str, values: Vec<Value>, each: EachRow<'_>) -> Result<()> {
+        let mut select = self.0.prepare_cached(sql)?;
+        let columns = select.column_count();
+        let mut rows = select.query(params_from_iter(values))?;
+        while let Some(row) = rows.next()? {
+            let value = |column| {
+                Ok(match row.get_ref(column)? {
+                    ValueRef::Null => Value::Null,
+                    ValueRef::Integer(number) => Value::Number(number),
+                    text => text.as_str()?.into(),
+                })
+            };
+            each((0..columns).map(value).collect::<Result<_>>()?)?;
+        }
+        Ok(())
+    }
+
+    fn hold_still(&self) -> Result<()> {
+        self.run("BEGIN")
+    }
+
+    fn begin(&self) -> Result<()> {
+        self.run("BEGIN")
+    }
+
+    fn execute(&self, sql: &str, values: Vec<Value>) -> Result<()> {
+        Ok(self.0.prepare_cached(sql)?.execute(params_from_iter(values)).map(drop)?)
+    }
+
+    fn finish(&self) -> Result<()> {
+        self.run("COMMIT")
+    }
+}
