@@ -11,6 +11,7 @@ mod explain;
 mod fitness;
 mod job;
 mod jobs;
+mod leases;
 mod ledger;
 mod node;
 mod nodes;

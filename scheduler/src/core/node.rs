@@ -3,6 +3,7 @@
 use super::{
     Time,
     job::Grant,
+    leases::Reprieve,
     power::{Machine, Step},
     tasks::TaskKey,
 };
@@ -38,7 +39,10 @@ pub struct Node {
     pub repreps: u64,
     /// Counts `ranq node reset`.
     pub resets: u64,
-    /// The end of a long lease that it may hold from a clean stop.
+    /// The length of a lease that it may hold from a clean stop, or from a longer `--lease`.
+    pub long_lease_ms: Time,
+    /// What older versions stored in place of that.
+    #[serde(skip_serializing)]
     pub extended_until: Time,
     /// Its agent's own.
     pub labels: BTreeMap<String, String>,
@@ -61,6 +65,7 @@ pub(super) struct Live {
     pub last_beat_sent_at: Option<u64>,
     /// No lease that it can hold lasts beyond this.
     pub lease_until: Time,
+    pub reprieve: Reprieve,
     pub wanted_prep: String,
     pub prep: Option<PrepStatus>,
     pub wanted_rules: String,
@@ -159,7 +164,7 @@ impl Node {
         let prep = self.current_prep().filter(|prep| prep.state() != PrepState::Passed);
         match (self.state(), prep) {
             (NodeState::Starting, _) => "connecting, and checking its health".into(),
-            (NodeState::Lost, _) => self.live.why_lost.into(),
+            (NodeState::Lost, _) => format!("{}{}", self.live.why_lost, self.reprieve_remark()),
             (NodeState::Drained, _) => self
                 .drained
                 .clone()

@@ -1,43 +1,19 @@
-//! What happens to nodes: joins, connections, heartbeats, leases and an admin's orders.
+//! What happens to nodes: joins, connections, silence and an admin's orders.
 
 use super::{
     Core, Effect, Node, Refusal, RowKey, SessionId,
     node::{Live, Session},
 };
-use ranq_proto::v1::{Heartbeat, Hello, Lease, NodeChange, Synced, Welcome, to_agent::Body};
-use ranq_spec::{Duration, OnLost, check_name, did_you_mean};
+use ranq_proto::v1::{Hello, NodeChange, Synced, Welcome, to_agent::Body};
+use ranq_spec::{check_name, did_you_mean};
 use std::net::IpAddr;
 
 const SILENCE_MS: i64 = 10_000;
 const SLOW_TICK_MS: i64 = 900;
-const HEARTBEAT_MS: i64 = 2_000;
-const CLEAN_STOP_LEASE_MS: i64 = 30 * 60_000;
 /// A longer gap between ticks means that this process was frozen, and heard nothing.
 const STALL_MS: i64 = 3_000;
 
 impl Core {
-    /// Time for a supervisor to notice that its lease is over, and to pause.
-    fn margin_ms(&self) -> i64 {
-        (self.settings.lease_ms / 6).clamp(2_000, 10_000)
-    }
-
-    pub(super) fn lease_is_over(&self, node: &Node) -> bool {
-        node.live.session.is_none() && self.now >= node.live.lease_until + self.margin_ms()
-    }
-
-    pub(super) fn restart_leases(&mut self) {
-        let lease_until = self.now + self.settings.lease_ms.max(self.state.cluster.lease_ms);
-        for node in self.state.nodes.values_mut() {
-            node.live = Live {
-                why_lost: "not connected since the scheduler started",
-                last_heard: self.now,
-                last_busy: self.now,
-                lease_until: lease_until.max(node.extended_until),
-                ..Live::default()
-            };
-        }
-    }
-
     pub fn node(&self, name: &str) -> Result<&Node, Refusal> {
         self.state.nodes.get(name).ok_or_else(|| {
             let hint = did_you_mean(name, self.state.nodes.keys().map(String::as_str));
@@ -183,7 +159,7 @@ impl Core {
 
     fn send_snapshot(&mut self, name: &str) {
         let cluster = &self.state.cluster;
-        let heartbeat_ms = HEARTBEAT_MS.min(self.settings.lease_ms / 5) as u64;
+        let heartbeat_ms = self.heartbeat_ms() as u64;
         let welcome = Welcome {
             incarnation: cluster.incarnation.clone(),
             epoch: cluster.epoch,
@@ -195,27 +171,6 @@ impl Core {
         }
         self.send(name, Body::Synced(Synced {}));
         self.send_pool_settings(name);
-    }
-
-    pub fn heartbeat(&mut self, name: &str, session: SessionId, beat: Heartbeat) {
-        let (now, lease_ms) = (self.now, self.settings.lease_ms);
-        let Some(node) = self.attending(name, session) else { return };
-        node.live.last_heard = now;
-        node.live.last_beat_sent_at = Some(beat.sent_at_ms);
-        // The answer may never arrive, so the lease that the node still holds counts too.
-        let held_until = match beat.lease_left_ms {
-            Some(left) => now + left.min(i64::MAX as u64 / 2) as i64,
-            None => node.live.lease_until,
-        };
-        node.live.lease_until = held_until.max(now + lease_ms);
-        if node.extended_until > node.live.lease_until {
-            node.extended_until = 0;
-            self.changed.insert(RowKey::Node(name.to_owned()));
-        }
-        self.send(
-            name,
-            Body::Lease(Lease { sent_at_ms: beat.sent_at_ms, duration_ms: lease_ms as u64 }),
-        );
     }
 
     pub fn disconnect(&mut self, name: &str, session: SessionId, why: &'static str) {
@@ -250,15 +205,7 @@ impl Core {
         for (name, session) in silent.collect::<Vec<_>>() {
             self.disconnect(&name, session, "no heartbeat for 10s");
         }
-        let expired =
-            self.nodes().filter(|node| !node.live.held.is_empty() && self.lease_is_over(node));
-        for name in expired.map(|node| node.name.clone()).collect::<Vec<_>>() {
-            let lease = Duration::from_millis(self.settings.lease_ms as u64);
-            let what = format!("was out of reach for longer than its lease of {lease}");
-            self.write_off_node(&name, &what, |job| {
-                job.spec.on_lost == OnLost::Pause || job.cancelled_by.is_some()
-            });
-        }
+        self.give_up_silent_nodes();
         self.ring_timers();
         if self.now - self.last_slow_tick >= SLOW_TICK_MS {
             self.last_slow_tick = self.now;
@@ -274,22 +221,6 @@ impl Core {
                 .flat_map(|pool| pool.users.values())
                 .flat_map(|line| line.classes.keys());
             self.queue.pass_due |= classes.any(|class| class.shape.nodes == ranq_spec::Count::All);
-        }
-    }
-
-    /// Lets jobs run on while the scheduler is away. Nothing may be fed in after this.
-    pub fn stopping(&mut self) {
-        self.save_usage();
-        let duration_ms = CLEAN_STOP_LEASE_MS.max(self.settings.lease_ms);
-        for node in self.state.nodes.values_mut().filter(|node| !node.live.held.is_empty()) {
-            if let (Some(session), Some(sent_at_ms)) =
-                (&node.live.session, node.live.last_beat_sent_at)
-            {
-                node.extended_until = self.now + duration_ms;
-                self.changed.insert(RowKey::Node(node.name.clone()));
-                let lease = Lease { sent_at_ms, duration_ms: duration_ms as u64 };
-                self.effects.push(Effect::Send(session.id, Body::Lease(lease)));
-            }
         }
     }
 

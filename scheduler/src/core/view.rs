@@ -179,10 +179,10 @@ impl Core {
             return (outcome.state, outcome.reason.clone());
         }
         let open = || attempt.shares.iter().filter(|share| !share.has_reached(Phase::Done));
-        let is_lost = |share: &&Share| {
-            self.node(&share.node).is_ok_and(|node| node.state() == NodeState::Lost)
-        };
-        let lost = open().find(is_lost).map(|share| format!("node {} is out of reach", share.node));
+        let lost = open()
+            .filter_map(|share| self.node(&share.node).ok())
+            .find(|node| node.state() == NodeState::Lost)
+            .map(|node| format!("node {} is out of reach{}", node.name, node.reprieve_remark()));
         let busy = open().find(|share| !share.report.activity.is_empty());
         let doing = lost
             .or_else(|| busy.map(|share| format!("{} on {}", share.report.activity, share.node)));

@@ -38,20 +38,6 @@ fn silence_loses_a_node_but_a_frozen_scheduler_does_not() {
 }
 
 #[test]
-fn a_clean_stop_extends_leases_across_the_restart() {
-    let mut rig = Rig::new(1);
-    let job = rig.submit("");
-    rig.core.stopping();
-    rig.settle();
-    assert_eq!(rig.agents["n0"].lease_until, rig.now + 30 * 60_000);
-    rig.restart();
-    rig.pass(30 * 60_000);
-    assert_eq!(rig.state(job), JobState::Preparing);
-    rig.pass(MARGIN_MS);
-    assert_eq!(rig.state(job), JobState::Queued);
-}
-
-#[test]
 fn keep_is_never_retried_unasked_but_can_be_cancelled() {
     let mut rig = Rig::new(2);
     let job = rig.submit("on_lost: keep");
@@ -75,4 +61,120 @@ fn a_name_is_taken_over_only_once_its_holder_is_long_lost() {
     rig.pass(LEASE_MS + MARGIN_MS);
     rig.core.join("n0", "default".into(), "other key".into()).unwrap();
     assert!(rig.core.authenticate_node("n0", "n0").is_err());
+}
+
+/// The scheduler stops cleanly under a job on `n0`.
+fn stop_under_a_job() -> (Rig, JobId) {
+    let mut rig = Rig::new(1);
+    let job = rig.submit("");
+    rig.core.stopping();
+    rig.settle();
+    (rig, job)
+}
+
+#[test]
+fn a_clean_stop_extends_leases_whatever_the_next_schedulers_clock_shows() {
+    for jump_ms in [0, -900_000, 86_400_000] {
+        let (mut rig, job) = stop_under_a_job();
+        assert_eq!(rig.agents["n0"].lease_until, rig.now + 30 * 60_000);
+        rig.now += jump_ms;
+        rig.restart();
+        rig.pass(30 * 60_000);
+        assert_eq!(rig.state(job), JobState::Preparing);
+        rig.pass(MARGIN_MS);
+        assert_eq!(rig.state(job), JobState::Queued);
+    }
+}
+
+#[test]
+fn a_long_lease_is_remembered_until_the_node_says_that_it_has_a_short_one() {
+    for (lease_left_ms, state) in [(1_700_000, JobState::Preparing), (50_000, JobState::Queued)] {
+        let (mut rig, job) = stop_under_a_job();
+        rig.restart();
+        rig.agents.get_mut("n0").unwrap().lease_until = rig.now + lease_left_ms;
+        rig.connect("n0");
+        rig.restart();
+        rig.pass(LEASE_MS + MARGIN_MS);
+        assert_eq!(rig.state(job), state);
+    }
+}
+
+#[test]
+fn a_long_lease_from_an_older_version_is_honoured() {
+    let mut rig = Rig::new(1);
+    let job = rig.submit("");
+    let mut row = serde_json::json!(rig.core.node("n0").unwrap());
+    row["extended_until"] = (rig.now + 30 * 60_000).into();
+    let mut stored = rig.store.load().unwrap().unwrap();
+    stored.nodes.insert("n0".into(), serde_json::from_value(row).unwrap());
+    rig.core = Core::restore(settings(), stored, rig.now);
+    rig.settle();
+    rig.restart();
+    rig.pass(LEASE_MS + MARGIN_MS);
+    assert_eq!(rig.state(job), JobState::Preparing);
+}
+
+#[test]
+fn a_lease_from_before_it_was_shortened_outlasts_two_restarts() {
+    let mut rig = Rig::new(1);
+    let job = rig.submit("");
+    for _ in 0..2 {
+        rig.restart_with(Settings { lease_ms: 10_000, ..settings() });
+    }
+    rig.pass(LEASE_MS);
+    assert_eq!(rig.state(job), JobState::Preparing);
+    rig.pass(MARGIN_MS);
+    assert_eq!(rig.state(job), JobState::Queued);
+}
+
+#[test]
+fn nodes_that_vanish_together_get_one_more_lease_and_no_more() {
+    let mut rig = Rig::new(4);
+    let [returning, gone] = ["exclusive: true"; 2].map(|fields| rig.submit(fields));
+    ["n0", "n1"].into_iter().for_each(|node| rig.disconnect(node));
+    rig.pass(LEASE_MS + MARGIN_MS);
+    let remark = "it gets one more lease, since 2 of 4 nodes fell silent together";
+    assert_eq!(rig.node("n1").reason, format!("cut; {remark}"));
+    assert_eq!(rig.view(gone).reason, format!("node n1 is out of reach; {remark}"));
+
+    rig.connect("n0");
+    rig.pass(LEASE_MS - 1);
+    assert_eq!(rig.nodes_of(gone), ["n1"]);
+    rig.pass(1);
+    assert_eq!(
+        (rig.nodes_of(returning), rig.nodes_of(gone)),
+        (vec!["n0".into()], vec!["n2".into()])
+    );
+    assert_eq!(
+        rig.view(gone).attempts[0].reason,
+        "node n1 was out of reach for longer than its lease of 1m, \
+         and one more since 2 of 4 nodes fell silent together"
+    );
+    assert_eq!(rig.node("n1").reason, "cut");
+}
+
+#[test]
+fn a_minority_gets_no_more_time_nor_do_old_losses_count() {
+    let mut rig = Rig::new(5);
+    for lost in [&["n0", "n1"][..], &["n2"]] {
+        let job = rig.submit("exclusive: true");
+        assert_eq!(rig.nodes_of(job), lost[..1]);
+        lost.iter().for_each(|node| rig.disconnect(node));
+        rig.pass(LEASE_MS + MARGIN_MS);
+        assert_eq!(rig.view(job).attempts.len(), 2);
+        rig.finish(job);
+    }
+}
+
+#[test]
+fn a_mass_loss_is_seen_before_the_silent_connections_are_closed() {
+    let mut rig = Rig::new(3);
+    rig.restart_with(Settings { lease_ms: 4_000, ..settings() });
+    ["n0", "n1", "n2"].into_iter().for_each(|node| rig.connect(node));
+    let job = rig.submit("");
+    rig.pass(2_000);
+    rig.disconnect("n0");
+    rig.agents.values_mut().for_each(|agent| agent.session = None);
+    rig.pass(6_000);
+    assert!(rig.view(job).reason.ends_with("3 of 3 nodes fell silent together"));
 }
