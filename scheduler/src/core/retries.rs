@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 /// Retries that a task gets beside its own `retries`.
 const FOR_NODE_FAULTS: usize = 10;
 const FOR_GIVING_WAY: usize = 100;
-const LONGEST_BACK_OFF_MS: Time = 60_000;
+pub(super) const LONGEST_BACK_OFF_MS: Time = 60_000;
 /// How long a retry waits for other nodes than those on which it failed.
 pub(super) const SHUN_MS: Time = 30_000;
 const STRIKES: usize = 3;
@@ -145,6 +145,10 @@ impl Core {
 
     pub(super) fn pardon_nodes(&mut self) {
         for node in self.state.nodes.values_mut() {
+            // An earlier scheduler's clock may have been ahead of this one's.
+            if let Some((_, until)) = &mut node.set_aside {
+                *until = (*until).min(self.now + SET_ASIDE_MS);
+            }
             if node.set_aside.take_if(|(_, until)| *until <= self.now).is_some() {
                 self.changed.insert(RowKey::Node(node.name.clone()));
                 self.queue.wake();

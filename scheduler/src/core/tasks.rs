@@ -1,7 +1,11 @@
 //! A job's tasks. Those that have not started are only a position in a range, and those that
 //! have ended only a count: their rows live in the store.
 
-use super::{Core, Effect, Job, JobId, RowKey, Task, job::Outcome, retries::SHUN_MS};
+use super::{
+    Core, Effect, Job, JobId, RowKey, Task,
+    job::Outcome,
+    retries::{LONGEST_BACK_OFF_MS, SHUN_MS},
+};
 use ranq_proto::{
     count,
     v1::{self, JobState},
@@ -158,7 +162,9 @@ impl Core {
     /// Queues a task that waits for its next attempt, at once or when its time has come.
     pub(super) fn offer_task(&mut self, (id, index): TaskKey) {
         let Some(job) = self.state.jobs.get_mut(&id) else { return };
-        let Some(task) = job.task(index).filter(|task| task.is_waiting()) else { return };
+        let Some(task) = job.task_mut(index).filter(|task| task.is_waiting()) else { return };
+        // An earlier scheduler's clock may have been ahead of this one's.
+        task.not_before = task.not_before.min(self.now + LONGEST_BACK_OFF_MS);
         let (not_before, is_retry) = (task.not_before, !task.attempts.is_empty());
         if not_before > self.now {
             self.queue.remind(not_before, id, index);

@@ -64,3 +64,24 @@ fn evictions_are_free_up_to_their_cap() {
         rig.view(job).reason.ends_with("given up after 100 retries for evictions and preemptions")
     );
 }
+
+#[test]
+fn waits_do_not_grow_when_a_scheduler_starts_with_an_earlier_clock() {
+    let mut rig = Rig::new(2);
+    rig.now += 86_400_000;
+    rig.pass(1);
+    for _ in 0..3 {
+        let job = rig.submit("retries: 1");
+        run(&mut rig, job, &["n0"]);
+    }
+    let job = rig.submit("retries: 1");
+    rig.end(rig.attempts_of(job)[0], 1);
+    rig.now -= 86_400_000;
+    rig.restart();
+    ["n0", "n1"].into_iter().for_each(|node| rig.connect(node));
+    rig.pass(60_000);
+    assert!(rig.is_running(job));
+    assert_eq!(rig.node("n0").state(), NodeState::Unhealthy);
+    rig.pass(3_600_000);
+    assert_eq!(rig.node("n0").state(), NodeState::Ready);
+}
