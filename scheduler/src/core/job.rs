@@ -266,8 +266,9 @@ impl Attempt {
             .filter_map(|(at, share)| Some((at, share.report.failure.as_ref()?)));
         // mpirun fails whenever anything else does, so it is blamed last.
         let (reporter, failure) = failures
-            .min_by_key(|(_, failure)| {
-                (failure.kind() == FailureKind::Launcher, failure.at_unix_ms)
+            .min_by_key(|&(at, failure)| {
+                let is_launcher = failure.kind() == FailureKind::Launcher;
+                (is_launcher, !self.shares[at].vanished_at_work(), failure.at_unix_ms)
             })
             .filter(|_| !self.cancelled)?;
         let home = failure.rank.and_then(|rank| {
@@ -290,6 +291,14 @@ impl Share {
             .as_ref()
             .is_some_and(|failure| failure.kind() == FailureKind::Upload);
         self.report.collected.is_none() && (self.written_off || not_stored)
+    }
+
+    /// When it did is unknown: a node may be last heard, or first missed, long after its ranks died.
+    fn vanished_at_work(&self) -> bool {
+        let is_node = |failure: &Failure| failure.kind() == FailureKind::Node;
+        self.written_off
+            && self.report.phase() < Phase::Exited
+            && self.report.failure.as_ref().is_some_and(is_node)
     }
 
     pub(super) fn has_reached(&self, phase: Phase) -> bool {

@@ -16,13 +16,32 @@ fn the_earliest_failure_is_the_cause_whichever_report_comes_first() {
 
 #[test]
 fn a_rank_that_fails_because_a_node_died_is_not_blamed() {
+    for scheduler_restarts in [false, true] {
+        let mut rig = Rig::new(2);
+        let job = rig.submit("nodes: 2");
+        rig.disconnect("n1");
+        rig.report("n0", job, Phase::Done, failure(FailureKind::Rank, Some(0), 1, rig.now + 500));
+        if scheduler_restarts {
+            rig.pass(2_000);
+            rig.restart();
+            rig.connect("n0");
+        }
+        rig.pass(LEASE_MS + MARGIN_MS);
+        assert_eq!(rig.state(job), JobState::Queued);
+        assert_eq!(rig.view(job).cause.unwrap().fault(), v1::Fault::Node);
+    }
+}
+
+#[test]
+fn a_node_that_is_lost_after_its_ranks_were_stopped_is_not_the_cause() {
     let mut rig = Rig::new(2);
     let job = rig.submit("nodes: 2");
+    rig.report("n0", job, Phase::Done, failure(FailureKind::Rank, Some(0), 7, rig.now));
+    rig.pass(2_000);
+    rig.report("n1", job, Phase::Exited, None);
     rig.disconnect("n1");
-    rig.report("n0", job, Phase::Done, failure(FailureKind::Rank, Some(0), 1, rig.now + 500));
     rig.pass(LEASE_MS + MARGIN_MS);
-    assert_eq!(rig.state(job), JobState::Queued);
-    assert_eq!(rig.view(job).cause.unwrap().fault(), v1::Fault::Node);
+    assert_eq!(ending(&rig, job), (Some(7), "rank 0 on n0 exited with code 7".into()));
 }
 
 #[test]
