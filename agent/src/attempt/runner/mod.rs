@@ -137,12 +137,13 @@ impl Runner {
         let watchdog =
             watch_over(self.record.clone(), self.orders.clone(), self.assignment.grace_ms);
         let attended = tokio::select! {
-            attended = self.converse(&logs_grew) => attended.map_err(|_| "lost the job's supervisor, which was killed"),
-            () = watchdog => Err("killed the job's supervisor, which was stuck"),
+            // An earlier agent may have found it dead, and killed its ranks, long before now.
+            attended = self.converse(&logs_grew) => attended.map_err(|_| ("lost the job's supervisor, which was killed", 0)),
+            () = watchdog => Err(("killed the job's supervisor, which was stuck", clock::unix_ms())),
             never = shipper.follow(&logs_grew) => match never {},
         };
-        if let Err(what) = attended {
-            self.fail(FailureKind::Node, what.into(), clock::unix_ms());
+        if let Err((what, at_unix_ms)) = attended {
+            self.fail(FailureKind::Node, what.into(), at_unix_ms);
             self.send().await;
         }
         // The supervisor may not signal a process that has become another account's.
