@@ -35,7 +35,7 @@ impl Workload {
     }
 
     fn step(&mut self) {
-        histories::check(&self.rig);
+        check_grants(&self.rig);
         let attempts = self.rig.attempts();
         for &id in attempts.keys() {
             let holders = self.rig.agents.values().filter_map(|agent| agent.held.get(&id));
@@ -113,5 +113,35 @@ fn no_job_starves_and_every_job_ends() {
             load.step();
         }
         assert!((1..=last).all(|job| load.rig.state(job) == JobState::Succeeded));
+    }
+}
+
+/// Looks only at what the nodes were told, not at the core's own books.
+fn check_grants(rig: &Rig) {
+    let mut may_run = BTreeMap::new();
+    for (name, agent) in rig.agents.iter().filter(|(_, agent)| agent.lease_until > rig.now) {
+        let gpus: Vec<_> =
+            agent.held.values().flat_map(|(assignment, _)| &assignment.gpus).collect();
+        assert_eq!(
+            gpus.iter().collect::<BTreeSet<_>>().len(),
+            gpus.len(),
+            "a GPU of {name} is given twice"
+        );
+        let specs: Vec<_> =
+            agent.held.keys().map(|id| rig.store.job(id.job).unwrap().unwrap().spec).collect();
+        assert!(specs.iter().map(|spec| spec.cpus.unwrap_or(1)).sum::<u32>() <= CPUS);
+        assert!(specs.iter().filter(|spec| spec.memory.is_some()).count() <= 1);
+        assert!(specs.len() <= 1 || specs.iter().all(|spec| !spec.exclusive));
+        for ((id, (assignment, _)), spec) in agent.held.iter().zip(specs) {
+            assert_eq!(
+                *may_run.entry((id.job, id.task)).or_insert(id.number),
+                id.number,
+                "two attempts of job {} may run",
+                id.job
+            );
+            if let ranq_spec::Count::Exactly(nodes) = spec.nodes {
+                assert_eq!(assignment.members.len(), nodes as usize);
+            }
+        }
     }
 }
