@@ -198,6 +198,10 @@ pub fn is_set_by_ranq(variable: &str) -> bool {
         || variable.starts_with(MOUNT_VARIABLE_PREFIX)
 }
 
+pub(crate) fn json_bytes(value: &impl Serialize) -> usize {
+    serde_json::to_vec(value).map_or(0, |json| json.len())
+}
+
 impl Job {
     /// The given name, or else the command's first word.
     pub fn display_name(&self) -> String {
@@ -217,6 +221,11 @@ impl Job {
 
     pub fn to_json(&self) -> String {
         serde_json::json!(self).to_string()
+    }
+
+    /// Its size as it is submitted and stored.
+    pub fn json_bytes(&self) -> usize {
+        json_bytes(self)
     }
 
     /// The launcher and its first arguments, for `launch: mpi`.

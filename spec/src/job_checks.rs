@@ -3,7 +3,7 @@
 use crate::{
     Command, Count, Duration, Image, Invalid, Job, Launch, RanksPerNode, Size, StoragePath,
     check_labels, check_name, check_secret_name, command::MAX_ARGUMENT_BYTES, is_set_by_ranq,
-    place::check_mounts,
+    job::json_bytes, place::check_mounts, reader::MAX_FILE_BYTES,
 };
 
 pub(crate) const MAX_RANKS_PER_NODE: u32 = 4096;
@@ -35,7 +35,26 @@ impl Job {
         self.check_tasks()?;
         check_labels(&self.labels)
             .map_err(|why| Invalid::new("labels", format!("is wrong: {why}")))?;
-        self.check_env().map_err(|why| Invalid::new("env", why))
+        self.check_env().map_err(|why| Invalid::new("env", why))?;
+        self.check_size()
+    }
+
+    /// Aliases and flags can make a job larger than its file.
+    fn check_size(&self) -> Result<(), Invalid> {
+        if self.json_bytes() as u64 <= MAX_FILE_BYTES {
+            return Ok(());
+        }
+        let parts = [
+            (json_bytes(&self.command), "command"),
+            (json_bytes(&self.prep), "prep"),
+            (json_bytes(&self.roles), "roles"),
+            (json_bytes(&self.env), "env"),
+            (json_bytes(&self.sweep), "sweep"),
+            (json_bytes(&self.send), "send"),
+            (json_bytes(&self.fetch), "fetch"),
+        ];
+        let (_, largest) = parts.into_iter().max().unwrap_or_default();
+        Err(Invalid::new(largest, "makes the job larger than 1 MiB; put data in files of its own"))
     }
 
     /// Each is whether it is broken, the field at fault, and what to say.

@@ -1,12 +1,15 @@
 //! Paths with `*`, `?`, `[...]`, `{a,b}` or `**` in them.
 
-use globset::{GlobBuilder, GlobMatcher};
+use globset::{GlobBuilder, GlobSet};
 use std::path::Path;
+
+/// Braces are read by recursion, so this also bounds the stack.
+const LONGEST: usize = 1024;
 
 pub struct Pattern {
     /// The folders before the first part that has a wildcard.
     pub fixed: String,
-    rest: GlobMatcher,
+    rest: GlobSet,
     /// How many parts a match has, unless `**` leaves that open.
     pub depth: Option<usize>,
 }
@@ -16,10 +19,14 @@ impl Pattern {
     pub fn parse(text: &str) -> Result<Option<Self>, String> {
         let Some(wildcard) = text.find(['*', '?', '[', '{']) else { return Ok(None) };
         let (fixed, rest) = text.split_at(text[..wildcard].rfind('/').map_or(0, |slash| slash + 1));
+        if rest.len() > LONGEST {
+            return Err(format!("a pattern may have up to {LONGEST} bytes; shorten it"));
+        }
         let glob = GlobBuilder::new(rest.trim_end_matches('/')).literal_separator(true).build();
         Ok(Some(Self {
             fixed: fixed.into(),
-            rest: glob.map_err(|error| error.to_string())?.compile_matcher(),
+            // A set of one, since a lone matcher panics on what it cannot compile.
+            rest: glob.and_then(|glob| GlobSet::new([glob])).map_err(|error| error.to_string())?,
             depth: (!rest.contains("**")).then(|| rest.split('/').count()),
         }))
     }

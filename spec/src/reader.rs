@@ -5,10 +5,17 @@ use serde::{
     Serialize,
     de::{DeserializeOwned, IgnoredAny},
 };
-use serde_saphyr::{Location, MessageFormatter, Spanned, UserMessageFormatter};
+use serde_saphyr::{
+    Location, MessageFormatter, Spanned, UserMessageFormatter, budget::BudgetBreach,
+};
 use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
+pub(crate) const MAX_FILE_BYTES: u64 = 1 << 20;
+const MOST_LEVELS: usize = 64;
+const MOST_ALIASES: usize = 50_000;
+/// These two count what each alias stands for.
+const MOST_VALUES: usize = 250_000;
+const MOST_TEXT_BYTES: usize = 16 << 20;
 
 /// A mistake in a file, with its place and the line quoted.
 #[derive(Debug, thiserror::Error)]
@@ -70,7 +77,11 @@ impl Document {
     }
 
     pub fn is_list(&self) -> bool {
-        self.parse::<Vec<IgnoredAny>>().is_ok_and(|items| !items.is_empty())
+        match self.parse_raw::<Vec<IgnoredAny>>() {
+            // Only a list is read far enough for that.
+            Err(error) if error.budget_breach().is_some() => true,
+            read => read.or_else(|_| self.parse()).is_ok_and(|items| !items.is_empty()),
+        }
     }
 
     pub fn parse_checked<T: DeserializeOwned>(
@@ -95,6 +106,15 @@ impl Document {
             null_as_string: true,
             leading_zero_numbers_as_strings: true,
             with_snippet: false,
+            budget: serde_saphyr::budget! {
+                max_depth: MOST_LEVELS,
+                max_aliases: MOST_ALIASES,
+                max_merge_keys: MOST_ALIASES,
+                max_nodes: MOST_VALUES,
+                max_total_scalar_bytes: MOST_TEXT_BYTES,
+                // Hundreds of jobs may well share one anchor.
+                enforce_alias_anchor_ratio: false,
+            },
         };
         serde_saphyr::from_str_with_options(&self.text, options).map_err(Box::new)
     }
@@ -130,6 +150,16 @@ fn explain(error: &serde_saphyr::Error) -> String {
                 hint => format!("unknown field `{field}`{hint}"),
             }
         }
+        serde_saphyr::Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => {
+            format!(
+                "this is nested more than {MOST_LEVELS} levels deep; check its brackets and indentation"
+            )
+        }
+        serde_saphyr::Error::Budget { .. }
+        | serde_saphyr::Error::AliasReplayLimitExceeded { .. } => format!(
+            "a file may have {MOST_ALIASES} aliases, and with them written out {MOST_VALUES} values \
+             and 16 MiB of text; split it, or use an `array` or a `sweep`"
+        ),
         other => {
             let message = UserMessageFormatter.format_message(other).into_owned();
             if message.contains("mapping values are not allowed")

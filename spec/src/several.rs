@@ -5,32 +5,39 @@ use std::collections::{BTreeMap, BTreeSet};
 
 /// Orders them so that each comes after those that it `needs`, and otherwise as given.
 pub fn in_order(jobs: Vec<Job>) -> Result<Vec<Job>, Invalid> {
-    let mut named = BTreeMap::<_, u32>::new();
-    jobs.iter().flat_map(|job| &job.name).for_each(|name| *named.entry(name).or_default() += 1);
-    if let Some(name) =
-        jobs.iter().flat_map(|job| &job.needs).find(|name| named.get(name) != Some(&1))
-    {
-        return Err(Invalid::new(
-            "needs",
-            format!("has {name}, which must be the `name` of just one job of the same file"),
-        ));
+    let mut places = BTreeMap::<&str, Vec<usize>>::new();
+    for (at, job) in jobs.iter().enumerate() {
+        job.name.iter().for_each(|name| places.entry(name).or_default().push(at));
     }
-    let (mut left, mut ordered, mut placed) = (jobs, Vec::new(), BTreeSet::new());
-    while let Some(first) = left.first().map(Job::display_name) {
-        let before = ordered.len();
-        let is_ready = |job: &mut Job| {
-            job.needs.iter().all(|name| placed.contains(name)) && {
-                placed.extend(job.name.clone());
-                true
-            }
-        };
-        ordered.extend(left.extract_if(.., is_ready));
-        if ordered.len() == before {
-            return Err(Invalid::new(
-                "needs",
-                format!("goes round in a circle, so {first} could never start"),
-            ));
+    let mut dependents = vec![Vec::new(); jobs.len()];
+    for (at, job) in jobs.iter().enumerate() {
+        for name in &job.needs {
+            let Some(&[needed]) = places.get(name.as_str()).map(Vec::as_slice) else {
+                return Err(Invalid::new(
+                    "needs",
+                    format!(
+                        "has {name}, which must be the `name` of just one job of the same file"
+                    ),
+                ));
+            };
+            dependents[needed].push(at);
         }
     }
-    Ok(ordered)
+    let mut unmet = Vec::from_iter(jobs.iter().map(|job| job.needs.len()));
+    let mut ready = BTreeSet::from_iter((0..jobs.len()).filter(|&at| unmet[at] == 0));
+    let (mut left, mut ordered) = (Vec::from_iter(jobs.into_iter().map(Some)), Vec::new());
+    while let Some(at) = ready.pop_first() {
+        ordered.extend(left[at].take());
+        for &dependent in &dependents[at] {
+            unmet[dependent] -= 1;
+            ready.extend((unmet[dependent] == 0).then_some(dependent));
+        }
+    }
+    match left.iter().flatten().next() {
+        None => Ok(ordered),
+        Some(stuck) => Err(Invalid::new(
+            "needs",
+            format!("goes round in a circle, so {} could never start", stuck.display_name()),
+        )),
+    }
 }

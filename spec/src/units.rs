@@ -179,6 +179,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
         #[test]
         fn printed_values_read_back(bytes: u64, millis in 0..Duration::LONGEST) {
             prop_assert_eq!(Size(bytes).to_string().parse(), Ok(Size(bytes)));

@@ -90,6 +90,8 @@ fn likely_slips_are_warned_of() {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
     #[test]
     fn a_printed_job_reads_back(script in "[^\0]*[a-z][^\0]*", value in "[^\0]*") {
         let mut job = read(FULL).unwrap();

@@ -8,8 +8,10 @@ pub fn expanded(text: &str) -> String {
     };
     let escape = |(at, c): (usize, char)| {
         let rest = &text[at + c.len_utf8()..];
-        let name =
-            rest.strip_prefix('{').map_or(rest.get(..1), |rest| Some(rest.split_once('}')?.0));
+        let name = rest.strip_prefix('{').map_or(rest.get(..1), |rest| {
+            let end = rest.find(['}', '{'])?;
+            rest[end..].starts_with('}').then(|| &rest[..end])
+        });
         let is_variable = c == '$' && name.is_some_and(is_name) && !text[..at].ends_with('$');
         if "\\\"`$".contains(c) && !is_variable { format!("\\{c}") } else { c.into() }
     };

@@ -10,6 +10,7 @@ use serde_json::Value;
 /// Each command is written out, and a job file has at most 1 MiB.
 const MOST_TASKS: usize = 10_000;
 const MOST_BYTES: usize = 800 << 10;
+const MOST_VALUES_PER_TASK: usize = 255;
 const COMMAND: &str = "SHIPYARD_COMMAND";
 
 type Rows<'a> = Box<dyn Iterator<Item = Vec<Value>> + 'a>;
@@ -54,27 +55,7 @@ impl Task<'_> {
                 }
                 None => sweep(&mut factory.part("parametric_sweep")?)?,
             };
-            let commands = rows.take(MOST_TASKS + 1).map(|row| {
-                fill(
-                    command,
-                    |field, at| {
-                        let (name, form) = field.split_once(':').unwrap_or((field, ""));
-                        formatted(
-                            row.get(name.parse().ok().or(name.is_empty().then_some(at))?)?,
-                            form,
-                        )
-                    },
-                    |text| text.into(),
-                )
-            });
-            let commands = commands.collect::<Read<Vec<_>>>()?;
-            if !(1..=MOST_TASKS).contains(&commands.len())
-                || commands.iter().map(String::len).sum::<usize>() > MOST_BYTES
-            {
-                return Err(format!(
-                    "a `task_factory` must give from 1 to {MOST_TASKS} tasks, with 800 KiB of commands; a ranq `sweep` has no such limit"
-                ));
-            }
+            let commands = commands_for(command, rows)?;
             (self.job.sweep, self.job.sweep_mode) =
                 (Sweep(vec![(COMMAND.into(), commands)]), Some(SweepMode::Zip));
             format!("\"${COMMAND}\"")
@@ -114,6 +95,30 @@ impl Task<'_> {
     }
 }
 
+fn past_the_limit() -> String {
+    format!(
+        "a `task_factory` must give from 1 to {MOST_TASKS} tasks, of up to {MOST_VALUES_PER_TASK} values \
+         each, with 800 KiB of commands; use a ranq `sweep` for more"
+    )
+}
+
+fn commands_for(template: &str, rows: Rows<'_>) -> Read<Vec<String>> {
+    let (mut commands, mut bytes) = (Vec::new(), 0);
+    for row in rows {
+        let value = |field: &str, at| {
+            let (name, form) = field.split_once(':').unwrap_or((field, ""));
+            formatted(row.get(name.parse().ok().or(name.is_empty().then_some(at))?)?, form)
+        };
+        let command = fill(template, value, |text| text.into())?;
+        bytes += command.len();
+        if commands.len() == MOST_TASKS || bytes > MOST_BYTES || row.len() > MOST_VALUES_PER_TASK {
+            return Err(past_the_limit());
+        }
+        commands.push(command);
+    }
+    if commands.is_empty() { Err(past_the_limit()) } else { Ok(commands) }
+}
+
 /// As Python's `str.format`. `field` gets what is in the braces, and how many came before.
 fn fill(
     template: &str,
@@ -134,6 +139,9 @@ fn fill(
             .ok_or("a `command` has a lone brace; with `task_factory`, double it")?;
         let value = field(inside, fields.next().unwrap_or(0)).ok_or_else(|| format!("`{{{inside:.40}}}` in a `command` is no value of its `task_factory`, or has a form other than those of 03d and .2f; double the braces to keep them"))?;
         filled += &(plain(&rest[..at]) + &value);
+        if filled.len() > MOST_BYTES {
+            return Err(past_the_limit());
+        }
         rest = after;
     }
     Ok(filled + &plain(rest))

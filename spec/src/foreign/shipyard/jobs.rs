@@ -26,6 +26,10 @@ const FROM_JOB: [(&str, &str); 7] = [
     ("additional_docker_run_options", "job.additional_docker_run_options"),
 ];
 const MOST_TASKS: usize = 10_000;
+/// Each task gets a copy of what its job hands down, and of each name in a range.
+const MOST_BYTES: usize = 128 << 20;
+/// What a name takes in a list, beside its letters.
+const NAME_BYTES: usize = 64;
 
 /// How a job names the tasks that have no id.
 #[derive(Clone)]
@@ -58,9 +62,9 @@ pub fn read_jobs(config: Config, unique: &str) -> Result<Translated<Vec<Job>>, F
         let mut pool = top.part("pool_specification")?;
         let (shape, site) = (Shape::read(&mut pool, notes)?, Site::read(top, notes)?);
         pool.pass_over_the_rest();
-        let mut jobs = Vec::new();
+        let (mut jobs, mut room) = (Vec::new(), MOST_BYTES);
         for mut job in specifications {
-            jobs.extend(read_job(&mut job, ids.clone(), (&shape, &site, unique), notes)?);
+            jobs.extend(read_job(&mut job, ids.clone(), (&shape, &site, unique), notes, &mut room)?);
         }
         for job in &jobs {
             job.check().map_err(|invalid| format!("as the ranq job {}, its {invalid}", job.display_name()))?;
@@ -77,6 +81,7 @@ fn read_job(
     mut ids: Ids,
     (pool, site, unique): (&Shape, &Site, &str),
     notes: &mut Notes,
+    room: &mut usize,
 ) -> Read<Vec<Job>> {
     let job_id = job.required("id")?;
     ids.adjust(job)?;
@@ -132,6 +137,10 @@ fn read_job(
             _ => return Err("`depends_on_range` must be two whole numbers, the lower first".into()),
         }
         let mut task = Task::new(pool, site, unique, notes).read(&mut fields, &job_id, &mut ids)?;
+        let names = if is_merge { jobs.len() } else { needs.len() };
+        *room = room
+            .checked_sub(task.json_bytes() + names * (job_id.len() + NAME_BYTES))
+            .ok_or("the `tasks` come to more than 128 MiB, written out; split the file, or use a `task_factory`")?;
         task.needs = match is_merge {
             true => jobs.iter().map(Job::display_name).collect(),
             false => needs.iter().map(|id| format!("{job_id}/{id}")).collect(),
