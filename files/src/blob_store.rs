@@ -1,7 +1,7 @@
 //! A folder of blobs. `DIGEST` is whole and verified; `DIGEST.part` is a start to resume from.
 
 use crate::{
-    Folder, MAX_MANIFEST_BYTES, Origin, Source,
+    Folder, MAX_MANIFEST_BYTES, MAX_MANIFEST_FILES, Origin, Source,
     blob::{blob_of_bytes, check_blob, feed},
     folder::sync_dir,
     open_regular,
@@ -184,11 +184,30 @@ impl BlobStore {
     }
 }
 
+/// A manifest with its entries only counted.
+#[derive(Message)]
+struct Outline {
+    #[prost(message, repeated, tag = "1")]
+    files: Vec<()>,
+}
+
 pub(crate) fn decode_manifest(blob: &Blob, bytes: &[u8]) -> io::Result<Manifest> {
+    if Outline::decode(bytes).map_err(|_| damaged_manifest())?.files.len() > MAX_MANIFEST_FILES {
+        return Err(too_many_files());
+    }
     let manifest = Manifest::decode(bytes).ok().filter(|_| blob_of_bytes(bytes) == *blob);
-    manifest.ok_or_else(|| {
-        io::Error::new(ErrorKind::InvalidData, "a list of files is damaged or too long")
-    })
+    manifest.ok_or_else(damaged_manifest)
+}
+
+fn damaged_manifest() -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, "a list of files is damaged or too long")
+}
+
+pub(crate) fn too_many_files() -> io::Error {
+    io::Error::new(
+        ErrorKind::InvalidInput,
+        "there are too many files to list; pack them into an archive",
+    )
 }
 
 /// The last holder of a part's lock may have renamed it just before we got the lock.
@@ -279,6 +298,16 @@ mod tests {
         });
         assert_eq!(std::fs::read(dir.path().join(store.whole(&blob))).unwrap(), DATA);
         assert_eq!(std::fs::read_dir(dir.path().join("blobs/alice")).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn entries_are_counted_before_they_take_memory() {
+        let decode = |files| {
+            let bytes = [0x0a, 0].repeat(files);
+            decode_manifest(&blob_of_bytes(&bytes), &bytes).map(|manifest| manifest.files.len())
+        };
+        assert_eq!(decode(MAX_MANIFEST_FILES).unwrap(), MAX_MANIFEST_FILES);
+        assert!(decode(MAX_MANIFEST_FILES + 1).unwrap_err().to_string().contains("an archive"));
     }
 
     #[tokio::test]

@@ -18,5 +18,7 @@ pub use pieces::{Origin, Source, read_pieces};
 pub use remote::{Progress, Remote, TransferError};
 pub use tree::{Found, Skipped, blob_of, is_within, link_stays_inside, path_of, selects, walk};
 
-/// The largest manifest that is read into memory: about two million files.
+/// The largest manifest that is read into memory.
 pub const MAX_MANIFEST_BYTES: u64 = 256 << 20;
+/// An empty entry takes two bytes in a manifest, and a hundred times that in memory.
+const MAX_MANIFEST_FILES: usize = 2_000_000;

@@ -11,6 +11,8 @@ use std::{collections::BTreeMap, fs::File, io, os::unix::fs::FileExt};
 
 /// The start that is kept is one of these parts of the limit.
 const SEGMENTS: u64 = 8;
+/// Each cut starts a segment, however little follows it.
+const MOST_SEGMENTS: usize = 1024;
 
 #[derive(Clone, Copy, Debug)]
 struct Segment {
@@ -38,14 +40,22 @@ pub fn list(dir: &Dir) -> io::Result<BTreeMap<LogStream, Log>> {
         };
         // A segment can be removed between the listing and this look at it.
         if let (Ok(stream), Ok(start), Ok(metadata)) =
-            (stream.parse(), start.parse::<u64>(), entry.metadata())
+            (stream.parse::<LogStream>(), start.parse::<u64>(), entry.metadata())
             && metadata.is_file()
+            && name == *format!("{stream}.{start}")
         {
             let log: &mut Log = logs.entry(stream).or_insert_with(|| Log::new(stream));
             log.segments.push(Segment { start, end: start.saturating_add(metadata.len()) });
         }
     }
-    logs.values_mut().for_each(|log| log.segments.sort_by_key(|segment| segment.start));
+    for log in logs.values_mut() {
+        log.segments.sort_by_key(|segment| segment.start);
+        // A job can write here too, and make one segment run into the next.
+        let mut next_start = u64::MAX;
+        for segment in log.segments.iter_mut().rev() {
+            segment.end = segment.end.min(std::mem::replace(&mut next_start, segment.start));
+        }
+    }
     Ok(logs)
 }
 
@@ -112,8 +122,9 @@ impl Log {
     }
 
     fn trim(&mut self, dir: &Dir, limit: u64) {
-        while self.segments.len() > 2
-            && self.segments.iter().map(|s| s.end - s.start).sum::<u64>() > limit
+        while self.segments.len() > MOST_SEGMENTS
+            || (self.segments.len() > 2
+                && self.segments.iter().map(|s| s.end - s.start).sum::<u64>() > limit)
         {
             let oldest = self.segments.remove(1);
             let _ = dir.remove_file(self.file_name(oldest));
@@ -154,7 +165,20 @@ mod tests {
     use proptest::prelude::*;
     use ranq_proto::v1::LogSource;
 
+    #[test]
+    fn a_log_of_many_cuts_has_only_so_many_files() {
+        let temporary = tempfile::tempdir().unwrap();
+        let dir = Dir::open_ambient_dir(temporary.path(), cap_std::ambient_authority()).unwrap();
+        let mut log = Log::new(LogStream::new(LogSource::Rank, 0, false));
+        for cut in 0..MOST_SEGMENTS as u64 + 5 {
+            log.write(&dir, cut * 2, b"x", 1 << 20).unwrap();
+        }
+        assert_eq!(dir.entries().unwrap().count(), MOST_SEGMENTS);
+    }
+
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
         #[test]
         fn the_start_and_the_end_are_kept_within_the_limit(
             writes in prop::collection::vec((prop::collection::vec(any::<u8>(), 1..300), any::<bool>()), 1..30),

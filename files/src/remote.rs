@@ -1,8 +1,9 @@
 //! The caller's side of the Blobs service. Each call takes up where a broken one left off.
 
 use crate::{
-    BlobStore, Folder, MAX_MANIFEST_BYTES, Origin, Skipped, Source, blob_of, blob_of_bytes,
-    blob_store::decode_manifest,
+    BlobStore, Folder, MAX_MANIFEST_BYTES, MAX_MANIFEST_FILES, Origin, Skipped, Source, blob_of,
+    blob_of_bytes,
+    blob_store::{decode_manifest, too_many_files},
     read_pieces,
     tree::{is_in_place, lay_out},
 };
@@ -85,11 +86,8 @@ impl Remote {
     ) -> Result<Blob, TransferError> {
         let encoded = manifest.encode_to_vec();
         let blob = blob_of_bytes(&encoded);
-        if blob.size > MAX_MANIFEST_BYTES {
-            return Err(io::Error::other(
-                "there are too many files to list; pack them into an archive",
-            )
-            .into());
+        if blob.size > MAX_MANIFEST_BYTES || manifest.files.len() > MAX_MANIFEST_FILES {
+            return Err(too_many_files().into());
         }
         let listing =
             Source { blob: blob.clone(), origin: Origin::Memory(encoded.into()), offset: 0 };
