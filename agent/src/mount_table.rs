@@ -14,6 +14,10 @@ pub struct Mounted {
 
 /// Parents come before what is mounted on them.
 pub fn all() -> io::Result<Vec<Mounted>> {
+    Ok(in_mountinfo(&fs::read("/proc/self/mountinfo")?))
+}
+
+pub fn in_mountinfo(text: &[u8]) -> Vec<Mounted> {
     let entry = |line: &[u8]| {
         let mut fields = line.split(|&byte| byte == b' ').skip(4);
         let point = unescape(fields.next()?);
@@ -22,7 +26,7 @@ pub fn all() -> io::Result<Vec<Mounted>> {
             is_noexec: String::from_utf8_lossy(fields.next()?).contains("noexec"),
         })
     };
-    Ok(fs::read("/proc/self/mountinfo")?.split(|&byte| byte == b'\n').filter_map(entry).collect())
+    text.split(|&byte| byte == b'\n').filter_map(entry).collect()
 }
 
 /// At the folder itself too.
@@ -39,6 +43,10 @@ pub fn holder_of(path: &Path) -> io::Result<PathBuf> {
 
 /// The same, as /etc/fstab would have it.
 pub fn promised_holder_of(path: &Path) -> Option<PathBuf> {
+    holder_in_fstab(&fs::read_to_string("/etc/fstab").ok()?, path)
+}
+
+pub fn holder_in_fstab(text: &str, path: &Path) -> Option<PathBuf> {
     let point = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
         [device, point, _, options, ..]
             if !device.starts_with('#') && !options.contains("noauto") =>
@@ -47,12 +55,7 @@ pub fn promised_holder_of(path: &Path) -> Option<PathBuf> {
         }
         _ => None,
     };
-    fs::read_to_string("/etc/fstab")
-        .ok()?
-        .lines()
-        .filter_map(point)
-        .filter(|point| path.starts_with(point))
-        .max()
+    text.lines().filter_map(point).filter(|point| path.starts_with(point)).max()
 }
 
 /// White space and backslashes are written as `\040` and the like.

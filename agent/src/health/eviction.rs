@@ -1,7 +1,7 @@
 //! Asks the cloud whether this VM is about to be taken away. Nothing is asked unless the pool
 //! names its cloud, and no proxy is used.
 
-use super::Health;
+use super::{Health, notices};
 use crate::clock;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
@@ -11,7 +11,6 @@ use hyper::{Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use ranq_proto::v1::EvictionWatch;
 use ranq_spec::Cloud;
-use serde::Deserialize;
 use std::time::Duration;
 use tokio::{net::TcpStream, time::timeout};
 
@@ -19,8 +18,6 @@ const POLL: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Azure switches its service on at the first call, which may take two minutes.
 const FIRST_PATIENCE: Duration = Duration::from_secs(150);
-/// Azure announces repairs days ahead, and the VM may as well work until then.
-const HEED_WITHIN_MS: i64 = 15 * 60_000;
 
 impl Health {
     pub(super) async fn watch_for_eviction(&self) {
@@ -78,20 +75,6 @@ struct Service<'a> {
     known: Option<String>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct AzureEvents {
-    events: Vec<AzureEvent>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct AzureEvent {
-    event_type: String,
-    resources: Vec<String>,
-    not_before: String,
-}
-
 impl Service<'_> {
     async fn azure(&mut self, node_name: &str) -> Result<Option<String>> {
         let header = ("Metadata", "true");
@@ -102,20 +85,12 @@ impl Service<'_> {
         }
         let events =
             self.call("GET", "/metadata/scheduledevents?api-version=2020-07-01", header).await?;
-        let AzureEvents { events } =
-            serde_json::from_str(&events.context("it has no scheduled events")?)?;
-        let ends_us = |event: &&AzureEvent| {
-            let starts =
-                jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(&event.not_before).ok();
-            ["Preempt", "Terminate", "Redeploy", "Reboot"].contains(&&*event.event_type)
-                && event.resources.iter().any(|name| {
-                    self.known.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name))
-                })
-                && (event.event_type == "Preempt"
-                    || starts
-                        .is_none_or(|at| at.as_millisecond() - clock::unix_ms() <= HEED_WITHIN_MS))
-        };
-        Ok(events.iter().find(ends_us).map(|event| format!("Azure announced {}", event.event_type)))
+        let own_name = self.known.as_deref().unwrap_or(node_name);
+        Ok(notices::azure(
+            &events.context("it has no scheduled events")?,
+            own_name,
+            clock::unix_ms(),
+        )?)
     }
 
     async fn aws(&mut self) -> Result<Option<String>> {
@@ -135,10 +110,7 @@ impl Service<'_> {
             )
             .await?;
         self.known = Some(token);
-        let notice =
-            notice.map(|text| serde_json::from_str::<serde_json::Value>(&text)).transpose()?;
-        Ok(notice
-            .and_then(|notice| Some(format!("AWS announced {:.20}", notice["action"].as_str()?))))
+        Ok(notice.map_or(Ok(None), |text| notices::aws(&text))?)
     }
 
     async fn gcp(&mut self) -> Result<Option<String>> {

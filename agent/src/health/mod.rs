@@ -3,6 +3,7 @@
 
 mod checks;
 mod eviction;
+mod notices;
 mod scripts;
 mod watchers;
 pub mod xid;
