@@ -17,6 +17,7 @@ pub struct Authority {
 }
 
 /// Who a node's certificate says it is. The core decides whether that still holds.
+#[derive(PartialEq, Eq, Hash)]
 pub struct NodeIdentity {
     pub name: String,
     pub key_hash: String,

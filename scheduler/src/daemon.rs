@@ -29,7 +29,6 @@ use tokio::{
     sync::{mpsc, oneshot, watch},
     task::spawn_blocking,
 };
-use tonic::transport::server::TcpIncoming;
 
 const TICK: time::Duration = time::Duration::from_millis(250);
 /// For the extended leases to reach the agents. Followers' streams would never close by themselves.
@@ -208,11 +207,9 @@ impl Scheduler {
     /// Serves until `stop` resolves, or the state can no longer be saved.
     pub async fn serve(mut self, stop: impl Future<Output = ()>) -> Result<()> {
         let (stop_accepting, stopped) = oneshot::channel();
-        let incoming = TcpIncoming::from(self.listener).with_nodelay(Some(true));
-        let serving =
-            services::router(&self.services).await?.serve_with_incoming_shutdown(incoming, async {
-                let _ = stopped.await;
-            });
+        let serving = services::serve(self.services.clone(), self.listener, async {
+            let _ = stopped.await;
+        });
         let mut serving = tokio::spawn(serving);
         // So that tokens lead to a standby that starts later, too.
         let follow_fellows = async {

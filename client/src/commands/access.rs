@@ -37,7 +37,7 @@ pub enum TokenCommand {
     List(Format),
     /// Stop a token from working; nodes that have joined with it stay
     Revoke {
-        /// An id from `ranq token list`, or the token itself
+        /// An id from `ranq token list`, or the token itself, which `ps` and your history then show
         id: String,
     },
 }
@@ -53,6 +53,9 @@ pub enum UserCommand {
         /// An account that every node has [default: ranq-NAME, made when needed]
         #[arg(long)]
         account: Option<String>,
+        /// They were removed before, and get their old jobs back
+        #[arg(long)]
+        returning: bool,
         #[command(flatten)]
         lifetime: Lifetime,
     },
@@ -102,12 +105,13 @@ impl UserCommand {
     pub async fn execute(self, client: &Client) -> Result<()> {
         let mut cluster = client.connection.cluster();
         match self {
-            Self::Add { name, admin, account, lifetime } => {
+            Self::Add { name, admin, account, returning, lifetime } => {
                 let request = v1::AddUserRequest {
                     name,
                     admin,
                     account: account.unwrap_or_default(),
                     ttl_ms: lifetime.millis(),
+                    returning,
                 };
                 print(&cluster.add_user(request).await?.into_inner().token)?;
                 remark("give them this token for `ranq login`; it is not shown again");

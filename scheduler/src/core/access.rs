@@ -57,7 +57,7 @@ impl Caller {
 }
 
 impl Core {
-    fn grant(&self, secret_hash: &str) -> Result<&TokenGrant, Refusal> {
+    pub fn grant(&self, secret_hash: &str) -> Result<&TokenGrant, Refusal> {
         let refuse = |why: &str| {
             Err(Refusal::Unknown(format!("the token {why}; ask an admin for a new one")))
         };

@@ -33,6 +33,7 @@ impl Core {
     /// Rebuilds what follows from the stored jobs: the queue, and what each node and user holds.
     pub(super) fn restore_jobs(&mut self) {
         for id in self.state.jobs.keys().copied().collect::<Vec<_>>() {
+            self.queue.backlogs.restore(&self.state.jobs[&id]);
             let attempts: Vec<_> = self.state.jobs[&id]
                 .tasks
                 .values()
@@ -94,6 +95,7 @@ impl Core {
             ..Job::default()
         };
         self.provisions(&job, 0)?;
+        self.queue.backlogs.admit(&job)?;
         self.state.cluster.last_job = job.id;
         self.changed.insert(RowKey::Cluster);
         Ok(self.open_job(job, &ended))
@@ -112,6 +114,7 @@ impl Core {
             )));
         }
         self.provisions(&job, 0)?;
+        self.queue.backlogs.admit(&job)?;
         job.cancelled_by = None;
         for mut task in tasks {
             job.progress.iter_mut().for_each(|progress| progress.count(&task, -1));
@@ -178,6 +181,7 @@ impl Core {
             }
             let state = outcome.state;
             job.outcome = Some(outcome);
+            self.queue.backlogs.remove(job);
             *self.jobs_ended.entry(state).or_default() += 1;
             self.changed.extend([RowKey::Job(id), RowKey::Progress(id)]);
             self.effects.push(Effect::JobChanged(id));

@@ -6,6 +6,7 @@
 mod access;
 mod assignment;
 mod attempts;
+mod backlog;
 mod demand;
 mod explain;
 mod fitness;

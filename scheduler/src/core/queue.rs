@@ -34,6 +34,7 @@ pub(super) struct Queue {
     timers: BTreeSet<(Time, JobId, u32)>,
     /// For each job that has not ended, those that wait for it.
     pub dependents: BTreeMap<JobId, BTreeSet<JobId>>,
+    pub backlogs: super::backlog::Backlogs,
     pub pass_due: bool,
 }
 

@@ -11,10 +11,10 @@ use crate::{
 };
 use futures_util::StreamExt;
 use ranq_proto::v1::{
-    AppendLogsRequest, AppendLogsResponse, AttemptId, Blob, Errand, ErrandReply, FromAgent,
+    AppendLogsRequest, AppendLogsResponse, AttemptId, Blob, Errand, ErrandReply, FromAgent, Hello,
     JoinRequest, JoinResponse, Manifest, ToAgent, agents_server::Agents, from_agent::Body,
 };
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, net::SocketAddr, sync::Arc};
 use tokio::sync::oneshot;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
@@ -44,11 +44,11 @@ impl Agents for Services {
         // In a task of its own: once a session is open, something must live to close it.
         let connect = tokio::spawn(async move {
             let connect = engine.call(move |state| {
-                credential.readmit(state);
                 let node: Arc<str> = credential.node(state)?.into();
                 let Some(Body::Hello(hello)) = first else {
                     return Err(Status::invalid_argument("the stream must open with Hello"));
                 };
+                check_hello(&hello).map_err(Status::invalid_argument)?;
                 let session = state.connect(&node, *hello)?;
                 Ok((node, session, state.links.open(session)))
             });
@@ -116,6 +116,18 @@ impl Agents for Services {
             .await
             .map(Response::new)
             .map_err(disk_failed)
+    }
+}
+
+/// It is stored, and Prometheus is sent to its address.
+fn check_hello(hello: &Hello) -> Result<(), String> {
+    let words = [&hello.version, &hello.instance, &hello.boot_id, &hello.machine];
+    if words.iter().any(|word| word.len() > 1000) {
+        Err("a node's version and ids may have up to 1000 bytes each".into())
+    } else if !hello.http_address.is_empty() && hello.http_address.parse::<SocketAddr>().is_err() {
+        Err("a node's `http_address` must be IP:PORT".into())
+    } else {
+        ranq_spec::check_labels(&hello.labels)
     }
 }
 

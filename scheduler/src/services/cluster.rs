@@ -1,5 +1,9 @@
 use super::{Replies, Reply, Services, credential::open, list};
-use crate::core::{Caller, Core, Node, Refusal, TokenGrant};
+use crate::{
+    core::{Caller, Core, JobId, Node, Refusal, TokenGrant},
+    engine::{State, store_failed},
+    store::JobFilter,
+};
 use ranq_proto::{
     Token, TokenKind, random_hex,
     v1::{self, answer, cluster_server::Cluster, create_token_request::Grant, question::Topic},
@@ -38,22 +42,40 @@ impl Services {
     async fn mint<T: Send + 'static>(
         &self,
         request: Request<T>,
-        prepare: impl FnOnce(&mut Core, T) -> Result<(TokenGrant, Option<u64>), Refusal>
+        prepare: impl FnOnce(&mut State, T) -> Result<(TokenGrant, Option<u64>), Status>
         + Send
         + 'static,
     ) -> Reply<v1::NewToken> {
         let (secret, services) = (random_hex(Token::SECRET_BYTES)?, self.clone());
-        self.as_admin(request, move |core, _, request| {
-            let (grant, ttl_ms) = prepare(core, request)?;
+        let (credential, request) = open(request);
+        let mint = self.engine.call(move |state| {
+            credential.user(state)?.require_admin()?;
+            let (grant, ttl_ms) = prepare(state, request)?;
             let kind = if matches!(grant, TokenGrant::Join { .. }) {
                 TokenKind::Join
             } else {
                 TokenKind::Login
             };
-            let id = core.add_token(Token::hash_secret(&secret), grant, ttl_ms)?;
+            let id = state.core.add_token(Token::hash_secret(&secret), grant, ttl_ms)?;
             Ok(v1::NewToken { id, token: services.token(kind, secret).to_string() })
-        })
-        .await
+        });
+        mint.await.map(Response::new)
+    }
+}
+
+/// Jobs belong to a name, so a newcomer would get those of a removed user who had it.
+fn refuse_to_hand_down_jobs(state: &State, name: &str) -> Result<(), Status> {
+    ranq_spec::check_user_name(name).map_err(Status::invalid_argument)?;
+    let filter =
+        JobFilter { user: Some(name.into()), before: JobId::MAX, limit: 1, only_active: false };
+    match state.store.job_ids(&filter).map_err(store_failed)?.first() {
+        Some(job) if state.core.user_view(name).is_err() => {
+            Err(Status::failed_precondition(format!(
+                "a removed user {name} left jobs, such as {job}; if this is the same person, add \
+             --returning, and if not, use another name"
+            )))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -82,7 +104,7 @@ impl Cluster for Services {
     ) -> Reply<v1::ChangeNodeResponse> {
         self.as_admin(request, |core, caller, request| {
             let colon = if request.reason.is_empty() { "" } else { ": " };
-            let reason = format!("drained by {}{colon}{}", caller.name, request.reason);
+            let reason = format!("drained by {}{colon}{:.1000}", caller.name, request.reason);
             core.change_node(&request.name, request.change(), reason)
                 .map(|()| v1::ChangeNodeResponse {})
         })
@@ -159,8 +181,16 @@ impl Cluster for Services {
     }
 
     async fn add_user(&self, request: Request<v1::AddUserRequest>) -> Reply<v1::NewToken> {
-        self.mint(request, |core, v1::AddUserRequest { name, admin, account, ttl_ms }| {
-            core.add_user(&name, admin, Some(account).filter(|account| !account.is_empty()))?;
+        self.mint(request, |state, request| {
+            let v1::AddUserRequest { name, admin, account, ttl_ms, returning } = request;
+            if !returning {
+                refuse_to_hand_down_jobs(state, &name)?;
+            }
+            state.core.add_user(
+                &name,
+                admin,
+                Some(account).filter(|account| !account.is_empty()),
+            )?;
             Ok((TokenGrant::Login { user: name }, ttl_ms))
         })
         .await

@@ -2,37 +2,84 @@
 
 use crate::{
     authority::NodeIdentity,
-    core::{Caller, Job, JobId},
+    core::{Caller, Job, JobId, TokenGrant},
     engine::State,
     store::TaskKind,
 };
+use hyper::{HeaderMap, header::AUTHORIZATION};
 use ranq_proto::Token;
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, fmt, sync::Arc};
 use tonic::{Request, Status};
 
-#[derive(Clone)]
-pub struct Credential {
-    secret_hash: Result<String, String>,
-    node: Option<Arc<NodeIdentity>>,
+const TOKEN_WANTED: &str = "this call needs the header `authorization: Bearer TOKEN`";
+
+/// Never two at once, so that the one which a service trusts is the one that the gate watches.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub enum Credential {
+    #[default]
+    Absent,
+    Token {
+        secret_hash: String,
+    },
+    Node(Arc<NodeIdentity>),
+}
+
+/// Whose allowance a call comes out of.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Holder {
+    User(String),
+    Node(String),
+    /// Of this pool.
+    Joiner(String),
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::User(name) => write!(f, "user {name}"),
+            Self::Node(name) => write!(f, "node {name}"),
+            Self::Joiner(pool) => write!(f, "the join token of pool {pool}"),
+        }
+    }
 }
 
 /// Splits a request into who sent it and what it says.
-pub fn open<T>(request: Request<T>) -> (Credential, T) {
-    let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
-    let secret_hash = match header.and_then(|header| header.split_once(' ')) {
-        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token
-            .parse::<Token>()
-            .map(|token| Token::hash_secret(&token.secret))
-            .map_err(|error| error.to_string()),
-        _ => Err("this call needs the header `authorization: Bearer TOKEN`".to_owned()),
-    };
-    let node = request.peer_certs().and_then(|chain| NodeIdentity::of(chain.first()?));
-    (Credential { secret_hash, node: node.map(Arc::new) }, request.into_inner())
+pub fn open<T>(mut request: Request<T>) -> (Credential, T) {
+    (request.extensions_mut().remove().unwrap_or_default(), request.into_inner())
 }
 
 impl Credential {
+    pub fn of(node: Option<Arc<NodeIdentity>>, headers: &HeaderMap) -> Result<Self, Status> {
+        let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+        match (node, header.and_then(|header| header.split_once(' '))) {
+            (Some(node), _) => Ok(Self::Node(node)),
+            (None, Some((scheme, token))) if scheme.eq_ignore_ascii_case("bearer") => token
+                .parse::<Token>()
+                .map(|token| Self::Token { secret_hash: Token::hash_secret(&token.secret) })
+                .map_err(|error| Status::unauthenticated(error.to_string())),
+            _ => Err(Status::unauthenticated(format!("{TOKEN_WANTED}, or a node's certificate"))),
+        }
+    }
+
+    pub fn holder(&self, state: &State) -> Result<Holder, Status> {
+        if let Self::Node(_) = self {
+            return Ok(Holder::Node(self.node(state)?.to_owned()));
+        }
+        Ok(match state.core.grant(self.secret_hash()?)?.clone() {
+            TokenGrant::Login { user } => Holder::User(user),
+            TokenGrant::Join { pool } => Holder::Joiner(pool),
+        })
+    }
+
     fn secret_hash(&self) -> Result<&str, Status> {
-        self.secret_hash.as_deref().map_err(Status::unauthenticated)
+        match self {
+            Self::Token { secret_hash } => Ok(secret_hash),
+            _ => Err(Status::unauthenticated(TOKEN_WANTED)),
+        }
+    }
+
+    pub fn is_node(&self) -> bool {
+        matches!(self, Self::Node(_))
     }
 
     pub fn user(&self, state: &State) -> Result<Caller, Status> {
@@ -46,16 +93,15 @@ impl Credential {
 
     /// See `Core::readmit`.
     pub fn readmit(&self, state: &mut State) {
-        if let Some(node) = &self.node {
+        if let Self::Node(node) = self {
             state.core.readmit(&node.name, &node.pool, &node.key_hash, node.joined_at);
         }
     }
 
     pub fn node(&self, state: &State) -> Result<&str, Status> {
-        let node = self
-            .node
-            .as_ref()
-            .ok_or_else(|| Status::unauthenticated("this call needs a node's certificate"))?;
+        let Self::Node(node) = self else {
+            return Err(Status::unauthenticated("this call needs a node's certificate"));
+        };
         state.core.authenticate_node(&node.name, &node.key_hash)?;
         Ok(&node.name)
     }
@@ -75,7 +121,7 @@ impl Credential {
         job: JobId,
     ) -> Result<(String, Option<String>), Status> {
         let owner = |job: Cow<'_, Job>| (job.user.clone(), Some(job.claim_key()));
-        if self.node.is_none() {
+        if !self.is_node() {
             return Ok(if job == 0 {
                 (self.user(state)?.name, None)
             } else {

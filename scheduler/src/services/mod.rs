@@ -6,13 +6,16 @@ mod cluster;
 mod credential;
 mod errands;
 mod files;
+mod gate;
 mod jobs;
 mod logs;
 mod retention;
+mod server;
 mod storage;
 mod submit;
 
 pub use retention::Retention;
+pub use server::serve;
 
 use crate::{
     authority::Authority, claims::Claims, engine::Engine, job_data::JobData, vault::Vault,
@@ -20,19 +23,12 @@ use crate::{
 };
 use futures_util::{Stream, stream};
 use ranq_proto::{
-    DESCRIPTORS, MAX_MESSAGE_BYTES, Token, TokenKind,
-    v1::{
-        agents_server::AgentsServer, answer, blobs_server::BlobsServer,
-        cluster_server::ClusterServer, jobs_server::JobsServer, question::Topic,
-        storage_server::StorageServer,
-    },
+    Token, TokenKind,
+    v1::{answer, question::Topic},
 };
 use std::{io, pin::Pin, sync::Arc, time::Duration};
 use tokio::sync::mpsc;
-use tonic::{
-    Response, Status,
-    transport::{Server, server::Router},
-};
+use tonic::{Response, Status};
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
@@ -83,41 +79,6 @@ impl Services {
             result => Ok(result),
         }
     }
-}
-
-pub async fn router(services: &Services) -> anyhow::Result<Router> {
-    let (reporter, health) = tonic_health::server::health_reporter();
-    reporter.set_serving::<JobsServer<Services>>().await;
-    reporter.set_serving::<BlobsServer<Services>>().await;
-    reporter.set_serving::<ClusterServer<Services>>().await;
-    reporter.set_serving::<AgentsServer<Services>>().await;
-    reporter.set_serving::<StorageServer<Services>>().await;
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-    };
-    Ok(Server::builder()
-        .tls_config(services.authority.server_tls(&services.addresses.borrow())?)?
-        .http2_keepalive_interval(Some(Duration::from_secs(30)))
-        .http2_keepalive_timeout(Some(Duration::from_secs(30)))
-        .initial_stream_window_size(4 << 20)
-        .initial_connection_window_size(16 << 20)
-        .max_frame_size(256 << 10)
-        .add_service(health)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
-        .add_service(JobsServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
-        .add_service(
-            BlobsServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
-        )
-        .add_service(
-            AgentsServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
-        )
-        .add_service(
-            StorageServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
-        )
-        .add_service(ClusterServer::new(services.clone())))
 }
 
 fn list<T: Send + 'static>(items: Vec<T>) -> Reply<Replies<T>> {

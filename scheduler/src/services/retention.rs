@@ -11,11 +11,39 @@ use ranq_spec::{Duration, Size};
 use tonic::{Code, Status};
 
 const LONGEST_GAP_MS: u64 = 3_600_000;
+const LARGEST_UPLOAD: Size = Size(64 << 30);
 
 #[derive(Clone, Copy)]
 pub struct Retention {
     pub keep_jobs: Option<Duration>,
     pub quota: Option<Size>,
+}
+
+/// What is left of an upload's limit.
+pub(super) struct Room {
+    bytes: u64,
+    /// If that is the nearer limit.
+    quota: Option<Size>,
+}
+
+impl Room {
+    const WHOLE: Self = Self { bytes: LARGEST_UPLOAD.0, quota: None };
+    pub const UNLIMITED: Self = Self { bytes: u64::MAX, quota: None };
+
+    pub fn take(&mut self, bytes: u64) -> Result<(), Status> {
+        self.bytes = self.bytes.checked_sub(bytes).ok_or_else(|| {
+            let why = match self.quota {
+                Some(quota) => {
+                    format!("would go past the quota of {quota}; `ranq rm` old jobs, or")
+                }
+                None => format!("are more than {LARGEST_UPLOAD};"),
+            };
+            Status::resource_exhausted(format!(
+                "the files to send {why} put large data on storage with `ranq storage upload`"
+            ))
+        })?;
+        Ok(())
+    }
 }
 
 impl Services {
@@ -85,12 +113,15 @@ impl Services {
         Ok(())
     }
 
-    /// What running jobs send is never refused, since that would lose their work.
-    pub(super) async fn check_quota(&self, user: &str) -> Result<(), Status> {
-        let Some(quota) = self.retention.quota else { return Ok(()) };
-        match self.data.blob_bytes(user).await.map_err(disk_failed)? {
-            used if used <= quota.0 => Ok(()),
-            used => Err(Status::resource_exhausted(format!(
+    /// How much more the user may upload at once. What running jobs send is never refused,
+    /// since that would lose their work.
+    pub(super) async fn check_quota(&self, user: &str) -> Result<Room, Status> {
+        let Some(quota) = self.retention.quota else { return Ok(Room::WHOLE) };
+        let used = self.data.blob_bytes(user).await.map_err(disk_failed)?;
+        match quota.0.checked_sub(used) {
+            Some(left) if left < LARGEST_UPLOAD.0 => Ok(Room { bytes: left, quota: Some(quota) }),
+            Some(_) => Ok(Room::WHOLE),
+            None => Err(Status::resource_exhausted(format!(
                 "{user}'s files on the scheduler take {}, and the quota is {quota}; `ranq rm` old jobs",
                 Size(used >> 10 << 10)
             ))),

@@ -12,6 +12,7 @@ use ranq_proto::{
     v1::{Blob, FileKind, Job, JobState, ListFolderRequest, Place, SubmitJobRequest, errand::Work},
 };
 use ranq_spec::Document;
+use std::collections::BTreeSet;
 use tonic::{Code, Status};
 
 const LONGEST_KEY: usize = 200;
@@ -20,13 +21,28 @@ const MOST_FILES: usize = 100_000;
 /// A task that is retried is held in memory with its earlier attempts.
 const MOST_RETRIED: u32 = 100_000;
 
+/// A long one is read where it holds up no other call.
+async fn read_job_file(text: String) -> Result<ranq_spec::Job, Status> {
+    let is_short = text.len() < 4096;
+    let read = move || {
+        Document::from_bytes("job_file", text.as_bytes())
+            .and_then(|file| file.parse_checked(ranq_spec::Job::check))
+            .map_err(|error| Status::invalid_argument(error.to_string()))
+    };
+    if is_short {
+        read()
+    } else {
+        tokio::task::spawn_blocking(read).await.map_err(std::io::Error::from)?
+    }
+}
+
 fn ended_before(
     state: &State,
     credential: &Credential,
     spec: &ranq_spec::Job,
 ) -> Result<Ended, Status> {
     let mut ended = Ended::new();
-    for &id in spec.after.iter().chain(&spec.after_any) {
+    for &id in BTreeSet::from_iter(spec.after.iter().chain(&spec.after_any)) {
         ended
             .extend(credential.job(state, id)?.outcome.as_ref().map(|outcome| (id, outcome.state)));
     }
@@ -42,16 +58,16 @@ impl Services {
         let (SubmitJobRequest { job_file, idempotency_key, inputs }, caller) =
             (request, credential.clone());
         let user = self.engine.call(move |state| caller.user(state)).await?.name;
-        let spec = Document::from_bytes("job_file", job_file.as_bytes())
-            .and_then(|file| file.parse_checked(ranq_spec::Job::check))
-            .map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let spec = read_job_file(job_file).await?;
         if !spec.needs.is_empty() {
             return Err(Status::invalid_argument(
                 "`needs` is for a file of several jobs; give their ids in `after`",
             ));
         }
-        if idempotency_key.len() > LONGEST_KEY {
-            return Err(Status::invalid_argument("`idempotency_key` is longer than 200 bytes"));
+        if idempotency_key.len() > LONGEST_KEY || idempotency_key.contains(char::is_control) {
+            return Err(Status::invalid_argument(
+                "`idempotency_key` must be one line of up to 200 bytes",
+            ));
         }
         let (secret, files) =
             (random_hex(32)?, self.matching_files(credential.clone(), &spec).await?);
@@ -59,9 +75,9 @@ impl Services {
         let idempotency_key = Some(idempotency_key).filter(|key| !key.is_empty());
         let submit = async {
             match &claim {
-                // The quota was checked before the upload, which may itself have gone past it.
+                // The quota was checked at the upload.
                 Some((key, inputs)) => self.claim_inputs(&user, key, inputs).await?,
-                None if spec.send.is_empty() => self.check_quota(&user).await?,
+                None if spec.send.is_empty() => _ = self.check_quota(&user).await?,
                 None => {
                     return Err(Status::invalid_argument(
                         "the job has `send`, so upload its files and give `inputs`",

@@ -1,0 +1,77 @@
+//! The gRPC port: TLS, then the gate, then the services.
+
+use super::{Services, gate::Gate};
+use ranq_proto::{
+    DESCRIPTORS, MAX_MESSAGE_BYTES,
+    v1::{
+        agents_server::AgentsServer, blobs_server::BlobsServer, cluster_server::ClusterServer,
+        jobs_server::JobsServer, storage_server::StorageServer,
+    },
+};
+use std::{convert::Infallible, time::Duration};
+use tokio::net::TcpListener;
+use tonic::{service::Routes, transport::Server};
+
+/// More than the gate lets a user have, since past this a client waits and is not told why.
+const STREAMS_PER_CONNECTION: u32 = 4096;
+/// For health and reflection, which anyone may call.
+const PUBLIC_MESSAGE_BYTES: usize = 4096;
+
+/// Takes no more connections once `shutdown` resolves, and returns when the last has closed.
+pub async fn serve(
+    services: Services,
+    listener: TcpListener,
+    shutdown: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let (gate, routes) = (Gate::new(services.engine.clone()), routes(&services).await?);
+    let gated = tower::service_fn({
+        let gate = gate.clone();
+        move |request| {
+            let (gate, routes) = (gate.clone(), routes.clone());
+            async move { Ok::<_, Infallible>(gate.call(routes, request).await) }
+        }
+    });
+    let tls = services.authority.server_tls(&services.addresses.borrow())?;
+    let serving = Server::builder()
+        .tls_config(tls)?
+        .http2_keepalive_interval(Some(Duration::from_secs(30)))
+        .http2_keepalive_timeout(Some(Duration::from_secs(30)))
+        .initial_stream_window_size(4 << 20)
+        .initial_connection_window_size(16 << 20)
+        .max_frame_size(256 << 10)
+        .max_concurrent_streams(STREAMS_PER_CONNECTION)
+        .serve_with_incoming_shutdown(gated, gate.accept(listener), shutdown);
+    tokio::select! {
+        served = serving => Ok(served?),
+        never = gate.patrol() => match never {},
+    }
+}
+
+async fn routes(services: &Services) -> anyhow::Result<Routes> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    reporter.set_serving::<JobsServer<Services>>().await;
+    reporter.set_serving::<BlobsServer<Services>>().await;
+    reporter.set_serving::<ClusterServer<Services>>().await;
+    reporter.set_serving::<AgentsServer<Services>>().await;
+    reporter.set_serving::<StorageServer<Services>>().await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    Ok(Routes::new(health.max_decoding_message_size(PUBLIC_MESSAGE_BYTES))
+        .add_service(reflection().build_v1()?.max_decoding_message_size(PUBLIC_MESSAGE_BYTES))
+        .add_service(reflection().build_v1alpha()?.max_decoding_message_size(PUBLIC_MESSAGE_BYTES))
+        .add_service(JobsServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(
+            BlobsServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_service(
+            AgentsServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_service(
+            StorageServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_service(ClusterServer::new(services.clone()))
+        .prepare())
+}
