@@ -50,7 +50,15 @@ pub(crate) fn print(text: &str) -> Result<()> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    print(&serde_json::to_string_pretty(value)?)
+    // JSON need not escape these, and some terminals obey them.
+    let mut text = String::new();
+    for c in serde_json::to_string_pretty(value)?.chars() {
+        match c {
+            '\u{7f}'..='\u{9f}' => text += &format!("\\u{:04x}", u32::from(c)),
+            _ => text.push(c),
+        }
+    }
+    print(&text)
 }
 
 fn print_rows(rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {

@@ -13,7 +13,9 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() { safe.extend(c.escape_default()) } else { safe.push(c) }
+        // These break the line, or turn the text after them round.
+        let moves_text = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || moves_text { safe.extend(c.escape_default()) } else { safe.push(c) }
     }
     safe
 }
@@ -168,5 +170,6 @@ mod tests {
     #[test]
     fn escapes_do_not_reach_the_terminal() {
         assert_eq!(printable("a\x1b[2J\né"), "a\\u{1b}[2J\\né");
+        assert_eq!(printable("\u{9b}\u{202e}"), "\\u{9b}\\u{202e}");
     }
 }

@@ -3,9 +3,14 @@
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use std::io::IsTerminal;
+use std::{fmt, io::IsTerminal};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
+use tracing::field::Field;
+use tracing_subscriber::{
+    EnvFilter,
+    field::MakeExt,
+    fmt::format::{Writer, debug_fn},
+};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum LogFormat {
@@ -22,7 +27,7 @@ pub fn begin(format: LogFormat) -> Result<impl Future<Output = ()>> {
         .log_internal_errors(false);
     let log = log.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr);
     match format {
-        LogFormat::Text => log.init(),
+        LogFormat::Text => log.fmt_fields(debug_fn(write_field).delimited(" ")).init(),
         LogFormat::Json => log.json().flatten_event(true).init(),
     }
     allow_many_files();
@@ -34,6 +39,12 @@ pub fn begin(format: LogFormat) -> Result<impl Future<Output = ()>> {
             _ = interrupt.recv() => {}
         }
     })
+}
+
+/// Messages quote jobs and nodes, whose text must not pass for a line of ours.
+fn write_field(out: &mut Writer<'_>, field: &Field, value: &dyn fmt::Debug) -> fmt::Result {
+    let text = ranq_proto::printable(&format!("{value:?}"));
+    if field.name() == "message" { out.write_str(&text) } else { write!(out, "{field}={text}") }
 }
 
 /// Outside systemd this does nothing.

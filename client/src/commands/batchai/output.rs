@@ -51,7 +51,12 @@ impl Output {
                 Form::None => Ok(()),
                 Form::Json => print_json(&value),
                 Form::Tsv => rows.iter().try_for_each(|row| {
-                    print(&Vec::from_iter(cells(row).into_iter().map(|(_, text)| text)).join("\t"))
+                    print(
+                        &Vec::from_iter(
+                            cells(row).into_iter().map(|(_, text)| ranq_proto::printable(&text)),
+                        )
+                        .join("\t"),
+                    )
                 }),
                 Form::Table => {
                     let Some(first) = rows.first() else { return Ok(()) };
