@@ -1,10 +1,5 @@
-use crate::support::*;
-use ranq_proto::{Connection, NodeCredential, Token, v1};
-use tonic::Code;
-
-fn block_on<T>(work: impl Future<Output = T>) -> T {
-    tokio::runtime::Runtime::new().unwrap().block_on(work)
-}
+use crate::{grpc::block_on, support::*};
+use ranq_proto::{Connection, Token, v1};
 
 #[test]
 fn users_reach_only_their_own_jobs_and_nothing_of_an_admins() {
@@ -79,43 +74,6 @@ fn a_second_machine_cannot_take_a_live_nodes_name_or_identity() {
     let clone = Started::new(cluster.agent_command(0, "clone").arg("--name=n0"));
     wait_until("the refusal", || clone.stderr().contains("was its state folder copied?"));
     assert_has(cluster.run("", "pwd").ok(), &cluster.at("n0"));
-}
-
-#[test]
-fn a_credential_opens_only_its_own_services() {
-    let cluster = Cluster::new(2);
-    let job = cluster.submit("", "exec sleep 600").parse().unwrap();
-    let (admin, id) = (cluster.admin_token(), Some(v1::AttemptId { job, task: 0, number: 1 }));
-    let identity: serde_json::Value =
-        serde_json::from_str(&cluster.read("n1/identity/node.json")).unwrap();
-    let certificate_pem = identity["certificate_pem"].as_str().unwrap().to_owned();
-    let credential =
-        NodeCredential { certificate_pem, key_pem: cluster.read("n1/identity/key.pem") };
-    block_on(async {
-        let user = Connection::with_token(&admin).unwrap();
-        let joiner = Connection::with_token(&cluster.read("join-token").parse().unwrap()).unwrap();
-        let other_node =
-            Connection::as_node(&admin.addresses, &admin.ca_fingerprint, &credential).unwrap();
-        let append = || v1::AppendLogsRequest { id, ..Default::default() };
-        let find = || v1::FindMissingRequest { job, blobs: Vec::new() };
-        let mut bare = v1::jobs_client::JobsClient::new(user.channel());
-        let unauthenticated = [
-            bare.list_jobs(v1::ListJobsRequest::default()).await.unwrap_err(),
-            joiner.jobs().get_job(v1::GetJobRequest { job, task: None }).await.unwrap_err(),
-            joiner.blobs().find_missing(find()).await.unwrap_err(),
-            joiner.agents().attend(tokio_stream::empty()).await.unwrap_err(),
-            user.agents().append_logs(append()).await.unwrap_err(),
-            user.agents().join(v1::JoinRequest::default()).await.unwrap_err(),
-            other_node.jobs().get_job(v1::GetJobRequest { job, task: None }).await.unwrap_err(),
-            other_node.cluster().list_users(v1::ListUsersRequest {}).await.unwrap_err(),
-        ];
-        assert_eq!(unauthenticated.map(|status| status.code()), [Code::Unauthenticated; 8]);
-        let denied = [
-            other_node.agents().append_logs(append()).await.unwrap_err(),
-            other_node.blobs().find_missing(find()).await.unwrap_err(),
-        ];
-        assert_eq!(denied.map(|status| status.code()), [Code::PermissionDenied; 2]);
-    });
 }
 
 #[test]
