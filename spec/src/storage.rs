@@ -87,7 +87,10 @@ impl Source {
             return Err("a source holds no password or token; give that with --key-file".into());
         }
         let is_host = |c: char| c.is_ascii_alphanumeric() || ".-_:[]".contains(c);
-        if host.is_empty() || host.starts_with('-') || !host.chars().all(is_host) {
+        if host.trim_end_matches(':').is_empty()
+            || host.starts_with('-')
+            || !host.chars().all(is_host)
+        {
             return Err(format!("{host:?} is no host, account or bucket; {FORMS}"));
         }
         let (host, path) = (host.to_owned(), path.trim_end_matches('/').to_owned());

@@ -67,6 +67,7 @@ pub const READERS: &[Reader] = &[
             "rclone://b/p",
             "command:a b",
             "fstab:d /m k o",
+            "nfs://:/e",
         ],
         check: |bytes| reads_back::<Source>(bytes).is_some(),
     },
