@@ -112,3 +112,21 @@ fn a_job_at_the_limits_of_its_file_runs() {
         "130047 130047\n"
     );
 }
+
+#[test]
+fn secrets_have_a_size_and_a_number() {
+    let cluster = Cluster::new(0);
+    cluster.set_secret(ADMIN, "S0", &"x".repeat(64 << 10)).ok();
+    cluster.set_secret(ADMIN, "S0", &"x".repeat((64 << 10) + 1)).fails(2, "64 KiB");
+    block_on(async {
+        let (admin, mut setting) = (Caller::admin(&cluster), JoinSet::new());
+        for number in 1..1000 {
+            let secret = Some(v1::SecretName { name: format!("S{number}"), owner: None });
+            let request = message!(SetSecretRequest { secret, value: "x".into() });
+            let admin = admin.clone();
+            setting.spawn(async move { admin.call("Cluster/SetSecret", request).await.map(drop) });
+        }
+        setting.join_all().await.into_iter().for_each(Result::unwrap);
+    });
+    cluster.set_secret(ADMIN, "S1000", "x").fails(2, "1000 secrets already; `ranq secret remove`");
+}
