@@ -6,6 +6,7 @@
 mod accounts;
 mod batchai;
 mod containers;
+mod fault_run;
 mod faults;
 mod hc_cpu;
 mod horovod;

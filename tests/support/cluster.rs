@@ -1,3 +1,5 @@
+mod outages;
+
 use super::{
     Devices, RANQ, Ran, Sandbox, Started,
     network::{Host, SCHEDULER_ADDRESS},
@@ -30,6 +32,8 @@ pub struct Builder {
     /// The nodes' pool, if not `default`.
     pub pool: Option<&'static str>,
     pub each_agent: BTreeMap<usize, Vec<String>>,
+    /// Another build of ranq, for the agents on hosts.
+    pub agent_program: Option<String>,
 }
 
 /// Its nodes are `n0`, `n1` and so on, each with 8 CPUs.
@@ -221,6 +225,12 @@ impl Cluster {
     }
 
     pub fn start_scheduler(&mut self) {
+        self.spawn_scheduler();
+        wait_until("the scheduler", || self.ranq(&["pools"]).code == 0);
+    }
+
+    /// It may not be listening yet.
+    pub fn spawn_scheduler(&mut self) {
         let mut command = self.command_on(self.hub.as_ref());
         command.args([
             "scheduler",
@@ -231,7 +241,6 @@ impl Cluster {
             &self.listen,
         ]);
         self.scheduler = Some(Started::new(command.args(&self.flags.scheduler)));
-        wait_until("the scheduler", || self.ranq(&["pools"]).code == 0);
     }
 
     /// For its next start.
@@ -250,7 +259,10 @@ impl Cluster {
 
     /// An agent with no flag but its state folder, on host `index` if there are hosts.
     pub fn agent_command(&self, index: usize, state: &str) -> Command {
-        let mut command = self.command_on(self.hosts.get(index));
+        let mut command = match &self.flags.agent_program {
+            Some(program) => self.host_command(index, program),
+            None => self.command_on(self.hosts.get(index)),
+        };
         command.args(["agent", "run", "--state", state]);
         command
     }

@@ -5,6 +5,7 @@
 
 use super::{Sandbox, Started, wait_until};
 use std::{
+    fs,
     io::{BufRead, BufReader},
     process::{Child, Command, Stdio},
 };
@@ -63,7 +64,12 @@ impl Host {
     pub fn attach(&self, sandbox: &Sandbox, name: &str, index: usize) -> Self {
         let host = Self::new(name, HOST_SETUP);
         let pid = host.0.id();
-        self.shell(sandbox, &format!("ip link add {name} type veth peer eth0 netns {pid}; ip link set {name} master hub up"));
+        // So that the others need not learn a new address when a host is replaced.
+        let peer = format!("eth0 address 02:00:00:00:00:{index:02x} netns {pid}");
+        self.shell(
+            sandbox,
+            &format!("ip link add {name} type veth peer {peer}; ip link set {name} master hub up"),
+        );
         host.shell(
             sandbox,
             &format!("ip address add 198.51.100.{}/24 dev eth0; ip link set eth0 up", index + 10),
@@ -73,6 +79,15 @@ impl Host {
             host.shell(sandbox, "cat /sys/class/net/eth0/operstate") == "up\n"
         });
         host
+    }
+
+    /// All that runs on its network, but for the holder.
+    pub fn processes(&self) -> Vec<u32> {
+        let network = |pid: u32| fs::read_link(format!("/proc/{pid}/ns/net")).ok();
+        let ours = Some(network(self.0.id()).unwrap());
+        let entries = fs::read_dir("/proc").unwrap();
+        let pids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        pids.filter(|&pid| pid != self.0.id() && network(pid) == ours).collect()
     }
 
     /// nsenter does not fork, so the process that starts is the program itself.
