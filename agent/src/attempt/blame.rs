@@ -3,7 +3,7 @@
 use crate::health::{View, xid};
 use ranq_proto::{
     count,
-    v1::{Assignment, RdmaPort},
+    v1::{Assignment, Failure, FailureKind, RdmaPort},
 };
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -63,5 +63,18 @@ impl Blame {
             })
         };
         view.xids.iter().filter_map(note).collect()
+    }
+}
+
+/// A job that could not be started for lack of room is not at fault. By the words, since they
+/// may be a runtime's or a mount helper's.
+pub fn excuse_full_disk(failure: &mut Failure) {
+    use FailureKind::{Launcher, Prep, Rank, Setup, Storage};
+    if matches!(failure.kind(), Setup | Storage | Prep | Rank | Launcher)
+        && failure.detail.to_lowercase().contains("no space left on device")
+    {
+        failure.set_kind(FailureKind::Node);
+        failure.detail = format!("could not set the job up: {}", failure.detail);
+        (failure.rank, failure.exit) = (None, None);
     }
 }

@@ -5,6 +5,7 @@ mod blame;
 mod collect;
 mod contain;
 mod fetch;
+mod guard;
 mod limits;
 mod mounts;
 mod record;
@@ -71,6 +72,8 @@ pub struct Runners {
     node: Arc<Node>,
     outbox: mpsc::Sender<Body>,
     running: HashMap<AttemptId, Running>,
+    /// The guards of an earlier agent's attempts.
+    unclaimed: HashMap<AttemptId, JoinHandle<()>>,
     /// Each attempt that is being killed holds a receiver.
     killing: watch::Sender<()>,
 }
@@ -82,11 +85,14 @@ struct Running {
 
 impl Runners {
     pub fn new(node: Arc<Node>, outbox: mpsc::Sender<Body>) -> Self {
-        Self { node, outbox, running: HashMap::new(), killing: watch::Sender::new(()) }
+        let guard = |id| (id, tokio::spawn(guard::while_unclaimed(Record::new(&node.state, id))));
+        let unclaimed = unretired(&node.state).into_iter().map(guard).collect();
+        Self { node, outbox, running: HashMap::new(), unclaimed, killing: watch::Sender::new(()) }
     }
 
     pub fn run(&mut self, assignment: Assignment, orders: Orders) {
         let id = assignment.id.unwrap_or_default();
+        self.unclaimed.remove(&id).inspect(JoinHandle::abort);
         let (orders, receiver) = watch::channel(orders);
         let runner =
             runner::Runner::new(self.node.clone(), assignment, receiver, self.outbox.clone());
@@ -101,6 +107,7 @@ impl Runners {
     }
 
     pub fn retire(&mut self, id: AttemptId) {
+        self.unclaimed.remove(&id).inspect(JoinHandle::abort);
         let (record, running, killing) =
             (Record::new(&self.node.state, id), self.running.remove(&id), self.killing.subscribe());
         let health = self.node.health.clone();
@@ -119,5 +126,6 @@ impl Runners {
 impl Drop for Runners {
     fn drop(&mut self) {
         self.running.values().for_each(|running| running.task.abort());
+        self.unclaimed.values().for_each(JoinHandle::abort);
     }
 }

@@ -5,8 +5,9 @@ mod start;
 
 use super::{
     Node,
-    blame::Blame,
+    blame::{Blame, excuse_full_disk},
     contain::Contained,
+    guard,
     mounts::{Mounts, keep_output_up},
     record::{Note, Record},
     retire,
@@ -19,12 +20,8 @@ use crate::{
     supervisor::protocol::{self, Order, Status},
 };
 use ranq_proto::v1::{Assignment, Failure, FailureKind, Goal, Phase, Report, from_agent::Body};
-use std::{io, sync::Arc, time::Duration};
+use std::{io, sync::Arc};
 use tokio::sync::{Notify, mpsc, watch};
-
-const WATCH_MS: u64 = 2_000;
-/// Beyond the grace time, for a supervisor to end its job.
-const STUCK_MS: u64 = 60_000;
 
 pub struct Runner {
     node: Arc<Node>,
@@ -110,7 +107,8 @@ impl Runner {
         self.send().await;
     }
 
-    async fn send(&self) {
+    async fn send(&mut self) {
+        self.report.failure.iter_mut().for_each(excuse_full_disk);
         let _ = self.outbox.send(Body::Report(self.report.clone().into())).await;
     }
 
@@ -135,7 +133,7 @@ impl Runner {
     async fn attend(&mut self, shipper: &mut Shipper) {
         let logs_grew = Notify::new();
         let watchdog =
-            watch_over(self.record.clone(), self.orders.clone(), self.assignment.grace_ms);
+            guard::until_stuck(self.record.clone(), self.orders.clone(), self.assignment.grace_ms);
         let attended = tokio::select! {
             // An earlier agent may have found it dead, and killed its ranks, long before now.
             attended = self.converse(&logs_grew) => attended.map_err(|_| ("lost the job's supervisor, which was killed", 0)),
@@ -244,20 +242,6 @@ impl Runner {
             biased;
             ended = listen => ended,
             failed = command => failed,
-        }
-    }
-}
-
-/// Returns if the supervisor is long overdue with a stop. Until one is ordered it may take its
-/// time, since a slow disk is no reason to end a long run.
-async fn watch_over(record: Record, orders: watch::Receiver<Orders>, grace_ms: u64) {
-    let mut stopping_for_ms = 0;
-    while stopping_for_ms < grace_ms.saturating_add(STUCK_MS) {
-        tokio::time::sleep(Duration::from_millis(WATCH_MS)).await;
-        record.wake_supervisor();
-        let orders = orders.borrow();
-        if orders.goal >= Goal::Stop && orders.lease_until_ms > clock::boot_ms() {
-            stopping_for_ms += WATCH_MS;
         }
     }
 }
