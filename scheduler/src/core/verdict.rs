@@ -87,10 +87,12 @@ pub(super) fn describe_cause(spec: &ranq_spec::Job, attempt: &Attempt) -> Option
 
 /// Whether the job is not to blame.
 pub(super) fn is_excused(attempt: &Attempt) -> bool {
-    attempt.cause().is_some_and(|(_, failure)| {
-        matches!(failure.kind(), FailureKind::Node | FailureKind::Evicted | FailureKind::Preempted)
-            || follows_pause(attempt, failure)
-    })
+    let Some((_, failure)) = attempt.cause() else {
+        // An mpirun that was paused while starting may give up, and exit with 0.
+        return attempt.shares.iter().any(|share| share.report.paused_unix_ms.is_some());
+    };
+    matches!(failure.kind(), FailureKind::Node | FailureKind::Evicted | FailureKind::Preempted)
+        || follows_pause(attempt, failure)
 }
 
 fn follows_pause(attempt: &Attempt, failure: &Failure) -> bool {
