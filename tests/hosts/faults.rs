@@ -124,3 +124,35 @@ fn a_full_disk_takes_the_node_out_until_there_is_room() {
     cluster.on_host(0, "rm /srv/filler");
     assert_eq!(cluster.run("", "echo room").ok(), "room\n");
 }
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn a_disk_that_fills_before_the_node_notices_costs_a_starting_job_no_retry() {
+    let cluster = Builder::on_hosts().agents(&["--check-interval=1h"]).start(2);
+    let fill = "mount -t tmpfs -o size=1M,mode=711 tmpfs /srv/ranq/jobs; cat /dev/zero >/srv/ranq/jobs/filler || true";
+    cluster.on_host(0, fill);
+    assert_eq!(cluster.run("", "echo $RANQ_NODE").ok(), "n1\n");
+    assert_has(
+        cluster.show("1")["attempts"][0]["reason"].to_string(),
+        "node n0 could not set the job up",
+    );
+}
+
+#[test]
+#[ignore = "needs root and Open MPI; tests/run runs it"]
+fn an_mpirun_that_gives_up_quietly_after_a_pause_costs_no_retry() {
+    let mut cluster = Builder::on_hosts().scheduler(&["--lease=4s"]).start(1);
+    let quitter = r#"[ "$RANQ_ATTEMPT" = 1 ] && [ $# -gt 1 ] || exec mpirun.openmpi "$@"
+                     trap 'exit 0' CONT; echo $$ >/dev/shm/pid; while :; do sleep .05; done"#;
+    cluster.add_program("mpirun", quitter);
+    cluster.on_hub("chmod 711 .");
+    let job = cluster.submit("--launch=mpi", "true");
+    let pid = wait_for("mpirun", || {
+        Some(cluster.on_host(0, "cat /dev/shm/pid || true")).filter(|pid| !pid.is_empty())
+    });
+    cluster.stop_scheduler(SIGKILL);
+    wait_until("the pause", || process_state(&pid) == Some('T'));
+    cluster.start_scheduler();
+    cluster.ranq(&["wait", &job]).ok();
+    assert_eq!(cluster.show(&job)["attempts"].as_array().unwrap().len(), 2);
+}

@@ -8,6 +8,7 @@ mod batchai;
 mod containers;
 mod fault_run;
 mod faults;
+mod flood;
 mod hc_cpu;
 mod horovod;
 mod mpi;
@@ -16,5 +17,6 @@ mod servers;
 mod shares;
 mod shipyard;
 mod spark;
+mod supervisors;
 #[path = "../support/mod.rs"]
 mod support;
