@@ -56,8 +56,10 @@ impl Host {
 
     /// The one that holds the bridge, the scheduler and the client.
     pub fn hub() -> Self {
-        let bridge =
-            format!("ip link add hub type bridge; ip address add {SCHEDULER_ADDRESS}/24 dev hub");
+        // Left to itself, a bridge changes its address as hosts come and go.
+        let bridge = format!(
+            "ip link add hub address 02:00:00:00:01:00 type bridge; ip address add {SCHEDULER_ADDRESS}/24 dev hub"
+        );
         Self::new("hub", &format!("ip link set lo up; {bridge}; ip link set hub up"))
     }
 

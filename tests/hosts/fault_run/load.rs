@@ -7,7 +7,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub const ARRAY_TASKS: u32 = 40;
 const DATA_BYTES: usize = 4 << 20;
 const TRY_AGAIN_AFTER: Duration = Duration::from_millis(500);
 
@@ -26,10 +25,10 @@ pub enum Kind {
 }
 
 impl Kind {
-    fn flags(self) -> String {
+    fn flags(self, tasks: u32) -> String {
         let steps = if self == Self::Array { 1 } else { 5 };
         let own = match self {
-            Self::Array => &format!("--array=0-{}%5", ARRAY_TASKS - 1),
+            Self::Array => &format!("--array=0-{}%8", tasks - 1),
             Self::Long => "--nodes=2",
             Self::Gang => "--nodes=3",
             // Open MPI's own files are kept off the disk that fills, since it would fail the job.
@@ -43,10 +42,6 @@ impl Kind {
         };
         format!("--send=ledger-task.sh --env=STEPS={steps} {own}")
     }
-
-    pub fn tasks(self) -> u32 {
-        if self == Self::Array { ARRAY_TASKS } else { 1 }
-    }
 }
 
 /// One whose id a client has printed.
@@ -54,6 +49,7 @@ impl Kind {
 pub struct Job {
     pub id: u64,
     pub kind: Kind,
+    pub tasks: u32,
     /// Of the file that it sent.
     pub data_seed: u64,
 }
@@ -70,6 +66,8 @@ impl Job {
 enum Step {
     Submit,
     Wait,
+    /// For a job that has used up its free retries, as so many faults can make it.
+    Retry,
     Get,
 }
 
@@ -90,7 +88,7 @@ pub struct Load {
 }
 
 impl Load {
-    pub fn new(cluster: &Cluster) -> Self {
+    pub fn new(cluster: &Cluster, array_tasks: u32) -> Self {
         cluster.write("ledger/lines", "");
         cluster.on_hub(&format!(
             "chmod 711 .; chmod 666 ledger/lines; cp {} .; mpicc.openmpi -o steps {}",
@@ -103,7 +101,12 @@ impl Load {
         cluster.ranq(&["storage", "add", "ledger", &cluster.at("ledger")]).ok();
         use Kind::*;
         let lane = |kind| Lane {
-            job: Job { id: 0, kind, data_seed: 0 },
+            job: Job {
+                id: 0,
+                kind,
+                tasks: if kind == Array { array_tasks } else { 1 },
+                data_seed: 0,
+            },
             step: Step::Submit,
             client: None,
             not_before: Instant::now(),
@@ -159,7 +162,7 @@ impl Load {
         let moved = match lane.step {
             // It reads the file once before, for the checksum.
             Step::Submit => counted("rchar: ").and_then(|read| read.checked_sub(DATA_BYTES)),
-            Step::Wait => None,
+            Step::Wait | Step::Retry => None,
             Step::Get => counted("wchar: ").map(|written| written / 2),
         };
         moved.is_some_and(|moved| (DATA_BYTES / 10..DATA_BYTES * 8 / 10).contains(&moved))
@@ -172,7 +175,7 @@ impl Load {
 
 impl Lane {
     fn start_client(&self, cluster: &Cluster) -> Started {
-        let Job { id, kind, .. } = self.job;
+        let Job { id, kind, tasks, .. } = self.job;
         if kind == Kind::Files && self.step == Step::Submit {
             cluster.write("data", self.job.data());
         }
@@ -180,10 +183,11 @@ impl Lane {
             Step::Submit => format!(
                 "submit --env=LEDGER={} {} -- sh ledger-task.sh {}",
                 cluster.at("ledger"),
-                kind.flags(),
+                kind.flags(tasks),
                 format!("{kind:?}").to_lowercase()
             ),
             Step::Wait => format!("wait {id}"),
+            Step::Retry => format!("retry {id}"),
             Step::Get => format!("get {id}"),
         };
         cluster.start(&line.split_whitespace().collect::<Vec<_>>())
@@ -193,8 +197,11 @@ impl Lane {
     fn hear(&mut self, ran: Ran) -> Option<Job> {
         assert!(self.step != Step::Submit || ran.code != 2, "{}", ran.stderr);
         // How a job failed is for the checks to say.
-        let is_over = ran.stderr.contains(&format!("job {} failed", self.job.id)) || ran.code == 2;
+        let is_over =
+            ran.stderr.contains(&format!("ranq: job {} failed", self.job.id)) || ran.code == 2;
         match self.step {
+            Step::Wait if ran.stderr.contains("given up after") => self.step = Step::Retry,
+            Step::Retry => self.step = Step::Wait,
             _ if ran.code != 0 && !is_over => self.not_before = Instant::now() + TRY_AGAIN_AFTER,
             Step::Submit => {
                 (self.job.id, self.step) = (ran.stdout.trim().parse().unwrap(), Step::Wait);

@@ -28,6 +28,7 @@ struct Plan {
     /// Whole decks are dealt until there have been this many faults, and this many tasks.
     faults: usize,
     tasks: usize,
+    array_tasks: u32,
     mean_gap_seconds: f64,
     agent_program: Option<String>,
 }
@@ -154,7 +155,7 @@ fn breaches_of(plan: Plan) -> Vec<Breach> {
     let (started, mut random) = (now(), fastrand::Rng::with_seed(seed));
     let site = Site::new(plan.agent_program.clone());
     let mut run = Run {
-        load: Load::new(&site.cluster),
+        load: Load::new(&site.cluster, plan.array_tasks),
         ledger_file: File::open(site.cluster.path("ledger/lines")).unwrap(),
         site,
         injector: Injector::new(random.fork()),
@@ -165,7 +166,7 @@ fn breaches_of(plan: Plan) -> Vec<Breach> {
     run.judge();
 
     let (faults, jobs) = (&run.injector.faults, &run.load.acknowledged);
-    let tasks: u32 = jobs.iter().map(|job| job.kind.tasks()).sum();
+    let tasks: u32 = jobs.iter().map(|job| job.tasks).sum();
     let (count, seconds) = (faults.len(), now() - started);
     println!("seed {seed}: {count} faults, {tasks} tasks, {} jobs, {seconds:.0} s", jobs.len());
     faults
@@ -188,15 +189,28 @@ fn breaches_of(plan: Plan) -> Vec<Breach> {
 #[test]
 #[ignore = "needs root, nftables, Open MPI, Podman and rclone; tests/run runs it"]
 fn one_of_each_fault_breaks_no_promise() {
-    let plan = Plan { deck: DECK, faults: 1, tasks: 1, mean_gap_seconds: 0.7, agent_program: None };
+    let plan = Plan {
+        deck: DECK,
+        faults: 1,
+        tasks: 1,
+        array_tasks: 30,
+        mean_gap_seconds: 0.7,
+        agent_program: None,
+    };
     assert_eq!(breaches_of(plan), []);
 }
 
 #[test]
 #[ignore = "as above, and slow; tests/run --full runs it"]
 fn hundreds_of_faults_break_no_promise() {
-    let plan =
-        Plan { deck: DECK, faults: 200, tasks: 2000, mean_gap_seconds: 2.0, agent_program: None };
+    let plan = Plan {
+        deck: DECK,
+        faults: 200,
+        tasks: 2000,
+        array_tasks: 150,
+        mean_gap_seconds: 2.0,
+        agent_program: None,
+    };
     assert_eq!(breaches_of(plan), []);
 }
 
@@ -207,6 +221,7 @@ fn a_broken_agent_is_caught() {
         deck: &[(Kind::Partition, Length::UntilRetried)],
         faults: 1,
         tasks: 1,
+        array_tasks: 5,
         mean_gap_seconds: 1.0,
         agent_program: Some(std::env::var("RANQ_TEST_BROKEN").unwrap()),
     });

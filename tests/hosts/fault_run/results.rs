@@ -28,7 +28,7 @@ pub fn check(
     if job.kind != Kind::Files {
         cluster.ranq(&["get", &id]);
     }
-    for index in 0..job.kind.tasks() {
+    for index in 0..job.tasks {
         verdict.count(&format!("tasks: {:?}", job.kind));
         let task = &tasks[index as usize];
         let last = ledger.tasks.get(&(job.id, index)).and_then(BTreeMap::last_key_value);
