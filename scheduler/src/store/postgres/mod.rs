@@ -150,7 +150,7 @@ fn silence() -> anyhow::Error {
 impl Drop for Postgres {
     /// A runtime that waited for its threads could not be dropped within another.
     fn drop(&mut self) {
-        self.runtime.take().map(Runtime::shutdown_background);
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
     }
 }
 
