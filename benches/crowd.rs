@@ -47,7 +47,8 @@ async fn queue(token: Token, count: u32) {
             "time_limit": format!("{}m", 10 + index % 1000),
         });
         let idempotency_key = ranq_proto::random_hex(16).unwrap();
-        let request = v1::SubmitJobRequest { job_file: job.to_string(), idempotency_key, inputs: None };
+        let request =
+            v1::SubmitJobRequest { job_file: job.to_string(), idempotency_key, inputs: None };
         connection.jobs().submit_job(request).await.unwrap();
     };
     stream::iter(0..count).for_each_concurrent(50, submit).await;
@@ -60,8 +61,10 @@ async fn play_agents(token: Token, count: u32) {
         let request = rcgen::CertificateParams::default().serialize_request(&key).unwrap();
         let request = v1::JoinRequest { name, signing_request_pem: request.pem().unwrap() };
         let joined = connection.agents().join(request).await.unwrap().into_inner();
-        let credential =
-            NodeCredential { certificate_pem: joined.certificate_pem, key_pem: key.serialize_pem() };
+        let credential = NodeCredential {
+            certificate_pem: joined.certificate_pem,
+            key_pem: key.serialize_pem(),
+        };
         tokio::spawn(stay_connected(token.clone(), credential, index));
     };
     stream::iter(0..count).for_each_concurrent(20, join).await;
@@ -110,7 +113,9 @@ async fn attend(connection: Connection, index: u32) -> Option<()> {
             }
             to_agent::Body::Rules(rules) => {
                 let (hardware, rules_revision) = (Some(hardware(index)), rules.revision);
-                say(Body::Status(v1::NodeStatus { hardware, rules_revision, ..Default::default() }.into()));
+                say(Body::Status(
+                    v1::NodeStatus { hardware, rules_revision, ..Default::default() }.into(),
+                ));
                 continue;
             }
             to_agent::Body::Assign(assign) => {
@@ -136,7 +141,12 @@ fn hardware(node: u32) -> v1::Hardware {
     v1::Hardware { cpus: 96, sockets: 2, memory_bytes: 1 << 40, gpus, ..Default::default() }
 }
 
-fn report(id: Option<v1::AttemptId>, goal: Goal, ranks: std::ops::Range<u32>, node: u32) -> v1::Report {
+fn report(
+    id: Option<v1::AttemptId>,
+    goal: Goal,
+    ranks: std::ops::Range<u32>,
+    node: u32,
+) -> v1::Report {
     let phase = match goal {
         Goal::Prepare => Phase::Prepared,
         Goal::Run => {

@@ -7,12 +7,13 @@ const FILES: [&str; 7] = ["agents", "attempt", "blobs", "cluster", "hardware", "
 
 /// Messages that the scheduler stores, or that a command reads back as JSON.
 const STORED: &str = "Hardware Gpu MigInstance GpuReadings RdmaPort PartitionKey Finding Fabric \
-    Blob AttemptId Account Peer Report Exit RankExit Failure Collected Outputs";
+    Blob AttemptId Account Peer Report Exit RankExit Failure Collected Outputs ShortLog LogStream";
 /// Messages that `--json` prints.
 const PRINTED: &str = "Job Cause Task TaskCounts Explanation Usage Attempt Rank Node Pool User Token Secret StorageFault NamedStorage";
 
 /// Enum fields, which are numbers in Rust and words in JSON.
-const ENUM_FIELDS: [(&str, &str); 9] = [
+const ENUM_FIELDS: [(&str, &str); 10] = [
+    ("LogStream.source", "LogSource"),
     ("Task.state", "JobState"),
     ("Explanation.state", "JobState"),
     ("Job.state", "JobState"),
@@ -53,6 +54,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(path("FromAgent.body.status"))
         .type_attribute(path("AttemptId"), "#[derive(PartialOrd, Ord)]")
         .type_attribute(path("LogStream"), "#[derive(PartialOrd, Ord)]")
+        .field_attribute(path("ShortLog.data"), "#[serde(with = \"crate::json::base64\")]")
         .field_attribute(path("Node.hardware"), "#[serde(flatten)]");
     for name in STORED.split_whitespace() {
         builder = builder.type_attribute(path(name), format!("{both_ways} #[serde(default)]"));

@@ -129,6 +129,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         volumes: Volumes::restore(state.clone(), volumes).await,
         images: Images::new(state.images()),
         portable: Default::default(),
+        seats: Default::default(),
         transfers: Default::default(),
         legacy_unit,
         closed_ancestor: state.closed_ancestor().map(PathBuf::from),

@@ -107,8 +107,13 @@ impl Agent<'_> {
             Action::Update(id, orders) => self.runners.update(id, orders),
             Action::Retire(id) => self.runners.retire(id),
             Action::Report(report) => {
-                // So that a retry is not placed here before the scheduler knows what broke.
-                self.send_status();
+                // So that a retry is not placed here before the scheduler knows what broke, and
+                // the VM is not deleted with the job's files on it.
+                if report.failure.is_some()
+                    || self.last_status.as_ref().is_none_or(|(last, _)| !last.holds_files)
+                {
+                    self.send_status();
+                }
                 self.send(Body::Report(report));
             }
             Action::Judge(rules) => self.node.health.set_rules(rules),

@@ -42,7 +42,7 @@ def setting() -> dict[str, str]:
         "kernel": platform.release(),
         "ranq": run(RANQ, "--version").strip(),
         "HyperQueue": run("hq", "--version").strip() if has_hyperqueue() else "no `hq` on PATH",
-        "Slurm": run("srun", "--version").strip() if has_slurm() else "not installed",
+        "Slurm": run("slurmd", "-V").strip() if has_slurm() else "not installed",
         "MPI": run("mpirun.openmpi", "--version").splitlines()[0],
     }
 

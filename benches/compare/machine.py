@@ -1,7 +1,9 @@
 """Four hosts on a bridge, and the means to start and measure processes on them."""
 
 import os
+import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -24,11 +26,23 @@ def run(*words: str | Path | int) -> str:
     return ran.stdout
 
 
-def seconds(*words: str | Path | int) -> float:
-    """For the whole process."""
+def seconds(*words: str | Path | int, patience: int = 60) -> float:
+    """For the whole process. Now and then `hq submit --wait` misses the end of its job."""
+    # Not subprocess's own timeout, which polls for the exit and so adds to the time.
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(patience)
     began = time.perf_counter()
-    run(*words)
+    try:
+        run(*words)
+    except TimeoutError:
+        print(f"{words} did not return, and counts as {patience} s", file=sys.stderr)
+    finally:
+        signal.alarm(0)
     return time.perf_counter() - began
+
+
+def give_up(*_: object) -> None:
+    raise TimeoutError
 
 
 def wait_until(what: str, is_so: Callable[[], object], pause: float = 0.05) -> None:

@@ -34,7 +34,7 @@ def in_turns(rounds: int, tries: Mapping[str, Callable[[], float]]) -> dict[str,
 def milliseconds(commands: Commands, rounds: int, in_a_row: int = 1) -> dict[str, float]:
     def measure(words: Sequence[str | Path]) -> float:
         time.sleep(0.3)
-        return 1000 * median(seconds(*words) for _ in range(in_a_row))
+        return 1000 * median(seconds(*words, patience=5) for _ in range(in_a_row))
 
     return in_turns(rounds, {name: partial(measure, words) for name, words in commands.items()})
 

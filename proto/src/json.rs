@@ -35,3 +35,16 @@ pub(crate) fn time<S: Serializer>(
 pub(crate) fn nested<S: Serializer>(text: &str, out: S) -> Result<S::Ok, S::Error> {
     serde_json::from_str::<serde_json::Value>(text).ok().serialize(out)
 }
+
+pub(crate) mod base64 {
+    use ::base64::{Engine, engine::general_purpose::STANDARD};
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub(crate) fn serialize<S: Serializer>(bytes: &[u8], out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str(&STANDARD.encode(bytes))
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<u8>, D::Error> {
+        STANDARD.decode(String::deserialize(input)?).map_err(D::Error::custom)
+    }
+}

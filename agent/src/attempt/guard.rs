@@ -19,8 +19,8 @@ const STUCK_MS: u64 = 60_000;
 pub async fn until_stuck(record: Record, orders: watch::Receiver<Orders>, grace_ms: u64) {
     let mut stopping_for_ms = 0;
     while stopping_for_ms < grace_ms.saturating_add(STUCK_MS) {
-        record.wake_supervisor();
         sleep(Duration::from_millis(WATCH_MS)).await;
+        record.wake_supervisor();
         let orders = orders.borrow();
         if orders.goal >= Goal::Stop && orders.lease_until_ms > clock::boot_ms() {
             stopping_for_ms += WATCH_MS;

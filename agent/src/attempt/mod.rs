@@ -11,6 +11,7 @@ mod mounts;
 mod record;
 mod retire;
 mod runner;
+mod seats;
 mod setup;
 mod ship;
 
@@ -32,7 +33,7 @@ use ranq_proto::{
     v1::{Account, Assignment, AttemptId, from_agent::Body},
 };
 use record::Record;
-use std::{collections::HashMap, path::PathBuf, sync::Arc};
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 use tokio::{
     sync::{mpsc, watch},
     task::JoinHandle,
@@ -45,6 +46,7 @@ pub struct Node {
     pub boot_id: String,
     pub volumes: Volumes,
     pub images: Images,
+    pub seats: seats::Seats,
     /// Each transfer for a user holds a receiver.
     pub transfers: watch::Sender<()>,
     pub portable: tokio::sync::OnceCell<Portable>,
@@ -68,6 +70,9 @@ impl Node {
     }
 }
 
+/// For the next task of its array. That comes with the release, if at all.
+const SEAT_KEPT: Duration = Duration::from_millis(200);
+
 pub struct Runners {
     node: Arc<Node>,
     outbox: mpsc::Sender<Body>,
@@ -81,6 +86,7 @@ pub struct Runners {
 struct Running {
     orders: watch::Sender<Orders>,
     task: JoinHandle<()>,
+    is_bare: bool,
 }
 
 impl Runners {
@@ -93,11 +99,13 @@ impl Runners {
     pub fn run(&mut self, assignment: Assignment, orders: Orders) {
         let id = assignment.id.unwrap_or_default();
         self.unclaimed.remove(&id).inspect(JoinHandle::abort);
-        let (orders, receiver) = watch::channel(orders);
+        let ((orders, receiver), is_bare) = (watch::channel(orders), seats::is_bare(&assignment));
         let runner =
             runner::Runner::new(self.node.clone(), assignment, receiver, self.outbox.clone());
-        self.running
-            .insert(id, Running { orders, task: tokio::spawn(runner.run(self.killing.clone())) });
+        self.running.insert(
+            id,
+            Running { orders, is_bare, task: tokio::spawn(runner.run(self.killing.clone())) },
+        );
     }
 
     pub fn update(&mut self, id: AttemptId, orders: Orders) {
@@ -108,17 +116,26 @@ impl Runners {
 
     pub fn retire(&mut self, id: AttemptId) {
         self.unclaimed.remove(&id).inspect(JoinHandle::abort);
-        let (record, running, killing) =
-            (Record::new(&self.node.state, id), self.running.remove(&id), self.killing.subscribe());
-        let health = self.node.health.clone();
+        let (node, running) = (self.node.clone(), self.running.remove(&id));
+        // New attempts wait for whatever may still hold their GPUs.
+        let is_over = running.as_ref().is_some_and(|it| it.is_bare && it.task.is_finished());
+        let (killing, has_seat) =
+            ((!is_over).then(|| self.killing.subscribe()), node.seats.vacate(id));
         tokio::spawn(async move {
             if let Some(running) = running {
                 running.task.abort();
                 let _ = running.task.await;
             }
-            health.note_survivors(id.job, retire::release(&record).await);
-            drop(killing);
-            retire::put_away(record).await;
+            let killing = killing.filter(|_| !has_seat);
+            if has_seat {
+                tokio::time::sleep(SEAT_KEPT).await;
+            }
+            if node.seats.withdraw(id) || !has_seat {
+                let record = Record::new(&node.state, id);
+                node.health.note_survivors(id.job, Box::pin(retire::release(&record)).await);
+                drop(killing);
+                retire::put_away(record).await;
+            }
         });
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     state_dir::StateDir,
     storage,
     supervisor::{
-        LOGS, OUTPUT, TMP,
+        LOGS, OUTPUT, TMP, WORK,
         protocol::{self, Order, Status},
     },
 };
@@ -114,7 +114,8 @@ async fn abort_supervisor(record: &Record) -> bool {
 pub async fn put_away(record: Record) {
     let _ = tokio::task::spawn_blocking(move || {
         let has = |note| record.read(note).is_some();
-        if !record.was_started() || (has(Note::OutputCollected) && has(Note::WorkCollected)) {
+        let is_collected = has(Note::OutputCollected) && has(Note::WorkCollected);
+        if !record.was_started() || is_collected || holds_nothing(&record) {
             return remove(&record);
         }
         if has(Note::OutputCollected) {
@@ -132,6 +133,17 @@ pub async fn put_away(record: Record) {
         );
     })
     .await;
+}
+
+fn holds_nothing(record: &Record) -> bool {
+    let is_empty = |dir: &Dir, folder| match dir.read_dir(folder) {
+        Ok(mut entries) => entries.next().is_none(),
+        Err(error) => error.kind() == io::ErrorKind::NotFound,
+    };
+    match record.folder() {
+        Ok(folder) => folder.enter(|dir| [WORK, OUTPUT, LOGS].iter().all(|it| is_empty(dir, it))),
+        Err(error) => error.kind() == io::ErrorKind::NotFound,
+    }
 }
 
 /// Removes the files whose time is up, and tries again with containers that would not go.

@@ -37,6 +37,7 @@ impl Shipper {
 
     pub async fn follow(&mut self, logs_grew: &Notify) -> Infallible {
         let mut backoff = Backoff::default();
+        logs_grew.notified().await;
         loop {
             match self.ship_batch().await {
                 Ok(true) => backoff = Backoff::default(),

@@ -12,7 +12,7 @@ use std::{
     sync::Arc,
 };
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Confinement {
     /// The job's leaf, and its `cgroup.procs`, to which each new process writes itself.
     leaf: Option<(Cgroup, Arc<File>)>,

@@ -20,13 +20,14 @@ pub enum Heard {
 pub struct Control {
     pub heard: mpsc::Receiver<Heard>,
     pub logs_grew: Rc<Notify>,
-    report: watch::Sender<Option<Report>>,
+    status: watch::Sender<Status>,
 }
 
 impl Control {
     pub fn start(listener: UnixListener) -> Self {
         let (sender, heard) = mpsc::channel(16);
-        let ((report, reports), logs_grew) = (watch::channel(None), Rc::new(Notify::new()));
+        let ((status, reports), logs_grew) =
+            (watch::channel(Status::default()), Rc::new(Notify::new()));
         let notices = logs_grew.clone();
         spawn_local(async move {
             let mut current: Option<JoinHandle<()>> = None;
@@ -43,7 +44,7 @@ impl Control {
                 current.replace(serving).inspect(JoinHandle::abort);
             }
         });
-        Self { heard, logs_grew, report }
+        Self { heard, logs_grew, status }
     }
 
     /// `None` if the agent gives up first.
@@ -59,9 +60,9 @@ impl Control {
         }
     }
 
-    pub fn publish(&self, report: &Report) {
-        if self.report.borrow().as_ref() != Some(report) {
-            self.report.send_replace(Some(report.clone()));
+    pub fn publish(&self, report: &Report, takes_another: bool) {
+        if self.status.borrow().report.as_ref() != Some(report) {
+            self.status.send_replace(Status { report: Some(report.clone()), takes_another });
         }
     }
 }
@@ -69,10 +70,11 @@ impl Control {
 async fn serve(
     mut stream: UnixStream,
     heard: &mpsc::Sender<Heard>,
-    mut reports: watch::Receiver<Option<Report>>,
+    mut reports: watch::Receiver<Status>,
     logs_grew: &Notify,
 ) -> io::Result<()> {
-    let (mut reader, mut writer) = stream.split();
+    let (reader, mut writer) = stream.split();
+    let mut reader = tokio::io::BufReader::new(reader);
     let listen = async {
         loop {
             let order = protocol::receive(&mut reader).await?;
@@ -83,20 +85,24 @@ async fn serve(
         }
     };
     let speak = async {
-        reports.mark_changed();
+        if reports.borrow().report.is_some() {
+            reports.mark_changed();
+        }
         let mut next_notice = tokio::time::Instant::now();
         loop {
             let log_notice = async {
-                tokio::time::sleep_until(next_notice).await;
+                if next_notice > tokio::time::Instant::now() {
+                    tokio::time::sleep_until(next_notice).await;
+                }
                 logs_grew.notified().await;
             };
-            let report = tokio::select! {
+            let status = tokio::select! {
                 Ok(()) = reports.changed() => reports.borrow_and_update().clone(),
-                () = log_notice => None,
+                () = log_notice => Status::default(),
             };
             next_notice = tokio::time::Instant::now()
-                + if report.is_none() { LOG_NOTICE_GAP } else { Duration::ZERO };
-            protocol::send(&mut writer, &Status { report }).await?;
+                + if status.report.is_none() { LOG_NOTICE_GAP } else { Duration::ZERO };
+            protocol::send(&mut writer, &status).await?;
         }
     };
     // Orders first: the last one may be an abort, from an agent that has already hung up.

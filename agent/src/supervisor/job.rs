@@ -18,7 +18,6 @@ pub struct Job {
     pub run_as: RunAs,
     pub dir: PathBuf,
     pub helper: PathBuf,
-    pub end_with_agent: bool,
     pub places: BTreeMap<String, String>,
     pub inherited: BTreeMap<String, String>,
     pub in_container: bool,
@@ -33,7 +32,6 @@ impl Job {
             run_as: plan.run_as.unwrap_or_default(),
             dir: plan.job_dir.into(),
             helper: plan.helper.into(),
-            end_with_agent: plan.end_with_agent,
             places: plan.places,
             inherited: plan.inherited,
             in_container: plan.in_container,
@@ -101,11 +99,14 @@ impl Job {
         self.dir.join("bin")
     }
 
-    pub fn make_folders(&self) -> Result<Dir> {
-        let dir = Dir::open_ambient_dir(&self.dir, cap_std::ambient_authority()).with_context(|| {
+    pub fn open_folder(&self) -> Result<Dir> {
+        Dir::open_ambient_dir(&self.dir, cap_std::ambient_authority()).with_context(|| {
             let (account, dir) = (&self.run_as.name, self.dir.display());
             format!("account {account} cannot reach {dir}; an admin must `chmod o+x` the folders above it")
-        })?;
+        })
+    }
+
+    pub fn make_folders(&self, dir: &Dir) -> Result<()> {
         for folder in [LOGS, TMP, "run", "run/mounts", "bin"] {
             dir.create_dir_all(folder)
                 .with_context(|| format!("cannot make {folder} in {}", self.dir.display()))?;
@@ -119,7 +120,10 @@ impl Job {
                 self.bin().join("mpiexec.hydra"),
             ]);
         }
-        links.iter().try_for_each(|link| std::os::unix::fs::symlink(&self.helper, link))?;
+        // One is there already if the agent died while it handed a seat over.
+        for link in links.iter().filter(|link| !link.is_symlink()) {
+            std::os::unix::fs::symlink(&self.helper, link)?;
+        }
         for (variable, mount) in
             self.assignment.mounts.iter().filter(|(_, mount)| !mount.name.is_empty())
         {
@@ -129,7 +133,7 @@ impl Job {
                 .map(|place| std::os::unix::fs::symlink(place, link))
                 .transpose()?;
         }
-        Ok(dir)
+        Ok(())
     }
 
     /// Without its ports.

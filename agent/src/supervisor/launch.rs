@@ -18,15 +18,16 @@ use crate::{
 use cap_std::fs::Dir;
 use nix::{
     sched::{CpuSet, sched_setaffinity},
-    unistd::Pid,
+    unistd::{AccessFlags, Pid, access},
 };
 use ranq_proto::v1::{self, Exit, Launch, LogSource, LogStream, Peer};
 use std::{
     ffi::{OsStr, OsString},
     fs,
-    io::{self, Write},
+    io::{self, Read, Write},
     net::SocketAddr,
     os::unix::{ffi::OsStrExt, process::CommandExt},
+    path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 use tokio::{net::unix::pipe, sync::oneshot};
@@ -44,6 +45,7 @@ pub struct Launcher {
     peers: Vec<Peer>,
     exported: Variables,
     sockets: Vec<Socket>,
+    has_baseline: bool,
 }
 
 /// A process that could not be started.
@@ -59,7 +61,7 @@ pub struct Route {
 }
 
 impl Launcher {
-    pub fn new(job: Job, dir: Dir, logs: Logs, own: Peer) -> Self {
+    pub fn new(job: Job, dir: Dir, logs: Logs, own: Peer, has_baseline: bool) -> Self {
         let sockets =
             if job.assignment.ranks_per_socket > 0 { topology::sockets() } else { Vec::new() };
         Self {
@@ -70,7 +72,12 @@ impl Launcher {
             own,
             exported: Variables::default(),
             sockets,
+            has_baseline,
         }
+    }
+
+    pub fn is_empty(&self, folder: &str) -> bool {
+        self.dir.read_dir(folder).is_ok_and(|mut entries| entries.next().is_none())
     }
 
     fn variables(&self, place: Place<'_>) -> Variables {
@@ -107,8 +114,12 @@ impl Launcher {
         variables: &Variables,
         cores: &[Core],
     ) -> Command {
-        let mut command = Command::new(argv.first().map_or(OsStr::new(""), AsRef::as_ref));
+        let name = argv.first().map_or(OsStr::new(""), AsRef::as_ref);
+        // Given a path, the standard library can spawn it, where it would otherwise fork.
+        let path = variables.get("PATH").and_then(|path| find_binary(name, path));
+        let mut command = Command::new(path.as_deref().map_or(name, Path::as_os_str));
         command
+            .arg0(name)
             .args(argv.iter().skip(1))
             .env_clear()
             .envs(&variables.0)
@@ -177,6 +188,9 @@ impl Launcher {
     }
 
     pub fn after_prep(&mut self) -> io::Result<()> {
+        if self.has_baseline {
+            return Ok(());
+        }
         let saved = fs::read(self.job.run_file(EXPORTED)).unwrap_or_default();
         let _ = fs::remove_file(self.job.run_file(EXPORTED));
         self.exported =
@@ -184,9 +198,11 @@ impl Launcher {
         Baseline::take(&self.dir)
     }
 
-    /// A job on one node is sent no peers.
+    /// A job on one node is sent no peers, and one that needs no relay only the first.
     pub fn meet(&mut self, peers: Vec<Peer>) {
-        if peers.len() == self.job.members().len() {
+        if peers.len() == self.job.members().len()
+            || (self.job.launch() == Launch::Ranks && !peers.is_empty())
+        {
             self.peers = peers;
         }
     }
@@ -305,6 +321,19 @@ impl Launcher {
         let child = command.stdin(input).stdout(output).stderr(errors).spawn()?;
         Ok((Pid::from_raw(child.id() as i32), exited, session))
     }
+}
+
+/// What `execvp` would run, if that is plainly a compiled program.
+fn find_binary(name: &OsStr, path: &OsStr) -> Option<PathBuf> {
+    if name.as_bytes().contains(&b'/') {
+        return None;
+    }
+    let mut files = std::env::split_paths(path).map(|folder| folder.join(name));
+    let file = files.find(|file| file.is_relative() || access(file, AccessFlags::X_OK).is_ok())?;
+    let mut start = [0; 4];
+    (file.is_absolute() && file.is_file()).then_some(())?;
+    fs::File::open(&file).and_then(|mut file| file.read_exact(&mut start)).ok()?;
+    (&start == b"\x7fELF").then_some(file)
 }
 
 /// `None` for no pinning.

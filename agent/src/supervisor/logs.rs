@@ -3,18 +3,22 @@
 //! Pipes rather than files, so that the cap holds and `> /dev/stdout` truncates nothing.
 
 use cap_std::fs::Dir;
-use nix::{errno::Errno, sys::stat::Mode};
+use nix::sys::stat::Mode;
 use ranq_files::log::{self, Log};
-use ranq_proto::v1::{LogSource, LogStream};
+use ranq_proto::v1::{Assignment, LogSource, LogStream, ShortLog};
+use rustix::{buffer::spare_capacity, io::retry_on_intr};
 use std::{
     cell::{Cell, RefCell},
+    collections::BTreeMap,
     io,
     os::fd::OwnedFd,
     path::Path,
     rc::{Rc, Weak},
+    time::Duration,
 };
 use tokio::{io::Interest, net::unix::pipe, sync::Notify, task::spawn_local};
 
+const HOLD: Duration = Duration::from_millis(50);
 const TAIL_BYTES: usize = 8 << 10;
 /// More reads than any pipe can hold, in case a writer survives the final kill.
 const FINAL_READS: usize = 64;
@@ -29,25 +33,36 @@ struct Shared {
     limit: u64,
     grew: Rc<Notify>,
     buffer: RefCell<Vec<u8>>,
+    held: RefCell<Held>,
+    /// With the bytes that each has had. That runs ahead of its log only if a write has failed.
+    written: RefCell<BTreeMap<LogStream, (Log, u64)>>,
     bytes_seen: Cell<u64>,
     write_error: RefCell<Option<String>>,
 }
 
+/// The first few bytes wait a moment in memory. If the job ends meanwhile they go with its report,
+/// and neither this node nor the scheduler makes a file for them.
+#[derive(Default)]
+struct Held {
+    streams: BTreeMap<LogStream, Vec<u8>>,
+    room: usize,
+}
+
 struct Pump {
     pipe: pipe::Receiver,
-    log: RefCell<Log>,
-    /// Bytes read so far. It runs ahead of the log only if a write has failed.
-    offset: Cell<u64>,
+    stream: LogStream,
     shared: Rc<Shared>,
 }
 
 impl Logs {
-    pub fn new(dir: Dir, limit: u64, grew: Rc<Notify>) -> Self {
+    pub fn new(dir: Dir, assignment: &Assignment, grew: Rc<Notify>) -> Self {
         let shared = Shared {
             dir,
-            limit,
+            limit: assignment.log_limit_bytes,
             grew,
-            buffer: vec![0; 64 << 10].into(),
+            buffer: Vec::with_capacity(64 << 10).into(),
+            held: Held { room: assignment.short_log_bytes as usize, ..Held::default() }.into(),
+            written: RefCell::default(),
             bytes_seen: 0.into(),
             write_error: None.into(),
         };
@@ -76,12 +91,7 @@ impl Logs {
     }
 
     fn pump(&mut self, stream: LogStream, pipe: pipe::Receiver) {
-        let pump = Rc::new(Pump {
-            pipe,
-            log: Log::new(stream).into(),
-            offset: 0.into(),
-            shared: self.shared.clone(),
-        });
+        let pump = Rc::new(Pump { pipe, stream, shared: self.shared.clone() });
         self.open.push(Rc::downgrade(&pump));
         spawn_local(async move {
             while pump.pipe.ready(Interest::READABLE).await.is_ok() {
@@ -101,7 +111,22 @@ impl Logs {
         }
     }
 
+    pub fn write_out(&self) {
+        self.shared.write_out();
+    }
+
+    /// What is still held in memory.
+    pub fn take_short(&self) -> Vec<ShortLog> {
+        let streams = self.shared.held.take().streams.into_iter();
+        streams.map(|(stream, data)| ShortLog { stream: Some(stream), data }).collect()
+    }
+
+    pub fn has_files(&self) -> bool {
+        !self.shared.written.borrow().is_empty()
+    }
+
     pub fn stderr_tail(&self, source: LogSource, index: u32) -> String {
+        self.write_out();
         let log = log::list(&self.shared.dir)
             .unwrap_or_default()
             .remove(&LogStream::new(source, index, true));
@@ -119,24 +144,49 @@ impl Logs {
 }
 
 impl Pump {
-    /// A full disk costs log data, marked as cut. It never blocks or kills the job.
     fn copy(&self) -> io::Result<usize> {
-        let Shared { dir, limit, grew, buffer, bytes_seen, write_error } = &*self.shared;
-        let mut buffer = buffer.borrow_mut();
-        let length = loop {
-            match nix::unistd::read(&self.pipe, &mut buffer) {
-                Err(Errno::EINTR) => {}
-                read => break read?,
-            }
-        };
+        let mut buffer = self.shared.buffer.borrow_mut();
+        buffer.clear();
+        let length = retry_on_intr(|| rustix::io::read(&self.pipe, spare_capacity(&mut buffer)))?;
         if length > 0 {
-            bytes_seen.update(|seen| seen + length as u64);
-            let offset = self.offset.replace(self.offset.get() + length as u64);
-            match self.log.borrow_mut().write(dir, offset, &buffer[..length], *limit) {
-                Ok(()) => grew.notify_one(),
-                Err(error) => drop(write_error.replace(Some(error.to_string()))),
-            }
+            self.shared.add(self.stream, &buffer);
         }
         Ok(length)
+    }
+}
+
+impl Shared {
+    fn add(self: &Rc<Self>, stream: LogStream, data: &[u8]) {
+        self.bytes_seen.update(|seen| seen + data.len() as u64);
+        let mut held = self.held.borrow_mut();
+        let Some(room) = held.room.checked_sub(data.len()) else {
+            drop(held);
+            self.write_out();
+            return self.write(stream, data);
+        };
+        if held.streams.is_empty() {
+            let shared = Rc::downgrade(self);
+            spawn_local(async move {
+                tokio::time::sleep(HOLD).await;
+                shared.upgrade().inspect(|shared| shared.write_out());
+            });
+        }
+        held.room = room;
+        held.streams.entry(stream).or_default().extend(data);
+    }
+
+    fn write_out(&self) {
+        self.held.take().streams.iter().for_each(|(stream, data)| self.write(*stream, data));
+    }
+
+    /// A full disk costs log data, marked as cut. It never blocks or kills the job.
+    fn write(&self, stream: LogStream, data: &[u8]) {
+        let mut written = self.written.borrow_mut();
+        let (log, offset) = written.entry(stream).or_insert_with(|| (Log::new(stream), 0));
+        match log.write(&self.dir, *offset, data, self.limit) {
+            Ok(()) => self.grew.notify_one(),
+            Err(error) => drop(self.write_error.replace(Some(error.to_string()))),
+        }
+        *offset += data.len() as u64;
     }
 }

@@ -1,4 +1,4 @@
-//! One process for each attempt on each node. It runs as the job's account, owns the job's
+//! One process for each attempt on each node, or for an array's tasks in turn. It runs as the job's account, owns the job's
 //! processes as their subreaper, writes their logs, and keeps their exits until the agent lets
 //! it go. It has one thread and never calls the scheduler, so no daemon's restart touches it.
 //!
@@ -78,7 +78,7 @@ pub fn supervise(job_dir_in_container: Option<&std::path::Path>) -> Result<()> {
         if !plan.in_container {
             become_account(&plan.run_as.clone().unwrap_or_default())?;
         }
-        life::live(job::Job::new(plan, confinement), first, control).await
+        life::live(plan, first, confinement, control).await
     })
 }
 

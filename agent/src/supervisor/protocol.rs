@@ -64,7 +64,7 @@ pub struct GpuFilter {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Order {
-    /// With the first order of each connection.
+    /// With the first order of each connection, and of each attempt.
     #[prost(message, optional, tag = "1")]
     pub plan: Option<Plan>,
     #[prost(enumeration = "Goal", tag = "2")]
@@ -92,7 +92,11 @@ pub struct Order {
 #[derive(Clone, PartialEq, Message)]
 pub struct Status {
     #[prost(message, optional, tag = "1")]
+    /// Its `collected` is set, and empty, if the job has left no log file and no other to collect.
     pub report: Option<Report>,
+    /// Its attempt is over, and it would take the plan of another in the same folders.
+    #[prost(bool, tag = "2")]
+    pub takes_another: bool,
 }
 
 pub async fn send(

@@ -10,6 +10,8 @@ use ranq_spec::{Fabric, Launch, OnLost};
 /// Jobs with more ranks than this share that many log limits between them.
 const FULL_LOG_RANKS: u64 = 16;
 const LEAST_LOG_BYTES: u64 = 1 << 20;
+/// For all of an attempt's nodes, since they are part of its task's row.
+const SHORT_LOG_BYTES: u32 = 4096;
 
 impl Settings {
     /// For each of the attempt's streams.
@@ -76,6 +78,7 @@ impl Core {
             keep_when_lost: spec.on_lost == OnLost::Keep,
             gang_secret: sha256_hex(format!("{id} {}", job.secret).as_bytes()),
             log_limit_bytes: self.settings.log_limit(job, attempt),
+            short_log_bytes: SHORT_LOG_BYTES / attempt.shares.len() as u32,
             work_limit_bytes: self.settings.work_limit_bytes,
             keep_on_node_ms: self.settings.keep_on_node_ms,
             memory_limit_bytes: spec.memory.map(|size| size.0),
@@ -83,7 +86,7 @@ impl Core {
             ..provisions
         };
         let peers = if attempt.goal == Goal::Run && attempt.shares.len() > 1 {
-            attempt.peers()
+            attempt.peers(spec.launch)
         } else {
             Vec::new()
         };

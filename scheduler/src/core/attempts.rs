@@ -130,12 +130,14 @@ impl Core {
                 .clone()
                 .filter(|old| old.kind() != FailureKind::Launcher)
                 .or(report.failure);
-            report = Report { peer: old.peer.clone(), exits: old.exits.clone(), failure, ..report };
+            let Report { peer, exits, short_logs, .. } = old.clone();
+            report = Report { peer, exits, short_logs, failure, ..report };
         }
         // Anything else the node says again after a restart, so it need not be stored.
         let must_store = report.phase() == Phase::Done || report.failure != old.failure;
         share.report = report;
         if share.has_reached(Phase::Done) {
+            share.report.peer = None;
             self.release(id, node);
         }
         if must_store {
@@ -213,7 +215,7 @@ impl Core {
         };
         if goal > attempt.goal {
             attempt.goal = goal;
-            let peers = if goal == Goal::Run { attempt.peers() } else { Vec::new() };
+            let peers = if goal == Goal::Run { attempt.peers(launch) } else { Vec::new() };
             let open = attempt.shares.iter().filter(|share| !share.has_reached(Phase::Done));
             for node in open.map(|share| share.node.clone()).collect::<Vec<_>>() {
                 self.send(

@@ -250,8 +250,14 @@ impl Attempt {
         }
     }
 
-    pub(super) fn peers(&self) -> Vec<Peer> {
-        self.shares.iter().map(|share| share.report.peer.clone().unwrap_or_default()).collect()
+    /// Without a relay a node needs only the first, which keeps a large gang's start linear.
+    pub(super) fn peers(&self, launch: ranq_spec::Launch) -> Vec<Peer> {
+        let needed = if launch == ranq_spec::Launch::Ranks { 1 } else { self.shares.len() };
+        self.shares
+            .iter()
+            .take(needed)
+            .map(|share| share.report.peer.clone().unwrap_or_default())
+            .collect()
     }
 
     /// The failure that caused the others, and the place of the node where it happened.

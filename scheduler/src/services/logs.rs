@@ -3,7 +3,7 @@
 use super::{Services, Sink, credential::Credential, disk_failed, rest_after};
 use crate::{job_data::log_dir, watchers::Interest};
 use ranq_files::log::{self, Log};
-use ranq_proto::v1::{AttemptId, LogChunk, LogSource, LogStream, ReadLogsRequest};
+use ranq_proto::v1::{AttemptId, LogChunk, LogSource, LogStream, ReadLogsRequest, ShortLog};
 use std::{
     collections::BTreeMap,
     io,
@@ -21,8 +21,24 @@ struct Target {
     id: AttemptId,
     nodes: Vec<String>,
     rank_count: u32,
+    /// Those that came with a report, each with its node's place.
+    short_logs: Vec<(usize, ShortLog)>,
     /// Its logs are complete.
     ended: bool,
+}
+
+enum Kept {
+    InFiles(Arc<Log>),
+    Short(Vec<u8>),
+}
+
+impl Kept {
+    fn end(&self) -> u64 {
+        match self {
+            Self::InFiles(log) => log.end(),
+            Self::Short(data) => data.len() as u64,
+        }
+    }
 }
 
 struct Cursor {
@@ -109,6 +125,11 @@ impl Services {
                     id: attempt.id,
                     nodes: attempt.shares.iter().map(|share| share.node.clone()).collect(),
                     rank_count: attempt.followed_ranks(&job.spec),
+                    short_logs: (attempt.shares.iter().enumerate())
+                        .flat_map(|(at, it)| {
+                            it.report.short_logs.iter().map(move |log| (at, log.clone()))
+                        })
+                        .collect(),
                     ended: attempt.outcome.is_some(),
                 });
                 if let Some((rank, target)) =
@@ -129,7 +150,7 @@ impl Services {
         &self,
         target: &Target,
         request: &ReadLogsRequest,
-    ) -> io::Result<BTreeMap<LogStream, (usize, Arc<Log>)>> {
+    ) -> io::Result<BTreeMap<LogStream, (usize, Kept)>> {
         let (id, nodes, sources, rank) =
             (target.id, target.nodes.len(), request.sources.clone(), request.rank);
         let wanted = move |stream: &LogStream| {
@@ -137,17 +158,22 @@ impl Services {
                 && rank
                     .is_none_or(|rank| stream.source() == LogSource::Rank && stream.index == rank)
         };
+        let short = target.short_logs.iter().filter_map(|(node_rank, log)| {
+            Some((log.stream.filter(&wanted)?, (*node_rank, Kept::Short(log.data.clone()))))
+        });
+        let mut found: BTreeMap<_, _> = short.collect();
         self.data
             .0
             .run(move |root| {
-                let mut found = BTreeMap::new();
                 for node_rank in 0..nodes {
                     let logs = match root.open_dir(log_dir(id, node_rank)) {
                         Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                         dir => log::list(&dir?)?,
                     };
                     let logs = logs.into_iter().filter(|(stream, _)| wanted(stream));
-                    found.extend(logs.map(|(stream, log)| (stream, (node_rank, Arc::new(log)))));
+                    found.extend(
+                        logs.map(|(stream, log)| (stream, (node_rank, Kept::InFiles(log.into())))),
+                    );
                 }
                 Ok(found)
             })
@@ -159,12 +185,19 @@ impl Services {
         target: &Target,
         node_rank: usize,
         stream: LogStream,
-        log: &Arc<Log>,
+        log: &Kept,
         from: u64,
     ) -> Result<Option<LogChunk>, Status> {
-        let (path, log) = (log_dir(target.id, node_rank), log.clone());
-        let read = self.data.0.run(move |root| log.read(&root.open_dir(path)?, from, CHUNK_BYTES));
-        Ok(read.await.map_err(disk_failed)?.map(|(offset, data)| LogChunk {
+        let read = match log {
+            Kept::Short(data) => data.get(from as usize..).map(|rest| (from, rest.to_vec())),
+            Kept::InFiles(log) => {
+                let (path, log) = (log_dir(target.id, node_rank), log.clone());
+                let read =
+                    self.data.0.run(move |root| log.read(&root.open_dir(path)?, from, CHUNK_BYTES));
+                read.await.map_err(disk_failed)?
+            }
+        };
+        Ok(read.map(|(offset, data)| LogChunk {
             attempt: target.id.number,
             stream: Some(stream),
             node: target.nodes[node_rank].clone(),

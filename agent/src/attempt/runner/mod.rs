@@ -11,17 +11,23 @@ use super::{
     mounts::{Mounts, keep_output_up},
     record::{Note, Record},
     retire,
+    seats::{self, Seat},
     setup::SetupError,
     ship::Shipper,
 };
 use crate::{
+    account::RunAs,
     clock,
     reconcile::Orders,
     supervisor::protocol::{self, Order, Status},
 };
 use ranq_proto::v1::{Assignment, Failure, FailureKind, Goal, Phase, Report, from_agent::Body};
 use std::{io, sync::Arc};
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::{
+    io::BufReader,
+    net::UnixStream,
+    sync::{Notify, mpsc, watch},
+};
 
 pub struct Runner {
     node: Arc<Node>,
@@ -32,6 +38,10 @@ pub struct Runner {
     report: Report,
     blame: Blame,
     mounts: watch::Sender<Arc<Mounts>>,
+    /// Set if this agent has started it.
+    run_as: Option<RunAs>,
+    /// To a supervisor that is between two attempts.
+    connection: Option<UnixStream>,
 }
 
 impl Runner {
@@ -50,7 +60,18 @@ impl Runner {
         } else {
             Mounts::default()
         }));
-        Self { node, record, assignment, orders, outbox, report, blame, mounts }
+        Self {
+            node,
+            record,
+            assignment,
+            orders,
+            outbox,
+            report,
+            blame,
+            mounts,
+            run_as: None,
+            connection: None,
+        }
     }
 
     /// `killing` is open while the processes of stale attempts are being ended.
@@ -91,17 +112,22 @@ impl Runner {
                 self.fail(kind, detail, clock::unix_ms());
             }
         }
-        if self.record.was_started() {
+        if self.connection.is_some() || self.record.was_started() {
             let mut shipper =
                 Shipper::new(self.node.clone(), self.record.clone(), &self.assignment);
             if same_boot {
                 self.attend(&mut shipper).await;
                 self.judge().await;
             }
-            self.flush(&mut shipper).await;
-            self.collect(&mut shipper).await;
+            if self.report.collected.is_none() {
+                Box::pin(self.flush(&mut shipper)).await;
+                Box::pin(self.collect(&mut shipper)).await;
+            }
         }
-        tracing::info!("attempt {} is done here", self.record.id);
+        if let Some((connection, run_as)) = self.connection.take().zip(self.run_as.take()) {
+            self.node.seats.offer(Seat { record: self.record.clone(), connection, run_as });
+        }
+        self.log("is done here");
         self.report.activity.clear();
         self.report.set_phase(Phase::Done);
         self.send().await;
@@ -110,6 +136,14 @@ impl Runner {
     async fn send(&mut self) {
         self.report.failure.iter_mut().for_each(excuse_full_disk);
         let _ = self.outbox.send(Body::Report(self.report.clone().into())).await;
+    }
+
+    /// An array's tasks would flood the log.
+    fn log(&self, what: &str) {
+        match self.assignment.task_count {
+            0 | 1 => tracing::info!("attempt {} {what}", self.record.id),
+            _ => tracing::debug!("attempt {} {what}", self.record.id),
+        }
     }
 
     async fn say(&mut self, activity: String) {
@@ -132,6 +166,10 @@ impl Runner {
     /// Returns when the job's processes are gone.
     async fn attend(&mut self, shipper: &mut Shipper) {
         let logs_grew = Notify::new();
+        if self.run_as.is_none() {
+            logs_grew.notify_one();
+            self.record.wake_supervisor();
+        }
         let watchdog =
             guard::until_stuck(self.record.clone(), self.orders.clone(), self.assignment.grace_ms);
         let attended = tokio::select! {
@@ -145,10 +183,13 @@ impl Runner {
             self.send().await;
         }
         // The supervisor may not signal a process that has become another account's.
-        let has_strays = !self.is_contained()
+        let has_strays = self.report.collected.is_none()
+            && !self.is_contained()
             && self.record.cgroup().is_some_and(|cgroup| cgroup.members().len() > 1);
         if attended.is_err() || has_strays {
-            self.node.health.note_survivors(self.record.id.job, retire::kill(&self.record).await);
+            self.node
+                .health
+                .note_survivors(self.record.id.job, Box::pin(retire::kill(&self.record)).await);
         }
     }
 
@@ -189,11 +230,15 @@ impl Runner {
     }
 
     async fn converse(&mut self, logs_grew: &Notify) -> io::Result<()> {
-        let mut connection = self.record.connect().await?;
-        let (mut reader, mut writer) = connection.split();
-        let mut orders = self.orders.clone();
         // A supervisor that has its plan ignores this one, but it may have been left without.
         let mut plan = self.plan();
+        let mut connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => self.record.connect().await?,
+        };
+        let (reader, mut writer) = connection.split();
+        let (mut reader, mut orders) =
+            (BufReader::with_capacity(1024, reader), self.orders.clone());
         let (blame, mut health) = (self.blame.clone(), self.node.health.view.subscribe());
         let mounts = self.mounts.borrow().clone();
         let command = async {
@@ -225,23 +270,43 @@ impl Runner {
             }
         };
         let listen = async {
+            let mut takes_another = false;
             while self.report.phase() < Phase::Collecting {
                 let status: Status = protocol::receive(&mut reader).await?;
-                logs_grew.notify_one();
-                if let Some(report) = status.report {
-                    // Its account could have tampered with it, so it speaks only of this attempt.
-                    let phase = report.phase.min(Phase::Collecting.into());
-                    self.report =
-                        Report { id: self.assignment.id, phase, collected: None, ..report };
-                    self.send().await;
+                match status.report {
+                    None => logs_grew.notify_one(),
+                    // That of the last task in this seat.
+                    Some(report) if report.id != self.assignment.id => {}
+                    Some(report) => self.hear(report).await,
                 }
+                takes_another = status.takes_another;
             }
-            io::Result::Ok(())
+            io::Result::Ok(takes_another)
         };
-        tokio::select! {
+        let takes_another = tokio::select! {
             biased;
-            ended = listen => ended,
-            failed = command => failed,
+            ended = listen => ended?,
+            failed = command => return failed,
+        };
+        let is_reusable = self.report.collected.is_some() && seats::can_share(&self.assignment);
+        self.connection = (takes_another && is_reusable).then_some(connection);
+        Ok(())
+    }
+
+    /// Its account could have tampered with the supervisor, so that speaks only of its own part.
+    async fn hear(&mut self, mut report: Report) {
+        report.phase = report.phase.min(Phase::Collecting.into());
+        let has_nothing_to_collect = report.phase() == Phase::Collecting
+            && report.collected.is_some()
+            && seats::is_bare(&self.assignment)
+            && self.run_as.is_some();
+        report.collected = has_nothing_to_collect.then(Default::default);
+        if !self.assignment.admits(&report.short_logs) {
+            report.short_logs.clear();
+        }
+        self.report = report;
+        if !has_nothing_to_collect || self.report.failure.is_some() {
+            self.send().await;
         }
     }
 }

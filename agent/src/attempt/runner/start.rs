@@ -7,6 +7,7 @@ use crate::{
         limits,
         mounts::{self, Mounts},
         record::Note,
+        seats,
         setup::{self, SetupError},
     },
     supervisor::protocol::Plan,
@@ -17,13 +18,23 @@ use tokio::sync::watch;
 
 impl Runner {
     pub(super) async fn start(&mut self, killing: watch::Sender<()>) -> Result<(), SetupError> {
-        tracing::info!("attempt {} starts here", self.record.id);
+        self.log("starts here");
         if !self.assignment.refusal.is_empty() {
             return Err(SetupError(FailureKind::Setup, self.assignment.refusal.clone()));
         } else if let Some(why) = self.node.health.check_before(&self.assignment).await {
             return Err(SetupError(FailureKind::Node, format!("was set aside: {why}")));
         }
+        let may_sit = seats::can_share(&self.assignment) && killing.is_closed();
+        if let Some(seat) = may_sit.then(|| self.node.seats.take(&self.record)).flatten() {
+            (self.connection, self.run_as) = (Some(seat.connection), Some(seat.run_as));
+            return Ok(());
+        }
+        Box::pin(self.start_afresh(killing)).await
+    }
+
+    async fn start_afresh(&mut self, killing: watch::Sender<()>) -> Result<(), SetupError> {
         let run_as = setup::account(&self.node, &self.assignment).await?;
+        self.run_as = Some(run_as.clone());
         if self.assignment.inputs.is_some() || self.assignment.restore_outputs {
             self.say("fetching files".into()).await;
         }
@@ -74,6 +85,17 @@ impl Runner {
             container: None,
             ..self.assignment.clone()
         };
+        let plan = Plan {
+            run_as: Some(self.run_as.clone().or_else(|| self.record.read_json(Note::RunAs))?),
+            job_dir: self.record.job_dir.to_str()?.into(),
+            helper: self.node.helper.to_str()?.into(),
+            end_with_agent: self.node.end_jobs_on_exit,
+            ..Plan::default()
+        };
+        // A seat has all the rest.
+        if self.connection.is_some() {
+            return Some(Plan { assignment: Some(assignment), ..plan });
+        }
         if let Some(Contained::EachRank(words)) = self.record.read_json(Note::Container) {
             for role in &mut assignment.roles {
                 role.command = role.command.take().map(|command| Contained::wrap(&words, command));
@@ -89,11 +111,7 @@ impl Runner {
         let cgroup = self.record.cgroup().filter(|_| !self.is_contained());
         Some(Plan {
             assignment: Some(assignment),
-            run_as: Some(self.record.read_json(Note::RunAs)?),
-            job_dir: self.record.job_dir.to_str()?.into(),
-            helper: self.node.helper.to_str()?.into(),
             cgroup: cgroup.and_then(|cgroup| Some(cgroup.0.to_str()?.into())),
-            end_with_agent: self.node.end_jobs_on_exit,
             limits: limits::of(&self.node, &self.record, &self.assignment),
             places: places.collect(),
             inherited: inherited
@@ -101,6 +119,7 @@ impl Runner {
                 .collect(),
             in_container: self.is_contained(),
             warnings: self.record.read_json(Note::Warnings).unwrap_or_default(),
+            ..plan
         })
     }
 }

@@ -9,7 +9,8 @@ mod stall;
 pub use requests::{RankEnded, Request};
 
 use super::{
-    LOGS,
+    LOGS, OUTPUT, TMP, WORK,
+    confinement::Confinement,
     control::{Control, Heard},
     gang_tls::GangTls,
     job::Job,
@@ -19,7 +20,7 @@ use super::{
     mpi,
     pause::JobClock,
     ports::{self, ReservedPort},
-    protocol::Order,
+    protocol::{Order, Plan},
     remote,
     signals::Shutdown,
     stop::Stopping,
@@ -30,7 +31,9 @@ use crate::{
 };
 use anyhow::{Context, Result, ensure};
 use nix::unistd::Pid;
-use ranq_proto::v1::{Exit, Failure, FailureKind, Goal, Launch, Peer, Phase, Report};
+use ranq_proto::v1::{
+    AttemptId, Collected, Exit, Failure, FailureKind, Goal, Launch, Peer, Phase, Report,
+};
 use std::{
     collections::{BTreeMap, HashMap},
     io,
@@ -38,10 +41,13 @@ use std::{
 };
 use tokio::{
     net::TcpListener,
-    signal::unix::{SignalKind, signal},
+    signal::unix::{Signal, SignalKind, signal},
     sync::{mpsc, oneshot},
     task::spawn_local,
 };
+
+/// An attempt on one node says nothing this long, so that a short one reports only its end.
+const HUSH_MS: u64 = 25;
 
 enum Child {
     Prep,
@@ -72,61 +78,116 @@ struct Life {
     _master_port: Option<ReservedPort>,
 }
 
-pub async fn live(job: Job, first: Order, mut control: Control) -> Result<()> {
-    let (id, end_with_agent) = (job.assignment.id, job.end_with_agent);
-    let (mut child_exits, mut shutdown) = (signal(SignalKind::child())?, Shutdown::listen()?);
-    let ((request_sender, mut requests), (ending_sender, mut endings)) =
-        (mpsc::channel(64), mpsc::channel(64));
-    let is_abort = |heard: &Heard| match heard {
-        Heard::Order(order) => order.abort,
-        Heard::AgentGone => end_with_agent,
-    };
+/// What outlasts an attempt.
+struct Senses {
+    control: Control,
+    child_exits: Signal,
+    shutdown: Shutdown,
+    end_with_agent: bool,
+    is_aborted: bool,
+    /// Set once an attempt has left its folders ready for another.
+    last_self: Option<Peer>,
+}
 
-    let mut aborted = false;
-    match Life::set_up(job, &control, request_sender, ending_sender).await {
-        Err(error) => {
-            let failure = Some(failure(FailureKind::Setup, None, None, format!("{error:#}")));
-            control.publish(&Report {
-                id,
-                phase: Phase::Collecting.into(),
-                failure,
-                ..Report::default()
-            });
-        }
-        Ok(mut life) => {
-            life.obey(first);
-            while life.report.phase() < Phase::Collecting {
-                let sleep_ms = life.advance();
-                control.publish(&life.report);
-                tokio::select! {
-                    () = tokio::time::sleep(Duration::from_millis(sleep_ms)) => {}
-                    _ = child_exits.recv() => {}
-                    () = shutdown.begins() => {
-                        // Staying on for the agent would only hold the shutdown up.
-                        aborted = true;
-                        life.fail(failure(FailureKind::Evicted, None, None, "was shutting down".into()));
-                    }
-                    Some(ending) = endings.recv() => life.wrapper_ended(ending),
-                    Some(request) = requests.recv(), if life.takes_requests() => life.serve(request),
-                    Some(heard) = control.heard.recv() => match heard {
-                        _ if is_abort(&heard) => (aborted, life.kill_at_ms) = (true, Some(boot_ms())),
-                        Heard::Order(order) => life.obey(*order),
-                        Heard::AgentGone => {}
-                    },
-                }
-            }
-        }
-    }
-    // The exits are known nowhere else until the scheduler has them.
-    while !aborted {
-        aborted = tokio::select! {
-            heard = control.heard.recv() => heard.is_none_or(|heard| is_abort(&heard)),
-            () = shutdown.begins() => true,
-        };
+pub async fn live(
+    plan: Plan,
+    first: Order,
+    confinement: Confinement,
+    control: Control,
+) -> Result<()> {
+    let mut senses = Senses {
+        control,
+        child_exits: signal(SignalKind::child())?,
+        shutdown: Shutdown::listen()?,
+        end_with_agent: plan.end_with_agent,
+        is_aborted: false,
+        last_self: None,
+    };
+    let mut next = Some((plan, first));
+    while let Some((plan, first)) = next {
+        let job = Job::new(plan, confinement.clone());
+        let id = job.assignment.id;
+        senses.see_through(job, first).await;
+        next = senses.wait_for_release(id).await;
     }
     // So that the last report goes out.
     tokio::time::sleep(Duration::from_millis(1)).await;
     Ok(())
+}
+
+impl Senses {
+    fn is_abort(&self, heard: &Heard) -> bool {
+        match heard {
+            Heard::Order(order) => order.abort,
+            Heard::AgentGone => self.end_with_agent,
+        }
+    }
+
+    async fn see_through(&mut self, job: Job, first: Order) {
+        let ((request_sender, mut requests), (ending_sender, mut endings)) =
+            (mpsc::channel(64), mpsc::channel(64));
+        let (id, last_self) = (job.assignment.id, self.last_self.take());
+        let hushed_until_ms = boot_ms() + if job.is_alone() { HUSH_MS } else { 0 };
+        let set_up = Life::set_up(job, last_self, &self.control, request_sender, ending_sender);
+        let mut life = match set_up.await {
+            Ok(life) => life,
+            Err(error) => {
+                let failure = Some(failure(FailureKind::Setup, None, None, format!("{error:#}")));
+                let phase = Phase::Collecting.into();
+                return self
+                    .control
+                    .publish(&Report { id, phase, failure, ..Report::default() }, false);
+            }
+        };
+        life.obey(first);
+        loop {
+            let mut sleep_ms = life.advance();
+            if life.report.phase() == Phase::Collecting {
+                break;
+            }
+            match hushed_until_ms.saturating_sub(boot_ms()) {
+                0 => self.control.publish(&life.report, false),
+                left_ms => sleep_ms = sleep_ms.min(left_ms),
+            }
+            tokio::select! {
+                () = tokio::time::sleep(Duration::from_millis(sleep_ms)) => {}
+                _ = self.child_exits.recv() => {}
+                () = self.shutdown.begins() => {
+                    // Staying on for the agent would only hold the shutdown up.
+                    self.is_aborted = true;
+                    life.fail(failure(FailureKind::Evicted, None, None, "was shutting down".into()));
+                }
+                Some(ending) = endings.recv() => life.wrapper_ended(ending),
+                Some(request) = requests.recv(), if life.takes_requests() => life.serve(request),
+                Some(heard) = self.control.heard.recv() => match heard {
+                    _ if self.is_abort(&heard) => (self.is_aborted, life.kill_at_ms) = (true, Some(boot_ms())),
+                    Heard::Order(order) => life.obey(*order),
+                    Heard::AgentGone => {}
+                },
+            }
+        }
+        let takes_another = life.sum_up(self.is_aborted);
+        self.last_self = life.report.peer.clone().filter(|_| takes_another);
+        self.control.publish(&life.report, takes_another);
+    }
+
+    /// The exits are known nowhere else until the scheduler has them. Returns the next attempt.
+    async fn wait_for_release(&mut self, id: Option<AttemptId>) -> Option<(Plan, Order)> {
+        while !self.is_aborted {
+            let heard = tokio::select! {
+                heard = self.control.heard.recv() => heard?,
+                () = self.shutdown.begins() => return None,
+            };
+            self.is_aborted = self.is_abort(&heard);
+            if let (Heard::Order(mut order), Some(_)) = (heard, &self.last_self)
+                && let Some(plan) = order.plan.take()
+                && plan.assignment.as_ref().is_some_and(|next| next.id != id)
+            {
+                return Some((plan, *order));
+            }
+        }
+        None
+    }
 }
 
 fn failure(kind: FailureKind, rank: Option<u32>, exit: Option<Exit>, detail: String) -> Failure {
@@ -136,13 +197,20 @@ fn failure(kind: FailureKind, rank: Option<u32>, exit: Option<Exit>, detail: Str
 impl Life {
     async fn set_up(
         job: Job,
+        last_self: Option<Peer>,
         control: &Control,
         requests: mpsc::Sender<Request>,
         endings: mpsc::Sender<RankEnded>,
     ) -> Result<Self> {
-        let dir = job.make_folders()?;
-        mpi::write_host_files(&job)?;
-        let mut own = job.describe_self();
+        let (dir, is_successor) = (job.open_folder()?, last_self.is_some());
+        let mut own = match last_self {
+            Some(last) => Peer { job_dir: job.dir.to_string_lossy().into(), ..last },
+            None => {
+                job.make_folders(&dir)?;
+                mpi::write_host_files(&job)?;
+                job.describe_self()
+            }
+        };
         let master_port = (job.node_rank() == 0)
             .then(|| ports::reserve(job.assignment.id.unwrap_or_default().job))
             .transpose()?;
@@ -165,11 +233,7 @@ impl Life {
             }
             launch_socket::Server { tls, requests, endings }.start(&dir)?;
         }
-        let logs = Logs::new(
-            dir.open_dir(LOGS)?,
-            job.assignment.log_limit_bytes,
-            control.logs_grew.clone(),
-        );
+        let logs = Logs::new(dir.open_dir(LOGS)?, &job.assignment, control.logs_grew.clone());
         Ok(Self {
             report: Report {
                 id: job.assignment.id,
@@ -177,7 +241,7 @@ impl Life {
                 warnings: job.confinement.warning.iter().chain(&job.warnings).cloned().collect(),
                 ..Report::default()
             },
-            launcher: Launcher::new(job, dir, logs, own),
+            launcher: Launcher::new(job, dir, logs, own, is_successor),
             goal: Goal::Prepare,
             peers: Vec::new(),
             lease_until_ms: 0,
@@ -193,6 +257,28 @@ impl Life {
             kill_at_ms: None,
             _master_port: master_port,
         })
+    }
+
+    /// Completes the last report. Returns whether another attempt could follow here.
+    fn sum_up(&mut self, is_aborted: bool) -> bool {
+        let (logs, has_passed) =
+            (&self.launcher.logs, self.report.failure.is_none() && !is_aborted);
+        if has_passed {
+            self.report.short_logs = logs.take_short();
+        }
+        logs.write_out();
+        let node = self.job().me().name;
+        let lost =
+            logs.write_error().map(|error| format!("some log data was lost on {node}: {error}"));
+        self.report.warnings.extend(lost);
+        let is_empty = |folder| self.launcher.is_empty(folder);
+        let left_nothing = self.launched
+            && !self.has_children
+            && !logs.has_files()
+            && is_empty(WORK)
+            && is_empty(OUTPUT);
+        self.report.collected = left_nothing.then(Collected::default);
+        has_passed && left_nothing && self.job().assignment.task_count > 1 && is_empty(TMP)
     }
 
     fn job(&self) -> &Job {

@@ -195,10 +195,6 @@ impl Life {
         }
         self.launcher.logs.drain();
         self.find_mpi_abort();
-        let lost = self.launcher.logs.write_error();
-        self.report
-            .warnings
-            .extend(lost.map(|error| format!("some log data was lost on {node}: {error}")));
         self.report.activity.clear();
         self.report.set_phase(Phase::Collecting);
     }

@@ -1,0 +1,80 @@
+//! Lets an array's next task take over the supervisor, cgroup and folders of the last, which cost
+//! far more to make than a short task does to run.
+//!
+//! A seat changes hands only after the scheduler has let its attempt go, and by being renamed. So an
+//! agent that starts at any point finds what it would have found without seats.
+
+use super::record::Record;
+use crate::account::RunAs;
+use ranq_proto::v1::{Assignment, AttemptId, Launch};
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+use tokio::net::UnixStream;
+
+/// A supervisor whose task has passed, and left no process and no file.
+pub struct Seat {
+    pub record: Record,
+    pub connection: UnixStream,
+    pub run_as: RunAs,
+}
+
+/// By their last attempts. The flag says that the scheduler has let that one go.
+#[derive(Default)]
+pub struct Seats(Mutex<BTreeMap<AttemptId, (Seat, bool)>>);
+
+/// Whether all of its job's tasks start from the same empty folders and the same limits.
+pub fn can_share(assignment: &Assignment) -> bool {
+    assignment.task_count > 1
+        && is_bare(assignment)
+        && assignment.members.len() == 1
+        && assignment.launch() == Launch::Ranks
+        && assignment.gpus.is_empty()
+        && assignment.prep.is_none()
+        && assignment.inputs.is_none()
+        && assignment.fetch.is_empty()
+        && !assignment.restore_outputs
+}
+
+/// Whether it holds nothing of the node once its processes have ended.
+pub fn is_bare(assignment: &Assignment) -> bool {
+    assignment.container.is_none() && assignment.mounts.is_empty() && assignment.output.is_none()
+}
+
+impl Seats {
+    fn all(&self) -> MutexGuard<'_, BTreeMap<AttemptId, (Seat, bool)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn offer(&self, seat: Seat) {
+        self.all().insert(seat.record.id, (seat, false));
+    }
+
+    /// False if the attempt has offered none.
+    pub(super) fn vacate(&self, id: AttemptId) -> bool {
+        self.all().get_mut(&id).map(|(_, is_vacant)| *is_vacant = true).is_some()
+    }
+
+    /// False if it has been taken.
+    pub(super) fn withdraw(&self, id: AttemptId) -> bool {
+        self.all().remove(&id).is_some()
+    }
+
+    /// A seat that cannot be moved stays, to be withdrawn.
+    pub(super) fn take(&self, heir: &Record) -> Option<Seat> {
+        let (mut all, job) = (self.all(), heir.id.job);
+        let of_job = all.range(AttemptId { job, task: 0, number: 0 }..);
+        let (&id, (seat, _)) =
+            of_job.take_while(|(id, _)| id.job == job).find(|(_, (_, is_vacant))| *is_vacant)?;
+        hand_over(&seat.record, heir).ok()?;
+        all.remove(&id).map(|(seat, _)| seat)
+    }
+}
+
+/// The record goes last, since it is what says that the heir has started.
+fn hand_over(from: &Record, to: &Record) -> io::Result<()> {
+    fs::rename(&from.job_dir, &to.job_dir)?;
+    fs::rename(&from.dir, &to.dir)
+}
