@@ -57,7 +57,10 @@ async fn queue(token: Token, count: u32) {
 async fn play_agents(token: Token, count: u32) {
     let connection = Connection::with_token(&token).unwrap();
     let join = async |index: u32| {
-        let (name, key) = (format!("gpu-{index:05}"), rcgen::KeyPair::generate().unwrap());
+        let (name, key) = (
+            format!("gpu-{index:05}"),
+            rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap(),
+        );
         let request = rcgen::CertificateParams::default().serialize_request(&key).unwrap();
         let request = v1::JoinRequest { name, signing_request_pem: request.pem().unwrap() };
         let joined = connection.agents().join(request).await.unwrap().into_inner();

@@ -23,6 +23,13 @@ fn main() -> ExitCode {
 
 fn dispatch() -> Result<u8> {
     let args: Vec<_> = std::env::args_os().collect();
+    // Every job waits for this one, and building the whole command line takes a millisecond.
+    #[cfg(feature = "daemons")]
+    if matches!(&args[..], [_, agent, verb, attempt]
+        if agent == "agent" && verb == "supervise" && !attempt.as_encoded_bytes().starts_with(b"-"))
+    {
+        return ranq_agent::supervise(None).map(|()| 0);
+    }
     #[cfg(feature = "daemons")]
     let args = daemons::with_config_file(args, &<Cli as clap::CommandFactory>::command)?;
     match Cli::parse_from(args) {

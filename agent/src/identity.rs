@@ -150,7 +150,7 @@ async fn join(token: &Token, name: String, machine: String, key_file: &Path) -> 
     // Stored first, so that a join whose answer is lost can be repeated.
     let key = match fs::read_to_string(key_file).ok().and_then(|pem| KeyPair::from_pem(&pem).ok()) {
         Some(key) => key,
-        None => KeyPair::generate()?,
+        None => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
     };
     write_private(key_file, key.serialize_pem().as_bytes())?;
     let signing_request_pem = CertificateParams::default().serialize_request(&key)?.pem()?;

@@ -179,6 +179,7 @@ impl Core {
 
     /// An earlier job of the same user's that a limit holds, and this one with it.
     fn over_limit_before(&self, job: &Job) -> Option<super::JobId> {
+        self.limits_of(&job.spec.pool, &job.user)?;
         let line = self.queue.pools.get(&job.spec.pool)?.users.get(&job.user)?;
         let firsts = line.classes.iter().filter_map(|(class, ranks)| {
             Some((class, self.live_job(ranks.first().filter(|rank| **rank < job.rank())?.job)?))

@@ -54,11 +54,11 @@ impl Core {
 
     /// A job that has not ended, or whose end is not yet committed.
     pub fn live_job(&self, id: JobId) -> Option<&Job> {
-        self.state.jobs.get(&id)
+        self.state.jobs.get(&id).map(|job| &**job)
     }
 
     pub fn live_jobs(&self) -> impl Iterator<Item = &Job> {
-        self.state.jobs.values()
+        self.state.jobs.values().map(|job| &**job)
     }
 
     pub fn jobs_ended(&self, state: JobState) -> u64 {
@@ -132,7 +132,7 @@ impl Core {
         job.blockers.extend(job.spec.after.iter().map(|&other| (other, true)));
         self.changed.extend(job.tasks.keys().map(|&index| RowKey::Task(id, index)));
         self.changed.extend([RowKey::Job(id), RowKey::Progress(id)]);
-        self.state.jobs.insert(id, job);
+        self.state.jobs.insert(id, job.into());
         match ended.iter().find_map(|(&other, &state)| self.unblock(id, other, state)) {
             Some(outcome) => self.end_job(id, outcome),
             None => self.enqueue(id),
@@ -227,7 +227,7 @@ impl Core {
     }
 
     pub fn cancel(&mut self, id: JobId, by: &str) {
-        let open = |job: &&mut Job| job.outcome.is_none() && job.cancelled_by.is_none();
+        let open = |job: &&mut Box<Job>| job.outcome.is_none() && job.cancelled_by.is_none();
         let Some(job) = self.state.jobs.get_mut(&id).filter(open) else { return };
         job.cancelled_by = Some(by.to_owned());
         let (mut waiting, mut running) = (Vec::new(), Vec::new());

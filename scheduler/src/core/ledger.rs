@@ -125,14 +125,19 @@ impl Core {
             .unwrap_or_default()
     }
 
+    /// `None` if the user has none there.
+    pub(super) fn limits_of(&self, pool: &str, user: &str) -> Option<ranq_spec::Limits> {
+        Some(self.pool(pool).ok()?.spec.limits_of(user)).filter(|it| *it != Default::default())
+    }
+
     pub(super) fn excess(&self, job: &Job, shape: &Shape) -> Option<Excess> {
+        self.limits_of(&shape.pool, &job.user)?;
         self.excess_over(self.held_by_user(&shape.pool, &job.user), job, shape)
     }
 
     pub(super) fn excess_over(&self, held: Held, job: &Job, shape: &Shape) -> Option<Excess> {
         let (user, pool) = (&job.user, &shape.pool);
-        let limits = Some(self.pool(pool).ok()?.spec.limits_of(user))
-            .filter(|limits| *limits != Default::default())?;
+        let limits = self.limits_of(pool, user)?;
         let needed = self.needs(shape);
         let kinds = [
             ("GPU", limits.gpus, held.gpus, needed.gpus),

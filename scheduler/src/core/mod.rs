@@ -86,7 +86,8 @@ pub struct Snapshot {
     pub storage: BTreeMap<String, Storage>,
     pub secrets: BTreeMap<String, Secret>,
     pub usage: BTreeMap<String, Account>,
-    pub jobs: BTreeMap<JobId, Job>,
+    /// Boxed, since a map that grows at its end leaves half of each node empty.
+    pub jobs: BTreeMap<JobId, Box<Job>>,
 }
 
 /// A row to write, or with `None` to delete.

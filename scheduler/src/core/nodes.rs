@@ -84,7 +84,9 @@ impl Core {
                 ..Node::default()
             },
         );
-        self.list_machines(&pool);
+        if self.pool(&pool).is_ok_and(|pool| pool.spec.power.is_some()) {
+            self.list_machines(&pool);
+        }
         self.label_node(name);
         self.changed.insert(RowKey::Node(name.to_owned()));
         Ok(())

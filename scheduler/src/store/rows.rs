@@ -67,14 +67,14 @@ fn jobs_where(database: &dyn Database, rest: &str, values: Vec<Value>) -> Result
     })
 }
 
-fn active_jobs(database: &dyn Database) -> Result<BTreeMap<JobId, Job>> {
-    let mut jobs = BTreeMap::<JobId, Job>::new();
+fn active_jobs(database: &dyn Database) -> Result<BTreeMap<JobId, Box<Job>>> {
+    let mut jobs = BTreeMap::<JobId, Box<Job>>::new();
     loop {
         let after = jobs.last_key_value().map_or(0, |(id, _)| *id);
         let rest = "active AND id > ?1 ORDER BY id LIMIT ?2";
         let page = jobs_where(database, rest, values![after, PAGE_LENGTH])?;
         let Some(last) = page.last().map(|job| job.id) else { break };
-        jobs.extend(page.into_iter().map(|job| (job.id, job)));
+        jobs.extend(page.into_iter().map(|job| (job.id, job.into())));
         let open = "SELECT job, body FROM tasks WHERE state = 0 AND job > ?1 AND job <= ?2";
         database.query(open, values![after, last], &mut |row| {
             let id = row[0].number()? as JobId;

@@ -42,8 +42,9 @@ impl Disk {
                 Row::Node(name, node) => put(&mut kept.nodes, name, node),
                 Row::Usage(key, account) => put(&mut kept.usage, key, Some(account)),
                 Row::Job(job) => {
-                    let Job { tasks, progress, .. } = kept.jobs.remove(&job.id).unwrap_or_default();
-                    kept.jobs.insert(job.id, Job { tasks, progress, ..job.clone() });
+                    let Job { tasks, progress, .. } =
+                        *kept.jobs.remove(&job.id).unwrap_or_default();
+                    kept.jobs.insert(job.id, Job { tasks, progress, ..job.clone() }.into());
                 }
                 Row::Task(id, task) => {
                     kept.jobs.get_mut(&id).unwrap().tasks.insert(task.index, task.clone().into());
@@ -68,17 +69,17 @@ impl Disk {
             pools: reread(&rows.pools),
             nodes: reread(&rows.nodes),
             usage: reread(&rows.usage),
-            jobs: active.map(|job| (job.id, as_loaded(job))).collect(),
+            jobs: active.map(|job| (job.id, as_loaded(job).into())).collect(),
             ..Snapshot::default()
         }
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = &Job> {
-        self.rows.jobs.values()
+        self.rows.jobs.values().map(|job| &**job)
     }
 
     pub fn job(&self, id: JobId) -> Option<&Job> {
-        self.rows.jobs.get(&id)
+        self.rows.jobs.get(&id).map(|job| &**job)
     }
 }
 
