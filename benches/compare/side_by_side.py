@@ -41,7 +41,8 @@ def milliseconds(commands: Commands, rounds: int, in_a_row: int = 1) -> dict[str
 
 def latency(machine: Machine) -> Iterator[Row]:
     with all_systems(machine) as systems:
-        true = {**{name: it.true() for name, it in systems.items()}, "floor": ["/bin/true"]}
+        true = {name: system.true() for name, system in systems.items()}
+        true["floor"] = ["/bin/true"]
         idle = Row("`true` on an idle cluster", "ms", milliseconds(true, 21))
         yield idle.ratio("HyperQueue", "ranq", least=1).ratio("Slurm", "ranq", least=5)
         busy = Row("`true` back to back", "ms", milliseconds(true, 3, in_a_row=21))

@@ -49,14 +49,14 @@ class Ranq(System):
         self.token = self.folder / "token"
         self.token.write_text(run(RANQ, "token", "create"))
         for node in nodes:
-            flags = ["--state", self.folder / node, "--token-file", self.token, "--run-as", "0"]
+            flags = [f"--state={self.folder / node}", f"--token-file={self.token}", "--run-as=0"]
             self.daemons.append(
                 machine.start(node, *machine.on(node), RANQ, "agent", "run", *flags)
             )
         wait_until("ranq's nodes", lambda: self.ready_nodes() == len(nodes))
 
     def start_scheduler(self) -> None:
-        flags = ["--state", self.folder / "scheduler", "--listen", f"{HUB}:7400"]
+        flags = [f"--state={self.folder}/scheduler", f"--listen={HUB}:7400"]
         self.daemons[:1] = [self.machine.start("scheduler", RANQ, "scheduler", "run", *flags)]
         wait_until("the scheduler", self.pools, pause=0.01)
 

@@ -37,7 +37,7 @@ fn parameters(name: &str, host_names: Vec<String>) -> Result<CertificateParams> 
 impl Authority {
     /// Returns the certificate and the key, as PEM.
     pub fn generate() -> Result<(String, String)> {
-        // Each command makes a handshake, and one on P-384 costs 5 ms more.
+        // Each command makes a handshake, and keys on P-384 make that 3 ms longer.
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let mut parameters = parameters("ranq cluster CA", Vec::new())?;
         parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));

@@ -27,6 +27,7 @@ mod queue;
 mod restarts;
 mod retention;
 mod revocation;
+mod seats;
 mod secrets;
 mod shipyard;
 mod spot;

@@ -121,10 +121,6 @@ impl Logs {
         streams.map(|(stream, data)| ShortLog { stream: Some(stream), data }).collect()
     }
 
-    pub fn has_files(&self) -> bool {
-        !self.shared.written.borrow().is_empty()
-    }
-
     pub fn stderr_tail(&self, source: LogSource, index: u32) -> String {
         self.write_out();
         let log = log::list(&self.shared.dir)

@@ -272,11 +272,8 @@ impl Life {
             logs.write_error().map(|error| format!("some log data was lost on {node}: {error}"));
         self.report.warnings.extend(lost);
         let is_empty = |folder| self.launcher.is_empty(folder);
-        let left_nothing = self.launched
-            && !self.has_children
-            && !logs.has_files()
-            && is_empty(WORK)
-            && is_empty(OUTPUT);
+        let left_nothing =
+            self.launched && !self.has_children && [LOGS, WORK, OUTPUT].into_iter().all(is_empty);
         self.report.collected = left_nothing.then(Collected::default);
         has_passed && left_nothing && self.job().assignment.task_count > 1 && is_empty(TMP)
     }
