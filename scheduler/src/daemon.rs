@@ -46,7 +46,7 @@ pub struct Options {
     advertise: Vec<String>,
     /// Address for /metrics, /healthz, /readyz and /targets, or `off` [default: 127.0.0.1:7401]
     #[arg(long, value_name = "ADDR")]
-    http: Option<String>,
+    pub(crate) http: Option<String>,
     /// How long a node's ranks run on after it loses the scheduler
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = lease)]
     lease: Duration,

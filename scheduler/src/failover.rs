@@ -25,6 +25,11 @@ pub async fn run(
     // A standby keeps its port closed, so that callers go on to the next address at once.
     let (listener, addresses) = bind(&options).await?;
     options.listen = { listener }.local_addr()?.to_string();
+    // A port of 0 must not become another with each term.
+    if let (Some(address), Some(given)) = (options.bind_http().await?.address(), &mut options.http)
+    {
+        *given = address.to_string();
+    }
     let (stopping, stopped) = watch::channel(false);
     let terms = async {
         ready();

@@ -116,10 +116,12 @@ impl Core {
 
     pub fn reported(&mut self, node: &str, session: SessionId, mut report: Report) {
         let Some(id) = report.id.filter(|_| self.session_of(node) == Some(session)) else { return };
+        let place = self.live_attempt_mut(id).and_then(|it| it.node_rank(node)).unwrap_or(0) as u32;
         let Some(share) = self.open_share(id, node) else {
             return self.stray_reported(node, id, &report);
         };
-        let old = &share.report;
+        let (old, ranks) = (&share.report, share.rank_range());
+        report.short_logs.retain(|log| log.stream.is_some_and(|it| it.belongs_to(place, &ranks)));
         if report.phase() < old.phase() || report == *old {
             return;
         }
