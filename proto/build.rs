@@ -3,7 +3,7 @@
 use prost::Message;
 use std::{env, error::Error, fs, path::PathBuf};
 
-const FILES: [&str; 7] = ["agents", "attempt", "blobs", "cluster", "hardware", "jobs", "storage"];
+const FILES: [&str; 8] = ["agents", "attempt", "blobs", "cluster", "hardware", "jobs", "storage", "tunnels"];
 
 /// Messages that the scheduler stores, or that a command reads back as JSON.
 const STORED: &str = "Hardware Gpu MigInstance GpuReadings RdmaPort PartitionKey Finding Fabric \
@@ -48,6 +48,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(path("ToAgent.body.question"))
         .boxed(path("ToAgent.body.rules"))
         .boxed(path("Question.topic.storage"))
+        .boxed(path("Question.topic.tunnel"))
         .boxed(path("ToAgent.body.assign"))
         .boxed(path("FromAgent.body.report"))
         .boxed(path("FromAgent.body.hello"))

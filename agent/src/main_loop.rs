@@ -228,6 +228,9 @@ async fn answer(node: Arc<Node>, question: v1::Question, outbox: mpsc::Sender<Bo
         Some(Topic::Storage(wanted)) => {
             storage::serve_errands(&node, *wanted).await.map(|()| answer::Result::Done(v1::Done {}))
         }
+        Some(Topic::Tunnel(wanted)) => {
+            attempt::serve_tunnel(&node, *wanted).await.map(|()| answer::Result::Done(v1::Done {}))
+        }
         Some(Topic::Discard(id)) => {
             attempt::discard(&node.state, id).map(|()| answer::Result::Done(v1::Done {}))
         }

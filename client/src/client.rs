@@ -100,22 +100,18 @@ impl Client {
         .await
     }
 
-    /// Calls `on_change` with each state of the job, and returns the last.
+    /// Shows `is_enough` each state of the job until it says so, or the job ends. Returns the last.
     pub(crate) async fn watch(
         &self,
         job: u64,
-        mut on_change: impl FnMut(&v1::Job),
+        task: Option<u32>,
+        mut is_enough: impl FnMut(&v1::Job) -> bool,
     ) -> Result<v1::Job> {
         self.retry_for_ever(async || {
-            let mut changes = self
-                .connection
-                .jobs()
-                .watch_job(v1::GetJobRequest { job, task: None })
-                .await?
-                .into_inner();
+            let request = v1::GetJobRequest { job, task };
+            let mut changes = self.connection.jobs().watch_job(request).await?.into_inner();
             while let Some(job) = changes.message().await? {
-                on_change(&job);
-                if job.state().has_ended() {
+                if is_enough(&job) || job.state().has_ended() {
                     return Ok(job);
                 }
             }
@@ -208,7 +204,7 @@ impl Client {
             say(&format!("cancelling job {}", job.id));
         }
         for job in &jobs {
-            self.watch(job.id, |_| {}).await?;
+            self.watch(job.id, None, |_| false).await?;
         }
         Ok(())
     }

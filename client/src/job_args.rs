@@ -155,6 +155,7 @@ mod tests {
                 }
                 _ => &[],
             });
+            base.retain(|other| field != "interactive" || *other != "--launch=mpi");
             base.retain(|other| !other.starts_with(&format!("{flag}=")));
             let values = [
                 "7",

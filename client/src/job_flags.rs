@@ -43,6 +43,9 @@ pub struct Flags {
     /// `ranks` starts the command once for each rank, `mpi` through mpirun, `leader` once [default: ranks]
     #[arg(long, value_name = "MODE")]
     launch: Option<Launch>,
+    /// Run the command once, on the first node, with your input and terminal; `-it` does the same
+    #[arg(short, long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", short_alias = 't', overrides_with = "interactive")]
+    interactive: Option<bool>,
     /// The launcher for --launch mpi, with any arguments [default: mpirun]
     #[arg(long, value_name = "TEXT")]
     mpirun: Option<String>,
@@ -212,6 +215,7 @@ impl Flags {
             memory,
             exclusive,
             launch,
+            interactive,
             time_limit,
             stop_signal,
             grace,
@@ -233,6 +237,9 @@ impl Flags {
             each_file,
             parallel
         );
+        if job.interactive && job.launch == Launch::Ranks {
+            job.launch = Launch::Leader;
+        }
         job.labels.extend(self.labels);
         job.sweep.0.retain(|(known, _)| self.sweep.iter().all(|(name, _)| name != known));
         for (name, list) in self.sweep {

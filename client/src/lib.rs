@@ -2,6 +2,7 @@
 
 mod client;
 mod commands;
+mod console;
 mod error;
 mod foreign;
 mod job_args;
@@ -11,6 +12,7 @@ mod profile;
 mod send;
 mod terminal;
 mod transfer;
+mod tunnel;
 
 pub use client::Client;
 pub use commands::{Command, LocalRun, Run};

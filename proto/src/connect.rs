@@ -4,7 +4,7 @@ use crate::{
     MAX_MESSAGE_BYTES, Token, sha256_hex,
     v1::{
         agents_client::AgentsClient, blobs_client::BlobsClient, cluster_client::ClusterClient,
-        jobs_client::JobsClient, storage_client::StorageClient,
+        jobs_client::JobsClient, storage_client::StorageClient, tunnels_client::TunnelsClient,
     },
 };
 use futures_util::{StreamExt, stream::FuturesUnordered};
@@ -107,6 +107,10 @@ impl Connection {
 
     pub fn storage(&self) -> StorageClient<Transport> {
         StorageClient::new(self.transport()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
+    pub fn tunnels(&self) -> TunnelsClient<Transport> {
+        TunnelsClient::new(self.transport())
     }
 
     pub fn cluster(&self) -> ClusterClient<Transport> {

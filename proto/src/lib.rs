@@ -7,6 +7,7 @@ mod json;
 mod ranks;
 mod retry;
 mod token;
+mod tunnels;
 
 pub use connect::{
     Connection, NodeCredential, SERVER_NAME, crypto_provider, describe, is_transient,

@@ -29,6 +29,9 @@ pub struct Job {
     pub exclusive: bool,
     pub fabric: Fabric,
     pub launch: Launch,
+    /// The command gets your terminal or input, through `ranq run` or `ranq attach`.
+    #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub interactive: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mpirun: Option<Command>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -119,6 +122,7 @@ impl Default for Job {
             exclusive: false,
             fabric: Fabric::default(),
             launch: Launch::default(),
+            interactive: false,
             mpirun: None,
             ranks_per_node: None,
             ranks_per_socket: None,

@@ -129,6 +129,16 @@ impl Job {
             ),
             (self.mpirun.is_some() && self.launch != Launch::Mpi, "mpirun", "needs `launch: mpi`"),
             (
+                self.interactive && (self.has_many_tasks() || !self.roles.is_empty()),
+                "interactive",
+                "is for one command; leave out `array`, `sweep`, `each_file` and `roles`",
+            ),
+            (
+                self.interactive && self.launch != Launch::Leader,
+                "interactive",
+                "needs `launch: leader`; its command may then call mpirun",
+            ),
+            (
                 self.mpirun
                     .as_ref()
                     .is_some_and(|mpirun| mpirun.words().is_none_or(|words| words.is_empty())),

@@ -25,10 +25,12 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
     let owner = || Some(v1::secret_name::Owner::User("ada".into()));
     let secret = Some(v1::SecretName { name: "KEY".into(), owner: owner() });
     let after = format!("{{command: x, after: {job}}}");
+    let target = v1::tunnel_input::Body::Target(v1::TunnelTarget { job, ..Default::default() });
     vec![
         ("Agents/Join", Joiner, vec![]),
         ("Agents/Attend", AnyNode, vec![]),
         ("Agents/RunErrands", AnyNode, vec![]),
+        ("Agents/ServeTunnel", AnyNode, vec![]),
         ("Agents/AppendLogs", ItsNode, message!(AppendLogsRequest { id })),
         ("Agents/GetEarlierOutputs", ItsNode, message!(AttemptId { job, number: 1 })),
         ("Blobs/FindMissing", OwnerOrItsNode, message!(FindMissingRequest { job })),
@@ -63,6 +65,7 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
         ("Storage/ReadFiles", Owner, message!(ReadFilesRequest { place: place() })),
         ("Storage/PlanWrite", Owner, message!(PlanWriteRequest { place: place() })),
         ("Storage/WriteFiles", Owner, message!(WriteFilesRequest { place: place() })),
+        ("Tunnels/OpenTunnel", Owner, message!(TunnelInput { body: Some(target) })),
         ("Jobs/ListJobs", AnyUser, vec![]),
         ("Jobs/SubmitJob", Owner, message!(SubmitJobRequest { job_file: after })),
         ("Jobs/GetJob", Owner, message!(GetJobRequest { job })),

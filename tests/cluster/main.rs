@@ -24,6 +24,7 @@ mod nodes;
 mod outputs;
 mod power;
 mod queue;
+mod reach;
 mod restarts;
 mod retention;
 mod revocation;

@@ -7,6 +7,7 @@ mod devices;
 mod network;
 pub mod postgres;
 mod ran;
+pub mod terminal;
 
 pub use cluster::{ADMIN, Builder, Cluster};
 pub use devices::Devices;

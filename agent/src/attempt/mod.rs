@@ -14,9 +14,11 @@ mod runner;
 mod seats;
 mod setup;
 mod ship;
+mod tunnel;
 
 pub use collect::retrieve;
 pub use retire::{discard, discard_all, end_all, end_all_jobs, tidy_retired, unretired};
+pub use tunnel::serve_tunnel;
 
 use crate::{
     account::{self, RunAs},

@@ -1,8 +1,12 @@
-//! The supervisor's end of the agent's connection. A new connection replaces the last.
+//! The supervisor's end of the agent's connection. A new connection replaces the last, unless it
+//! is for a user's tunnel.
 
-use super::protocol::{self, Order, Plan, Status};
+use super::{
+    protocol::{self, Order, Plan, Status, Visit},
+    tunnel::turn_away,
+};
 use ranq_proto::v1::Report;
-use std::{io, rc::Rc, time::Duration};
+use std::{cell::Cell, io, rc::Rc, time::Duration};
 use tokio::{
     net::{UnixListener, UnixStream},
     sync::{Notify, mpsc, watch},
@@ -14,6 +18,7 @@ const LOG_NOTICE_GAP: Duration = Duration::from_millis(20);
 
 pub enum Heard {
     Order(Box<Order>),
+    Visit(Box<Visit>, UnixStream),
     AgentGone,
 }
 
@@ -30,18 +35,26 @@ impl Control {
             (watch::channel(Status::default()), Rc::new(Notify::new()));
         let notices = logs_grew.clone();
         spawn_local(async move {
-            let mut current: Option<JoinHandle<()>> = None;
+            let current = Rc::new(Cell::new(None));
             loop {
-                let Ok((stream, _)) = listener.accept().await else {
+                let Ok((mut stream, _)) = listener.accept().await else {
                     tokio::time::sleep(Duration::from_millis(100)).await;
                     continue;
                 };
                 let (sender, reports, notices) = (sender.clone(), reports.clone(), notices.clone());
-                let serving = spawn_local(async move {
-                    let _ = serve(stream, &sender, reports, &notices).await;
-                    let _ = sender.send(Heard::AgentGone).await;
+                let current = current.clone();
+                spawn_local(async move {
+                    let mut first: Order = protocol::receive(&mut stream).await.ok()?;
+                    if let Some(visit) = first.visit.take() {
+                        return sender.send(Heard::Visit(visit.into(), stream)).await.ok();
+                    }
+                    let serving = spawn_local(async move {
+                        let _ = sender.send(Heard::Order(first.into())).await;
+                        let _ = serve(stream, &sender, reports, &notices).await;
+                        let _ = sender.send(Heard::AgentGone).await;
+                    });
+                    current.replace(Some(serving)).inspect(JoinHandle::abort).map(drop)
                 });
-                current.replace(serving).inspect(JoinHandle::abort);
             }
         });
         Self { heard, logs_grew, status }
@@ -50,12 +63,14 @@ impl Control {
     /// `None` if the agent gives up first.
     pub async fn wait_for_plan(&mut self) -> Option<(Plan, Order)> {
         loop {
-            if let Heard::Order(mut order) = self.heard.recv().await? {
-                match order.plan.take() {
+            match self.heard.recv().await? {
+                Heard::Order(mut order) => match order.plan.take() {
                     Some(plan) => return Some((plan, *order)),
                     None if order.abort => return None,
                     None => {}
-                }
+                },
+                Heard::Visit(_, agent) => turn_away(agent, "the job is just starting; try again"),
+                Heard::AgentGone => {}
             }
         }
     }

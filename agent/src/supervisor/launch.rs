@@ -8,6 +8,7 @@ use super::{
     logs::Logs,
     mpi,
     remote::Session,
+    streams::Streams,
     wire,
 };
 use crate::{
@@ -20,7 +21,7 @@ use nix::{
     sched::{CpuSet, sched_setaffinity},
     unistd::{AccessFlags, Pid, access},
 };
-use ranq_proto::v1::{self, Exit, Launch, LogSource, LogStream, Peer};
+use ranq_proto::v1::{self, Exit, Launch, LogSource, LogStream, Peer, Terminal};
 use std::{
     ffi::{OsStr, OsString},
     fs,
@@ -30,7 +31,7 @@ use std::{
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
-use tokio::{net::unix::pipe, sync::oneshot};
+use tokio::sync::oneshot;
 
 const EXPORTED: &str = "exported";
 /// Runs prep's text, then saves its environment however it ends. One line, so that the
@@ -124,8 +125,6 @@ impl Launcher {
             .env_clear()
             .envs(&variables.0)
             .current_dir(self.job.work());
-        // In a group of its own, so that a script's `kill 0` reaches no other rank, nor us.
-        command.process_group(0).stdin(Stdio::null());
         let (door, cpus) = (self.job.confinement.door(), cpu_set(cores));
         if door.is_some() || cpus.is_some() {
             // In this order, since entering a cgroup can reset a process's CPUs.
@@ -150,23 +149,47 @@ impl Launcher {
         let cores = if log.0 == LogSource::Rank { self.cores_of(log.1) } else { &[] };
         let mut command = self.command(argv, variables, cores);
         let started = self.logs.pipes(log.0, log.1).and_then(|(stdout, stderr)| {
-            command.stdin(stdin).stdout(stdout).stderr(stderr).spawn()
+            // In a group of its own, so that a script's `kill 0` reaches no other rank, nor us.
+            command.process_group(0).stdin(stdin).stdout(stdout).stderr(stderr).spawn()
         });
-        started.map(|child| Pid::from_raw(child.id() as i32)).map_err(|error| {
+        started.map(pid_of).map_err(|error| self.unstarted(argv, variables, log.0, &error))
+    }
+
+    fn unstarted(&self, argv: &[String], variables: &Variables, source: LogSource, error: &io::Error) -> Unstarted {
             let program = argv.first().map_or("", String::as_str);
             let exists = diagnose::find_program(program, &self.job.work(), variables.get("PATH").unwrap_or_default()).is_some();
             // A closed folder on PATH turns "not found" into "permission denied".
             let is_missing = !exists && !program.contains('/') && error.kind() == io::ErrorKind::PermissionDenied;
             let (code, why) = match if is_missing { io::ErrorKind::NotFound } else { error.kind() } {
                 io::ErrorKind::NotFound if exists => (127, "its interpreter is missing; check its #! line, and for CRLF line ends".into()),
-                io::ErrorKind::NotFound if log.0 == LogSource::Launcher => {
+                io::ErrorKind::NotFound if source == LogSource::Launcher => {
                     (127, "it is not on the job's PATH; load MPI in `prep`, or name the launcher in `mpirun`".into())
                 }
                 io::ErrorKind::NotFound => (127, "there is no such program; is it on the node's PATH, or named in `send`?".into()),
                 _ => (126, error.to_string()),
             };
             Unstarted { exit: Exit::with_code(code), detail: format!("could not be started: `{program}`: {why}") }
-        })
+    }
+
+    /// A command that a user talks to. It has a rank's variables, but not its pinning.
+    pub fn start_guest(
+        &self,
+        rank: u32,
+        argv: &[String],
+        terminal: Option<&Terminal>,
+    ) -> Result<(Pid, Streams), Unstarted> {
+        let variables = self.rank_variables(rank);
+        let mut command = self.command(argv, &variables, &[]);
+        let streams = match terminal {
+            Some(terminal) => Streams::terminal_for(&mut command, terminal),
+            None => Streams::pipes_to(&mut command),
+        };
+        let streams = streams.map_err(|error| Unstarted {
+            exit: Exit::with_code(126),
+            detail: format!("could not be given its input and output: {error}"),
+        })?;
+        let started = command.spawn().map(|child| (pid_of(child), streams));
+        started.map_err(|error| self.unstarted(argv, &variables, LogSource::Rank, &error))
     }
 
     pub fn start_prep(&mut self, prep: &v1::Command) -> Result<Pid, Unstarted> {
@@ -309,18 +332,13 @@ impl Launcher {
             &variables,
             &[],
         );
-        let ((input, stdin), (stdout, output), (stderr, errors)) =
-            (io::pipe()?, io::pipe()?, io::pipe()?);
-        let (exited, exit) = oneshot::channel();
-        let session = Session {
-            stdin: pipe::Sender::from_owned_fd(stdin.into())?,
-            stdout: pipe::Receiver::from_owned_fd(stdout.into())?,
-            stderr: pipe::Receiver::from_owned_fd(stderr.into())?,
-            exit,
-        };
-        let child = command.stdin(input).stdout(output).stderr(errors).spawn()?;
-        Ok((Pid::from_raw(child.id() as i32), exited, session))
+        let (streams, (exited, exit)) = (Streams::pipes_to(&mut command)?, oneshot::channel());
+        Ok((pid_of(command.spawn()?), exited, Session { streams, exit }))
     }
+}
+
+fn pid_of(child: std::process::Child) -> Pid {
+    Pid::from_raw(child.id() as i32)
 }
 
 /// What `execvp` would run, if that is plainly a compiled program.

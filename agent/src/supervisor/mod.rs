@@ -23,6 +23,8 @@ pub mod protocol;
 mod remote;
 mod signals;
 mod stop;
+mod streams;
+mod tunnel;
 #[path = "../../helper/wire.rs"]
 mod wire;
 

@@ -6,7 +6,7 @@ use crate::account::RunAs;
 use prost::Message;
 use ranq_proto::{
     MAX_MESSAGE_BYTES,
-    v1::{Assignment, Goal, Peer, Report},
+    v1::{Assignment, AttemptId, Goal, Peer, Report, TunnelTarget},
 };
 use std::{collections::BTreeMap, io};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -86,6 +86,18 @@ pub struct Order {
     /// The fault is that the VM is going away.
     #[prost(bool, tag = "8")]
     pub is_evicted: bool,
+    /// Alone, and first: the connection then carries a user's tunnel, and replaces no other.
+    #[prost(message, optional, tag = "9")]
+    pub visit: Option<Visit>,
+}
+
+/// `TunnelInput` follows it, and `TunnelReply` answers.
+#[derive(Clone, PartialEq, Message)]
+pub struct Visit {
+    #[prost(message, optional, tag = "1")]
+    pub attempt: Option<AttemptId>,
+    #[prost(message, optional, tag = "2")]
+    pub target: Option<TunnelTarget>,
 }
 
 /// Also sent empty, to say that the logs have grown.

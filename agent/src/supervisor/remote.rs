@@ -3,7 +3,7 @@
 //! Supervisors connect to each other directly. MPI needs that path anyway, and this way a
 //! restart of an agent or the scheduler cannot break a session.
 
-use super::{environment::Variables, gang_tls::GangTls, life::Request, wire};
+use super::{environment::Variables, gang_tls::GangTls, life::Request, streams::Streams, wire};
 use ranq_proto::v1::Exit;
 use std::{ffi::OsStr, io, os::unix::ffi::OsStrExt, time::Duration};
 use tokio::{
@@ -14,9 +14,7 @@ use tokio::{
 };
 
 pub struct Session {
-    pub stdin: pipe::Sender,
-    pub stdout: pipe::Receiver,
-    pub stderr: pipe::Receiver,
+    pub streams: Streams,
     pub exit: oneshot::Receiver<Exit>,
 }
 
@@ -68,7 +66,7 @@ pub async fn run(
     let variables = Variables::parse(items);
     let started =
         Request::ask(requests, |reply| Request::Exec { command, variables, reply }).await?;
-    let Session { stdin, stdout, stderr, exit } = match started {
+    let Session { streams: Streams { stdin, stdout, stderr }, exit } = match started {
         Ok(session) => session,
         Err(error) => {
             return send(
@@ -84,7 +82,7 @@ pub async fn run(
     let writer = Mutex::new(writer);
     let output = async {
         tokio::try_join!(
-            forward(stdout, wire::STDOUT, &writer),
+            forward(Some(stdout), wire::STDOUT, &writer),
             forward(stderr, wire::STDERR, &writer)
         )?;
         let exit = exit.await.map_err(io::Error::other)?;
@@ -94,10 +92,11 @@ pub async fn run(
 }
 
 async fn forward(
-    mut pipe: pipe::Receiver,
+    pipe: Option<pipe::Receiver>,
     tag: u8,
     writer: &Mutex<impl AsyncWrite + Unpin>,
 ) -> io::Result<()> {
+    let Some(mut pipe) = pipe else { return Ok(()) };
     let mut buffer = vec![0; 16 << 10];
     while let length @ 1.. = pipe.read(&mut buffer).await? {
         send(&mut *writer.lock().await, tag, &buffer[..length]).await?;
@@ -107,8 +106,7 @@ async fn forward(
 
 /// Reads on until the caller hangs up. Closing with input unread would reset the
 /// connection, and could lose the last of the output.
-async fn feed(mut reader: impl AsyncRead + Unpin, stdin: pipe::Sender) -> io::Result<()> {
-    let mut stdin = Some(stdin);
+async fn feed(mut reader: impl AsyncRead + Unpin, mut stdin: Option<pipe::Sender>) -> io::Result<()> {
     loop {
         let (tag, data) = receive(&mut reader).await?;
         if let Some(pipe) = stdin.as_mut().filter(|_| tag == wire::STDIN)

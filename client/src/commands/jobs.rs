@@ -52,35 +52,52 @@ impl List {
     }
 }
 
-/// Follows a job to its end, with a status line while it has no logs to show for itself.
 pub async fn watch(client: &Client, id: u64) -> Result<Job> {
-    let (mut status, mut warned, mut failures_told) = (None, HashSet::new(), 0);
-    let on_change = |job: &Job| {
-        if job.state().has_ended() || (job.state() == JobState::Running && job.reason.is_empty()) {
-            status = None;
-        } else {
-            status.get_or_insert_with(Indicator::status).set(&format!(
-                "job {id} {}: {}",
-                word(job.state()),
-                job.reason
-            ));
-        }
-        job.warnings
-            .iter()
-            .filter(|&warning| warned.insert(warning.clone()))
-            .for_each(|warning| warn(warning));
+    Narrator::default().watch_until(client, id, None, |_| false).await
+}
+
+/// Tells each of a job's warnings and retries once.
+#[derive(Default)]
+pub struct Narrator {
+    warned: HashSet<String>,
+    failures_told: usize,
+}
+
+impl Narrator {
+    /// Or until its end. There is a status line while the job has no logs to show for itself.
+    pub async fn watch_until(
+        &mut self,
+        client: &Client,
+        id: u64,
+        task: Option<u32>,
+        is_enough: impl Fn(&Job) -> bool,
+    ) -> Result<Job> {
+        let mut status = None;
+        let on_change = |job: &Job| {
+            let (state, reason) = (job.state(), &job.reason);
+            if is_enough(job) || state.has_ended() || (state == JobState::Running && reason.is_empty()) {
+                status = None;
+            } else {
+                let line = format!("job {id} {}: {reason}", word(state));
+                status.get_or_insert_with(Indicator::status).set(&line);
+            }
+            self.tell(job);
+            is_enough(job)
+        };
+        client.watch(id, task, on_change).await
+    }
+
+    fn tell(&mut self, job: &Job) {
+        let fresh = job.warnings.iter().filter(|&warning| self.warned.insert(warning.clone()));
+        fresh.for_each(|warning| warn(warning));
         let retried =
             job.attempts.len().saturating_sub(usize::from(job.state() != JobState::Queued));
-        for attempt in job.attempts.iter().take(retried).skip(failures_told) {
-            say(&format!(
-                "attempt {} of job {id} failed, and is retried: {}",
-                attempt.number,
-                printable(&attempt.reason)
-            ));
-            failures_told += 1;
+        for attempt in job.attempts.iter().take(retried).skip(self.failures_told) {
+            let (number, reason) = (attempt.number, printable(&attempt.reason));
+            say(&format!("attempt {number} of job {} failed, and is retried: {reason}", job.id));
+            self.failures_told += 1;
         }
-    };
-    client.watch(id, on_change).await
+    }
 }
 
 pub fn has_got_past_prep(job: &Job) -> bool {

@@ -1,6 +1,8 @@
 mod access;
 mod batchai;
+mod exec;
 mod files;
+mod forward;
 mod jobs;
 mod logs;
 mod nodes;
@@ -72,6 +74,12 @@ pub enum Command {
     },
     /// Print a job's logs
     Logs(logs::Logs),
+    /// Run a command or a shell in a running job, with its container, account and limits
+    Exec(exec::Exec),
+    /// Take an interactive job's terminal
+    Attach { job: u64 },
+    /// Bring a port of a running job, such as TensorBoard's or Jupyter's, to this machine
+    Forward(forward::Forward),
     /// Wait for jobs to end, and exit with the code of the first that failed
     Wait {
         #[arg(required = true, value_name = "JOB")]
@@ -132,6 +140,8 @@ impl Command {
         match self {
             Self::Run(run) => return run.execute().await,
             Self::Batchai(command) => return command.execute().await,
+            Self::Exec(exec) => return exec.execute(&client()?).await,
+            Self::Attach { job } => return exec::attach(&client()?, job).await,
             Self::Wait { jobs } => return jobs::wait(&client()?, &jobs).await,
             Self::Cancel { jobs } => return jobs::cancel(&client()?, &jobs).await,
             Self::Rm { jobs, force } => return jobs::remove(&client()?, &jobs, force).await,
@@ -149,6 +159,7 @@ impl Command {
             }
             Self::Usage { since, format } => tasks::usage(&client()?, since, format).await,
             Self::Logs(logs) => logs.execute(&client()?).await,
+            Self::Forward(forward) => forward.execute(&client()?).await,
             Self::Files(list) => list.execute(&client()?).await,
             Self::Get(get) => get.execute(&client()?).await,
             Self::Nodes(format) => nodes::list(&client()?, format).await,

@@ -1,4 +1,4 @@
-use super::{files, jobs, logs, submit};
+use super::{exec, files, jobs, logs, submit};
 use crate::{
     Client, Usage,
     error::ReaderGone,
@@ -211,7 +211,11 @@ async fn attend(
         ..Default::default()
     };
     let following = async {
-        tokio::try_join!(jobs::watch(client, id), logs::print(client, job, request, Subject::Job))
+        if exec::is_interactive(job) {
+            return exec::attend(client, job).await;
+        }
+        let printing = logs::print(client, job, request, Subject::Job);
+        Ok(tokio::try_join!(jobs::watch(client, id), printing)?.0)
     };
     let cancelling = async {
         stops.next().await;
@@ -228,7 +232,7 @@ async fn attend(
         }
     };
     tokio::select! {
-        followed = following => Ok(Some(followed?.0)),
+        followed = following => followed.map(Some),
         gave_up = cancelling => gave_up.map(|()| None),
     }
 }

@@ -62,6 +62,7 @@ impl Core {
             ranks_per_socket: spec.ranks_per_socket.unwrap_or(0),
             launch: launch.into(),
             mpirun: spec.mpirun_words(),
+            is_interactive: spec.interactive,
             prep: spec.prep.as_ref().map(command),
             roles: roles(spec, attempt, node_rank),
             env: spec.env.clone().into_iter().chain(spec.sweep_values(id.task)).collect(),

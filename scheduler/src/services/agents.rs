@@ -12,7 +12,7 @@ use crate::{
 use futures_util::StreamExt;
 use ranq_proto::v1::{
     AppendLogsRequest, AppendLogsResponse, AttemptId, Blob, Errand, ErrandReply, FromAgent, Hello,
-    JoinRequest, JoinResponse, Manifest, ToAgent, agents_server::Agents, from_agent::Body,
+    JoinRequest, JoinResponse, Manifest, ToAgent, TunnelInput, TunnelReply, agents_server::Agents, from_agent::Body,
 };
 use std::{borrow::Cow, net::SocketAddr, sync::Arc};
 use tokio::sync::oneshot;
@@ -91,11 +91,19 @@ impl Agents for Services {
         let (credential, mut replies) = open(request);
         self.engine.call(move |state| credential.node(state).map(drop)).await?;
         let ticket = replies.message().await?.unwrap_or_default().ticket;
-        let errands = self
-            .tickets
-            .redeem(&ticket, replies)
-            .ok_or_else(|| Status::not_found("no one waits for that ticket"))?;
-        Ok(Response::new(Box::pin(ReceiverStream::new(errands).map(Ok))))
+        Ok(Response::new(Box::pin(self.tickets.errands.redeem(&ticket, replies)?.map(Ok))))
+    }
+
+    type ServeTunnelStream = Replies<TunnelInput>;
+
+    async fn serve_tunnel(
+        &self,
+        request: Request<Streaming<TunnelReply>>,
+    ) -> Reply<Self::ServeTunnelStream> {
+        let (credential, mut replies) = open(request);
+        self.engine.call(move |state| credential.node(state).map(drop)).await?;
+        let ticket = replies.message().await?.unwrap_or_default().ticket;
+        Ok(Response::new(Box::pin(self.tickets.tunnels.redeem(&ticket, replies)?.map(Ok))))
     }
 
     async fn get_earlier_outputs(&self, request: Request<AttemptId>) -> Reply<Blob> {

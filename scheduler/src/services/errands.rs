@@ -2,47 +2,12 @@
 
 use super::{Services, credential::Credential};
 use crate::engine::State;
-use ranq_proto::{
-    random_hex,
-    v1::{Account, Errand, ErrandReply, Place, StorageQuestion, errand::Work, question::Topic},
+use ranq_proto::v1::{
+    Account, Errand, ErrandReply, Place, StorageQuestion, errand::Work, question::Topic,
 };
 use ranq_spec::StoragePath;
-use std::{
-    collections::HashMap,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tonic::{Status, Streaming};
-
-type Ends = (mpsc::Sender<Errand>, Streaming<ErrandReply>);
-
-/// The questions whose node has yet to call back, by ticket.
-#[derive(Default)]
-pub struct Tickets(Mutex<HashMap<String, oneshot::Sender<Ends>>>);
-
-impl Tickets {
-    fn open(&self) -> MutexGuard<'_, HashMap<String, oneshot::Sender<Ends>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn issue(&self, ticket: String) -> oneshot::Receiver<Ends> {
-        let (sender, receiver) = oneshot::channel();
-        let mut open = self.open();
-        open.retain(|_, waiting| !waiting.is_closed());
-        open.insert(ticket, sender);
-        receiver
-    }
-
-    /// Returns the errands for the node that has called back.
-    pub fn redeem(
-        &self,
-        ticket: &str,
-        replies: Streaming<ErrandReply>,
-    ) -> Option<mpsc::Receiver<Errand>> {
-        let (sender, errands) = mpsc::channel(1);
-        self.open().remove(ticket)?.send((sender, replies)).ok().map(|()| errands)
-    }
-}
 
 pub struct Errands {
     node: String,
@@ -106,15 +71,11 @@ impl Services {
         let (question, nodes) = self.engine.call(plan).await?;
         let mut first_failure = None;
         for node in nodes {
-            let ticket = random_hex(16)?;
-            let ends = self.tickets.issue(ticket.clone());
-            let topic = Topic::Storage(Box::new(StorageQuestion { ticket, ..question.clone() }));
-            match self.ask_node(node.clone(), topic).await {
+            let topic =
+                |ticket| Topic::Storage(Box::new(StorageQuestion { ticket, ..question.clone() }));
+            match self.tickets.errands.summon(self, &node, topic).await {
                 Err(status) => drop(first_failure.get_or_insert(status)),
-                Ok(_) => {
-                    let (sender, replies) = { ends }
-                        .try_recv()
-                        .map_err(|_| Status::internal("the node did not call back"))?;
+                Ok((sender, replies)) => {
                     return Ok(Errands { node, sender, replies, is_answered: false });
                 }
             }

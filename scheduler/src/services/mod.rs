@@ -13,6 +13,8 @@ mod retention;
 mod server;
 mod storage;
 mod submit;
+mod tickets;
+mod tunnels;
 
 pub use retention::Retention;
 pub use server::serve;
@@ -40,7 +42,7 @@ pub struct Services {
     pub data: JobData,
     pub claims: Claims,
     pub retention: Retention,
-    pub tickets: Arc<errands::Tickets>,
+    pub tickets: Arc<tickets::Tickets>,
     pub vault: Arc<Vault>,
     pub authority: Arc<Authority>,
     pub addresses: tokio::sync::watch::Receiver<Vec<String>>,

@@ -1,11 +1,11 @@
 //! The gRPC port: TLS, then the gate, then the services.
 
-use super::{Services, gate::Gate};
+use super::{Services, gate::Gate, tunnels::MOST_INPUT_BYTES};
 use ranq_proto::{
     DESCRIPTORS, MAX_MESSAGE_BYTES,
     v1::{
         agents_server::AgentsServer, blobs_server::BlobsServer, cluster_server::ClusterServer,
-        jobs_server::JobsServer, storage_server::StorageServer,
+        jobs_server::JobsServer, storage_server::StorageServer, tunnels_server::TunnelsServer,
     },
 };
 use std::{convert::Infallible, time::Duration};
@@ -54,6 +54,7 @@ async fn routes(services: &Services) -> anyhow::Result<Routes> {
     reporter.set_serving::<ClusterServer<Services>>().await;
     reporter.set_serving::<AgentsServer<Services>>().await;
     reporter.set_serving::<StorageServer<Services>>().await;
+    reporter.set_serving::<TunnelsServer<Services>>().await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
@@ -72,6 +73,7 @@ async fn routes(services: &Services) -> anyhow::Result<Routes> {
         .add_service(
             StorageServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
         )
+        .add_service(TunnelsServer::new(services.clone()).max_decoding_message_size(MOST_INPUT_BYTES))
         .add_service(ClusterServer::new(services.clone()))
         .prepare())
 }

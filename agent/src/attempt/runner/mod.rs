@@ -258,6 +258,7 @@ impl Runner {
                     is_evicted: view.eviction().is_some(),
                     fault,
                     notes,
+                    visit: None,
                 };
                 if last.replace(order.clone()).as_ref() != Some(&order) {
                     protocol::send(&mut writer, &Order { plan: plan.take(), ..order }).await?;

@@ -49,10 +49,13 @@ impl Life {
     fn ended(&mut self, child: Child, exit: Exit, detail: String) {
         let (kind, rank) = match child {
             Child::Session(waiter) => return waiter.send(exit).unwrap_or(()),
+            Child::Guest(_) if self.kill_at_ms.is_some() && exit.signal.is_some() => return,
+            Child::Guest(waiter) => return waiter.send(Some(exit)).unwrap_or(()),
             Child::Prep if exit.code == 0 && !self.is_ending() => return self.prepared(),
             Child::Prep => (FailureKind::Prep, None),
             Child::Mpirun { .. } => (FailureKind::Launcher, None),
             Child::Rank(rank) => {
+                self.visitors.console_exited(exit);
                 self.report.exits.push(RankExit {
                     rank,
                     exit: Some(exit),

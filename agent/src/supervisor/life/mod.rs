@@ -5,6 +5,7 @@ mod exits;
 mod progress;
 mod requests;
 mod stall;
+mod visits;
 
 pub use requests::{RankEnded, Request};
 
@@ -24,6 +25,7 @@ use super::{
     remote,
     signals::Shutdown,
     stop::Stopping,
+    tunnel::turn_away,
 };
 use crate::{
     clock::{boot_ms, unix_ms},
@@ -42,7 +44,7 @@ use std::{
 use tokio::{
     net::TcpListener,
     signal::unix::{Signal, SignalKind, signal},
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     task::spawn_local,
 };
 
@@ -54,6 +56,8 @@ enum Child {
     Rank(u32),
     Mpirun { _stdin: Option<io::PipeWriter> },
     Session(oneshot::Sender<Exit>),
+    /// A user's `exec`.
+    Guest(watch::Sender<Option<Exit>>),
 }
 
 struct Life {
@@ -72,6 +76,7 @@ struct Life {
     /// MPI ranks that mpirun ended, and when.
     cut_down: Vec<(u32, i64)>,
     signs: stall::Signs,
+    visitors: visits::Visitors,
     stopping: Option<Stopping>,
     /// The boot time from which whatever is left is killed.
     kill_at_ms: Option<u64>,
@@ -119,6 +124,7 @@ impl Senses {
     fn is_abort(&self, heard: &Heard) -> bool {
         match heard {
             Heard::Order(order) => order.abort,
+            Heard::Visit(..) => false,
             Heard::AgentGone => self.end_with_agent,
         }
     }
@@ -162,6 +168,7 @@ impl Senses {
                 Some(heard) = self.control.heard.recv() => match heard {
                     _ if self.is_abort(&heard) => (self.is_aborted, life.kill_at_ms) = (true, Some(boot_ms())),
                     Heard::Order(order) => life.obey(*order),
+                    Heard::Visit(visit, agent) => life.receive(*visit, agent),
                     Heard::AgentGone => {}
                 },
             }
@@ -179,7 +186,9 @@ impl Senses {
                 () = self.shutdown.begins() => return None,
             };
             self.is_aborted = self.is_abort(&heard);
-            if let (Heard::Order(mut order), Some(_)) = (heard, &self.last_self)
+            if let Heard::Visit(_, agent) = heard {
+                turn_away(agent, "the job has ended there");
+            } else if let (Heard::Order(mut order), Some(_)) = (heard, &self.last_self)
                 && let Some(plan) = order.plan.take()
                 && plan.assignment.as_ref().is_some_and(|next| next.id != id)
             {
@@ -253,6 +262,7 @@ impl Life {
             wrappers: BTreeMap::new(),
             cut_down: Vec::new(),
             signs: stall::Signs::default(),
+            visitors: visits::Visitors::default(),
             stopping: None,
             kill_at_ms: None,
             _master_port: master_port,

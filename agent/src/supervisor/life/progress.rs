@@ -87,6 +87,7 @@ impl Life {
         if goes_on(self) && self.goal == Goal::Run && self.report.phase() == Phase::Prepared {
             self.launch();
         }
+        self.mind_console();
         let is_over = if goes_on(self) {
             self.launched && !self.job().is_worker() && !self.has_own_work()
         } else {
@@ -131,6 +132,7 @@ impl Life {
         self.launcher.meet(std::mem::take(&mut self.peers));
         let ranks = match self.job().launch() {
             _ if self.job().is_worker() => return,
+            _ if self.job().assignment.is_interactive => return self.await_console(),
             Launch::Ranks => self.job().own_ranks(),
             Launch::Leader => 0..1,
             Launch::Mpi => {
@@ -149,11 +151,11 @@ impl Life {
         self.report.warnings.extend(self.launcher.warning());
     }
 
-    /// Services, and commands run for other nodes, do not count.
+    /// Services, and commands run for other nodes or by `exec`, do not count.
     fn has_own_work(&self) -> bool {
-        self.children.values().any(|child| match child {
+        self.visitors.is_awaited() || self.children.values().any(|child| match child {
             Child::Rank(rank) => self.job().role_of(*rank).is_none_or(|role| !role.is_service),
-            other => !matches!(other, Child::Session(_)),
+            other => !matches!(other, Child::Session(_) | Child::Guest(_)),
         })
     }
 
@@ -162,9 +164,12 @@ impl Life {
         if self.stopping.is_none() {
             // Under our own mpirun the wrappers tell us exactly which processes are ranks.
             let is_mpi = self.launched && self.job().launch() == Launch::Mpi;
-            let children = self.children.keys().filter_map(|pid| Process::find(pid.as_raw()));
-            let mains =
-                if is_mpi { self.wrappers.values().copied().collect() } else { children.collect() };
+            let children = self.children.iter().filter(|(_, it)| !matches!(it, Child::Guest(_)));
+            let mains = match self.mains_behind_console() {
+                Some(mains) => mains,
+                None if is_mpi => self.wrappers.values().copied().collect(),
+                None => children.filter_map(|(pid, _)| Process::find(pid.as_raw())).collect(),
+            };
             let assignment = &self.job().assignment;
             let signal = assignment.stop_signal.parse().unwrap_or(Signal::SIGTERM);
             let deadline_ms = self.clock.now_ms().saturating_add(assignment.grace_ms);
@@ -181,7 +186,7 @@ impl Life {
     fn kill_the_rest(&mut self, kill_at_ms: u64) {
         let now = boot_ms();
         let any_left = self.has_children || !self.wrappers.is_empty();
-        if any_left && now < kill_at_ms + KILL_PATIENCE_MS {
+        if (any_left || self.visitors.are_talking()) && now < kill_at_ms + KILL_PATIENCE_MS {
             if now >= kill_at_ms {
                 whole_job().into_iter().for_each(|process| process.signal(Signal::SIGKILL));
                 // On one machine, another node's mpirun may be their parent.

@@ -96,7 +96,7 @@ pub fn spec_of(job: &v1::Job) -> Result<ranq_spec::Job> {
 
 pub async fn delete(client: &Client, job: u64) -> Result<()> {
     client.cancel(job).await?;
-    client.watch(job, |_| {}).await?;
+    client.watch(job, None, |_| false).await?;
     crate::commands::jobs::remove_one(client, job, false).await
 }
 
@@ -165,7 +165,7 @@ impl Verb {
                 doomed.confirm("terminate")?;
                 let job = client.cancel(find(client, scope, &doomed.name).await?.id).await?;
                 if !doomed.no_wait {
-                    client.watch(job.id, |_| {}).await?;
+                    client.watch(job.id, None, |_| false).await?;
                 }
                 Ok(Value::Null)
             }

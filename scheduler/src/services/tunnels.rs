@@ -1,0 +1,123 @@
+//! Relays between a user and a running job: `exec`, `attach` and `forward`.
+
+use super::{
+    Replies, Reply, Services, Sink,
+    credential::{Credential, open},
+    produce,
+};
+use crate::engine::State;
+use ranq_proto::v1::{
+    AttemptId, EndOfInput, Goal, TunnelInput, TunnelOutput, TunnelQuestion, TunnelReply,
+    TunnelTarget, question::Topic, tunnel_input::Body, tunnel_target::To, tunnels_server::Tunnels,
+};
+use tokio::sync::mpsc;
+use tonic::{Request, Status, Streaming};
+
+/// Of each message from the user.
+pub const MOST_INPUT_BYTES: usize = (1 << 20) + 1024;
+
+#[tonic::async_trait]
+impl Tunnels for Services {
+    type OpenTunnelStream = Replies<TunnelOutput>;
+
+    async fn open_tunnel(
+        &self,
+        request: Request<Streaming<TunnelInput>>,
+    ) -> Reply<Self::OpenTunnelStream> {
+        let (credential, mut inputs) = open(request);
+        let first = inputs.message().await?.and_then(|input| input.body);
+        let find = self.engine.call(move |state| {
+            credential.user(state)?;
+            let Some(Body::Target(target)) = first else {
+                return Err(Status::invalid_argument("the stream must open with `target`"));
+            };
+            Ok((locate(state, &credential, &target)?, target))
+        });
+        let ((attempt, node), target) = find.await?;
+        let question = |ticket| {
+            let (attempt, target) = (Some(attempt), Some(target));
+            Topic::Tunnel(TunnelQuestion { ticket, attempt, target }.into())
+        };
+        let (to_node, replies) = self.tickets.tunnels.summon(self, &node, question).await?;
+        produce(|sink| async move {
+            tokio::select! {
+                passed = pass_replies(&node, replies, sink) => passed,
+                Err(status) = pass_inputs(inputs, &to_node) => Err(status),
+            }
+        })
+    }
+}
+
+/// The running attempt, and the node that has the target's rank.
+fn locate(
+    state: &State,
+    credential: &Credential,
+    target: &TunnelTarget,
+) -> Result<(AttemptId, String), Status> {
+    let (job, id) = (credential.job(state, target.job)?, target.job);
+    let refuse = |why: String| Err(Status::invalid_argument(why));
+    match &target.to {
+        None => return refuse("the target needs a `command`, a `port` or `console`".into()),
+        Some(To::Port(port @ (0 | 65536..))) => {
+            return refuse(format!("{port} is no port; give one from 1 to 65535"));
+        }
+        Some(To::Console(_)) if !job.spec.interactive => {
+            return refuse(format!("job {id} is not interactive; `ranq exec {id}` opens a shell in it"));
+        }
+        Some(To::Console(_)) if target.rank > 0 => return refuse("the console is rank 0's".into()),
+        Some(_) => {}
+    }
+    let task = state.task(&job, target.task)?;
+    let subject = match job.progress {
+        Some(_) => format!("task {} of job {id}", task.index),
+        None => format!("job {id}"),
+    };
+    let running = task.attempts.last().filter(|it| it.outcome.is_none() && it.goal < Goal::Finish);
+    let Some(attempt) = running else {
+        let is_waiting = task.outcome.is_none() && task.attempts.iter().all(|it| it.outcome.is_some());
+        return Err(Status::failed_precondition(match is_waiting {
+            true => format!("{subject} is not running yet; `ranq why {id}` says why"),
+            false => format!("{subject} has ended; `ranq logs {id}` and `ranq get {id}` have what it left"),
+        }));
+    };
+    let Some(share) = attempt.shares.iter().find(|it| it.rank_range().contains(&target.rank)) else {
+        let last = attempt.shares.last().map_or(0, |it| it.rank_range().end.saturating_sub(1));
+        let rank = target.rank;
+        return Err(Status::not_found(format!("job {id} has no rank {rank}; its last is {last}")));
+    };
+    if let Some(To::Command(_)) = target.to {
+        let user = credential.user(state)?.name;
+        tracing::info!("user {user} runs a command in attempt {} on {}", attempt.id, share.node);
+    }
+    Ok((attempt.id, share.node.clone()))
+}
+
+/// The node's stream stays open afterwards, since its end means that the user has gone.
+async fn pass_inputs(
+    mut inputs: Streaming<TunnelInput>,
+    to_node: &mpsc::Sender<TunnelInput>,
+) -> Result<(), Status> {
+    while let Some(input) = inputs.message().await? {
+        let _ = to_node.send(input).await;
+    }
+    let _ = to_node.send(Body::End(EndOfInput {}).into()).await;
+    Ok(())
+}
+
+async fn pass_replies(
+    node: &str,
+    mut replies: Streaming<TunnelReply>,
+    sink: Sink<TunnelOutput>,
+) -> Result<(), Status> {
+    while let Ok(Some(reply)) = replies.message().await {
+        if let Some(output) = reply.output {
+            sink.send(output).await?;
+        }
+        if !reply.error.is_empty() {
+            return Err(Status::failed_precondition(reply.error));
+        } else if reply.is_last {
+            return Ok(());
+        }
+    }
+    Err(Status::unavailable(format!("node {node} broke the connection off")))
+}
