@@ -3,16 +3,18 @@
 use prost::Message;
 use std::{env, error::Error, fs, path::PathBuf};
 
-const FILES: [&str; 8] = ["agents", "attempt", "blobs", "cluster", "hardware", "jobs", "storage", "tunnels"];
+const FILES: &str = "agents attempt blobs cluster events hardware jobs resources storage tunnels";
 
 /// Messages that the scheduler stores, or that a command reads back as JSON.
 const STORED: &str = "Hardware Gpu MigInstance GpuReadings RdmaPort PartitionKey Finding Fabric \
-    Blob AttemptId Account Peer Report Exit RankExit Failure Collected Outputs ShortLog LogStream";
+    Blob AttemptId Account Peer Report Exit RankExit Failure Collected Outputs ShortLog LogStream \
+    Event ResourceSummary IdleGpu";
 /// Messages that `--json` prints.
-const PRINTED: &str = "Job Cause Task TaskCounts Explanation Usage Attempt Rank Node Pool User Token Secret StorageFault NamedStorage";
+const PRINTED: &str = "Job Cause Task TaskCounts Explanation Usage Attempt Rank Node Pool User Token Secret StorageFault NamedStorage \
+    PhaseTime ResourceUse NodeUse GpuUse UsePoint Readings";
 
 /// Enum fields, which are numbers in Rust and words in JSON.
-const ENUM_FIELDS: [(&str, &str); 10] = [
+const ENUM_FIELDS: [(&str, &str); 13] = [
     ("LogStream.source", "LogSource"),
     ("Task.state", "JobState"),
     ("Explanation.state", "JobState"),
@@ -23,16 +25,21 @@ const ENUM_FIELDS: [(&str, &str); 10] = [
     ("Node.state", "NodeState"),
     ("Report.phase", "Phase"),
     ("Failure.kind", "FailureKind"),
+    ("PhaseTime.phase", "Stage"),
+    ("ResourceUse.state", "JobState"),
+    ("Event.kind", "EventKind"),
 ];
-const ENUMS: &str = "JobState RankState Fault NodeState Phase FailureKind Goal FileKind LogSource";
+const ENUMS: &str =
+    "JobState RankState Fault NodeState Phase FailureKind Goal FileKind LogSource Stage EventKind";
 const TIMES: &str = "Job.submitted_at Job.started_at Job.ended_at Attempt.started_at Attempt.ended_at \
-                     Token.created_at Token.expires_at Secret.set_at Explanation.estimated_start_at";
+                     Token.created_at Token.expires_at Secret.set_at Explanation.estimated_start_at \
+                     PhaseTime.started_at NodeUse.sampled_at UsePoint.started_at Event.happened_at";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=ranq");
     let mut compiler = protox::Compiler::new(["."])?;
     compiler.include_imports(true).include_source_info(true);
-    compiler.open_files(FILES.map(|name| format!("ranq/v1/{name}.proto")))?;
+    compiler.open_files(FILES.split(' ').map(|name| format!("ranq/v1/{name}.proto")))?;
     let descriptors = compiler.file_descriptor_set();
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
@@ -53,6 +60,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(path("FromAgent.body.report"))
         .boxed(path("FromAgent.body.hello"))
         .boxed(path("FromAgent.body.status"))
+        .boxed(path("FromAgent.body.sample"))
+        .field_attribute(path("Report.stage"), "#[serde(skip)]")
+        .field_attribute(path("Event.happened_at"), "#[serde(skip_deserializing)]")
         .type_attribute(path("AttemptId"), "#[derive(PartialOrd, Ord)]")
         .type_attribute(path("LogStream"), "#[derive(PartialOrd, Ord)]")
         .field_attribute(path("ShortLog.data"), "#[serde(with = \"crate::json::base64\")]")

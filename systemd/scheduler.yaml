@@ -7,3 +7,6 @@ state: /var/lib/ranq-scheduler
 
 # For Prometheus on another machine. It has no authentication.
 # http: 0.0.0.0:7401
+
+# To announce ended jobs and unhealthy nodes. The URL is a secret, so let only the scheduler read this file.
+# webhook: https://hooks.example.com/services/T000/B000/XXXX

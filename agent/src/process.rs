@@ -23,6 +23,8 @@ struct Stat {
     name: String,
     ended: bool,
     stopped: bool,
+    /// Its own, and those of the children that it has waited for.
+    cpu_ticks: u64,
 }
 
 fn stat(pid: i32) -> Option<Stat> {
@@ -37,6 +39,7 @@ fn stat(pid: i32) -> Option<Stat> {
         // A main thread that has exited shows as a zombie while the other threads run on.
         ended: matches!(fields[0], "Z" | "X") && *fields.get(17)? == "1",
         stopped: fields[0] == "T",
+        cpu_ticks: fields.get(11..15)?.iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),
     })
 }
 
@@ -97,6 +100,11 @@ impl Process {
         self.stat().is_some_and(|stat| stat.stopped)
     }
 
+    /// /proc counts in hundredths of a second, whatever the kernel's own tick.
+    pub(crate) fn cpu_micros(self) -> u64 {
+        self.stat().map_or(0, |stat| stat.cpu_ticks * 10_000)
+    }
+
     pub(crate) fn name(self) -> String {
         self.stat().map(|stat| stat.name).unwrap_or_default()
     }
@@ -131,6 +139,7 @@ impl Process {
 }
 
 /// Who was whose child at one moment.
+#[derive(Clone)]
 pub struct Family(HashMap<i32, Vec<Process>>);
 
 impl Family {

@@ -62,8 +62,12 @@ impl Console {
         let show = async {
             while let Some(output) = outputs.message().await? {
                 let written = match output.body {
-                    Some(Output::Stdout(data)) => spawn_blocking(move || write(io::stdout(), &data)),
-                    Some(Output::Stderr(data)) => spawn_blocking(move || write(io::stderr(), &data)),
+                    Some(Output::Stdout(data)) => {
+                        spawn_blocking(move || write(io::stdout(), &data))
+                    }
+                    Some(Output::Stderr(data)) => {
+                        spawn_blocking(move || write(io::stderr(), &data))
+                    }
                     Some(Output::Exit(exit)) => return Ok(Some(exit)),
                     _ => continue,
                 };

@@ -50,9 +50,17 @@ pub(crate) fn print(text: &str) -> Result<()> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print_escaped(&serde_json::to_string_pretty(value)?)
+}
+
+pub(crate) fn print_json_line(value: &impl Serialize) -> Result<()> {
+    print_escaped(&serde_json::to_string(value)?)
+}
+
+fn print_escaped(json: &str) -> Result<()> {
     // JSON need not escape these, and some terminals obey them.
     let mut text = String::new();
-    for c in serde_json::to_string_pretty(value)?.chars() {
+    for c in json.chars() {
         match c {
             '\u{7f}'..='\u{9f}' => text += &format!("\\u{:04x}", u32::from(c)),
             _ => text.push(c),
@@ -61,21 +69,34 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(&text)
 }
 
-fn print_rows(rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
+fn lay_out(rows: impl IntoIterator<Item = Vec<String>>, fit: ContentArrangement) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_content_arrangement(ContentArrangement::Dynamic);
+    table.load_style(presets::NOTHING).set_content_arrangement(fit);
     table.add_rows(
         rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>()),
     );
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
-    print(&table.trim_fmt())
+    table.trim_fmt()
+}
+
+fn print_rows(rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
+    print(&lay_out(rows, ContentArrangement::Dynamic))
+}
+
+fn header_row(header: &str) -> impl Iterator<Item = Vec<String>> {
+    [header.split(' ').map(String::from).collect()].into_iter()
+}
+
+/// Like `print_table`, with one line for each row however narrow the terminal is.
+pub(crate) fn table(header: &str, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    lay_out(header_row(header).chain(rows), ContentArrangement::Disabled)
 }
 
 /// `header` has the columns' names, with spaces between.
 pub(crate) fn print_table(header: &str, rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
-    print_rows([header.split(' ').map(String::from).collect()].into_iter().chain(rows))
+    print_rows(header_row(header).chain(rows))
 }
 
 /// Labelled lines. Those with nothing to say are left out.
@@ -107,6 +128,10 @@ pub(crate) fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).to_string()
 }
 
+pub(crate) fn percent(ratio: f64) -> String {
+    format!("{:.0}%", ratio * 100.0)
+}
+
 /// In the local time zone; empty if there is none.
 pub(crate) fn time(time: Option<Timestamp>) -> String {
     let time = time.and_then(|time| jiff::Timestamp::from_second(time.seconds).ok());
@@ -116,17 +141,19 @@ pub(crate) fn time(time: Option<Timestamp>) -> String {
     .unwrap_or_default()
 }
 
-/// Until now, if there is no end yet. The longer it is, the coarser.
+/// Until now, if there is no end yet.
 pub(crate) fn elapsed(from: Option<Timestamp>, to: Option<Timestamp>) -> String {
     let millis = |time: Timestamp| {
         time.seconds.saturating_mul(1000).saturating_add(i64::from(time.nanos) / 1_000_000)
     };
     let Some(from) = from else { return String::new() };
-    match to
-        .map_or(jiff::Timestamp::now().as_millisecond(), millis)
-        .saturating_sub(millis(from))
-        .max(0) as u64
-    {
+    let to = to.map_or(jiff::Timestamp::now().as_millisecond(), millis);
+    duration(to.saturating_sub(millis(from)).max(0) as u64)
+}
+
+/// The longer it is, the coarser.
+pub(crate) fn duration(millis: u64) -> String {
+    match millis {
         span @ ..10_000 => format!("{:.1}s", span as f64 / 1000.0),
         span @ ..3_600_000 => ranq_spec::Duration::from_secs(span / 1000).to_string(),
         span => ranq_spec::Duration::from_secs(span / 60_000 * 60).to_string(),

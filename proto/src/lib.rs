@@ -5,6 +5,7 @@ mod display;
 mod hardware;
 mod json;
 mod ranks;
+mod readings;
 mod retry;
 mod token;
 mod tunnels;

@@ -12,6 +12,7 @@ use crate::{
     state_dir::StateDir,
     store::Store,
     watchers::Watchers,
+    webhook,
 };
 use anyhow::{Context, Result, anyhow};
 use nix::net::if_::InterfaceFlags;
@@ -65,6 +66,9 @@ pub struct Options {
     /// Refuse new jobs from a user whose files here take more than this [default: no limit]
     #[arg(long, value_name = "SIZE")]
     quota: Option<Size>,
+    /// Post ended jobs and unhealthy nodes here as JSON; give it in --config, out of sight of `ps` [default: none]
+    #[arg(long, value_name = "URL")]
+    webhook: Option<String>,
 }
 
 fn lease(text: &str) -> Result<Duration, String> {
@@ -82,6 +86,15 @@ fn log_limit(text: &str) -> Result<Size, String> {
 }
 
 impl Options {
+    /// Whether the flags that clap must not quote can be understood.
+    pub fn check(&self) -> Result<()> {
+        self.location.check().and_then(|()| self.webhook().map(drop))
+    }
+
+    fn webhook(&self) -> Result<Option<webhook::Receiver>> {
+        self.webhook.as_deref().map(webhook::Receiver::from_url).transpose()
+    }
+
     pub(crate) async fn bind_http(&self) -> Result<Http> {
         Http::bind(self.http.as_deref(), "127.0.0.1:7401").await
     }
@@ -117,6 +130,7 @@ pub struct Scheduler {
     http: Http,
     engine_ended: oneshot::Receiver<Result<()>>,
     power_commands: mpsc::UnboundedReceiver<PowerCommand>,
+    webhook: Option<webhook::Receiver>,
     admin_token: Token,
     own_addresses: Vec<String>,
     addresses: watch::Sender<Vec<String>>,
@@ -153,6 +167,8 @@ impl Scheduler {
         let clock = Clock::start();
         let mut core = Core::restore(settings, snapshot, clock.now());
         let admin_secret = state_dir.admin_secret(&mut core)?;
+        let webhook = options.webhook()?;
+        webhook::prepare(webhook.as_ref(), &mut core);
 
         let watchers = Arc::new(Watchers::default());
         let (power, power_commands) = mpsc::unbounded_channel();
@@ -193,6 +209,7 @@ impl Scheduler {
             http,
             engine_ended,
             power_commands,
+            webhook,
             admin_token,
             own_addresses,
             addresses,
@@ -230,6 +247,7 @@ impl Scheduler {
             () = follow_fellows => {}
             () = self.services.keep_house() => {}
             () = crate::power::run_commands(&self.services.engine, self.power_commands) => {}
+            () = webhook::announce(self.webhook, &self.services.engine, &self.services.watchers) => {}
             () = self.http.serve(crate::http::routes(self.services.engine.clone())) => {}
             ended = &mut self.engine_ended => return Err(why_ended(ended)),
             served = &mut serving => return served?.context("the gRPC server failed"),

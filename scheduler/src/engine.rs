@@ -190,6 +190,7 @@ fn serve(
                 Effect::Note(text) => tracing::info!("{text}"),
             }
         }
+        watchers.set_last_event(state.core.last_event());
         answers.into_iter().for_each(|answer| answer(&state));
     }
     Ok(())

@@ -7,6 +7,7 @@ mod claims;
 mod core;
 mod daemon;
 mod engine;
+mod events;
 mod failover;
 mod http;
 mod job_data;
@@ -19,6 +20,7 @@ mod state_dir;
 mod store;
 mod vault;
 mod watchers;
+mod webhook;
 
 pub use backup::{backup, migrate, restore};
 pub use daemon::{Options, Scheduler, run};

@@ -1,4 +1,4 @@
-//! Wakes the streams that follow a job. A job that no one follows costs nothing here.
+//! Wakes the streams that follow a job, or the events. A job that no one follows costs nothing here.
 
 use crate::core::JobId;
 use std::{
@@ -16,11 +16,14 @@ pub enum Interest {
 type Senders = HashMap<(JobId, Interest), watch::Sender<()>>;
 
 #[derive(Default)]
-pub struct Watchers(Mutex<Senders>);
+pub struct Watchers {
+    jobs: Mutex<Senders>,
+    last_event: watch::Sender<u64>,
+}
 
 impl Watchers {
     fn senders(&self) -> MutexGuard<'_, Senders> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.jobs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn watch(&self, job: JobId, interest: Interest) -> watch::Receiver<()> {
@@ -40,6 +43,15 @@ impl Watchers {
         if let Some(sender) = self.senders().get(&(job, interest)) {
             sender.send_replace(());
         }
+    }
+
+    /// Its id, once it is committed.
+    pub fn last_event(&self) -> watch::Receiver<u64> {
+        self.last_event.subscribe()
+    }
+
+    pub fn set_last_event(&self, id: u64) {
+        self.last_event.send_if_modified(|last| std::mem::replace(last, id) != id);
     }
 
     pub fn forget_unwatched(&self) {

@@ -114,7 +114,9 @@ impl Command {
             Self::Scheduler(SchedulerCommand::Run(run)) => {
                 block_on(Builder::new_multi_thread(), async {
                     let stopped = service::begin(run.log_format)?;
-                    state::check(&run.options.location)?;
+                    run.options
+                        .check()
+                        .map_err(|error| ranq_client::Usage(format!("{error:#}")))?;
                     ranq_scheduler::run(run.options, service::announce_ready, stopped).await
                 })
             }

@@ -37,7 +37,7 @@ pub enum Command {
     Migrate(Whose),
 }
 
-pub fn check(location: &Location) -> Result<&Location> {
+fn check(location: &Location) -> Result<&Location> {
     location.check().map_err(|error| Usage(format!("{error:#}")))?;
     Ok(location)
 }

@@ -22,7 +22,7 @@ fn lose_database(cluster: &mut Cluster) {
     }
 }
 
-fn lose_everything_and_restore(cluster: &mut Cluster) {
+pub fn lose_everything_and_restore(cluster: &mut Cluster) {
     lose_database(cluster);
     fs::remove_dir_all(cluster.path("scheduler")).unwrap();
     on_state(cluster, &["restore", "backup"]).ok();

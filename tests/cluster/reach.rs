@@ -50,7 +50,8 @@ fn exec_has_a_real_terminal_when_there_is_one() {
     let mut terminal = Terminal::start(cluster.client(ADMIN, &["exec", "-it", &job]));
     terminal.types("echo $TERM $(stty size) $(tty | cut -c-9)\r");
     terminal.shows("vt220 24 200 /dev/pts/");
-    terminal.types("until [ \"$(stty size)\" = '50 132' ]; do sleep .05; done; echo now $((1+1))\r");
+    terminal
+        .types("until [ \"$(stty size)\" = '50 132' ]; do sleep .05; done; echo now $((1+1))\r");
     terminal.resize(50, 132);
     terminal.shows("now 2");
     terminal.types("sh -c 'echo asleep $((1+2)); exec sleep 600'\r");
@@ -67,7 +68,8 @@ fn a_command_ends_with_its_user_or_its_job() {
     let job = running(&cluster, "--grace 1h", 1);
     let start = || {
         // It reads none of its endless input, so that nothing behind that can arrive.
-        let mut command = cluster.client(ADMIN, &["exec", &job, "sh", "-c", "echo $$; exec sleep 600"]);
+        let mut command =
+            cluster.client(ADMIN, &["exec", &job, "sh", "-c", "echo $$; exec sleep 600"]);
         let exec = Started::with_stdin(&mut command, File::open("/dev/zero").unwrap().into());
         (wait_for("its pid", || exec.stdout().strip_suffix('\n').map(String::from)), exec)
     };
@@ -91,7 +93,10 @@ fn exec_says_what_it_cannot_reach() {
     let array = cluster.submit("--array 5-6", STAYS);
     cluster.wait_lines(&array, 2);
     cluster.ranq(&["exec", &array, "true"]).fails(2, "give --task N");
-    assert_eq!(cluster.ranq(&["exec", &array, "--task", "6", "printenv", "RANQ_TASK_INDEX"]).ok(), "6\n");
+    assert_eq!(
+        cluster.ranq(&["exec", &array, "--task", "6", "printenv", "RANQ_TASK_INDEX"]).ok(),
+        "6\n"
+    );
     cluster.ranq(&["attach", &array]).fails(2, "is not interactive");
 
     let preparing = cluster.ranq(&["submit", "--prep", STAYS, "--", "true"]).ok();
@@ -147,7 +152,9 @@ fn a_cancel_reaches_what_an_interactive_shell_runs() {
     let cluster = Cluster::new(1);
     let args = ["run", "-it", "--grace", "1h", "--", "bash"];
     let mut terminal = Terminal::start(cluster.client(ADMIN, &args));
-    terminal.types("sh -c 'trap \"touch saved; exit\" TERM; echo at $((1+1)); while sleep .05; do :; done'\r");
+    terminal.types(
+        "sh -c 'trap \"touch saved; exit\" TERM; echo at $((1+1)); while sleep .05; do :; done'\r",
+    );
     terminal.shows("at 2");
     cluster.ranq(&["cancel", "1"]).ok();
     assert_eq!(terminal.finish(), 130);
@@ -159,7 +166,8 @@ fn an_interactive_job_can_be_part_of_a_pipe() {
     let (sandbox, sent) = (Sandbox::new(), noise(3 << 20));
     let input = File::open(sandbox.write("noise", &sent)).unwrap();
     let mut command = sandbox.command(RANQ);
-    let run = Started::with_stdin(command.args(["run", "--local", "1", "-i", "--", "cat"]), input.into());
+    let run =
+        Started::with_stdin(command.args(["run", "--local", "1", "-i", "--", "cat"]), input.into());
     assert!(run.finish().exits(0).bytes == sent);
     sandbox.ranq(&["run", "--local", "1", "-i", "--", "no-such"]).fails(127, "no such program");
     sandbox.ranq(&["check", "-i", "--array", "1-2", "--", "a"]).fails(2, "is for one command");
@@ -191,7 +199,9 @@ fn forward_fetches_a_page_and_ends_with_the_job() {
 
     drop(server);
     assert_ne!(curl().finish().code, 0);
-    wait_until("the reason", || forward.stderr().contains(&format!("nothing listens on port {port}")));
+    wait_until("the reason", || {
+        forward.stderr().contains(&format!("nothing listens on port {port}"))
+    });
     cluster.ranq(&["forward", &job, &port, "--local-port", &port]).fails(2, "is its own");
     cluster.ranq(&["cancel", &job]).ok();
     assert_has(forward.finish().exits(0).stderr, "has ended");

@@ -5,6 +5,7 @@
  *   hang                 calls block while it is 1
  *   error.N              what every reading of that GPU returns
  *   ecc.N, remap.N       uncorrected errors; 1 for a pending remapping
+ *   busy.N               how busy it is, in percent (50)
  *   mig.N                1 for MIG mode, with two instances
  *   xids.N               Xids to deliver, one a line, where -1 turns `hang` on; the file is consumed */
 #include <stdio.h>
@@ -83,7 +84,7 @@ int nvmlDeviceGetMemoryInfo_v2(long gpu, struct memory *memory) {
 }
 
 int nvmlDeviceGetUtilizationRates(long gpu, unsigned rates[2]) {
-    rates[0] = rates[1] = 50;
+    rates[0] = rates[1] = setting("busy", gpu, 50);
     return setting("mig", gpu, 0) ? NOT_SUPPORTED : answer(gpu);
 }
 

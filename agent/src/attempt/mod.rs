@@ -11,6 +11,7 @@ mod mounts;
 mod record;
 mod retire;
 mod runner;
+mod sampler;
 mod seats;
 mod setup;
 mod ship;

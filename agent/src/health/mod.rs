@@ -48,6 +48,8 @@ pub struct View {
     /// Those that PCI shows and the driver does not. In a container that is no fault.
     pub hidden_gpus: usize,
     pub eviction_trouble: Option<String>,
+    /// The boot time at which the ports' counters were read.
+    pub scanned_at_ms: u64,
     looks: [u64; 2],
 }
 
@@ -64,6 +66,7 @@ impl View {
 #[derive(Default)]
 struct Inputs {
     scan: Option<Scan>,
+    scanned_at_ms: u64,
     scan_hangs: bool,
     reading: Option<Reading>,
     /// For each script that has run, how it failed, if it did.
@@ -218,7 +221,12 @@ impl Inputs {
     }
 
     fn judge(&mut self, settings: &Settings, known_rules: Option<&HealthRules>) -> View {
-        let mut view = View { xids: self.xids.clone(), looks: self.looks, ..View::default() };
+        let mut view = View {
+            xids: self.xids.clone(),
+            looks: self.looks,
+            scanned_at_ms: self.scanned_at_ms,
+            ..View::default()
+        };
         let (Some(scan), Some(reading)) = (&self.scan, &self.reading) else { return view };
         let rules = known_rules.cloned().unwrap_or_default();
         let mut hardware = hardware::assemble(settings.fixed.clone(), scan, reading, rules.roce);

@@ -103,6 +103,7 @@ impl Health {
             };
             self.update(|inputs| {
                 (inputs.scan, inputs.scan_hangs) = (Some(scan.unwrap_or_default()), false);
+                inputs.scanned_at_ms = crate::clock::boot_ms();
                 inputs.looks[0] += 1;
             });
             let _ = timeout(self.settings.interval, self.rescan.notified()).await;

@@ -155,20 +155,43 @@ impl Launcher {
         started.map(pid_of).map_err(|error| self.unstarted(argv, variables, log.0, &error))
     }
 
-    fn unstarted(&self, argv: &[String], variables: &Variables, source: LogSource, error: &io::Error) -> Unstarted {
-            let program = argv.first().map_or("", String::as_str);
-            let exists = diagnose::find_program(program, &self.job.work(), variables.get("PATH").unwrap_or_default()).is_some();
-            // A closed folder on PATH turns "not found" into "permission denied".
-            let is_missing = !exists && !program.contains('/') && error.kind() == io::ErrorKind::PermissionDenied;
-            let (code, why) = match if is_missing { io::ErrorKind::NotFound } else { error.kind() } {
-                io::ErrorKind::NotFound if exists => (127, "its interpreter is missing; check its #! line, and for CRLF line ends".into()),
-                io::ErrorKind::NotFound if source == LogSource::Launcher => {
-                    (127, "it is not on the job's PATH; load MPI in `prep`, or name the launcher in `mpirun`".into())
-                }
-                io::ErrorKind::NotFound => (127, "there is no such program; is it on the node's PATH, or named in `send`?".into()),
-                _ => (126, error.to_string()),
-            };
-            Unstarted { exit: Exit::with_code(code), detail: format!("could not be started: `{program}`: {why}") }
+    fn unstarted(
+        &self,
+        argv: &[String],
+        variables: &Variables,
+        source: LogSource,
+        error: &io::Error,
+    ) -> Unstarted {
+        let program = argv.first().map_or("", String::as_str);
+        let exists = diagnose::find_program(
+            program,
+            &self.job.work(),
+            variables.get("PATH").unwrap_or_default(),
+        )
+        .is_some();
+        // A closed folder on PATH turns "not found" into "permission denied".
+        let is_missing =
+            !exists && !program.contains('/') && error.kind() == io::ErrorKind::PermissionDenied;
+        let (code, why) = match if is_missing { io::ErrorKind::NotFound } else { error.kind() } {
+            io::ErrorKind::NotFound if exists => (
+                127,
+                "its interpreter is missing; check its #! line, and for CRLF line ends".into(),
+            ),
+            io::ErrorKind::NotFound if source == LogSource::Launcher => (
+                127,
+                "it is not on the job's PATH; load MPI in `prep`, or name the launcher in `mpirun`"
+                    .into(),
+            ),
+            io::ErrorKind::NotFound => (
+                127,
+                "there is no such program; is it on the node's PATH, or named in `send`?".into(),
+            ),
+            _ => (126, error.to_string()),
+        };
+        Unstarted {
+            exit: Exit::with_code(code),
+            detail: format!("could not be started: `{program}`: {why}"),
+        }
     }
 
     /// A command that a user talks to. It has a rank's variables, but not its pinning.

@@ -106,7 +106,10 @@ async fn forward(
 
 /// Reads on until the caller hangs up. Closing with input unread would reset the
 /// connection, and could lose the last of the output.
-async fn feed(mut reader: impl AsyncRead + Unpin, mut stdin: Option<pipe::Sender>) -> io::Result<()> {
+async fn feed(
+    mut reader: impl AsyncRead + Unpin,
+    mut stdin: Option<pipe::Sender>,
+) -> io::Result<()> {
     loop {
         let (tag, data) = receive(&mut reader).await?;
         if let Some(pipe) = stdin.as_mut().filter(|_| tag == wire::STDIN)

@@ -51,7 +51,8 @@ impl Streams {
         let take_terminal = || {
             nix::unistd::setsid()?;
             // SAFETY: this request takes a number, and touches no memory.
-            Ok(nix::errno::Errno::result(unsafe { libc::ioctl(0, libc::TIOCSCTTY, 0) }).map(drop)?)
+            Ok(nix::errno::Errno::result(unsafe { libc::ioctl(0, libc::TIOCSCTTY, 0) })
+                .map(drop)?)
         };
         // SAFETY: it makes two system calls and allocates nothing.
         unsafe { command.pre_exec(take_terminal) };

@@ -114,7 +114,8 @@ impl Tunnel {
                 pass_output(stderr.as_mut(), Output::Stderr, exit.clone(), outbox)
             )?;
             let exit = exit.wait_for(Option::is_some).await.ok().and_then(|exit| *exit);
-            let exit = exit.ok_or_else(|| io::Error::other("the job has ended, and the command with it"))?;
+            let exit =
+                exit.ok_or_else(|| io::Error::other("the job has ended, and the command with it"))?;
             outbox.send(Output::Exit(exit)).await
         };
         tokio::select! {
@@ -124,7 +125,12 @@ impl Tunnel {
     }
 
     /// As a shell would tell of a command that it cannot start.
-    pub async fn tell_of_failure(&self, opened: TunnelOpened, why: String, exit: Exit) -> io::Result<()> {
+    pub async fn tell_of_failure(
+        &self,
+        opened: TunnelOpened,
+        why: String,
+        exit: Exit,
+    ) -> io::Result<()> {
         for output in [Output::Opened(opened), Output::Stderr(why.into()), Output::Exit(exit)] {
             self.outbox.send(output).await?;
         }
@@ -132,7 +138,12 @@ impl Tunnel {
     }
 
     /// As the job's account, so that it reaches only what the job itself could.
-    pub async fn forward(&mut self, own: IpAddr, port: u16, opened: TunnelOpened) -> io::Result<()> {
+    pub async fn forward(
+        &mut self,
+        own: IpAddr,
+        port: u16,
+        opened: TunnelOpened,
+    ) -> io::Result<()> {
         let mut server = connect(own, port).await?;
         let (Self { inputs, outbox }, (mut reader, mut writer)) = (self, server.split());
         outbox.send(Output::Opened(opened)).await?;

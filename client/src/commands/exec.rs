@@ -91,7 +91,8 @@ pub async fn attach(client: &Client, id: u64) -> Result<u8> {
 }
 
 pub fn is_interactive(job: &Job) -> bool {
-    serde_json::from_str::<serde_json::Value>(&job.spec).is_ok_and(|spec| spec["interactive"] == true)
+    serde_json::from_str::<serde_json::Value>(&job.spec)
+        .is_ok_and(|spec| spec["interactive"] == true)
 }
 
 /// Is an interactive job's console until the job ends. A terminal outlasts a broken connection.
@@ -135,7 +136,8 @@ async fn keep_attached(client: &Client, id: u64) -> Result<Job> {
         };
         match status_in(&error).map(|status| (is_transient(status), status.code())) {
             Some((true, _)) if was_open && !has_terminal => {
-                return Err(error).context("the command has lost its input and output, and is ended");
+                return Err(error)
+                    .context("the command has lost its input and output, and is ended");
             }
             Some((true, _)) => {}
             // Its node is away, or it has just ended.

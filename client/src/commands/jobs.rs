@@ -75,7 +75,10 @@ impl Narrator {
         let mut status = None;
         let on_change = |job: &Job| {
             let (state, reason) = (job.state(), &job.reason);
-            if is_enough(job) || state.has_ended() || (state == JobState::Running && reason.is_empty()) {
+            if is_enough(job)
+                || state.has_ended()
+                || (state == JobState::Running && reason.is_empty())
+            {
                 status = None;
             } else {
                 let line = format!("job {id} {}: {reason}", word(state));

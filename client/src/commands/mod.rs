@@ -1,5 +1,6 @@
 mod access;
 mod batchai;
+mod events;
 mod exec;
 mod files;
 mod forward;
@@ -14,6 +15,7 @@ mod storage;
 mod storage_files;
 mod submit;
 mod tasks;
+mod top;
 
 pub use run::{LocalRun, Run};
 
@@ -47,6 +49,10 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Show what a job uses of each node: CPU, memory, GPUs and fabric
+    Top(top::Top),
+    /// List what has happened to the nodes and to your jobs; an admin sees everyone's
+    Events(events::Events),
     /// Say why a job waits, and when it should start
     Why {
         job: u64,
@@ -151,6 +157,8 @@ impl Command {
             Self::Check { job, format } => submit::check(job, format),
             Self::Jobs(list) => list.execute(&client()?).await,
             Self::Show { job, task, format } => show::show(&client()?, job, task, format).await,
+            Self::Top(top) => top.execute(&client()?).await,
+            Self::Events(events) => events.execute(&client()?).await,
             Self::Why { job, format } => tasks::why(&client()?, job, format).await,
             Self::Tasks(list) => list.execute(&client()?).await,
             Self::Retry { job } => tasks::retry(&client()?, job).await,

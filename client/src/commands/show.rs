@@ -1,11 +1,13 @@
 use crate::{
     Client,
-    terminal::{Format, elapsed, print, print_facts, print_json, print_table, size, time},
+    terminal::{
+        Format, duration, elapsed, percent, print, print_facts, print_json, print_table, size, time,
+    },
 };
 use anyhow::Result;
 use ranq_proto::{
     count, printable,
-    v1::{Attempt, Fault, Job, Rank},
+    v1::{Attempt, Fault, IdleGpu, Job, PhaseTime, Rank, ResourceSummary},
     word,
 };
 
@@ -92,12 +94,50 @@ fn facts(job: &Job) -> Vec<(&'static str, String)> {
         ("submitted", time(job.submitted_at)),
         ("started", time(job.started_at)),
         ("time", elapsed(job.started_at, job.ended_at)),
+        ("phases", job.attempts.last().map(phases).unwrap_or_default()),
+    ]);
+    let resources = job.attempts.last().and_then(|attempt| attempt.resources.as_ref());
+    facts.extend(resources.into_iter().flat_map(|it| resource_facts(it, job.state().has_ended())));
+    facts.extend([
         ("outputs", outputs.unwrap_or_default()),
         ("output folder", job.output_folder.clone().unwrap_or_default()),
     ]);
     facts.extend(job.warnings.iter().map(|warning| ("warning", warning.clone())));
     facts.extend(super::jobs::earlier_work(job).map(|(_, warning)| ("warning", warning)));
     facts
+}
+
+fn phases(attempt: &Attempt) -> String {
+    let describe = |phase: &PhaseTime| {
+        let so_far = || format!("{} so far", elapsed(phase.started_at, None));
+        format!("{} {}", word(phase.phase()), phase.duration_ms.map_or_else(so_far, duration))
+    };
+    attempt.phases.iter().map(describe).collect::<Vec<_>>().join(", ")
+}
+
+fn resource_facts(used: &ResourceSummary, has_ended: bool) -> [(&'static str, String); 5] {
+    let idle = (used.idle_gpu_count > 0).then(|| {
+        let how = if has_ended { "sat idle" } else { "idle so far" };
+        format!("{} {how}: {}", count(used.idle_gpu_count, "GPU"), idle_list(used))
+    });
+    [
+        ("peak memory", used.peak_memory_bytes.map(size)),
+        ("mean cpu use", used.mean_cpus.map(|cpus| format!("{cpus:.1} CPUs"))),
+        ("mean gpu use", used.mean_gpu_utilization_ratio.map(percent)),
+        ("peak gpu memory", used.peak_gpu_memory_bytes.map(size)),
+        ("idle gpus", idle),
+    ]
+    .map(|(label, text)| (label, text.unwrap_or_default()))
+}
+
+fn idle_list(used: &ResourceSummary) -> String {
+    let named = &used.idle_gpus[..used.idle_gpus.len().min(4)];
+    let place = |gpu: &IdleGpu| format!("{} on {}", gpu.uuid, gpu.node);
+    let list = named.iter().map(place).collect::<Vec<_>>().join(", ");
+    match (used.idle_gpu_count as usize).saturating_sub(named.len()) {
+        0 => list,
+        more => format!("{list} and {more} more"),
+    }
 }
 
 fn node_list(attempt: &Attempt) -> String {

@@ -4,6 +4,7 @@ use super::{
     Attempt, Core, Effect, Job, JobId, RowKey, SessionId, assignment,
     job::{Grant, Share},
     jobs::cancelled,
+    phases::Timeline,
     queue::Class,
     retries::{Next, after_failure},
     verdict,
@@ -22,6 +23,7 @@ impl Core {
         );
         let counted: Vec<_> =
             (0..gang.len() as u32).map(|node| self.live_job(job)?.spec.ranks_on(node)).collect();
+        let submitted_at = self.live_job(job).map_or(self.now, |job| job.submitted_at);
         let Some(task) = self.state.jobs.get_mut(&job).and_then(|job| job.take_next_task(self.now))
         else {
             return;
@@ -45,6 +47,7 @@ impl Core {
         }
         let nodes: Vec<_> =
             shares.iter().map(|share| (share.node.clone(), share.grant.clone())).collect();
+        let timeline = Timeline::begin(task, submitted_at, self.now);
         task.attempts.push(Attempt {
             id,
             started_at: self.now,
@@ -56,7 +59,10 @@ impl Core {
             shares,
             outcome: None,
             spent_retry: false,
+            timeline,
+            resources: None,
         });
+        self.tell_of_start(id);
         self.task_changed((job, index));
         self.charge(job, None, 1);
         for (node, grant) in nodes {
@@ -101,6 +107,10 @@ impl Core {
             .get(node)
             .map(|node| node.live.held.keys().copied().collect())
             .unwrap_or_default()
+    }
+
+    pub(super) fn live_attempt(&self, id: AttemptId) -> Option<&Attempt> {
+        self.live_job(id.job)?.task(id.task)?.live_attempt().filter(|attempt| attempt.id == id)
     }
 
     fn live_attempt_mut(&mut self, id: AttemptId) -> Option<&mut Attempt> {
@@ -203,11 +213,13 @@ impl Core {
         self.effects.push(Effect::JobChanged(id.job));
         let Some(job) = self.live_job(id.job) else { return };
         let (launch, is_cancelled) = (job.spec.launch, job.cancelled_by.is_some());
+        let (has_prep, now) = (job.spec.prep.is_some(), self.now);
         let Some(attempt) = self.live_attempt_mut(id) else { return };
         attempt.launched |= attempt
             .shares
             .iter()
             .any(|share| share.report.phase() == Phase::Running || !share.report.exits.is_empty());
+        let is_in_new_phase = attempt.note_phase(has_prep, now);
         if attempt.shares.iter().all(|share| share.has_reached(Phase::Done)) {
             return self.end_attempt(id);
         }
@@ -230,6 +242,8 @@ impl Core {
                 );
             }
             self.changed.insert(RowKey::Task(id.job, id.task));
+        } else if is_in_new_phase {
+            self.unsaved_phases.insert(id);
         }
     }
 
@@ -258,8 +272,13 @@ impl Core {
             _ => Next::End(outcome.clone()),
         };
 
+        let (has_failed, resources) = (outcome.state == JobState::Failed, self.close_meter(id));
         if let Some(attempt) = self.live_attempt_mut(id) {
             (attempt.outcome, attempt.spent_retry) = (Some(outcome), spent_retry);
+            attempt.resources = resources;
+        }
+        if has_failed {
+            self.tell_of_failure(id, matches!(next, Next::RetryAfter(_)));
         }
         self.state.jobs.entry(id.job).and_modify(|job| job.live.running -= 1);
         self.charge(id.job, None, -1);

@@ -36,6 +36,7 @@ impl Core {
         if let Some(node) = self.attending(name, session) {
             node.live.prep = Some(status);
             self.queue.wake();
+            self.tell_of_state(name);
         }
     }
 
@@ -70,7 +71,9 @@ impl Core {
                 format!("node {name} fails {failing}")
             });
         }
+        self.tell_of_state(name);
     }
+
     fn rules(&self, pool: &Pool, resets: u64) -> HealthRules {
         let ((volumes, images), pool) = (self.pool_provisions(pool), &pool.spec);
         let mounted: Vec<_> =

@@ -1,11 +1,11 @@
 //! A job has tasks, a task has attempts, and an attempt has a share on each of its nodes.
 //! These types are the stored format: a new field needs a default.
 
-use super::{Progress, Refusal, Time, queue::Filing};
+use super::{Progress, Refusal, Time, phases::Timeline, queue::Filing};
 use ranq_proto::sha256_hex;
 use ranq_proto::v1::{
     Account, AttemptId, Blob, Fabric, Failure, FailureKind, Goal, JobState, Outputs, Peer, Phase,
-    Report,
+    Report, ResourceSummary,
 };
 use ranq_spec::StoragePath;
 use serde::{Deserialize, Serialize};
@@ -89,6 +89,11 @@ pub struct Attempt {
     pub outcome: Option<Outcome>,
     /// Whether its failure was held against the job's `retries`.
     pub spent_retry: bool,
+    #[serde(default)]
+    pub timeline: Timeline,
+    /// Set at its end, if it was ever sampled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resources: Option<Box<ResourceSummary>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -281,6 +286,12 @@ impl Attempt {
             self.shares.iter().position(|share| share.rank_range().contains(&rank))
         });
         Some((home.unwrap_or(reporter), failure))
+    }
+
+    /// An interruption is the scheduler's doing, and has none.
+    pub(super) fn node_of_cause(&self) -> Option<String> {
+        let (at, _) = self.cause().filter(|_| self.interruption.is_none())?;
+        Some(self.shares.get(at)?.node.clone())
     }
 }
 

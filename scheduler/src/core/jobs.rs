@@ -3,7 +3,7 @@
 use super::{
     Caller, Core, Effect, Job, JobId, Refusal, RowKey, Task, Time, job::Outcome, tasks::Progress,
 };
-use ranq_proto::v1::{Blob, Goal, JobState, Phase};
+use ranq_proto::v1::{Blob, EventKind, Goal, JobState, Phase};
 use ranq_spec::Priority;
 use std::collections::BTreeMap;
 
@@ -98,7 +98,7 @@ impl Core {
         self.queue.backlogs.admit(&job)?;
         self.state.cluster.last_job = job.id;
         self.changed.insert(RowKey::Cluster);
-        Ok(self.open_job(job, &ended))
+        Ok(self.open_job(job, &ended, EventKind::JobSubmitted))
     }
 
     /// `tasks` are those of the job's that did not succeed.
@@ -116,23 +116,25 @@ impl Core {
         self.provisions(&job, 0)?;
         self.queue.backlogs.admit(&job)?;
         job.cancelled_by = None;
+        job.progress.iter_mut().for_each(|progress| progress.failures_told = 0);
         for mut task in tasks {
             job.progress.iter_mut().for_each(|progress| progress.count(&task, -1));
             (task.outcome, task.round_start, task.not_before) =
                 (None, task.attempts.len() as u32, self.now);
             job.tasks.insert(task.index, task.into());
         }
-        self.open_job(job, ended);
+        self.open_job(job, ended, EventKind::JobRetried);
         Ok(())
     }
 
-    fn open_job(&mut self, mut job: Job, ended: &Ended) -> JobId {
+    fn open_job(&mut self, mut job: Job, ended: &Ended, how: EventKind) -> JobId {
         let id = job.id;
         job.blockers = job.spec.after_any.iter().map(|&other| (other, false)).collect();
         job.blockers.extend(job.spec.after.iter().map(|&other| (other, true)));
         self.changed.extend(job.tasks.keys().map(|&index| RowKey::Task(id, index)));
         self.changed.extend([RowKey::Job(id), RowKey::Progress(id)]);
         self.state.jobs.insert(id, job.into());
+        self.tell_of_queueing(id, how);
         match ended.iter().find_map(|(&other, &state)| self.unblock(id, other, state)) {
             Some(outcome) => self.end_job(id, outcome),
             None => self.enqueue(id),
@@ -186,6 +188,7 @@ impl Core {
             self.changed.extend([RowKey::Job(id), RowKey::Progress(id)]);
             self.effects.push(Effect::JobChanged(id));
             self.note(format!("job {id} {}", ranq_proto::word(state)));
+            self.tell_of_end(id);
             self.refile(id);
             for dependent in self.queue.dependents.remove(&id).unwrap_or_default() {
                 match self.unblock(dependent, id, state) {

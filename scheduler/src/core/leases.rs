@@ -121,6 +121,7 @@ impl Core {
         let lease = Duration::from_millis(self.settings.lease_ms as u64);
         let what = format!("was out of reach for longer than its lease of {lease}{more}");
         self.forget_long_lease(name);
+        self.tell_of_state(name);
         self.write_off_node(name, &what, |job| {
             job.spec.on_lost == OnLost::Pause || job.cancelled_by.is_some()
         });
@@ -157,6 +158,8 @@ impl Core {
     /// Lets jobs run on while the scheduler is away. Nothing may be fed in after this.
     pub fn stopping(&mut self) {
         self.save_usage();
+        self.tend_meters(true);
+        self.save_phases(true);
         let duration_ms = CLEAN_STOP_LEASE_MS.max(self.settings.lease_ms);
         for node in self.state.nodes.values_mut().filter(|node| !node.live.held.is_empty()) {
             if let (Some(session), Some(sent_at_ms)) =

@@ -8,14 +8,18 @@ mod assignment;
 mod attempts;
 mod backlog;
 mod demand;
+mod events;
 mod explain;
 mod fitness;
 mod job;
 mod jobs;
 mod leases;
 mod ledger;
+mod meter;
+mod metering;
 mod node;
 mod nodes;
+mod phases;
 mod placement;
 mod pools;
 mod power;
@@ -25,6 +29,7 @@ mod reservation;
 mod restoration;
 mod retries;
 mod secrets;
+mod series;
 mod shape;
 mod storage;
 mod tasks;
@@ -37,16 +42,17 @@ pub use access::{Caller, StoredToken, TokenGrant, User};
 pub use job::{Attempt, Job, JobId, Task, claim_key};
 pub use jobs::{Ended, Submission};
 pub use ledger::Account;
+pub use meter::Meter;
 pub use node::{Node, SessionId};
 pub use pools::Pool;
 pub use power::PowerCommand;
 pub use secrets::Secret;
 pub use storage::Storage;
 pub use tasks::Progress;
-pub use view::{Detail, failed_stream};
+pub use view::{Detail, failed_stream, timestamp};
 
 use crate::vault::Vault;
-use ranq_proto::v1::{JobState, to_agent};
+use ranq_proto::v1::{AttemptId, Event, JobState, to_agent};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -73,6 +79,8 @@ pub struct Cluster {
     pub ca_key_pem: String,
     #[serde(default)]
     pub restoration: Option<restoration::Restoration>,
+    #[serde(default)]
+    pub last_announced: Option<u64>,
 }
 
 /// What the store keeps, less the jobs that have ended.
@@ -88,6 +96,8 @@ pub struct Snapshot {
     pub usage: BTreeMap<String, Account>,
     /// Boxed, since a map that grows at its end leaves half of each node empty.
     pub jobs: BTreeMap<JobId, Box<Job>>,
+    pub meters: BTreeMap<AttemptId, Meter>,
+    pub last_event: u64,
 }
 
 /// A row to write, or with `None` to delete.
@@ -100,11 +110,13 @@ pub enum Row<'a> {
     Storage(&'a str, Option<&'a Storage>),
     Secret(&'a str, Option<&'a Secret>),
     Job(&'a Job),
-    /// With its tasks.
+    /// With its tasks and their meters.
     ForgottenJob(JobId),
     Task(JobId, &'a Task),
     Progress(JobId, &'a Progress),
     Usage(&'a str, &'a Account),
+    Meter(&'a Meter),
+    Event(Time, &'a Event),
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -120,6 +132,7 @@ enum RowKey {
     Usage(String),
     Storage(String),
     Secret(String),
+    Meter(AttemptId),
     ForgottenJob(JobId),
 }
 
@@ -163,6 +176,8 @@ pub struct Core {
     /// Since this scheduler started.
     jobs_ended: BTreeMap<JobState, u64>,
     changed: BTreeSet<RowKey>,
+    unsaved_phases: BTreeSet<AttemptId>,
+    unsaved_events: Vec<(Time, Event)>,
     effects: Vec<Effect>,
 }
 
@@ -180,6 +195,8 @@ impl Core {
             usage_saved_at: now,
             jobs_ended: BTreeMap::new(),
             changed: BTreeSet::from([RowKey::Cluster]),
+            unsaved_phases: BTreeSet::new(),
+            unsaved_events: Vec::new(),
             effects: Vec::new(),
         };
         core.restart_leases();
@@ -189,6 +206,7 @@ impl Core {
         core.label_nodes();
         core.restore_jobs();
         core.restore_strays();
+        core.skip_lost_event_ids();
         core
     }
 
@@ -206,7 +224,7 @@ impl Core {
 
     pub fn changed_rows(&self) -> impl Iterator<Item = Row<'_>> {
         let state = &self.state;
-        self.changed.iter().filter_map(|key| {
+        let rows = self.changed.iter().filter_map(|key| {
             Some(match key {
                 RowKey::Cluster => Row::Cluster(&state.cluster),
                 RowKey::User(name) => Row::User(name, state.users.get(name)),
@@ -220,8 +238,10 @@ impl Core {
                 RowKey::ForgottenJob(id) => Row::ForgottenJob(*id),
                 RowKey::Job(id) => Row::Job(state.jobs.get(id)?),
                 RowKey::Task(id, index) => Row::Task(*id, state.jobs.get(id)?.task(*index)?),
+                RowKey::Meter(id) => Row::Meter(state.meters.get(id)?),
             })
-        })
+        });
+        rows.chain(self.unsaved_events.iter().map(|(at, event)| Row::Event(*at, event)))
     }
 
     /// To be called once `changed_rows` are durable. Ended jobs, and the ended tasks of
@@ -237,8 +257,13 @@ impl Core {
                 && job.task(index).is_some_and(|task| task.outcome.is_some())
             {
                 job.tasks.remove(&index);
+            } else if let RowKey::Meter(id) = key
+                && self.live_meter(id).is_some_and(|meter| !meter.is_active())
+            {
+                self.state.meters.remove(&id);
             }
         }
+        self.unsaved_events.clear();
         std::mem::take(&mut self.effects)
     }
 

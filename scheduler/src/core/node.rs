@@ -8,7 +8,8 @@ use super::{
     tasks::TaskKey,
 };
 use ranq_proto::v1::{
-    self, AttemptId, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort, StorageFault,
+    self, AttemptId, EventKind, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort,
+    StorageFault,
 };
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -52,6 +53,8 @@ pub struct Node {
     pub power: Option<Machine>,
     /// While it is away: until when its disk may hold files that exist nowhere else.
     pub files_until: Time,
+    /// Its last event, so that a restart repeats none.
+    pub last_told: Option<EventKind>,
     #[serde(skip)]
     pub(super) live: Live,
 }
@@ -59,6 +62,8 @@ pub struct Node {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Live {
     pub session: Option<Session>,
+    /// Since this scheduler started.
+    pub has_connected: bool,
     pub why_lost: &'static str,
     pub last_heard: Time,
     /// By the node's own clock, from which its leases count.

@@ -4,7 +4,7 @@ use super::{
     Core, Effect, Node, Refusal, RowKey, SessionId,
     node::{Live, Session},
 };
-use ranq_proto::v1::{Hello, NodeChange, Synced, Welcome, to_agent::Body};
+use ranq_proto::v1::{EventKind, Hello, NodeChange, Synced, Welcome, to_agent::Body};
 use ranq_spec::{check_name, did_you_mean};
 use std::net::IpAddr;
 
@@ -89,6 +89,7 @@ impl Core {
         }
         self.label_node(name);
         self.changed.insert(RowKey::Node(name.to_owned()));
+        self.tell_of_node(name, EventKind::NodeJoined, &format!("joined pool {pool}"));
         Ok(())
     }
 
@@ -127,7 +128,7 @@ impl Core {
             node.live.last_busy = self.now;
             node.power.iter_mut().for_each(|machine| machine.arrived(self.now));
             node.live.session = Some(Session { id, instance: hello.instance });
-            node.live.last_heard = self.now;
+            (node.live.last_heard, node.live.has_connected) = (self.now, true);
             (node.live.prep, node.live.judged_by) = (None, None);
         }
         self.changed.insert(RowKey::Node(name.to_owned()));
@@ -187,6 +188,7 @@ impl Core {
         }
         self.effects.push(Effect::Close(session));
         self.note(format!("node {name} is lost: {why}"));
+        self.tell_of_state(name);
         self.queue.wake();
         let jobs = self.held_by(name).into_iter().map(|id| Effect::JobChanged(id.job));
         self.effects.extend(jobs);
@@ -215,6 +217,9 @@ impl Core {
             self.pardon_nodes();
             self.tend_restoration();
             self.manage_power();
+            self.tell_of_all_nodes();
+            self.tend_meters(false);
+            self.save_phases(false);
             // The size of `nodes: all` changes by itself as a lost node's lease runs out.
             let mut classes = self
                 .queue
@@ -271,6 +276,7 @@ impl Core {
         }
         self.write_off_node(name, "was removed", |_| true);
         self.effects.extend(self.session_of(name).map(Effect::Close));
+        self.tell_of_node(name, EventKind::NodeRemoved, "was removed");
         self.state.nodes.remove(name);
         Ok(())
     }

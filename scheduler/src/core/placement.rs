@@ -40,8 +40,9 @@ impl Turn {
 }
 
 impl Core {
-    /// Does nothing unless something has changed that could let a task start.
+    /// Makes no pass unless something has changed that could let a task start.
     pub fn place(&mut self) {
+        self.tell_of_changed_nodes();
         if self.queue.pass_due && !self.awaits_nodes() {
             let pools: Vec<_> = self.queue.pools.keys().cloned().collect();
             let most_started = pools.iter().map(|pool| self.place_in(pool)).max();

@@ -74,6 +74,13 @@ impl Core {
         }
     }
 
+    /// Whoever follows the events may have seen ids that the backup lacks. There is less than one
+    /// event a millisecond, so the time of the restore is above them all.
+    pub(super) fn skip_lost_event_ids(&mut self) {
+        let least = self.state.cluster.restoration.as_ref().map_or(0, |it| it.restored_at);
+        self.state.last_event = self.state.last_event.max(least.max(0) as u64);
+    }
+
     /// Until then nothing starts, since a node may be running it already.
     pub(super) fn awaits_nodes(&self) -> bool {
         self.state.cluster.restoration.as_ref().is_some_and(|it| !it.is_settled)

@@ -30,6 +30,8 @@ pub struct Progress {
     pub failures: BTreeMap<u32, (Outcome, u32)>,
     pub started_at: Option<super::Time>,
     pub outputs: v1::Outputs,
+    /// How many failed attempts have an event.
+    pub failures_told: u32,
 }
 
 impl Progress {

@@ -21,7 +21,7 @@ pub enum Detail {
     Full,
 }
 
-pub(super) fn timestamp(time: Time) -> prost_types::Timestamp {
+pub fn timestamp(time: Time) -> prost_types::Timestamp {
     prost_types::Timestamp {
         seconds: time.div_euclid(1000),
         nanos: time.rem_euclid(1000) as i32 * 1_000_000,
@@ -228,6 +228,8 @@ impl Core {
                 .map(|collected| collected.working_files)
                 .fold(0, u64::saturating_add),
             ranks: ranks.map(|(share, rank)| rank_view(attempt, share, rank, culprit)).collect(),
+            phases: attempt.phase_times(),
+            resources: self.resource_summary(attempt),
         }
     }
 

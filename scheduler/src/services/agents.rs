@@ -12,7 +12,8 @@ use crate::{
 use futures_util::StreamExt;
 use ranq_proto::v1::{
     AppendLogsRequest, AppendLogsResponse, AttemptId, Blob, Errand, ErrandReply, FromAgent, Hello,
-    JoinRequest, JoinResponse, Manifest, ToAgent, TunnelInput, TunnelReply, agents_server::Agents, from_agent::Body,
+    JoinRequest, JoinResponse, Manifest, ToAgent, TunnelInput, TunnelReply, agents_server::Agents,
+    from_agent::Body,
 };
 use std::{borrow::Cow, net::SocketAddr, sync::Arc};
 use tokio::sync::oneshot;
@@ -177,6 +178,7 @@ async fn listen(
             Some(Body::Prep(status)) => state.core.prep_reported(&node, session, status),
             Some(Body::Status(status)) => state.core.status_reported(&node, session, *status),
             Some(Body::Report(report)) => state.core.reported(&node, session, *report),
+            Some(Body::Sample(sample)) => state.core.sampled(&node, session, *sample),
             Some(Body::Answer(answer)) => state.links.answered(session, answer),
             // A newer agent may say things that this scheduler has no use for.
             Some(Body::Hello(_)) | None => {}

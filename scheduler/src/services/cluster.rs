@@ -85,6 +85,14 @@ impl Cluster for Services {
         self.as_user(request, |core, caller, _| core.user_view(&caller.name)).await
     }
 
+    async fn list_events(
+        &self,
+        request: Request<v1::ListEventsRequest>,
+    ) -> Reply<v1::ListEventsResponse> {
+        let (credential, request) = open(request);
+        self.events(credential, request).await.map(Response::new)
+    }
+
     type ListNodesStream = Replies<v1::Node>;
 
     async fn list_nodes(

@@ -11,10 +11,10 @@ use crate::{
     watchers::Interest,
 };
 use ranq_proto::v1::{
-    CancelJobRequest, Explanation, GetJobRequest, Job, ListFilesRequest, ListJobsRequest,
-    ListJobsResponse, ListTasksRequest, ListTasksResponse, LogChunk, Manifest, ReadLogsRequest,
-    RemoveJobRequest, RemoveJobResponse, RetrieveFilesResponse, RetryJobRequest,
-    SetPriorityRequest, SubmitJobRequest, jobs_server::Jobs,
+    CancelJobRequest, Explanation, GetJobRequest, GetResourceUseRequest, Job, ListFilesRequest,
+    ListJobsRequest, ListJobsResponse, ListTasksRequest, ListTasksResponse, LogChunk, Manifest,
+    ReadLogsRequest, RemoveJobRequest, RemoveJobResponse, ResourceUse, RetrieveFilesResponse,
+    RetryJobRequest, SetPriorityRequest, SubmitJobRequest, jobs_server::Jobs,
 };
 use std::time::{Duration, Instant};
 use tonic::{Request, Response, Status};
@@ -75,6 +75,14 @@ impl Jobs for Services {
             )
             .await
             .map(Response::new)
+    }
+
+    async fn get_resource_use(
+        &self,
+        request: Request<GetResourceUseRequest>,
+    ) -> Reply<ResourceUse> {
+        let (credential, request) = open(request);
+        self.resource_use(credential, request).await.map(Response::new)
     }
 
     async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Reply<ListTasksResponse> {

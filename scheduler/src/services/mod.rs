@@ -15,6 +15,7 @@ mod storage;
 mod submit;
 mod tickets;
 mod tunnels;
+mod watching;
 
 pub use retention::Retention;
 pub use server::serve;

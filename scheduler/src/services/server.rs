@@ -73,7 +73,9 @@ async fn routes(services: &Services) -> anyhow::Result<Routes> {
         .add_service(
             StorageServer::new(services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
         )
-        .add_service(TunnelsServer::new(services.clone()).max_decoding_message_size(MOST_INPUT_BYTES))
+        .add_service(
+            TunnelsServer::new(services.clone()).max_decoding_message_size(MOST_INPUT_BYTES),
+        )
         .add_service(ClusterServer::new(services.clone()))
         .prepare())
 }

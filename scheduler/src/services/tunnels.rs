@@ -62,7 +62,9 @@ fn locate(
             return refuse(format!("{port} is no port; give one from 1 to 65535"));
         }
         Some(To::Console(_)) if !job.spec.interactive => {
-            return refuse(format!("job {id} is not interactive; `ranq exec {id}` opens a shell in it"));
+            return refuse(format!(
+                "job {id} is not interactive; `ranq exec {id}` opens a shell in it"
+            ));
         }
         Some(To::Console(_)) if target.rank > 0 => return refuse("the console is rank 0's".into()),
         Some(_) => {}
@@ -74,13 +76,17 @@ fn locate(
     };
     let running = task.attempts.last().filter(|it| it.outcome.is_none() && it.goal < Goal::Finish);
     let Some(attempt) = running else {
-        let is_waiting = task.outcome.is_none() && task.attempts.iter().all(|it| it.outcome.is_some());
+        let is_waiting =
+            task.outcome.is_none() && task.attempts.iter().all(|it| it.outcome.is_some());
         return Err(Status::failed_precondition(match is_waiting {
             true => format!("{subject} is not running yet; `ranq why {id}` says why"),
-            false => format!("{subject} has ended; `ranq logs {id}` and `ranq get {id}` have what it left"),
+            false => format!(
+                "{subject} has ended; `ranq logs {id}` and `ranq get {id}` have what it left"
+            ),
         }));
     };
-    let Some(share) = attempt.shares.iter().find(|it| it.rank_range().contains(&target.rank)) else {
+    let Some(share) = attempt.shares.iter().find(|it| it.rank_range().contains(&target.rank))
+    else {
         let last = attempt.shares.last().map_or(0, |it| it.rank_range().end.saturating_sub(1));
         let rank = target.rank;
         return Err(Status::not_found(format!("job {id} has no rank {rank}; its last is {last}")));

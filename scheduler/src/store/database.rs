@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow};
 
 /// Every table of state, with its columns.
-const TABLES: [(&str, &str); 11] = [
+const TABLES: [(&str, &str); 13] = [
     ("cluster", "name, body"),
     ("users", "name, body"),
     ("tokens", "name, body"),
@@ -15,6 +15,8 @@ const TABLES: [(&str, &str); 11] = [
     ("usage", "name, body"),
     ("jobs", r#"id, "user", idempotency_key, active, body, ended_at"#),
     ("tasks", "job, task, body, state, has_files, left_files"),
+    ("meters", "job, task, attempt, active, body"),
+    ("events", r#"id, happened_at, job, "user", node, body"#),
 ];
 
 /// A flag is the number 0 or 1.

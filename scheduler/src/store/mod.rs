@@ -1,17 +1,20 @@
 //! Rows of state. `rows` has the SQL, which is the same for both databases.
 
 mod database;
+mod events;
 mod postgres;
 mod rows;
 mod sqlite;
 
 pub use database::{Database, copy};
+pub use events::EventFilter;
 pub use postgres::{Postgres, Server, Vigil};
 pub use rows::write;
 pub use sqlite::Sqlite;
 
-use crate::core::{Cluster, Job, JobId, Row, Snapshot, Task, Time};
+use crate::core::{Cluster, Job, JobId, Meter, Row, Snapshot, Task, Time};
 use anyhow::Result;
+use ranq_proto::v1::{AttemptId, Event};
 
 pub struct JobFilter {
     /// `None` is everyone.
@@ -52,6 +55,9 @@ pub trait Store: Database {
 
     fn jobs_ended_before(&self, time: Time) -> Result<Vec<JobId>>;
     fn job_with_key(&self, user: &str, idempotency_key: &str) -> Result<Option<JobId>>;
+
+    fn meter(&self, attempt: AttemptId) -> Result<Option<Meter>>;
+    fn events(&self, filter: &EventFilter) -> Result<Vec<Event>>;
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -1,9 +1,9 @@
 //! Turns the core's state into rows and back.
 
-use super::{Database, JobFilter, Store, TaskKind, database::Value};
-use crate::core::{Cluster, Job, JobId, Row, Snapshot, Task, Time};
+use super::{Database, EventFilter, JobFilter, Store, TaskKind, database::Value, events};
+use crate::core::{Cluster, Job, JobId, Meter, Row, Snapshot, Task, Time};
 use anyhow::{Context, Result, ensure};
-use ranq_proto::v1::JobState;
+use ranq_proto::v1::{AttemptId, Event, JobState};
 use serde::{Serialize, de::DeserializeOwned};
 use std::collections::BTreeMap;
 
@@ -14,17 +14,18 @@ const PAGE_LENGTH: u32 = 2000;
 macro_rules! values {
     ($($value:expr),*) => { vec![$(Value::from($value)),*] };
 }
+pub(super) use values;
 
-fn json(value: &impl Serialize) -> Result<String> {
+pub(super) fn json(value: &impl Serialize) -> Result<String> {
     Ok(serde_json::to_string(value)?)
 }
 
-fn parse<T: DeserializeOwned>(body: &Value, what: impl FnOnce() -> String) -> Result<T> {
+pub(super) fn parse<T: DeserializeOwned>(body: &Value, what: impl FnOnce() -> String) -> Result<T> {
     let parsed = body.text().and_then(|text| Ok(serde_json::from_str(text)?));
     parsed.with_context(|| format!("{} is damaged", what()))
 }
 
-fn collect<T, All: Default + Extend<T>>(
+pub(super) fn collect<T, All: Default + Extend<T>>(
     database: &dyn Database,
     sql: &str,
     values: Vec<Value>,
@@ -90,6 +91,18 @@ fn active_jobs(database: &dyn Database) -> Result<BTreeMap<JobId, Box<Job>>> {
     Ok(jobs)
 }
 
+fn meters_where(
+    database: &dyn Database,
+    rest: &str,
+    values: Vec<Value>,
+) -> Result<BTreeMap<AttemptId, Meter>> {
+    collect(database, &format!("SELECT job, body FROM meters WHERE {rest}"), values, |row| {
+        let job = row[0].number()?;
+        let meter: Meter = parse(&row[1], || format!("the record of what job {job} used"))?;
+        Ok((meter.id, meter))
+    })
+}
+
 fn put(
     database: &dyn Database,
     table: &str,
@@ -108,7 +121,12 @@ fn put(
 pub fn write(database: &dyn Database, row: &Row<'_>) -> Result<()> {
     match *row {
         Row::Cluster(cluster) => put(database, "cluster", CLUSTER_ROW, Some(cluster)),
-        Row::User(name, user) => put(database, "users", name, user),
+        Row::User(name, user) => {
+            if user.is_none() {
+                events::disown(database, name)?;
+            }
+            put(database, "users", name, user)
+        }
         Row::Token(hash, token) => put(database, "tokens", hash, token),
         Row::Pool(name, pool) => put(database, "pools", name, pool),
         Row::Node(name, node) => put(database, "nodes", name, node),
@@ -116,7 +134,17 @@ pub fn write(database: &dyn Database, row: &Row<'_>) -> Result<()> {
         Row::Secret(key, secret) => put(database, "secrets", key, secret),
         Row::Progress(id, progress) => put(database, "progress", &id.to_string(), Some(progress)),
         Row::Usage(key, account) => put(database, "usage", key, Some(account)),
+        Row::Event(at, event) => events::add(database, at, event),
+        Row::Meter(meter) => {
+            let AttemptId { job, task, number } = meter.id;
+            database.execute(
+                "INSERT INTO meters VALUES (?1, ?2, ?3, ?4, ?5) \
+                 ON CONFLICT (job, task, attempt) DO UPDATE SET active = ?4, body = ?5",
+                values![job, task, number, meter.is_active(), json(meter)?],
+            )
+        }
         Row::ForgottenJob(id) => {
+            database.execute("DELETE FROM meters WHERE job = ?1", values![id])?;
             put(database, "progress", &id.to_string(), None::<&()>)?;
             database.execute("DELETE FROM tasks WHERE job = ?1", values![id])?;
             database.execute("DELETE FROM jobs WHERE id = ?1", values![id])
@@ -156,6 +184,8 @@ impl<D: Database> Store for D {
             secrets: table(self, "secrets")?,
             usage: table(self, "usage")?,
             jobs: active_jobs(self)?,
+            meters: meters_where(self, "active", Vec::new())?,
+            last_event: events::last_id(self)?,
         }))
     }
 
@@ -212,5 +242,14 @@ impl<D: Database> Store for D {
     fn job_with_key(&self, user: &str, idempotency_key: &str) -> Result<Option<JobId>> {
         let sql = r#"SELECT id FROM jobs WHERE "user" = ?1 AND idempotency_key = ?2"#;
         Ok(job_ids(self, sql, values![user, idempotency_key])?.pop())
+    }
+
+    fn meter(&self, id: AttemptId) -> Result<Option<Meter>> {
+        let key = "job = ?1 AND task = ?2 AND attempt = ?3";
+        Ok(meters_where(self, key, values![id.job, id.task, id.number])?.remove(&id))
+    }
+
+    fn events(&self, filter: &EventFilter) -> Result<Vec<Event>> {
+        events::list(self, filter)
     }
 }

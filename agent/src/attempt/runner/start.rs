@@ -12,13 +12,20 @@ use crate::{
     },
     supervisor::protocol::Plan,
 };
-use ranq_proto::v1::{Assignment, FailureKind, Mount};
-use std::pin::pin;
+use ranq_proto::v1::{Assignment, FailureKind, Mount, Stage};
+use std::{
+    pin::pin,
+    time::{Duration, Instant},
+};
 use tokio::sync::watch;
+
+/// A quicker start is not worth a report.
+const NOTICEABLE: Duration = Duration::from_millis(100);
 
 impl Runner {
     pub(super) async fn start(&mut self, killing: watch::Sender<()>) -> Result<(), SetupError> {
         self.log("starts here");
+        let started = Instant::now();
         if !self.assignment.refusal.is_empty() {
             return Err(SetupError(FailureKind::Setup, self.assignment.refusal.clone()));
         } else if let Some(why) = self.node.health.check_before(&self.assignment).await {
@@ -29,7 +36,14 @@ impl Runner {
             (self.connection, self.run_as) = (Some(seat.connection), Some(seat.run_as));
             return Ok(());
         }
-        Box::pin(self.start_afresh(killing)).await
+        Box::pin(self.start_afresh(killing)).await?;
+        // A supervisor says nothing of a short run until it is over.
+        if !self.report.activity.is_empty() || started.elapsed() > NOTICEABLE {
+            self.report.set_stage(Stage::Prep);
+            self.report.activity.clear();
+            self.send().await;
+        }
+        Ok(())
     }
 
     async fn start_afresh(&mut self, killing: watch::Sender<()>) -> Result<(), SetupError> {
@@ -45,6 +59,7 @@ impl Runner {
         }
         killing.closed().await;
         if !self.assignment.mounts.is_empty() || self.assignment.output.is_some() {
+            self.report.set_stage(Stage::Mounts);
             self.say("mounting storage".into()).await;
             let (mounts, warnings) =
                 Mounts::attach(&self.node, &self.record, &self.assignment, &run_as).await?;
@@ -54,6 +69,7 @@ impl Runner {
         let Some(container) = self.assignment.container.clone() else {
             return setup::start_supervisor(&self.node, &self.record);
         };
+        self.report.set_stage(Stage::Pull);
         self.say("starting its container".into()).await;
         let (node, record, assignment) =
             (self.node.clone(), self.record.clone(), self.assignment.clone());

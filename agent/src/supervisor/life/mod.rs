@@ -54,7 +54,9 @@ const HUSH_MS: u64 = 25;
 enum Child {
     Prep,
     Rank(u32),
-    Mpirun { _stdin: Option<io::PipeWriter> },
+    Mpirun {
+        _stdin: Option<io::PipeWriter>,
+    },
     Session(oneshot::Sender<Exit>),
     /// A user's `exec`.
     Guest(watch::Sender<Option<Exit>>),

@@ -153,10 +153,11 @@ impl Life {
 
     /// Services, and commands run for other nodes or by `exec`, do not count.
     fn has_own_work(&self) -> bool {
-        self.visitors.is_awaited() || self.children.values().any(|child| match child {
-            Child::Rank(rank) => self.job().role_of(*rank).is_none_or(|role| !role.is_service),
-            other => !matches!(other, Child::Session(_) | Child::Guest(_)),
-        })
+        self.visitors.is_awaited()
+            || self.children.values().any(|child| match child {
+                Child::Rank(rank) => self.job().role_of(*rank).is_none_or(|role| !role.is_service),
+                other => !matches!(other, Child::Session(_) | Child::Guest(_)),
+            })
     }
 
     /// True once everything that was asked to stop has.

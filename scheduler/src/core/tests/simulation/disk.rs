@@ -52,6 +52,10 @@ impl Disk {
                 Row::Progress(id, progress) => {
                     kept.jobs.get_mut(&id).unwrap().progress = Some(progress.clone().into());
                 }
+                Row::Event(_, event) => {
+                    assert_eq!(event.id, kept.last_event + 1);
+                    kept.last_event = event.id;
+                }
                 _ => unimplemented!("no history writes such a row"),
             }
         }
@@ -70,6 +74,7 @@ impl Disk {
             nodes: reread(&rows.nodes),
             usage: reread(&rows.usage),
             jobs: active.map(|job| (job.id, as_loaded(job).into())).collect(),
+            last_event: rows.last_event,
             ..Snapshot::default()
         }
     }
