@@ -3,7 +3,8 @@
 use prost::Message;
 use std::{env, error::Error, fs, path::PathBuf};
 
-const FILES: &str = "agents attempt blobs cluster events hardware jobs resources storage tunnels";
+const FILES: &str =
+    "agents attempt blobs cluster dashboard events hardware jobs resources storage tunnels";
 
 /// Messages that the scheduler stores, or that a command reads back as JSON.
 const STORED: &str = "Hardware Gpu MigInstance GpuReadings RdmaPort PartitionKey Finding Fabric \
@@ -51,6 +52,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .bytes(path("Piece.data"))
         .bytes(path("FilePiece.data"))
+        .bytes(path("GetPageResponse.data"))
         .skip_debug([path("Hidden")])
         .boxed(path("ToAgent.body.question"))
         .boxed(path("ToAgent.body.rules"))

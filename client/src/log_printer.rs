@@ -60,11 +60,7 @@ impl<W: Write> LogPrinter<W> {
             writeln!(self.outputs[1], "ranq: attempt {}{task}", chunk.attempt)?;
         }
         let stream = chunk.stream.unwrap_or_default();
-        let cut = if chunk.cut_bytes > 0 {
-            format!("\n[ranq: {} bytes of log were cut here]\n", chunk.cut_bytes)
-        } else {
-            String::new()
-        };
+        let cut = chunk.cut_mark();
         let is_aside = self.subject == Subject::Job && stream.source() != LogSource::Rank;
         let output = usize::from(stream.stderr || is_aside);
         let label = match stream.source() {

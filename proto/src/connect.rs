@@ -4,7 +4,8 @@ use crate::{
     MAX_MESSAGE_BYTES, Token, sha256_hex,
     v1::{
         agents_client::AgentsClient, blobs_client::BlobsClient, cluster_client::ClusterClient,
-        jobs_client::JobsClient, storage_client::StorageClient, tunnels_client::TunnelsClient,
+        dashboard_client::DashboardClient, jobs_client::JobsClient, storage_client::StorageClient,
+        tunnels_client::TunnelsClient,
     },
 };
 use futures_util::{StreamExt, stream::FuturesUnordered};
@@ -115,6 +116,10 @@ impl Connection {
 
     pub fn cluster(&self) -> ClusterClient<Transport> {
         ClusterClient::new(self.transport()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
+    pub fn dashboard(&self) -> DashboardClient<Transport> {
+        DashboardClient::new(self.transport()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
     pub fn agents(&self) -> AgentsClient<Transport> {

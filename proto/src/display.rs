@@ -1,6 +1,6 @@
 //! Text forms that the scheduler, the agent and the client share.
 
-use crate::v1::{AttemptId, Exit, Hidden, JobState, LogSource, LogStream};
+use crate::v1::{AttemptId, Exit, Hidden, JobState, LogChunk, LogSource, LogStream};
 use std::{fmt, str::FromStr};
 
 /// "1 node", "2 nodes".
@@ -66,6 +66,16 @@ impl FromStr for AttemptId {
         match (job.parse(), task.parse(), number.parse()) {
             (Ok(job), Ok(task), Ok(number)) => Ok(Self { job, task, number }),
             _ => Err(()),
+        }
+    }
+}
+
+impl LogChunk {
+    /// What stands before `data`, in place of the bytes that were not kept. Empty if all were.
+    pub fn cut_mark(&self) -> String {
+        match self.cut_bytes {
+            0 => String::new(),
+            bytes => format!("\n[ranq: {bytes} bytes of log were cut here]\n"),
         }
     }
 }

@@ -4,6 +4,7 @@ mod connect;
 mod display;
 mod hardware;
 mod json;
+mod page;
 mod ranks;
 mod readings;
 mod retry;
@@ -17,6 +18,7 @@ pub use connect::{
 pub use display::{count, printable};
 pub use hardware::Offered;
 pub use json::word;
+pub use page::{page_headers, refusal_page};
 pub use retry::Backoff;
 pub use token::{Profile, Token, TokenError, TokenKind, random_hex, sha256_hex};
 

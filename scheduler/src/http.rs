@@ -12,6 +12,7 @@ use axum::{
 };
 use ranq_monitor::Sheet;
 use ranq_proto::{
+    refusal_page,
     v1::{JobState, NodeState},
     word,
 };
@@ -28,6 +29,8 @@ const NODE_STATES: [NodeState; 7] = [
     NodeState::Off,
 ];
 
+const NO_PAGE_HERE: &str = "This port is not encrypted, so it has only metrics and probes.";
+
 type Answer<T> = Result<T, StatusCode>;
 
 pub fn routes(engine: Engine) -> Router {
@@ -36,6 +39,7 @@ pub fn routes(engine: Engine) -> Router {
         .route("/readyz", get(async |State(engine)| look(engine, |_| "ok\n").await))
         .route("/targets", get(async |State(engine)| look(engine, targets).await))
         .route("/nodes/{name}/readyz", get(node_readiness))
+        .fallback((StatusCode::UNAUTHORIZED, refusal_page(NO_PAGE_HERE)))
         .with_state(engine)
 }
 

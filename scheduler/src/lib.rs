@@ -20,6 +20,7 @@ mod state_dir;
 mod store;
 mod vault;
 mod watchers;
+mod web;
 mod webhook;
 
 pub use backup::{backup, migrate, restore};

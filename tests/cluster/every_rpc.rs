@@ -59,6 +59,11 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
         ("Cluster/ListTokens", Admin, vec![]),
         ("Cluster/CreateToken", Admin, vec![]),
         ("Cluster/RevokeToken", Admin, vec![]),
+        (
+            "Dashboard/GetPage",
+            Owner,
+            message!(GetPageRequest { path: format!("api/job?job={job}") }),
+        ),
         ("Storage/ListStorage", AnyUser, vec![]),
         ("Storage/AddStorage", Admin, vec![]),
         ("Storage/RemoveStorage", Admin, vec![]),

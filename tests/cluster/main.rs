@@ -5,8 +5,10 @@
 mod access;
 mod backup;
 mod batchai;
+mod browser;
 mod containers;
 mod corpus;
+mod dashboard;
 mod endings;
 mod events;
 mod every_rpc;

@@ -1,14 +1,10 @@
 use crate::support::*;
 use serde_json::Value;
-use std::io::{Read, Write};
 
 /// The status and the body; 0 if nothing listens yet.
 fn get(address: &str, path: &str) -> (u16, String) {
-    let Ok(mut stream) = std::net::TcpStream::connect(address) else { return (0, String::new()) };
-    write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
-    let mut reply = String::new();
-    stream.read_to_string(&mut reply).unwrap();
-    (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.to_owned())
+    let reply = web::try_send(address, &format!("GET {path} HTTP/1.0"), "");
+    reply.map(|reply| (reply.status, reply.text())).unwrap_or_default()
 }
 
 /// The cluster, and where its scheduler and its node serve HTTP.

@@ -2,12 +2,14 @@
 #![allow(dead_code, reason = "each suite uses its own part")]
 
 pub mod batchai;
+pub mod chromium;
 mod cluster;
 mod devices;
 mod network;
 pub mod postgres;
 mod ran;
 pub mod terminal;
+pub mod web;
 
 pub use cluster::{ADMIN, Builder, Cluster};
 pub use devices::Devices;

@@ -1,5 +1,6 @@
 mod access;
 mod batchai;
+mod dashboard;
 mod events;
 mod exec;
 mod files;
@@ -108,6 +109,8 @@ pub enum Command {
         #[arg(short, long)]
         force: bool,
     },
+    /// Open the web page of nodes and jobs, and serve it until Ctrl-C
+    Dashboard(dashboard::Dashboard),
     /// Name shares and buckets, and move files to and from them
     #[command(subcommand)]
     Storage(storage::Command),
@@ -170,6 +173,7 @@ impl Command {
             Self::Forward(forward) => forward.execute(&client()?).await,
             Self::Files(list) => list.execute(&client()?).await,
             Self::Get(get) => get.execute(&client()?).await,
+            Self::Dashboard(dashboard) => dashboard.execute().await,
             Self::Nodes(format) => nodes::list(&client()?, format).await,
             Self::Node(command) => command.execute(&client()?).await,
             Self::Pools(format) => pools::list(&client()?, format).await,

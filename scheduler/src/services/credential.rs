@@ -61,6 +61,13 @@ impl Credential {
         }
     }
 
+    /// The reverse of `open`, for one service to call another in its caller's name.
+    pub fn sign<T>(&self, message: T) -> Request<T> {
+        let mut request = Request::new(message);
+        request.extensions_mut().insert(self.clone());
+        request
+    }
+
     pub fn holder(&self, state: &State) -> Result<Holder, Status> {
         if let Self::Node(_) = self {
             return Ok(Holder::Node(self.node(state)?.to_owned()));

@@ -1,6 +1,8 @@
 //! Reads and follows a job's logs from the scheduler's disk. A slow reader costs no memory.
 
-use super::{Services, Sink, credential::Credential, disk_failed, rest_after};
+use super::{
+    Replies, Reply, Services, Sink, credential::Credential, disk_failed, produce, rest_after,
+};
 use crate::{job_data::log_dir, watchers::Interest};
 use ranq_files::log::{self, Log};
 use ranq_proto::v1::{AttemptId, LogChunk, LogSource, LogStream, ReadLogsRequest, ShortLog};
@@ -15,6 +17,16 @@ use tonic::Status;
 const CHUNK_BYTES: usize = 256 << 10;
 /// A follower's credential is checked again at least this often.
 const RECHECK: Duration = Duration::from_secs(10);
+/// A reader who skims gets this much of the logs' ends at a time, shared among the streams.
+const SKIM_BYTES: u64 = 256 << 10;
+const LEAST_SKIM_BYTES: u64 = 1 << 10;
+const SKIM_GAP: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Pace {
+    EveryByte,
+    Skim,
+}
 
 /// An attempt, as far as its logs are concerned.
 struct Target {
@@ -54,6 +66,25 @@ impl Services {
         request: ReadLogsRequest,
         sink: Sink<LogChunk>,
     ) -> Result<(), Status> {
+        self.send_logs_at(Pace::EveryByte, credential, request, sink).await
+    }
+
+    /// Starts near each stream's end, and skips ahead of a flood. The chunks' offsets show the gaps.
+    pub fn skim_logs(
+        &self,
+        credential: Credential,
+        request: ReadLogsRequest,
+    ) -> Reply<Replies<LogChunk>> {
+        produce(|sink| self.clone().send_logs_at(Pace::Skim, credential, request, sink))
+    }
+
+    async fn send_logs_at(
+        self,
+        pace: Pace,
+        credential: Credential,
+        request: ReadLogsRequest,
+        sink: Sink<LogChunk>,
+    ) -> Result<(), Status> {
         let mut changes = self.watchers.watch(request.job, Interest::StateAndLogs);
         let offsets =
             request.resume.iter().map(|at| (at.stream.unwrap_or_default(), at.offset)).collect();
@@ -75,8 +106,12 @@ impl Services {
             let logs = self.list_logs(&target, &request).await.map_err(disk_failed)?;
             let cost = started.elapsed();
             let mut is_behind = false;
+            let share = (SKIM_BYTES / logs.len().max(1) as u64).max(LEAST_SKIM_BYTES);
             for (stream, (node_rank, log)) in logs {
                 let offset = cursor.offsets.entry(stream).or_default();
+                if pace == Pace::Skim {
+                    *offset = log.end().saturating_sub(share).max(*offset);
+                }
                 // While the job runs each stream gets a turn, so that a flood hides no other.
                 let mut turns = if request.follow && !target.ended { 4 } else { usize::MAX };
                 while *offset < log.end() && turns > 0 {
@@ -97,6 +132,9 @@ impl Services {
                 cursor = Cursor { attempt: cursor.attempt + 1, offsets: BTreeMap::new() };
             } else if !is_behind {
                 rest_after(cost).await;
+                if pace == Pace::Skim {
+                    tokio::time::sleep(SKIM_GAP).await;
+                }
                 let _ = tokio::time::timeout(RECHECK, changes.changed()).await;
             }
         }

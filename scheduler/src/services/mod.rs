@@ -17,6 +17,7 @@ mod tickets;
 mod tunnels;
 mod watching;
 
+pub use credential::{Credential, open};
 pub use retention::Retention;
 pub use server::serve;
 
@@ -33,8 +34,8 @@ use std::{io, pin::Pin, sync::Arc, time::Duration};
 use tokio::sync::mpsc;
 use tonic::{Response, Status};
 
-type Reply<T> = Result<Response<T>, Status>;
-type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+pub type Reply<T> = Result<Response<T>, Status>;
+pub type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 #[derive(Clone)]
 pub struct Services {

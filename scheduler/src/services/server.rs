@@ -5,7 +5,8 @@ use ranq_proto::{
     DESCRIPTORS, MAX_MESSAGE_BYTES,
     v1::{
         agents_server::AgentsServer, blobs_server::BlobsServer, cluster_server::ClusterServer,
-        jobs_server::JobsServer, storage_server::StorageServer, tunnels_server::TunnelsServer,
+        dashboard_server::DashboardServer, jobs_server::JobsServer, storage_server::StorageServer,
+        tunnels_server::TunnelsServer,
     },
 };
 use std::{convert::Infallible, time::Duration};
@@ -55,6 +56,7 @@ async fn routes(services: &Services) -> anyhow::Result<Routes> {
     reporter.set_serving::<AgentsServer<Services>>().await;
     reporter.set_serving::<StorageServer<Services>>().await;
     reporter.set_serving::<TunnelsServer<Services>>().await;
+    reporter.set_serving::<DashboardServer<Services>>().await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
@@ -77,5 +79,6 @@ async fn routes(services: &Services) -> anyhow::Result<Routes> {
             TunnelsServer::new(services.clone()).max_decoding_message_size(MOST_INPUT_BYTES),
         )
         .add_service(ClusterServer::new(services.clone()))
+        .add_service(DashboardServer::new(services.clone()))
         .prepare())
 }

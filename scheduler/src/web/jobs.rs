@@ -1,0 +1,66 @@
+//! Jobs and their tasks, in the form that `--json` prints.
+
+use super::{
+    PAGE_LENGTH, Visit,
+    answer::{self, Answer},
+};
+use ranq_proto::v1::{
+    GetJobRequest, GetResourceUseRequest, JobState, ListJobsRequest, ListTasksRequest,
+    jobs_server::Jobs,
+};
+use serde_json::json;
+use tonic::Status;
+
+impl Visit<'_> {
+    pub(super) async fn jobs(&self) -> Answer {
+        let request = ListJobsRequest {
+            before: self.query.or_default("before")?,
+            // One more shows whether there is another page.
+            limit: PAGE_LENGTH as u32 + 1,
+            only_active: self.query.has("active"),
+        };
+        let mut jobs = self.services.list_jobs(self.ask(request)).await?.into_inner().jobs;
+        let next = jobs.get(PAGE_LENGTH).map(|next| next.id + 1);
+        jobs.truncate(PAGE_LENGTH);
+        answer::json(&json!({"jobs": jobs, "next": next}))
+    }
+
+    pub(super) fn job_or_task(&self) -> Result<GetJobRequest, Status> {
+        Ok(GetJobRequest { job: self.query.required("job")?, task: self.query.optional("task")? })
+    }
+
+    pub(super) async fn job(&self) -> Answer {
+        let request = self.job_or_task()?;
+        let job = self.services.get_job(self.ask(request)).await?.into_inner();
+        let why = match job.state() {
+            JobState::Queued => Some(self.services.explain_job(self.ask(request)).await?),
+            _ => None,
+        };
+        let spec = serde_json::from_str::<ranq_spec::Job>(&job.spec).ok();
+        let command = spec.map(|spec| spec.command.to_string());
+        answer::json(&json!({"job": job, "command": command, "why": why.map(|it| it.into_inner())}))
+    }
+
+    pub(super) async fn resource_use(&self) -> Answer {
+        let GetJobRequest { job, task } = self.job_or_task()?;
+        let request =
+            GetResourceUseRequest { job, task, attempt: self.query.or_default("attempt")? };
+        let mut used = self.services.get_resource_use(self.ask(request)).await?.into_inner();
+        // The plots are of all nodes together, and there may be thousands.
+        used.nodes.clear();
+        answer::json(&used)
+    }
+
+    pub(super) async fn tasks(&self) -> Answer {
+        let request = ListTasksRequest {
+            job: self.query.required("job")?,
+            from: self.query.or_default("from")?,
+            only_failed: self.query.has("failed"),
+            only_with_files: false,
+        };
+        let mut tasks = self.services.list_tasks(self.ask(request)).await?.into_inner().tasks;
+        let next = tasks.get(PAGE_LENGTH).map(|next| next.index);
+        tasks.truncate(PAGE_LENGTH);
+        answer::json(&json!({"tasks": tasks, "next": next}))
+    }
+}

@@ -1,0 +1,70 @@
+// The pieces that the views share.
+
+import { h } from "./dom.js";
+import { number, words } from "./format.js";
+import { current, here, to } from "./route.js";
+
+export const badge = (state) => h(`span.badge.${state}`, words(state));
+export const nodeLink = (name) => h("a", { href: to("node", { name }) }, name);
+export const empty = (text) => h("p.empty", prose(text));
+export const spaced = (items) => items.map((item, at) => [at > 0 && " ", item]);
+
+// ranq's messages put commands between backquotes.
+export function prose(text) {
+  const parts = text.split("`");
+  return parts.length % 2 ? parts.map((part, at) => (at % 2 ? h("code", part) : part)) : text;
+}
+
+// It is there even with no body, so that the sections after it keep their places.
+export const section = (title, aside, ...body) =>
+  body.some(Boolean)
+    ? h("section", h("div.heading", h("h2", title), h("div.aside", aside)), body)
+    : h("section", { hidden: true });
+
+// Each column is its heading, a class, and what to show of a row.
+export function table(rows, columns) {
+  const cell = (tag, kind, content) => h(kind ? `${tag}.${kind}` : tag, content);
+  return h("div.card.rows", h("table",
+    h("thead", h("tr", columns.map(([heading, kind]) => cell("th", kind, heading)))),
+    h("tbody", rows.map((row) => h("tr", columns.map(([, kind, show]) => cell("td", kind, show(row))))))));
+}
+
+export function facts(pairs) {
+  const known = pairs.filter(([, value]) => value === 0 || (value && value.length !== 0));
+  return h("dl.card.facts", known.map(([label, value]) => h("div", h("dt", label), h("dd", value))));
+}
+
+export const warnings = (texts) => h("div", texts.map((text) => h("p.callout.warning", prose(text))));
+
+// Each choice is a label, whether it is chosen, and the parameters that choose it.
+export const tabs = (choices) =>
+  h("nav.tabs", choices.map(([label, isChosen, changes]) =>
+    h("a", { href: here(changes), "aria-current": isChosen }, label)));
+
+// `param` says where the page starts, and `next` is its value for the page after.
+export function pager(param, next, note) {
+  const isFirst = !current().params[param];
+  if (isFirst && !next) return null;
+  return h("nav.pager", h("span", note),
+    !isFirst && h("a.button", { href: here({ [param]: null }) }, "First page"),
+    next ? h("a.button", { href: here({ [param]: next }) }, "Next page") : null);
+}
+
+export const stretch = (from, length, total) => `${number(from + 1)}–${number(from + length)} of ${number(total)}`;
+
+// For a list that is all here.
+export function paged(param, items, length, show) {
+  const asked = Number(current().params[param]);
+  const from = asked > 0 && asked < items.length ? asked : 0;
+  const page = items.slice(from, from + length);
+  const next = from + length < items.length && from + length;
+  return [show(page), pager(param, next, stretch(from, page.length, items.length))];
+}
+
+// Each part is a class, a weight and a tooltip.
+export const bar = (parts) =>
+  h("div.bar", parts.filter(([, weight]) => weight > 0).map(([kind, weight, title]) =>
+    h(`i.${kind}`, { style: `flex-grow:${weight}`, title })));
+
+export const legend = (entries) =>
+  h("div.legend", entries.map(([kind, ...label]) => h("span", h(`i.${kind}`), label)));
