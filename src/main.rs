@@ -1,8 +1,9 @@
 #[cfg(feature = "daemons")]
 mod daemons;
+mod manual;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use std::process::ExitCode;
 
 /// Runs multi-node GPU and MPI jobs on your own VMs.
@@ -15,6 +16,8 @@ enum Cli {
     #[cfg(feature = "daemons")]
     #[command(flatten)]
     Daemons(daemons::Command),
+    #[command(flatten)]
+    Manual(manual::Command),
 }
 
 fn main() -> ExitCode {
@@ -31,8 +34,13 @@ fn dispatch() -> Result<u8> {
         return ranq_agent::supervise(None).map(|()| 0);
     }
     #[cfg(feature = "daemons")]
-    let args = daemons::with_config_file(args, &<Cli as clap::CommandFactory>::command)?;
-    match Cli::parse_from(args) {
+    let args = daemons::with_config_file(args, &Cli::command)?;
+    // Only help shows the examples, so no other start pays for them.
+    let cli = Cli::try_parse_from(&args).unwrap_or_else(|error| {
+        let with_examples = manual::with_examples(Cli::command()).try_get_matches_from(&args);
+        with_examples.err().unwrap_or(error).exit()
+    });
+    match cli {
         #[cfg(feature = "daemons")]
         Cli::Client(ranq_client::Command::Run(
             run @ ranq_client::Run { local: Some(nodes), .. },
@@ -42,6 +50,7 @@ fn dispatch() -> Result<u8> {
         }
         #[cfg(feature = "daemons")]
         Cli::Daemons(command) => command.execute(),
+        Cli::Manual(command) => command.execute(Cli::command()).map(|()| 0),
     }
 }
 

@@ -35,6 +35,10 @@ pub(crate) fn status_in(error: &anyhow::Error) -> Option<&Status> {
     }
 }
 
+pub(crate) fn is_mistake(error: &anyhow::Error) -> bool {
+    error.is::<Usage>() || error.is::<FileError>() || error.is::<Invalid>()
+}
+
 pub(crate) fn describe(error: &anyhow::Error) -> String {
     let mut parts = Vec::new();
     for cause in error.chain() {
@@ -56,6 +60,5 @@ pub fn report(error: &anyhow::Error) -> u8 {
     say(&lines.join("\n"));
     let refused = status_in(error)
         .is_some_and(|status| matches!(status.code(), Code::InvalidArgument | Code::NotFound));
-    let mistaken = error.is::<Usage>() || error.is::<FileError>() || error.is::<Invalid>();
-    if refused || mistaken { EXIT_USAGE } else { EXIT_RANQ_FAILED }
+    if refused || is_mistake(error) { EXIT_USAGE } else { EXIT_RANQ_FAILED }
 }

@@ -1,4 +1,14 @@
-//! The commands that users and admins type. Results go to stdout, and all else to stderr.
+//! Runs jobs on a ranq cluster from Rust. Start with [`Cluster`].
+//!
+//! ```no_run
+//! let cluster = ranq_client::Cluster::from_profile()?;
+//! let id = cluster.submit("{nodes: 2, command: hostname}", ".")?;
+//! println!("{}", cluster.wait(id)?.reason);
+//! # Ok::<(), ranq_client::Error>(())
+//! ```
+//!
+//! What is documented here is stable. The crate also holds the commands of the `ranq` program:
+//! those items are hidden and internal, and change without notice.
 
 mod client;
 mod commands;
@@ -7,6 +17,7 @@ mod error;
 mod foreign;
 mod job_args;
 mod job_flags;
+mod library;
 mod log_printer;
 mod profile;
 mod send;
@@ -14,8 +25,13 @@ mod terminal;
 mod transfer;
 mod tunnel;
 
-pub use client::Client;
-pub use commands::{Command, LocalRun, Run};
-pub use error::{Usage, report};
-pub use profile::{local_cluster_dir, profile_in_use};
-pub use terminal::{print_facts, print_json, say};
+pub use library::{Cluster, Error, ErrorKind, Job, JobState, Log};
+
+#[doc(hidden)]
+pub use {
+    client::Client,
+    commands::{Command, LocalRun, Run},
+    error::{Usage, report},
+    profile::{local_cluster_dir, profile_in_use},
+    terminal::{print_bytes, print_facts, print_json, say},
+};

@@ -8,6 +8,7 @@ use prost_types::Timestamp;
 use ranq_proto::printable;
 use serde::Serialize;
 use std::{
+    cell::Cell,
     io::{self, IsTerminal, Write},
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
@@ -15,6 +16,15 @@ use std::{
 
 /// The status line or progress bar now on screen, which other output must step round.
 static SHOWN: Mutex<Option<ProgressBar>> = Mutex::new(None);
+
+thread_local! {
+    static IS_SILENT: Cell<bool> = const { Cell::new(false) };
+}
+
+/// No messages or progress from this thread, which works for a program whose stderr is its own.
+pub(crate) fn silence_this_thread() {
+    IS_SILENT.set(true);
+}
 
 pub(crate) fn without_progress<R>(write: impl FnOnce() -> R) -> R {
     let shown = SHOWN.lock().unwrap_or_else(PoisonError::into_inner).clone();
@@ -26,7 +36,9 @@ pub(crate) fn without_progress<R>(write: impl FnOnce() -> R) -> R {
 
 /// A line on stderr.
 pub fn say(text: &str) {
-    let _ = without_progress(|| writeln!(io::stderr(), "ranq: {text}"));
+    if !IS_SILENT.get() {
+        let _ = without_progress(|| writeln!(io::stderr(), "ranq: {text}"));
+    }
 }
 
 pub(crate) fn warn(text: &str) {
@@ -40,7 +52,7 @@ pub(crate) fn remark(text: &str) {
     }
 }
 
-pub(crate) fn print_bytes(bytes: &[u8]) -> Result<()> {
+pub fn print_bytes(bytes: &[u8]) -> Result<()> {
     let mut out = io::stdout().lock();
     out.write_all(bytes).and_then(|()| out.flush()).map_err(output_failed)
 }
@@ -165,6 +177,9 @@ pub(crate) struct Indicator(ProgressBar);
 
 impl Indicator {
     fn show(template: &str) -> Self {
+        if IS_SILENT.get() {
+            return Self(ProgressBar::hidden());
+        }
         let bar = ProgressBar::no_length().with_style(
             ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_spinner()),
         );

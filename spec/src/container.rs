@@ -1,11 +1,12 @@
 //! A job's image, and what a pool says of containers.
 
 use crate::{
-    check_secret_name,
+    Command, check_secret_name,
     command::one_or_many,
     place::MOUNT_VARIABLE_PREFIX,
     scalar::{self, serde_as_text, words},
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
@@ -106,19 +107,25 @@ words! {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Containers {
+    /// `auto` takes one that the node has.
     pub runtime: Runtime,
+    /// Let jobs set `as_root`.
     #[serde(deserialize_with = "scalar::switch")]
     pub allow_root: bool,
     /// Flags for the runtime's `run` or `exec`.
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Command")]
     pub options: Vec<String>,
-    /// Those that a job may add, to the letter.
+    /// The flags that a job may add, to the letter.
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Command")]
     pub allowed_options: Vec<String>,
+    /// Flags for the runtime's `pull`.
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Command")]
     pub pull_options: Vec<String>,
     /// Pulled ahead. Any user's job may name a file of the node that is listed here.
     #[serde(skip_serializing_if = "Vec::is_empty")]

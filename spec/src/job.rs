@@ -5,106 +5,160 @@ use crate::{
     place::MOUNT_VARIABLE_PREFIX,
     scalar::{self, words},
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// A job file. `docs/job-file.md` describes each field.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// A job file. It needs only `command`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Job {
+    /// For listings. By default, the command's first word.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// Where it runs.
     pub pool: String,
+    /// How many nodes, granted together or not at all; or `all` of the pool.
     pub nodes: Count,
+    /// GPUs on each node; or `all`, with `exclusive`.
     pub gpus: Count,
+    /// Only GPUs with these words in their name, such as H100.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_model: Option<String>,
+    /// The least memory that each GPU has, such as 75G for an 80 GB card.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_memory: Option<Size>,
+    /// CPUs on each node. By default one for each rank, or the GPUs' share of the node.
     #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
     pub cpus: Option<u32>,
+    /// Memory on each node, such as 16G. By default there is no limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Size>,
+    /// Share no node with another job.
     #[serde(deserialize_with = "scalar::switch")]
     pub exclusive: bool,
+    /// `ib` waits for InfiniBand, `tcp` turns it off, and `auto` uses it if the nodes share it.
     pub fabric: Fabric,
+    /// `ranks` starts the command once for each rank, `mpi` through mpirun, and `leader` once.
     pub launch: Launch,
     /// The command gets your terminal or input, through `ranq run` or `ranq attach`.
     #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "std::ops::Not::not")]
     pub interactive: bool,
+    /// The launcher for `launch: mpi`, with any arguments.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mpirun: Option<Command>,
+    /// A number, `gpus` or `cpus`. By default 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ranks_per_node: Option<RanksPerNode>,
+    /// Take whole nodes, and pin this many ranks to each socket.
     #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
     pub ranks_per_socket: Option<u32>,
+    /// Ranks in all, spread evenly over the nodes.
     #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
     pub ranks: Option<u32>,
+    /// Files and folders for every node's working folder, relative to the job file.
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Command")]
     pub send: Vec<String>,
-    /// URLs by path.
+    /// URLs by path, to download into each working folder before `prep`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub fetch: BTreeMap<String, String>,
+    /// Run in this container image, or in this .sif.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<Image>,
+    /// Pull the image if it is `missing`, as by default, or `always`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pull: Option<Pull>,
+    /// The secret that holds USER:PASSWORD for the image's registry.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image_login: Option<String>,
+    /// Be root in the container, if the pool allows it.
     #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "std::ops::Not::not")]
     pub as_root: bool,
+    /// Run the node's mpirun, and each rank through `apptainer exec`.
     #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "std::ops::Not::not")]
     pub host_mpirun: bool,
+    /// Flags for the container runtime, which the pool must allow.
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Command")]
     pub container_options: Vec<String>,
+    /// `NAME: STORAGE[/PATH][:ro]`, found at `$RANQ_MOUNT_NAME`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub mounts: BTreeMap<String, Mount>,
+    /// Runs on every node. Ranks start once it has passed on all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prep: Option<Command>,
+    /// Text runs in a shell, and a list runs as it is.
     #[serde(skip_serializing_if = "Command::is_empty")]
     pub command: Command,
+    /// Groups of ranks with a command each, in place of `command`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub roles: Vec<Role>,
+    /// Variables, passed byte for byte and never expanded.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
+    /// Names of secrets to get as variables.
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Command")]
     pub secrets: Vec<String>,
+    /// `STORAGE[/PATH]` to make `$RANQ_OUTPUT` beneath. By default the scheduler keeps outputs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_to: Option<StoragePath>,
+    /// Stop each attempt this long after its `prep` starts, such as 90m or 1:30:00.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_limit: Option<Duration>,
+    /// Stop and retry it if it neither logs nor touches `$RANQ_PROGRESS` for this long.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stall_limit: Option<Duration>,
+    /// The signal that asks ranks to stop.
     pub stop_signal: StopSignal,
+    /// The time between `stop_signal` and KILL.
     pub grace: Duration,
+    /// More attempts after the job's own failures.
     #[serde(deserialize_with = "scalar::whole")]
     pub retries: u32,
+    /// Whether ranks `pause` or `keep` running on a node that has lost the scheduler.
     pub on_lost: OnLost,
+    /// From -1000 to 1000. The higher goes first among your jobs.
     pub priority: Priority,
+    /// Give way to a higher priority, and start again later.
     #[serde(deserialize_with = "scalar::switch")]
     pub preemptible: bool,
+    /// Only nodes that have all of these.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
+    /// A task for each index, such as 0-99, 0-99:10, or 0-99%8 for 8 at a time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub array: Option<Array>,
+    /// Variables with their values, for a task with each combination.
     #[serde(skip_serializing_if = "Sweep::is_empty")]
     pub sweep: Sweep,
+    /// `grid`, as by default, `zip` or `random`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sweep_mode: Option<SweepMode>,
+    /// How many tasks a random sweep draws.
     #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
     pub sweep_samples: Option<u32>,
+    /// The same seed draws the same values.
     #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
     pub sweep_seed: Option<u32>,
+    /// `STORAGE/PATTERN`: a task for each file that matches, found at `$RANQ_FILE`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub each_file: Option<String>,
+    /// Run at most this many tasks at once.
     #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
     pub parallel: Option<u32>,
+    /// Ids of jobs that must first succeed.
     #[serde(deserialize_with = "scalar::job_ids", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "crate::schema::job_ids")]
     pub after: Vec<u64>,
+    /// Ids of jobs that must first end, however.
     #[serde(deserialize_with = "scalar::job_ids", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "crate::schema::job_ids")]
     pub after_any: Vec<u64>,
-    /// Names of jobs in the same file, which the client turns into `after`.
+    /// Names of jobs in the same file that must first succeed.
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Command")]
     pub needs: Vec<String>,
 }
 

@@ -4,79 +4,101 @@ use crate::{
     place::check_mounts,
     scalar::{self, words},
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The pool that always exists.
 pub const DEFAULT_POOL: &str = "default";
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// A pool file. It needs only `name`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {
+    /// What jobs and join tokens call it.
     pub name: String,
+    /// Runs on each node before it takes work: once for each boot, and again when it changes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prep: Option<Command>,
+    /// For each try of `prep`.
     pub prep_time_limit: Duration,
+    /// More tries after `prep` fails.
     #[serde(deserialize_with = "scalar::whole")]
     pub prep_retries: u32,
     /// Whether Ethernet RDMA ports are a fabric.
     #[serde(deserialize_with = "scalar::switch")]
     pub roce: bool,
+    /// The least that a healthy node has.
     pub expect: Expect,
+    /// Health scripts. A node that fails one gets no jobs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub checks: Vec<Check>,
+    /// `NAME: STORAGE[/PATH][:ro]`, for all its jobs.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub mounts: BTreeMap<String, Mount>,
+    /// The runtime, and what jobs may ask of it.
     pub containers: Containers,
     /// Of all its nodes.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
-    /// For each user.
+    /// The most that each user holds at a time.
     pub limits: Limits,
-    /// These win over `limits`.
+    /// By user. These win over `limits`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub user_limits: BTreeMap<String, Limits>,
+    /// Watch for the cloud's notice that it takes a spot VM back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eviction: Option<Eviction>,
+    /// Switch VMs on for waiting jobs, and off when they are idle.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub power: Option<Power>,
 }
 
 /// The most that one user holds of a pool at a time.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    /// GPUs, over all of the user's jobs.
     #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
     pub gpus: Option<u32>,
+    /// CPUs, over all of the user's jobs.
     #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
     pub cpus: Option<u32>,
+    /// Running tasks. A plain job is one.
     #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
     pub tasks: Option<u32>,
 }
 
 /// The least that a healthy node has.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Expect {
+    /// How many GPUs.
     #[serde(deserialize_with = "scalar::whole")]
     pub gpus: u32,
+    /// How many active fabric ports.
     #[serde(deserialize_with = "scalar::whole")]
     pub fabric_ports: u32,
-    /// Of each port.
+    /// The rate of each port, in Gb/s.
     #[serde(deserialize_with = "scalar::whole")]
     pub fabric_gbps: u32,
 }
 
 /// An admin's health script.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Check {
+    /// A failure shows as `script:NAME`.
     pub name: String,
+    /// It fails by its exit code, and its last line becomes part of the reason.
     pub command: Command,
+    /// Run it this often, such as 1m.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub every: Option<Duration>,
+    /// `job` runs it before each job.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub before: Option<Before>,
+    /// It fails if it takes longer.
     #[serde(default = "Check::usual_time_limit")]
     pub time_limit: Duration,
 }

@@ -5,6 +5,7 @@ use crate::{
     command::one_or_many,
     scalar::{self, words},
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
@@ -13,11 +14,12 @@ const NAME: &str = "{node}";
 
 words! { Cloud { #[default] Azure = "azure", Aws = "aws", Gcp = "gcp" } }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Eviction {
+    /// Whose notices to read.
     pub cloud: Cloud,
-    /// Replaces the cloud's own address.
+    /// Replaces the cloud's own address, as `http://HOST[:PORT]`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
 }
@@ -33,25 +35,33 @@ impl Eviction {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Power {
     /// Each is a name, or a range such as `gpu[0-7]`.
     #[serde(deserialize_with = "one_or_many")]
+    #[schemars(with = "Command")]
     pub nodes: Vec<String>,
+    /// Keep at least this many on.
     #[serde(deserialize_with = "scalar::whole")]
     pub min: u32,
+    /// Have at most this many on. By default, all.
     #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
     pub max: Option<u32>,
+    /// Switch a node off once it has had no job for this long.
     pub idle: Duration,
     /// For each command, and then for the node to connect.
     pub time_limit: Duration,
+    /// Switches a VM on: a list of words, with `{node}` for its name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start: Option<Command>,
+    /// Switches a VM off, in the same form as `start`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stop: Option<Command>,
+    /// Makes a VM, in the same form as `start`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub create: Option<Command>,
+    /// Deletes a VM, in the same form as `start`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub delete: Option<Command>,
 }

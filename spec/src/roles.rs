@@ -1,16 +1,19 @@
 //! Ranks that are counted for the whole job: `ranks`, and roles with a command each.
 
 use crate::{Command, Count, Invalid, Job, Launch, check_name, scalar};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
 const MOST_RANKS: u32 = 1_000_000;
 const MOST_ROLES: usize = 16;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Role {
+    /// Its ranks get this as `$RANQ_ROLE`.
     pub name: String,
+    /// How many, spread evenly over the nodes.
     #[serde(deserialize_with = "scalar::whole")]
     pub ranks: u32,
     /// The job does not wait for these, and kills them when the others have ended.
@@ -20,6 +23,7 @@ pub struct Role {
         skip_serializing_if = "std::ops::Not::not"
     )]
     pub service: bool,
+    /// Text runs in a shell, and a list runs as it is.
     pub command: Command,
 }
 

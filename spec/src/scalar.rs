@@ -94,6 +94,7 @@ macro_rules! words {
         }
 
         crate::scalar::serde_as_text!($kind);
+        crate::schema::written_as!($kind, crate::schema::one_of(&[$($word),*], &[$($($alias,)?)*]));
     };
 }
 pub(crate) use words;

@@ -25,7 +25,10 @@ pub fn begin(format: LogFormat) -> Result<impl Future<Output = ()>> {
         .with_env_filter(filter)
         .with_target(false)
         .log_internal_errors(false);
-    let log = log.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr);
+    let allows_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let log = log
+        .with_ansi(allows_colour && std::io::stderr().is_terminal())
+        .with_writer(std::io::stderr);
     match format {
         LogFormat::Text => log.fmt_fields(debug_fn(write_field).delimited(" ")).init(),
         LogFormat::Json => log.json().flatten_event(true).init(),

@@ -3,12 +3,14 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod api;
 mod backup;
 mod batchai;
 mod browser;
 mod containers;
 mod corpus;
 mod dashboard;
+mod docs;
 mod endings;
 mod events;
 mod every_rpc;
@@ -31,8 +33,11 @@ mod reach;
 mod restarts;
 mod retention;
 mod revocation;
+mod rust_client;
+mod schemas;
 mod seats;
 mod secrets;
+mod shell;
 mod shipyard;
 mod spot;
 mod storage;

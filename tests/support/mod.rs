@@ -6,6 +6,7 @@ pub mod chromium;
 mod cluster;
 mod devices;
 mod network;
+pub mod pages;
 pub mod postgres;
 mod ran;
 pub mod terminal;

@@ -10,6 +10,7 @@ mod logs;
 mod nodes;
 mod pools;
 mod run;
+mod schema;
 mod secrets;
 mod show;
 mod storage;
@@ -18,7 +19,9 @@ mod submit;
 mod tasks;
 mod top;
 
+pub(crate) use files::fetch_all;
 pub use run::{LocalRun, Run};
+pub(crate) use submit::queue;
 
 use crate::{Client, job_args::JobArgs, terminal::Format};
 use anyhow::Result;
@@ -26,9 +29,6 @@ use anyhow::Result;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Run a job: stream its logs, and exit with its code. Ctrl-C cancels it
-    #[command(
-        after_help = "Examples:\n  ranq run job.yaml\n  ranq run -N 2 --gpus 8 --send . -- torchrun train.py\n  ranq run --local 2 -- hostname"
-    )]
     Run(Run),
     /// Queue a job, and print its id
     Submit(JobArgs),
@@ -140,6 +140,8 @@ pub enum Command {
         /// The login token, or `-` to read it from stdin
         token: String,
     },
+    /// Print the JSON Schema of job or pool files, for an editor
+    Schema(schema::Schema),
 }
 
 impl Command {
@@ -181,6 +183,7 @@ impl Command {
             Self::Token(command) => command.execute(&client()?).await,
             Self::User(command) => command.execute(&client()?).await,
             Self::Login { token } => access::login(token).await,
+            Self::Schema(schema) => schema.print(),
         }
         .map(|()| 0)
     }

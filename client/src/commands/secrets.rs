@@ -17,9 +17,6 @@ const MOST_BYTES: u64 = 128 << 10;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Set a secret, with its value from stdin; jobs that name it get it as a variable
-    #[command(
-        after_help = "Example:\n  ranq secret set HF_TOKEN < token.txt\n  ranq run --secret HF_TOKEN -- python train.py"
-    )]
     Set(Name),
     /// List the secrets that your jobs can name, without their values
     List(Format),

@@ -17,8 +17,7 @@ pub enum Command {
         after_help = "Sources:\n  /PATH                         a folder that every node has\n  \
         nfs://HOST/EXPORT\n  smb://[USER@]HOST/SHARE\n  azfiles://ACCOUNT[/SHARE]\n  azblob://ACCOUNT[/CONTAINER]\n  \
         s3://BUCKET\n  rclone://BACKEND/PATH         any other backend of rclone's\n  \
-        'fstab:DEVICE - TYPE OPTIONS'\n  'command:TEXT'                gets the mount point as its last word\n\n\
-        Example:\n  ranq storage add datasets azblob://lab/datasets --key-file key.txt --read-only"
+        'fstab:DEVICE - TYPE OPTIONS'\n  'command:TEXT'                gets the mount point as its last word"
     )]
     Add(Add),
     /// List the storage that you may use

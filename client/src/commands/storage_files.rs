@@ -34,8 +34,7 @@ pub enum Command {
     },
     /// Copy files into a folder on storage; a repeat sends only what is missing
     #[command(
-        after_help = "One folder's contents are copied; of several paths, each keeps its name.\n\n\
-        Examples:\n  ranq storage upload ./imagenet datasets/imagenet\n  ranq storage upload 'raw/**/*.csv' datasets/tables"
+        after_help = "One folder's contents are copied; of several paths, each keeps its name."
     )]
     Upload {
         /// Files, folders or quoted patterns

@@ -1,0 +1,20 @@
+use super::visible_subcommands;
+use clap::Command;
+use clap_complete::Shell;
+
+pub fn script(shell: Shell, cli: &Command) -> Vec<u8> {
+    let mut script = Vec::new();
+    let mut offered = visible_part(cli).version(env!("CARGO_PKG_VERSION"));
+    clap_complete::generate(shell, &mut offered, cli.get_name(), &mut script);
+    script
+}
+
+/// clap_complete would offer hidden commands and flags too.
+fn visible_part(command: &Command) -> Command {
+    let flags = command.get_arguments().filter(|arg| !arg.is_hide_set());
+    // Without its `string` feature, clap takes only names that last for ever.
+    Command::new(&*command.get_name().to_owned().leak())
+        .about(command.get_about().cloned().unwrap_or_default())
+        .args(flags)
+        .subcommands(visible_subcommands(command).map(visible_part))
+}
