@@ -26,12 +26,11 @@ const ENUM_FIELDS: [(&str, &str); 13] = [
     ("Node.state", "NodeState"),
     ("Report.phase", "Phase"),
     ("Failure.kind", "FailureKind"),
-    ("PhaseTime.phase", "Stage"),
+    ("PhaseTime.phase", "JobPhase"),
     ("ResourceUse.state", "JobState"),
     ("Event.kind", "EventKind"),
 ];
-const ENUMS: &str =
-    "JobState RankState Fault NodeState Phase FailureKind Goal FileKind LogSource Stage EventKind";
+const ENUMS: &str = "JobState RankState Fault NodeState Phase FailureKind Goal FileKind LogSource JobPhase EventKind";
 const TIMES: &str = "Job.submitted_at Job.started_at Job.ended_at Attempt.started_at Attempt.ended_at \
                      Token.created_at Token.expires_at Secret.set_at Explanation.estimated_start_at \
                      PhaseTime.started_at NodeUse.sampled_at UsePoint.started_at Event.happened_at";

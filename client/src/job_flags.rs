@@ -186,10 +186,10 @@ fn mount(text: &str) -> Result<(String, Mount), String> {
 
 impl Flags {
     pub fn apply_to_each(&self, mut jobs: Vec<Job>) -> Result<Vec<Job>> {
-        for job in &mut jobs {
+        for (place, job) in (1..).zip(&mut jobs) {
             self.clone().apply(job);
-            job.check()
-                .map_err(|invalid| Usage(format!("in job {}, {invalid}", job.display_name())))?;
+            let name = job.name.clone().unwrap_or(format!("{place} of the list"));
+            job.check().map_err(|invalid| Usage(format!("in job {name}, {invalid}")))?;
         }
         Ok(in_order(jobs)?)
     }

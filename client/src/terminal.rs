@@ -117,7 +117,7 @@ pub fn print_facts(facts: Vec<(&str, String)>) -> Result<()> {
     print_rows(facts.map(|(label, text)| vec![label.to_owned(), text]))
 }
 
-/// The flag that every listing takes.
+// The flag that every listing takes. A doc comment would replace their help.
 #[derive(clap::Args, Clone, Copy)]
 pub struct Format {
     /// Print JSON

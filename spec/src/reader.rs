@@ -69,10 +69,12 @@ impl Document {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, FileError> {
-        // JSON allows a few characters in strings that YAML does not.
+        // JSON allows a few characters in strings that YAML does not. Its reader is tried for
+        // nothing else, since it would take a list for a struct's fields in their order.
         self.parse_raw().or_else(|error| {
-            serde_json::from_str(&self.text)
-                .map_err(|_| self.error_at(error.location(), &explain(&error)))
+            let is_yaml = self.parse_raw::<IgnoredAny>().is_ok();
+            let as_json = (!is_yaml).then(|| serde_json::from_str(&self.text).ok()).flatten();
+            as_json.ok_or_else(|| self.error_at(error.location(), &explain(&error)))
         })
     }
 

@@ -35,6 +35,12 @@ fn windows_files_read_the_same() {
 }
 
 #[test]
+fn a_json_list_is_not_taken_for_fields_in_their_order() {
+    assert!(read(r#"{"roles": [["a", 1, false, "b"]]}"#).is_err());
+    read(r#"{"roles": [{"name": "a", "ranks": 1, "command": "b"}]}"#).unwrap();
+}
+
+#[test]
 fn json_with_tabs_and_quoted_numbers_reads() {
     let job =
         read("{\n\t\"nodes\": \"3\",\n\t\"gpus\": 2,\n\t\"command\": [\"a\", 1.10]\n}").unwrap();

@@ -19,6 +19,7 @@ pub enum Command {
     /// Copy the cluster's state into a new folder, while it runs
     Backup {
         /// It holds the cluster's keys, so keep it private
+        #[arg(value_name = "DIR")]
         folder: PathBuf,
         /// Leave out logs, outputs and sent files
         #[arg(long)]
@@ -29,6 +30,7 @@ pub enum Command {
     /// Bring a backup back, where there is no cluster; then start the scheduler
     Restore {
         /// From `ranq scheduler backup`
+        #[arg(value_name = "DIR")]
         folder: PathBuf,
         #[command(flatten)]
         whose: Whose,

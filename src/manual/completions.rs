@@ -4,8 +4,7 @@ use clap_complete::Shell;
 
 pub fn script(shell: Shell, cli: &Command) -> Vec<u8> {
     let mut script = Vec::new();
-    let mut offered = visible_part(cli).version(env!("CARGO_PKG_VERSION"));
-    clap_complete::generate(shell, &mut offered, cli.get_name(), &mut script);
+    clap_complete::generate(shell, &mut visible_part(cli), cli.get_name(), &mut script);
     script
 }
 
@@ -15,6 +14,7 @@ fn visible_part(command: &Command) -> Command {
     // Without its `string` feature, clap takes only names that last for ever.
     Command::new(&*command.get_name().to_owned().leak())
         .about(command.get_about().cloned().unwrap_or_default())
-        .args(flags)
+        .disable_help_flag(true)
+        .args(flags.filter(|arg| arg.get_id() != "version"))
         .subcommands(visible_subcommands(command).map(visible_part))
 }

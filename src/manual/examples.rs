@@ -8,6 +8,7 @@ const EXAMPLES: &[&str] = &[
     "ranq run job.yaml",
     "ranq run -N 2 --gpus 8 --send . -- torchrun train.py",
     "ranq run --local 2 -- hostname",
+    "ranq run -it --gpus 1 -- bash",
     "ranq submit job.yaml --time-limit 12h",
     "ranq submit --sweep LR=1e-3,1e-4 --gpus 1 --send . --command 'python train.py --lr $LR'",
     "ranq check job.yaml",
@@ -15,6 +16,9 @@ const EXAMPLES: &[&str] = &[
     "ranq jobs --last 5 --json",
     "ranq show 17",
     "ranq show 17 --task 3 --json",
+    "ranq top 17",
+    "ranq events -f",
+    "ranq events --node gpu3 --since 2d",
     "ranq why 17",
     "ranq tasks 17 --failed",
     "ranq retry 17",
@@ -22,12 +26,18 @@ const EXAMPLES: &[&str] = &[
     "ranq usage --since 7d",
     "ranq logs 17 -f",
     "ranq logs 17 --rank 0 > train.log",
+    "ranq exec 17",
+    "ranq exec 17 --rank 8 -- nvidia-smi",
+    "ranq attach 17",
+    "ranq forward 17 6006",
     "ranq wait 17 18",
     "ranq cancel 17 18",
     "ranq files 17",
     "ranq get 17",
     "ranq get 17 checkpoints/last.pt --to models",
     "ranq rm 17 18",
+    "ranq dashboard",
+    "ranq dashboard 17 --no-open",
     "ranq storage add datasets azblob://lab/datasets --key-file key.txt --read-only",
     "ranq storage add home nfs://files/export/home",
     "ranq storage list",
@@ -41,6 +51,7 @@ const EXAMPLES: &[&str] = &[
     "ranq secret list",
     "ranq secret remove HF_TOKEN",
     "ranq nodes",
+    "ranq node list --json",
     "ranq node show gpu3",
     "ranq node logs gpu3",
     "ranq node drain gpu3 --reason 'new driver'",
@@ -50,10 +61,11 @@ const EXAMPLES: &[&str] = &[
     "ranq node remove gpu3",
     "ranq pools",
     "ranq pool apply a100.yaml",
+    "ranq pool list",
     "ranq pool show a100 > a100.yaml",
     "ranq pool resize a100 4",
     "ranq pool resize a100 auto",
-    "ranq pool delete a100",
+    "ranq pool remove a100",
     "ranq token create --pool a100 --ttl 1d > join-token",
     "ranq token list",
     "ranq token revoke 5f3a9c1e",
@@ -89,7 +101,6 @@ const EXAMPLES: &[&str] = &[
     "ranq up --nodes 2",
     "ranq down",
     "ranq scheduler run --state /var/lib/ranq-scheduler --listen 0.0.0.0:7400 --advertise head",
-    "ranq scheduler run --config /etc/ranq/scheduler.yaml",
     "ranq scheduler backup /backups/monday --state /var/lib/ranq-scheduler",
     "ranq scheduler restore /backups/monday --state /var/lib/ranq-scheduler",
     "ranq scheduler migrate --state /srv/ranq --database postgres://ranq@db/ranq --files /mnt/ranq",
@@ -158,6 +169,15 @@ mod tests {
     fn every_command_has_an_example() {
         let lacking = without_example(&with_examples(Cli::command()), "ranq");
         assert!(lacking.is_empty(), "add a line to EXAMPLES for each of {lacking:?}");
+    }
+
+    #[test]
+    fn a_commands_own_help_opens_as_the_list_describes_it() {
+        let (listed, mut built) = (Cli::command(), Cli::command());
+        built.build();
+        for (listed, built) in listed.get_subcommands().zip(built.get_subcommands()) {
+            assert_eq!(listed.get_about(), built.get_about());
+        }
     }
 
     #[test]

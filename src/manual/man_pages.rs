@@ -7,11 +7,9 @@ use clap_mangen::{
 };
 use std::{fs, io, path::Path};
 
-pub fn write(cli: Command, folder: &Path) -> Result<()> {
-    let mut cli = cli.disable_help_subcommand(true);
-    cli.build();
+pub fn write(cli: &Command, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)
-        .and_then(|()| write_tree(&cli, cli.get_name(), folder))
+        .and_then(|()| write_tree(cli, cli.get_name(), folder))
         .with_context(|| format!("cannot write the man pages into {}", folder.display()))
 }
 

@@ -24,11 +24,13 @@ pub enum Command {
 
 impl Command {
     pub fn execute(self, cli: clap::Command) -> Result<()> {
+        let mut cli = cli.disable_help_subcommand(true);
+        cli.build();
         match self {
             Self::Completions { shell } => {
                 ranq_client::print_bytes(&completions::script(shell, &cli))
             }
-            Self::ManPages { to } => man_pages::write(cli, &to),
+            Self::ManPages { to } => man_pages::write(&cli, &to),
         }
     }
 }

@@ -15,7 +15,7 @@ fn users_reach_only_their_own_jobs_and_nothing_of_an_admins() {
 
     cluster.write("pool.yaml", "name: default\nprep: echo key");
     let orders = "token create|token list|token revoke x|user add eve|user token admin|user list|user remove ada|\
-                  node drain n0|node remove n0|node logs n0|pool apply pool.yaml|pool delete default|pool show default";
+                  node drain n0|node remove n0|node logs n0|pool apply pool.yaml|pool remove default|pool show default";
     for order in orders.split('|') {
         cluster
             .ranq_as("bob", &order.split(' ').collect::<Vec<_>>())

@@ -79,8 +79,8 @@ fn every_view_tells_why_and_fits_a_phone() {
     browser.set_width(360);
     let fits = || {
         let spill =
-            "const page = document.documentElement; return page.scrollWidth - page.clientWidth";
-        assert_eq!(browser.run(spill), 0);
+            "const page = document.documentElement; return page.scrollWidth > page.clientWidth";
+        assert_eq!(browser.run(spill), false);
     };
     browser.go(&dashboard.link);
     browser.wait_text(".nodes", "3/4 GPUs");

@@ -15,7 +15,7 @@ fn kinds(events: Vec<Value>) -> String {
 #[test]
 fn users_see_the_nodes_and_their_own_jobs() {
     let cluster = Cluster::new(1);
-    ["ada", "bob"].map(|user| cluster.add_user(user));
+    ["ada", "bob"].into_iter().for_each(|user| drop(cluster.add_user(user)));
     cluster.ranq_as("ada", &["run", "--name=fit", "--retries=1", "--command=exit 3"]).exits(3);
     cluster.ranq(&["node", "drain", "n0", "--reason", "new\x1b[2Jdisk"]).ok();
     cluster.ranq_as("ada", &["retry", "1"]).ok();

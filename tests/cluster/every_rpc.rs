@@ -52,7 +52,7 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
         ("Cluster/ReadNodeLog", Admin, vec![]),
         ("Cluster/ApplyPool", Admin, vec![]),
         ("Cluster/ResizePool", Admin, vec![]),
-        ("Cluster/DeletePool", Admin, vec![]),
+        ("Cluster/RemovePool", Admin, vec![]),
         ("Cluster/ListUsers", Admin, vec![]),
         ("Cluster/AddUser", Admin, vec![]),
         ("Cluster/RemoveUser", Admin, vec![]),

@@ -18,7 +18,7 @@ fn each_fault_takes_the_node_out_and_its_end_brings_the_node_back() {
     let port = |file| format!("sys/class/infiniband/mlx5_1/ports/1/{file}");
     for (file, broken, mended, words) in [
         ("count", "3", "4", "GPU-4 went missing"),
-        ("error.2", &*GPU_LOST.to_string(), "0", "GPU-2: device fell off the bus"),
+        ("error.2", &*GPU_LOST.to_string(), "0", "GPU-2: has fallen off the bus"),
         ("init", &*VERSION_MISMATCH.to_string(), "0", "version mismatch"),
         ("hang", "1", "0", "the GPU driver hangs"),
         ("ecc.1", "2", "0", "GPU-1: 2 new uncorrected ECC errors"),

@@ -30,6 +30,7 @@ mod outputs;
 mod power;
 mod queue;
 mod reach;
+mod released;
 mod restarts;
 mod retention;
 mod revocation;

@@ -97,8 +97,8 @@ fn jobs_stay_in_their_pool() {
     assert_eq!(cluster.run("--pool a100", "echo $RANQ_NODE").ok(), "n1\n");
     cluster.run("--pool a10", "true").fails(2, "did you mean `a100`?");
     assert_has(cluster.ranq(&["pool", "show", "a100"]).ok(), "prep_time_limit: 30m");
-    cluster.ranq(&["pool", "delete", "a100"]).fails(2, "pool a100 has 1 node");
+    cluster.ranq(&["pool", "remove", "a100"]).fails(2, "pool a100 has 1 node");
     cluster.ranq(&["node", "remove", "n1"]).ok();
-    cluster.ranq(&["pool", "delete", "a100"]).ok();
+    cluster.ranq(&["pool", "remove", "a100"]).ok();
     assert_eq!(cluster.ranq(&["pools"]).ok(), "NAME     NODES  READY  SIZE\ndefault  1      1\n");
 }

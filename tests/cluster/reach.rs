@@ -100,7 +100,7 @@ fn exec_says_what_it_cannot_reach() {
     cluster.ranq(&["attach", &array]).fails(2, "is not interactive");
 
     let preparing = cluster.ranq(&["submit", "--prep", STAYS, "--", "true"]).ok();
-    cluster.wait_lines(preparing.trim(), 1);
+    wait_until("its prep", || cluster.ranq(&["logs", preparing.trim()]).stderr.contains("up\n"));
     cluster.ranq(&["exec", preparing.trim(), "true"]).ok();
 }
 
@@ -113,7 +113,7 @@ fn only_the_owner_and_admins_get_in() {
     cluster.ranq_as("ada", &["submit", "-i", "--", "cat"]).ok();
     wait_until("the job", || cluster.show("1")["state"] == "running");
     for args in [&["exec", "1", "true"][..], &["forward", "1", "6006"], &["attach", "1"]] {
-        cluster.ranq_as("bob", args).fails(125, "job 1");
+        cluster.ranq_as("bob", args).fails(125, "belongs to another user");
     }
     cluster.ranq_as("ada", &["exec", "1", "true"]).ok();
     cluster.ranq(&["exec", "1", "true"]).ok();

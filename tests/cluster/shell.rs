@@ -26,7 +26,7 @@ fn each_way_to_ask_for_help_shows_examples() {
         assert_has(sandbox.run_bash(&format!("ranq {line}")), example);
     }
     sandbox.ranq(&[]).fails(2, "\n  ranq run job.yaml\n");
-    sandbox.ranq(&["pool"]).fails(2, "Examples:\n  ranq pool apply a100.yaml\n  ranq pool show");
+    sandbox.ranq(&["pool"]).fails(2, "Examples:\n  ranq pool apply a100.yaml\n  ranq pool list");
 }
 
 #[test]

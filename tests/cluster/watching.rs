@@ -49,7 +49,9 @@ fn top_shows_each_node_and_show_points_out_the_idle_gpu() {
     assert_eq!(second["readings"]["gpu_utilization_ratio"], 0.25);
     assert_eq!(second["readings"]["gpu_memory_bytes"], 2u64 << 30);
     let table = cluster.ranq(&["top", &job]).ok();
-    ["job 1: running\nNODE", "50% 50%", "50% 0%", "\nall "].map(|part| assert_has(&table, part));
+    ["job 1: running\nNODE", "50% 50%", "50% 0%", "\nall "]
+        .into_iter()
+        .for_each(|part| assert_has(&table, part));
     assert!(!table.contains('\x1b'));
 
     let mut words = 25u64;
@@ -72,7 +74,9 @@ fn top_shows_each_node_and_show_points_out_the_idle_gpu() {
     assert!(used["peak_memory_bytes"].as_u64() > Some(BALLAST), "{used}");
     assert!((0.25..0.5).contains(&used["mean_gpu_utilization_ratio"].as_f64().unwrap()), "{used}");
     let shown = cluster.ranq(&["show", &job]).ok();
-    ["peak memory", "mean gpu use", "1 GPU sat idle: GPU-4 on n1"].map(|it| assert_has(&shown, it));
+    ["peak memory", "mean gpu use", "1 GPU sat idle: GPU-4 on n1"]
+        .into_iter()
+        .for_each(|it| assert_has(&shown, it));
     assert_has(cluster.ranq(&["top", &job]).ok(), "succeeded; `ranq show 1` tells");
 }
 
@@ -158,7 +162,7 @@ fn on_a_terminal_top_redraws_an_arrays_tasks_until_the_end() {
             drawn += &String::from_utf8_lossy(&bytes[..length]);
         }
     };
-    ["n0 (task 3)", "2 more rows", "MiB"].map(&mut read_until);
+    ["n0 (task 3)", "2 more rows", "MiB"].into_iter().for_each(&mut read_until);
     let one = cluster.ranq(&["top", &job, "--task", "5", "--json"]).json();
     assert_eq!((&one["nodes"][0]["task"], &one["nodes"][1]), (&json!(5), &Value::Null));
     cluster.ranq(&["top", &job, "--task", "6"]).fails(2, "has no task 6");

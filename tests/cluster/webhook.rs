@@ -92,7 +92,7 @@ fn ended_jobs_and_unhealthy_nodes_are_announced_whatever_the_receiver_does() {
     assert_eq!((&unhealthy["kind"], &unhealthy["node"]), (&json!("node_unhealthy"), &json!("n0")));
     assert_has(unhealthy["text"].as_str().unwrap(), "node n0 is unhealthy: GPU-1");
     let log = log + &cluster.scheduler().stderr();
-    ["answers 503", "never got event"].map(|words| assert_has(&log, words));
+    ["answers 503", "never got event"].into_iter().for_each(|words| assert_has(&log, words));
     assert!(!log.contains("sesame"), "{log}");
 }
 

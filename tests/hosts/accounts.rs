@@ -13,6 +13,9 @@ fn two_users_on_one_node_cannot_read_each_others_files_or_use_each_others_socket
     let uid = log.split(' ').nth(1).unwrap();
     assert_eq!(log, format!("ranq-ada {uid} {uid}\n").repeat(2));
 
+    // An admin, too, is there as the job's account.
+    assert_eq!(cluster.ranq(&["exec", "1", "--rank", "1", "id", "-un"]).ok(), "ranq-ada\n");
+
     let theirs = "/srv/ranq/jobs/1.0.1";
     let as_bob =
         |script: &str| cluster.ranq_as("bob", &["run", "--launch=leader", "--command", script]);

@@ -207,6 +207,30 @@ fn no_container_is_left_after_a_cancel_a_crash_or_a_reboot(runtime: &'static str
     rig.wait_until_none_is_left(1);
 }
 
+fn exec_and_forward_reach_into_the_container(runtime: &'static str) {
+    let rig = Rig::new(runtime, 1, &["tiny"]);
+    let cluster = &rig.cluster;
+    let serve = "echo board >index.html; httpd -p 127.0.0.1:6006; echo up; exec sleep 600";
+    let job = cluster.submit(&rig.image("tiny"), serve);
+    cluster.wait_lines(&job, 1);
+    let look = "test ! -e /srv/ranq/identity && test -e /bin/busybox && id -u";
+    let account = cluster.on_host(0, "id -u ranq-admin");
+    assert_eq!(cluster.ranq(&["exec", &job, "sh", "-c", look]).ok(), account);
+
+    let mut terminal = terminal::Terminal::start(cluster.client(ADMIN, &["exec", &job]));
+    terminal.types("[ -t 0 ] && echo $(cat index.html) $(stty size); exit 5\r");
+    terminal.shows("board 24 200");
+    assert_eq!(terminal.finish(), 5);
+
+    let forward = cluster.start(&["forward", &job, "6006"]);
+    wait_until("its address", || forward.stdout() == "http://127.0.0.1:6006\n");
+    assert_eq!(cluster.on_hub("curl -sS --noproxy '*' http://127.0.0.1:6006"), "board\n");
+    wait_until("its memory to be measured", || {
+        let now = cluster.ranq(&["top", &job, "--json"]).json();
+        now["nodes"][0]["readings"]["memory_bytes"].as_u64() > Some(0)
+    });
+}
+
 /// The hash is bcrypt's, of `planted-password`.
 const HTPASSWD: &str = "ada:$2b$04$nmrBZ47k4hoqnZnocsMtEOkDCXaQgRMQTePwCj3OsHc0FcLXuchD.";
 
@@ -267,7 +291,8 @@ macro_rules! for_each_runtime {
         mod $runtime {
             for_each_runtime!(@ $runtime: prep_installs_a_program_that_mpi_runs_across_two_hosts,
                 a_job_in_any_image_has_its_account_its_folders_and_no_others,
-                no_container_is_left_after_a_cancel_a_crash_or_a_reboot, an_image_is_pulled_with_a_login);
+                no_container_is_left_after_a_cancel_a_crash_or_a_reboot, an_image_is_pulled_with_a_login,
+                exec_and_forward_reach_into_the_container);
         }
     )*};
     (@ $runtime:ident: $($test:ident),*) => {$(

@@ -106,11 +106,15 @@ struct Faults(Option<String>);
 
 impl Faults {
     fn value<T>(&mut self, result: Result<T, NvmlError>) -> Option<T> {
-        use NvmlError::{GpuLost, InsufficientPower, IrqIssue, ResetRequired};
-        if let Err(error @ (GpuLost | ResetRequired | IrqIssue | InsufficientPower)) = &result {
-            self.0.get_or_insert_with(|| error.to_string());
-        }
-        result.ok()
+        let fault = match result {
+            Err(NvmlError::GpuLost) => "has fallen off the bus",
+            Err(NvmlError::ResetRequired) => "needs a reset",
+            Err(NvmlError::IrqIssue) => "has trouble with its interrupts",
+            Err(NvmlError::InsufficientPower) => "gets too little power",
+            _ => return result.ok(),
+        };
+        self.0.get_or_insert_with(|| fault.into());
+        None
     }
 }
 

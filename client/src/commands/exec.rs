@@ -19,7 +19,7 @@ use tonic::Code;
 
 const EXIT_TERMINATED: u8 = 128 + 15;
 
-/// Where in a job to go.
+// Where in a job to go. A doc comment would replace the help of its commands.
 #[derive(clap::Args, Clone, Copy)]
 pub struct Spot {
     pub job: u64,

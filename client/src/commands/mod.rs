@@ -26,7 +26,9 @@ pub(crate) use submit::queue;
 use crate::{Client, job_args::JobArgs, terminal::Format};
 use anyhow::Result;
 
+// Deferred, so that a start builds the flags of its own command alone.
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run a job: stream its logs, and exit with its code. Ctrl-C cancels it
     Run(Run),

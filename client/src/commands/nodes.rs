@@ -10,6 +10,8 @@ use ranq_proto::{
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// The same as `ranq nodes`
+    List(Format),
     /// Show a node's state and hardware
     Show {
         name: String,
@@ -63,6 +65,7 @@ impl Command {
     pub async fn execute(self, client: &Client) -> Result<()> {
         let mut cluster = client.connection.cluster();
         let (name, change, reason) = match self {
+            Self::List(format) => return list(client, format).await,
             Self::Show { name, format } => {
                 let node =
                     client.nodes(&name).await?.pop().context("the scheduler sent no node")?;

@@ -6,7 +6,7 @@ use crate::{
 use anyhow::Result;
 use ranq_proto::{
     count,
-    v1::{ApplyPoolRequest, DeletePoolRequest, Pool},
+    v1::{ApplyPoolRequest, Pool, RemovePoolRequest},
 };
 use ranq_spec::{
     Document,
@@ -27,6 +27,8 @@ pub enum Command {
         #[command(flatten)]
         foreign: ForeignArgs,
     },
+    /// The same as `ranq pools`
+    List(Format),
     /// Print a pool as a file
     Show {
         name: String,
@@ -39,8 +41,8 @@ pub enum Command {
         #[arg(value_name = "N|auto", value_parser = size)]
         size: Size,
     },
-    /// Delete a pool that has no jobs, and no nodes that are on
-    Delete { name: String },
+    /// Remove a pool that has no jobs, and no nodes that are on
+    Remove { name: String },
 }
 
 /// clap would take a bare `Option` for an optional argument.
@@ -61,7 +63,7 @@ pub async fn list(client: &Client, format: Format) -> Result<()> {
     let row = |pool: &Pool| {
         vec![
             pool.name.clone(),
-            pool.nodes.to_string(),
+            pool.node_count.to_string(),
             pool.nodes_ready.to_string(),
             pool.size.map(|size| format!("held at {size}")).unwrap_or_default(),
         ]
@@ -82,6 +84,7 @@ impl Command {
                 spec.check().map_err(|invalid| document.blame(&invalid))?;
                 apply_sized(&Client::from_profile()?, spec, None).await?;
             }
+            Self::List(format) => list(&Client::from_profile()?, format).await?,
             Self::Resize { name, size: Size(size) } => {
                 resize(&Client::from_profile()?, &name, size).await?;
                 remark("`ranq nodes` shows how that goes");
@@ -89,11 +92,11 @@ impl Command {
             Self::Show { name, format } => {
                 show(&Client::from_profile()?.pool(&name).await?, format)?
             }
-            Self::Delete { name } => drop(
+            Self::Remove { name } => drop(
                 Client::from_profile()?
                     .connection
                     .cluster()
-                    .delete_pool(DeletePoolRequest { name })
+                    .remove_pool(RemovePoolRequest { name })
                     .await?,
             ),
         }
@@ -154,6 +157,6 @@ pub async fn apply_sized(
     if size.is_some() && pool.size.is_some() {
         resize(client, &pool.name, None).await?;
     }
-    remark(&format!("pool {} is saved, and has {}", pool.name, count(pool.nodes, "node")));
+    remark(&format!("pool {} is saved, and has {}", pool.name, count(pool.node_count, "node")));
     Ok(())
 }

@@ -32,7 +32,7 @@ fn row(task: &Task) -> Vec<String> {
     vec![
         task.index.to_string(),
         word(task.state()),
-        task.attempts.to_string(),
+        task.attempt_count.to_string(),
         variables.join(" "),
         reason,
     ]

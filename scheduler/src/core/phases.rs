@@ -1,7 +1,7 @@
 //! When an attempt came to each of its phases, by the scheduler's clock as the reports came in.
 
 use super::{Attempt, Core, RowKey, Task, Time, job::Share, view::timestamp};
-use ranq_proto::v1::{AttemptId, Phase, PhaseTime, Stage};
+use ranq_proto::v1::{AttemptId, JobPhase, Phase, PhaseTime};
 use serde::{Deserialize, Serialize};
 
 /// A younger attempt gets no commit for its phases' sake.
@@ -9,7 +9,7 @@ const WORTH_SAVING_MS: Time = 1_000;
 
 /// Times count from the attempt's start. It is empty in rows that older versions wrote.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Timeline(Vec<(Stage, Time)>);
+pub struct Timeline(Vec<(JobPhase, Time)>);
 
 impl Timeline {
     /// For the task's next attempt.
@@ -19,18 +19,21 @@ impl Timeline {
             _ if task.attempts.len() == task.round_start as usize => task.not_before,
             last => last.map_or(0, |outcome| outcome.at),
         };
-        Self(vec![(Stage::Queue, (queued_at.max(submitted_at) - now).min(0)), (Stage::Setup, 0)])
+        Self(vec![
+            (JobPhase::Queue, (queued_at.max(submitted_at) - now).min(0)),
+            (JobPhase::Setup, 0),
+        ])
     }
 }
 
 impl Share {
-    fn stage(&self, has_prep: bool) -> Stage {
-        let has_supervisor = self.report.peer.is_some() || self.report.stage() >= Stage::Prep;
+    fn stage(&self, has_prep: bool) -> JobPhase {
+        let has_supervisor = self.report.peer.is_some() || self.report.stage() >= JobPhase::Prep;
         match self.report.phase() {
-            _ if self.has_reached(Phase::Exited) => Stage::Collect,
+            _ if self.has_reached(Phase::Exited) => JobPhase::Collect,
             Phase::Preparing if !has_supervisor => self.report.stage(),
-            Phase::Preparing if has_prep => Stage::Prep,
-            _ => Stage::Run,
+            Phase::Preparing if has_prep => JobPhase::Prep,
+            _ => JobPhase::Run,
         }
     }
 }
@@ -41,12 +44,12 @@ impl Attempt {
         let stage = self.shares.iter().map(|share| share.stage(has_prep)).min().unwrap_or_default();
         let Some(&(last, since)) = self.timeline.0.last() else { return false };
         let never_runs = || !self.launched && (self.cancelled || self.cause().is_some());
-        if stage <= last || (stage == Stage::Run && never_runs()) {
+        if stage <= last || (stage == JobPhase::Run && never_runs()) {
             return false;
         }
         // A short run is reported only once it is over.
-        if self.launched && last < Stage::Run && stage > Stage::Run {
-            self.timeline.0.push((Stage::Run, since));
+        if self.launched && last < JobPhase::Run && stage > JobPhase::Run {
+            self.timeline.0.push((JobPhase::Run, since));
         }
         self.timeline.0.push((stage, (now - self.started_at).max(since)));
         true
@@ -55,7 +58,7 @@ impl Attempt {
     pub(super) fn phase_times(&self) -> Vec<PhaseTime> {
         let end = self.outcome.as_ref().map(|outcome| outcome.at - self.started_at);
         let ends = self.timeline.0.iter().skip(1).map(|&(_, start)| Some(start)).chain([end]);
-        let phase_time = |(&(stage, start), end): (&(Stage, Time), Option<Time>)| PhaseTime {
+        let phase_time = |(&(stage, start), end): (&(JobPhase, Time), Option<Time>)| PhaseTime {
             phase: stage.into(),
             started_at: Some(timestamp(self.started_at + start)),
             duration_ms: end.map(|end| (end - start).max(0) as u64),

@@ -96,7 +96,7 @@ impl Core {
         self.changed.insert(RowKey::Pool(name));
     }
 
-    pub fn delete_pool(&mut self, name: &str) -> Result<(), Refusal> {
+    pub fn remove_pool(&mut self, name: &str) -> Result<(), Refusal> {
         let nodes = self.pool(name).map(|_| {
             self.nodes().filter(|node| node.pool == name && node.state() != NodeState::Off).count()
         })?;
@@ -138,7 +138,7 @@ impl Core {
         let members = || self.state.nodes.values().filter(|node| node.pool == name);
         Ok(v1::Pool {
             name: name.to_owned(),
-            nodes: members().count() as u32,
+            node_count: members().count() as u32,
             nodes_ready: members().filter(|node| node.state() == NodeState::Ready).count() as u32,
             size: pool.size,
             mounts: pool

@@ -126,7 +126,7 @@ impl Core {
                 state: outcome.state.into(),
                 reason: outcome.reason.clone(),
                 exit_code: Some(outcome.exit_code),
-                attempts: *attempts,
+                attempt_count: *attempts,
                 variables: job.task_variables(index),
             };
             view.failures = progress.failures.iter().map(failure).collect();
@@ -143,7 +143,7 @@ impl Core {
             state: state.into(),
             reason,
             exit_code: task.outcome.as_ref().map(|outcome| outcome.exit_code),
-            attempts: task.attempts.len() as u32,
+            attempt_count: task.attempts.len() as u32,
             variables: job.task_variables(task.index),
         }
     }

@@ -170,12 +170,12 @@ impl Cluster for Services {
         .await
     }
 
-    async fn delete_pool(
+    async fn remove_pool(
         &self,
-        request: Request<v1::DeletePoolRequest>,
-    ) -> Reply<v1::DeletePoolResponse> {
+        request: Request<v1::RemovePoolRequest>,
+    ) -> Reply<v1::RemovePoolResponse> {
         self.as_admin(request, |core, _, request| {
-            core.delete_pool(&request.name).map(|()| v1::DeletePoolResponse {})
+            core.remove_pool(&request.name).map(|()| v1::RemovePoolResponse {})
         })
         .await
     }

@@ -33,7 +33,9 @@ pub fn check(
         let task = &tasks[index as usize];
         let last = ledger.tasks.get(&(job.id, index)).and_then(BTreeMap::last_key_value);
         let Some((number, attempt)) = last.filter(|&(&number, attempt)| {
-            task["state"] == "succeeded" && task["attempts"] == number && attempt.has_finished()
+            task["state"] == "succeeded"
+                && task["attempt_count"] == number
+                && attempt.has_finished()
         }) else {
             let what = format!("job {id}: ranq has {task}{}, the ledger {last:?}", listed.stderr);
             verdict.breach(Breach::Lost, what);

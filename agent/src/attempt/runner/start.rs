@@ -12,7 +12,7 @@ use crate::{
     },
     supervisor::protocol::Plan,
 };
-use ranq_proto::v1::{Assignment, FailureKind, Mount, Stage};
+use ranq_proto::v1::{Assignment, FailureKind, JobPhase, Mount};
 use std::{
     pin::pin,
     time::{Duration, Instant},
@@ -39,7 +39,7 @@ impl Runner {
         Box::pin(self.start_afresh(killing)).await?;
         // A supervisor says nothing of a short run until it is over.
         if !self.report.activity.is_empty() || started.elapsed() > NOTICEABLE {
-            self.report.set_stage(Stage::Prep);
+            self.report.set_stage(JobPhase::Prep);
             self.report.activity.clear();
             self.send().await;
         }
@@ -59,7 +59,7 @@ impl Runner {
         }
         killing.closed().await;
         if !self.assignment.mounts.is_empty() || self.assignment.output.is_some() {
-            self.report.set_stage(Stage::Mounts);
+            self.report.set_stage(JobPhase::Mounts);
             self.say("mounting storage".into()).await;
             let (mounts, warnings) =
                 Mounts::attach(&self.node, &self.record, &self.assignment, &run_as).await?;
@@ -69,7 +69,7 @@ impl Runner {
         let Some(container) = self.assignment.container.clone() else {
             return setup::start_supervisor(&self.node, &self.record);
         };
-        self.report.set_stage(Stage::Pull);
+        self.report.set_stage(JobPhase::Pull);
         self.say("starting its container".into()).await;
         let (node, record, assignment) =
             (self.node.clone(), self.record.clone(), self.assignment.clone());

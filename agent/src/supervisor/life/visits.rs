@@ -69,7 +69,9 @@ impl Visitors {
 
     pub fn console_exited(&mut self, exit: Exit) {
         self.last_attended_ms = None;
-        self.console.iter().for_each(|console| drop(console.exited.send_replace(Some(exit))));
+        if let Some(console) = &self.console {
+            console.exited.send_replace(Some(exit));
+        }
     }
 }
 

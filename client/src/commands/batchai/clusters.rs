@@ -180,7 +180,7 @@ async fn delete(client: &Client, name: String) -> Result<()> {
             warn(&format!("node {} is removed, but ranq cannot switch its VM off", node.name));
         }
     }
-    Ok(client.connection.cluster().delete_pool(v1::DeletePoolRequest { name }).await.map(drop)?)
+    Ok(client.connection.cluster().remove_pool(v1::RemovePoolRequest { name }).await.map(drop)?)
 }
 
 impl Command {

@@ -2,15 +2,15 @@
 
 use super::*;
 use crate::store::EventFilter;
-use v1::{EventKind, GpuUse, NodeChange, Readings, ResourceUse, Sample, Stage};
+use v1::{EventKind, GpuUse, JobPhase, NodeChange, Readings, ResourceUse, Sample};
 
 impl Rig {
-    fn phases(&self, job: JobId) -> Vec<(Stage, Option<u64>)> {
+    fn phases(&self, job: JobId) -> Vec<(JobPhase, Option<u64>)> {
         let phases = self.view(job).attempts.pop().unwrap().phases;
         phases.iter().map(|phase| (phase.phase(), phase.duration_ms)).collect()
     }
 
-    fn report_stage(&mut self, node: &str, id: AttemptId, stage: Stage) {
+    fn report_stage(&mut self, node: &str, id: AttemptId, stage: JobPhase) {
         let report = Report { id: Some(id), stage: stage.into(), ..Report::default() };
         self.core.reported(node, self.agents[node].session.unwrap(), report);
         self.settle();
@@ -49,22 +49,24 @@ fn a_phase_lasts_until_the_last_node_has_left_it_and_outlives_a_crash() {
     rig.pass(7_000);
     rig.finish(ahead);
     let id = rig.attempts_of(job)[0];
-    rig.report_stage("n0", id, Stage::Pull);
-    for (millis, stage) in [(100, Stage::Mounts), (2_000, Stage::Pull), (3_000, Stage::Prep)] {
+    rig.report_stage("n0", id, JobPhase::Pull);
+    for (millis, stage) in
+        [(100, JobPhase::Mounts), (2_000, JobPhase::Pull), (3_000, JobPhase::Prep)]
+    {
         rig.pass(millis);
         rig.report_stage("n1", id, stage);
     }
     rig.pass(1_000);
-    rig.report_stage("n0", id, Stage::Prep);
+    rig.report_stage("n0", id, JobPhase::Prep);
     rig.pass(2_000);
     rig.restart();
     ["n0", "n1"].into_iter().for_each(|node| rig.connect(node));
-    assert_eq!(rig.phases(job).last(), Some(&(Stage::Prep, None)));
+    assert_eq!(rig.phases(job).last(), Some(&(JobPhase::Prep, None)));
     for (millis, phase) in [(3_000, Phase::Running), (60_000, Phase::Exited), (600, Phase::Done)] {
         rig.pass(millis);
         ["n0", "n1"].into_iter().for_each(|node| rig.report(node, job, phase, None));
     }
-    use Stage::*;
+    use JobPhase::*;
     let millis = [7_000, 100, 2_000, 4_000, 5_000, 60_000, 600].map(Some);
     let expected = [Queue, Setup, Mounts, Pull, Prep, Run, Collect].into_iter().zip(millis);
     assert_eq!(rig.phases(job), Vec::from_iter(expected));
@@ -86,9 +88,9 @@ fn a_gang_whose_prep_fails_never_ran_and_its_retry_queues_afresh() {
         rig.core.reported(node, rig.agents[node].session.unwrap(), report.clone());
         rig.settle();
     }
-    assert!(rig.phases(job).iter().all(|(stage, _)| *stage != Stage::Run));
+    assert!(rig.phases(job).iter().all(|(stage, _)| *stage != JobPhase::Run));
     rig.pass(2_000);
-    assert_eq!(rig.phases(job), [(Stage::Queue, Some(2_000)), (Stage::Setup, None)]);
+    assert_eq!(rig.phases(job), [(JobPhase::Queue, Some(2_000)), (JobPhase::Setup, None)]);
 }
 
 #[test]

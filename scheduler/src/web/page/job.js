@@ -86,7 +86,7 @@ async function taskSection({ id: job, tasks: counts }, { from, failed }) {
     tasks.length === 0 ? empty(failed ? "No task has failed." : "No task has started.") : table(tasks, [
       ["Task", "tight", (it) => h("a", { href: to("job", { job, task: it.index }) }, `Task ${it.index}`)],
       ["State", "tight", (it) => badge(it.state)],
-      ["Attempts", "tight.minor.figure", (it) => it.attempts],
+      ["Attempts", "tight.minor.figure", (it) => it.attempt_count],
       ["Variables", "", (it) => Object.entries(it.variables).map((pair) => pair.join("=")).join(" ")],
       ["Reason", "reason.quiet", reasonOf],
     ]),

@@ -58,7 +58,7 @@ function figures(nodes, { jobs, next }) {
     sum(nodes, "gpus") > 0 && used("GPUs in use", "gpus"),
     used("CPUs in use", "cpus"),
     figure("Nodes ready", number(nodes.filter((node) => node.state === "ready").length), `of ${number(nodes.length)}`),
-    next ? figure("Active jobs", `${jobs.length}+`) : figure("Active jobs", jobs.length, queued > 0 && `${queued} queued`));
+    next ? figure("Active jobs", `${jobs.length}+`) : figure("Active jobs", jobs.length, queued > 0 && `with ${queued} queued`));
 }
 
 // One row for the nodes that share a reason, the worst first.
