@@ -1,5 +1,7 @@
 //! The node's side: the agent, which talks to the scheduler, and the supervisors, which own
 //! the jobs' processes and outlive it.
+//!
+//! Internal to ranq: any item may change.
 
 mod account;
 mod attempt;

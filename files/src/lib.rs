@@ -1,4 +1,6 @@
 //! Logs and files on disk and on the wire, as the client, the scheduler and the agent all need them.
+//!
+//! Internal to ranq: any item may change.
 
 mod blob;
 mod blob_store;

@@ -1,5 +1,7 @@
 //! The HTTP side that both daemons share. It has no authentication, so nothing that a user or
 //! a script wrote may appear in it.
+//!
+//! Internal to ranq: any item may change.
 
 mod sheet;
 

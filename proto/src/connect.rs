@@ -231,17 +231,17 @@ async fn dial(tls: &TlsConnector, address: &str) -> io::Result<TlsStream<TcpStre
     reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone"
 )]
 pub fn crypto_provider() -> Arc<CryptoProvider> {
-    let mut provider = crypto::ring::default_provider();
-    // Each command makes a handshake, and this exchange takes 2 ms less than one on P-384.
-    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
-    Arc::new(provider)
+    crypto::ring::default_provider().into()
 }
 
 fn tls_config(
     ca_fingerprint: &str,
     credential: Option<&NodeCredential>,
 ) -> Result<ClientConfig, Box<dyn Error + Send + Sync>> {
-    let provider = crypto_provider();
+    // Offered P-384 too, the scheduler would ask each command for a second, slower hello.
+    let mut provider = Arc::unwrap_or_clone(crypto_provider());
+    provider.kx_groups.retain(|group| group.name() == NamedGroup::X25519);
+    let provider = Arc::new(provider);
     let verifier = PinnedCa { fingerprint: ca_fingerprint.to_owned(), provider: provider.clone() };
     let builder = ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])?

@@ -1,4 +1,6 @@
 //! The `ranq.v1` gRPC API, and what it takes to reach it: tokens, TLS and retries.
+//!
+//! Internal to ranq: any item may change.
 
 mod connect;
 mod display;

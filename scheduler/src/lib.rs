@@ -1,5 +1,7 @@
 //! The scheduler. `core` decides, `engine` commits each decision to the `store` before
 //! anyone hears of it, and `services` speak gRPC. Logs and files bypass all but the last.
+//!
+//! Internal to ranq: any item may change.
 
 mod authority;
 mod backup;

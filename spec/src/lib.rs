@@ -1,4 +1,6 @@
 //! The one model of jobs, pools and storage, and the reader of their files.
+//!
+//! Internal to ranq: any item may change.
 
 mod array;
 mod command;

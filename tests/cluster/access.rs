@@ -123,3 +123,17 @@ fn the_api_has_health_reflection_and_idempotent_submits() {
         assert_has(submit("comand: a", "").await.unwrap_err().message(), "did you mean `command`?");
     });
 }
+
+#[test]
+fn a_handshake_takes_one_round_trip() {
+    let (cluster, listener) =
+        (Cluster::new(0), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let address = listener.local_addr().unwrap();
+    cluster
+        .write("mock", format!("{{token: {}, addresses: ['{address}']}}", cluster.admin_token()));
+    let _client = Started::new(&mut cluster.client("mock", &["pools"]));
+    let mut tls = rustls::ServerConnection::new(web::tls_of_its_own().0).unwrap();
+    // The client refuses this certificate, once the keys are agreed.
+    tls.complete_io(&mut listener.accept().unwrap().0).unwrap_err();
+    assert_eq!(tls.handshake_kind(), Some(rustls::HandshakeKind::Full));
+}

@@ -1,6 +1,6 @@
 use crate::support::*;
 use nix::sys::signal::SIGKILL;
-use rustls::{ServerConfig, ServerConnection, StreamOwned, pki_types::PrivatePkcs8KeyDer};
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
@@ -98,14 +98,8 @@ fn ended_jobs_and_unhealthy_nodes_are_announced_whatever_the_receiver_does() {
 
 #[test]
 fn https_needs_a_certificate_that_the_machine_trusts() {
-    let [own, other] =
-        [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
-    let key = PrivatePkcs8KeyDer::from(own.signing_key.serialize_der());
-    let tls = ServerConfig::builder_with_provider(ranq_proto::crypto_provider());
-    let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-    let mock = Mock::start(Some(
-        tls.with_single_cert(vec![own.cert.der().clone()], key.into()).unwrap().into(),
-    ));
+    let [(tls, own), (_, other)] = [(); 2].map(|()| web::tls_of_its_own());
+    let mock = Mock::start(Some(tls));
     let mut cluster = Cluster::new(0);
     cluster.stop_scheduler(SIGKILL);
     let (listen, flags) =
@@ -133,13 +127,13 @@ fn https_needs_a_certificate_that_the_machine_trusts() {
     refused.fails(2, "--webhook must look like https://");
     start(&mock.url, String::new()).finish().fails(2, "there is no CA");
 
-    let wary = start(&mock.url, other.cert.pem());
+    let wary = start(&mock.url, other);
     wait_until("the scheduler", || cluster.ranq(&["pools"]).code == 0);
     cluster.ranq(&["cancel", &cluster.submit("", "true")]).ok();
     wait_until("the refusal", || wary.stderr().contains("invalid peer certificate"));
     wary.signal(SIGKILL);
     wary.finish();
     assert!(mock.posts.try_recv().is_err());
-    let _trusting = start(&mock.url, own.cert.pem());
+    let _trusting = start(&mock.url, own);
     assert_eq!(mock.answer(200)["text"], "job 1 (true) was cancelled by admin");
 }

@@ -1,9 +1,11 @@
 //! Plain HTTP, and `ranq dashboard`.
 
 use super::{Cluster, Started, wait_for};
+use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
     net::TcpStream,
+    sync::Arc,
 };
 
 pub struct Reply {
@@ -68,4 +70,13 @@ impl Dashboard {
         let link = wait_for("the link", || Some(process.stdout().strip_suffix('\n')?.to_owned()));
         Self { process, address: link.split('/').nth(2).unwrap().to_owned(), link }
     }
+}
+
+/// A server's TLS with a new self-signed certificate for 127.0.0.1, and that as PEM.
+pub fn tls_of_its_own() -> (Arc<ServerConfig>, String) {
+    let own = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    let key = PrivatePkcs8KeyDer::from(own.signing_key.serialize_der());
+    let tls = ServerConfig::builder_with_provider(ranq_proto::crypto_provider());
+    let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    (tls.with_single_cert(vec![own.cert.der().clone()], key.into()).unwrap().into(), own.cert.pem())
 }

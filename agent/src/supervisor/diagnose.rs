@@ -1,30 +1,13 @@
 //! Reads between the lines: a forgotten `launch: mpi`, and the rank behind an MPI_Abort.
 
+use super::programs::find_program;
 use crate::shell::is_a;
 use nix::sys::stat::SFlag;
-use std::{
-    ffi::OsStr,
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::{ffi::OsStr, fs::File, io::Read, path::Path};
 
 /// A dynamic program's imports are near its start.
 const SNIFFED_BYTES: u64 = 2 << 20;
 const SNIFFED_WORDS: usize = 32;
-
-/// Where a program is, as `execvp` would find it from the working folder.
-pub fn find_program(name: &str, work: &Path, path: &OsStr) -> Option<PathBuf> {
-    let folders = if name.contains('/') {
-        vec![PathBuf::new()]
-    } else {
-        std::env::split_paths(path).collect()
-    };
-    folders
-        .into_iter()
-        .map(|folder| work.join(folder).join(name))
-        .find(|file| is_a(SFlag::S_IFREG, file))
-}
 
 /// The first word of a command that names an MPI program.
 pub fn mpi_program(argv: &[String], work: &Path, path: &OsStr) -> Option<String> {

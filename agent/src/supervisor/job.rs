@@ -5,9 +5,11 @@ use crate::{account::RunAs, clock, network, shell};
 use anyhow::{Context, Result};
 use cap_std::fs::Dir;
 use ranq_proto::v1::{Assignment, Launch, Member, Peer, Role};
+use rustix::fs::{Mode, OFlags, RawDir, openat};
 use std::{
     collections::BTreeMap,
     fs,
+    mem::MaybeUninit,
     net::{IpAddr, Ipv4Addr},
     ops::Range,
     path::PathBuf,
@@ -155,4 +157,18 @@ impl Job {
             ..Peer::default()
         }
     }
+}
+
+/// Each task asks this four times, and `read_dir` makes twice the system calls.
+pub fn is_empty(job_dir: &Dir, folder: &str) -> bool {
+    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let Ok(folder) = openat(job_dir, folder, flags, Mode::empty()) else { return false };
+    let mut buffer = [MaybeUninit::uninit(); 1024];
+    let mut entries = RawDir::new(folder, &mut buffer);
+    while let Some(entry) = entries.next() {
+        if !entry.is_ok_and(|entry| [c".", c".."].contains(&entry.file_name())) {
+            return false;
+        }
+    }
+    true
 }

@@ -7,6 +7,7 @@ use super::{
     job::Job,
     logs::Logs,
     mpi,
+    programs::{Unstarted, find_binary},
     remote::Session,
     streams::Streams,
     wire,
@@ -19,16 +20,16 @@ use crate::{
 use cap_std::fs::Dir;
 use nix::{
     sched::{CpuSet, sched_setaffinity},
-    unistd::{AccessFlags, Pid, access},
+    unistd::Pid,
 };
 use ranq_proto::v1::{self, Exit, Launch, LogSource, LogStream, Peer, Terminal};
 use std::{
     ffi::{OsStr, OsString},
     fs,
-    io::{self, Read, Write},
+    io::{self, Write},
     net::SocketAddr,
     os::unix::{ffi::OsStrExt, process::CommandExt},
-    path::{Path, PathBuf},
+    path::Path,
     process::{Command, Stdio},
 };
 use tokio::sync::oneshot;
@@ -41,18 +42,12 @@ const PREP_FRAME: &str = r#"__ranq_env=$1 __ranq_file=$2 __ranq_text=$3; set --;
 pub struct Launcher {
     pub job: Job,
     pub logs: Logs,
-    dir: Dir,
+    pub dir: Dir,
     own: Peer,
     peers: Vec<Peer>,
     exported: Variables,
     sockets: Vec<Socket>,
     has_baseline: bool,
-}
-
-/// A process that could not be started.
-pub struct Unstarted {
-    pub exit: Exit,
-    pub detail: String,
 }
 
 /// Where a command is to run, and the request to send there. No address means here.
@@ -75,10 +70,6 @@ impl Launcher {
             sockets,
             has_baseline,
         }
-    }
-
-    pub fn is_empty(&self, folder: &str) -> bool {
-        self.dir.read_dir(folder).is_ok_and(|mut entries| entries.next().is_none())
     }
 
     fn variables(&self, place: Place<'_>) -> Variables {
@@ -152,46 +143,9 @@ impl Launcher {
             // In a group of its own, so that a script's `kill 0` reaches no other rank, nor us.
             command.process_group(0).stdin(stdin).stdout(stdout).stderr(stderr).spawn()
         });
-        started.map(pid_of).map_err(|error| self.unstarted(argv, variables, log.0, &error))
-    }
-
-    fn unstarted(
-        &self,
-        argv: &[String],
-        variables: &Variables,
-        source: LogSource,
-        error: &io::Error,
-    ) -> Unstarted {
-        let program = argv.first().map_or("", String::as_str);
-        let exists = diagnose::find_program(
-            program,
-            &self.job.work(),
-            variables.get("PATH").unwrap_or_default(),
-        )
-        .is_some();
-        // A closed folder on PATH turns "not found" into "permission denied".
-        let is_missing =
-            !exists && !program.contains('/') && error.kind() == io::ErrorKind::PermissionDenied;
-        let (code, why) = match if is_missing { io::ErrorKind::NotFound } else { error.kind() } {
-            io::ErrorKind::NotFound if exists => (
-                127,
-                "its interpreter is missing; check its #! line, and for CRLF line ends".into(),
-            ),
-            io::ErrorKind::NotFound if source == LogSource::Launcher => (
-                127,
-                "it is not on the job's PATH; load MPI in `prep`, or name the launcher in `mpirun`"
-                    .into(),
-            ),
-            io::ErrorKind::NotFound => (
-                127,
-                "there is no such program; is it on the node's PATH, or named in `send`?".into(),
-            ),
-            _ => (126, error.to_string()),
-        };
-        Unstarted {
-            exit: Exit::with_code(code),
-            detail: format!("could not be started: `{program}`: {why}"),
-        }
+        started
+            .map(pid_of)
+            .map_err(|error| Unstarted::new(&self.job.work(), argv, variables, log.0, &error))
     }
 
     /// A command that a user talks to. It has a rank's variables, but not its pinning.
@@ -212,7 +166,9 @@ impl Launcher {
             detail: format!("could not be given its input and output: {error}"),
         })?;
         let started = command.spawn().map(|child| (pid_of(child), streams));
-        started.map_err(|error| self.unstarted(argv, &variables, LogSource::Rank, &error))
+        started.map_err(|error| {
+            Unstarted::new(&self.job.work(), argv, &variables, LogSource::Rank, &error)
+        })
     }
 
     pub fn start_prep(&mut self, prep: &v1::Command) -> Result<Pid, Unstarted> {
@@ -362,19 +318,6 @@ impl Launcher {
 
 fn pid_of(child: std::process::Child) -> Pid {
     Pid::from_raw(child.id() as i32)
-}
-
-/// What `execvp` would run, if that is plainly a compiled program.
-fn find_binary(name: &OsStr, path: &OsStr) -> Option<PathBuf> {
-    if name.as_bytes().contains(&b'/') {
-        return None;
-    }
-    let mut files = std::env::split_paths(path).map(|folder| folder.join(name));
-    let file = files.find(|file| file.is_relative() || access(file, AccessFlags::X_OK).is_ok())?;
-    let mut start = [0; 4];
-    (file.is_absolute() && file.is_file()).then_some(())?;
-    fs::File::open(&file).and_then(|mut file| file.read_exact(&mut start)).ok()?;
-    (&start == b"\x7fELF").then_some(file)
 }
 
 /// `None` for no pinning.

@@ -6,11 +6,12 @@ use cap_std::fs::Dir;
 use nix::sys::stat::Mode;
 use ranq_files::log::{self, Log};
 use ranq_proto::v1::{Assignment, LogSource, LogStream, ShortLog};
-use rustix::{buffer::spare_capacity, io::retry_on_intr};
+use rustix::io::retry_on_intr;
 use std::{
     cell::{Cell, RefCell},
     collections::BTreeMap,
     io,
+    mem::MaybeUninit,
     os::fd::OwnedFd,
     path::Path,
     rc::{Rc, Weak},
@@ -32,7 +33,6 @@ struct Shared {
     dir: Dir,
     limit: u64,
     grew: Rc<Notify>,
-    buffer: RefCell<Vec<u8>>,
     held: RefCell<Held>,
     /// With the bytes that each has had. That runs ahead of its log only if a write has failed.
     written: RefCell<BTreeMap<LogStream, (Log, u64)>>,
@@ -60,7 +60,6 @@ impl Logs {
             dir,
             limit: assignment.log_limit_bytes,
             grew,
-            buffer: Vec::with_capacity(64 << 10).into(),
             held: Held { room: assignment.short_log_bytes as usize, ..Held::default() }.into(),
             written: RefCell::default(),
             bytes_seen: 0.into(),
@@ -141,13 +140,14 @@ impl Logs {
 
 impl Pump {
     fn copy(&self) -> io::Result<usize> {
-        let mut buffer = self.shared.buffer.borrow_mut();
-        buffer.clear();
-        let length = retry_on_intr(|| rustix::io::read(&self.pipe, spare_capacity(&mut buffer)))?;
-        if length > 0 {
-            self.shared.add(self.stream, &buffer);
-        }
-        Ok(length)
+        let mut buffer = [const { MaybeUninit::uninit() }; 64 << 10];
+        Ok(retry_on_intr(|| {
+            let (data, _) = rustix::io::read(&self.pipe, &mut buffer)?;
+            if !data.is_empty() {
+                self.shared.add(self.stream, data);
+            }
+            Ok(data.len())
+        })?)
     }
 }
 

@@ -19,6 +19,7 @@ mod logs;
 mod mpi;
 mod pause;
 mod ports;
+mod programs;
 pub mod protocol;
 mod remote;
 mod signals;

@@ -21,15 +21,21 @@ pub struct ReservedPort {
     _claim: UnixListener,
 }
 
+impl ReservedPort {
+    /// With no SO_REUSEADDR, which the job may not set either: an earlier job's closed connections would stop it.
+    pub fn is_free(&self) -> bool {
+        let address = (Ipv4Addr::UNSPECIFIED, self.number).into();
+        TcpSocket::new_v4().and_then(|socket| socket.bind(address)).is_ok()
+    }
+}
+
 pub fn reserve(job: u64) -> io::Result<ReservedPort> {
     let claim = |number: u16| {
         let _claim = UnixListener::bind_addr(
             &SocketAddr::from_abstract_name(format!("ranq-port-{number}")).ok()?,
         )
         .ok()?;
-        // With no SO_REUSEADDR, which the job may not set either: an earlier job's closed connections would stop it.
-        TcpSocket::new_v4().ok()?.bind((Ipv4Addr::UNSPECIFIED, number).into()).ok()?;
-        Some(ReservedPort { number, _claim })
+        Some(ReservedPort { number, _claim }).filter(ReservedPort::is_free)
     };
     let mut numbers = (0..COUNT).map(|step| (FIRST + (job % COUNT + step) % COUNT) as u16);
     numbers.find_map(claim).ok_or_else(|| io::Error::other("no port from 20000 to 29999 is free"))

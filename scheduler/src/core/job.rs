@@ -1,7 +1,7 @@
 //! A job has tasks, a task has attempts, and an attempt has a share on each of its nodes.
 //! These types are the stored format: a new field needs a default.
 
-use super::{Progress, Refusal, Time, phases::Timeline, queue::Filing};
+use super::{Progress, Refusal, Time, folded::Spec, phases::Timeline, queue::Filing};
 use ranq_proto::sha256_hex;
 use ranq_proto::v1::{
     Account, AttemptId, Blob, Fabric, Failure, FailureKind, Goal, JobState, Outputs, Peer, Phase,
@@ -21,7 +21,7 @@ pub struct Job {
     pub id: JobId,
     pub user: String,
     pub account: Account,
-    pub spec: ranq_spec::Job,
+    pub spec: Spec,
     pub inputs: Option<Blob>,
     pub idempotency_key: Option<String>,
     /// Each attempt's gang secret is derived from it.
@@ -181,6 +181,12 @@ impl Job {
 
     pub fn is_placed(&self) -> bool {
         self.live.running > 0
+    }
+
+    pub fn fold(&mut self) {
+        if !self.is_placed() {
+            self.spec.fold();
+        }
     }
 
     pub fn ran_on(&self, node: &str) -> bool {

@@ -49,6 +49,7 @@ impl Core {
                 }
             }
             self.enqueue(id);
+            self.state.jobs.entry(id).and_modify(|job| job.fold());
         }
     }
 
@@ -86,7 +87,7 @@ impl Core {
             tasks: progress.is_none().then(|| (0, Box::default())).into_iter().collect(),
             submitted_at: self.now,
             user,
-            spec,
+            spec: spec.into(),
             inputs,
             idempotency_key,
             secret,
@@ -223,7 +224,7 @@ impl Core {
             )));
         }
         (job.level, job.level_by_admin) = (level(priority, by), by.admin);
-        job.spec.priority = priority;
+        job.spec = ranq_spec::Job { priority, ..(*job.spec).clone() }.into();
         self.changed.insert(RowKey::Job(id));
         self.refile(id);
         Ok(())

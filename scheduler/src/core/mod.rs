@@ -11,6 +11,7 @@ mod demand;
 mod events;
 mod explain;
 mod fitness;
+mod folded;
 mod job;
 mod jobs;
 mod leases;
@@ -252,6 +253,8 @@ impl Core {
                 && self.state.jobs.get(&id).is_some_and(|job| job.outcome.is_some())
             {
                 self.state.jobs.remove(&id);
+            } else if let RowKey::Job(id) = key {
+                self.state.jobs.entry(id).and_modify(|job| job.fold());
             } else if let RowKey::Task(id, index) = key
                 && let Some(job) = self.state.jobs.get_mut(&id).filter(|job| job.progress.is_some())
                 && job.task(index).is_some_and(|task| task.outcome.is_some())

@@ -212,6 +212,10 @@ impl Core {
         self.give_up_silent_nodes();
         self.ring_timers();
         if self.now - self.last_slow_tick >= SLOW_TICK_MS {
+            // Listings unfold them.
+            if self.now / 60_000 != self.last_slow_tick / 60_000 {
+                self.state.jobs.values_mut().for_each(|job| job.fold());
+            }
             self.last_slow_tick = self.now;
             self.count_idle();
             self.pardon_nodes();

@@ -73,7 +73,8 @@ fn active_jobs(database: &dyn Database) -> Result<BTreeMap<JobId, Box<Job>>> {
     loop {
         let after = jobs.last_key_value().map_or(0, |(id, _)| *id);
         let rest = "active AND id > ?1 ORDER BY id LIMIT ?2";
-        let page = jobs_where(database, rest, values![after, PAGE_LENGTH])?;
+        let mut page = jobs_where(database, rest, values![after, PAGE_LENGTH])?;
+        page.iter_mut().for_each(Job::fold);
         let Some(last) = page.last().map(|job| job.id) else { break };
         jobs.extend(page.into_iter().map(|job| (job.id, job.into())));
         let open = "SELECT job, body FROM tasks WHERE state = 0 AND job > ?1 AND job <= ?2";

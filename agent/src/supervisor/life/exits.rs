@@ -4,7 +4,7 @@ use super::{Child, Life, RankEnded, failure};
 use crate::{
     clock::unix_ms,
     shell::exit_of,
-    supervisor::{diagnose, launch::Unstarted},
+    supervisor::{diagnose, programs::Unstarted},
 };
 use nix::unistd::Pid;
 use ranq_proto::v1::{Exit, Failure, FailureKind, LogSource, RankExit};

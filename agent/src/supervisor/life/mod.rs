@@ -14,7 +14,7 @@ use super::{
     confinement::Confinement,
     control::{Control, Heard},
     gang_tls::GangTls,
-    job::Job,
+    job::{Job, is_empty},
     launch::Launcher,
     launch_socket,
     logs::Logs,
@@ -82,7 +82,13 @@ struct Life {
     stopping: Option<Stopping>,
     /// The boot time from which whatever is left is killed.
     kill_at_ms: Option<u64>,
-    _master_port: Option<ReservedPort>,
+    master_port: Option<ReservedPort>,
+}
+
+/// What an attempt leaves to the next in its folders.
+struct Legacy {
+    own: Peer,
+    master_port: Option<ReservedPort>,
 }
 
 /// What outlasts an attempt.
@@ -93,7 +99,7 @@ struct Senses {
     end_with_agent: bool,
     is_aborted: bool,
     /// Set once an attempt has left its folders ready for another.
-    last_self: Option<Peer>,
+    legacy: Option<Legacy>,
 }
 
 pub async fn live(
@@ -108,7 +114,7 @@ pub async fn live(
         shutdown: Shutdown::listen()?,
         end_with_agent: plan.end_with_agent,
         is_aborted: false,
-        last_self: None,
+        legacy: None,
     };
     let mut next = Some((plan, first));
     while let Some((plan, first)) = next {
@@ -134,9 +140,9 @@ impl Senses {
     async fn see_through(&mut self, job: Job, first: Order) {
         let ((request_sender, mut requests), (ending_sender, mut endings)) =
             (mpsc::channel(64), mpsc::channel(64));
-        let (id, last_self) = (job.assignment.id, self.last_self.take());
+        let (id, legacy) = (job.assignment.id, self.legacy.take());
         let hushed_until_ms = boot_ms() + if job.is_alone() { HUSH_MS } else { 0 };
-        let set_up = Life::set_up(job, last_self, &self.control, request_sender, ending_sender);
+        let set_up = Life::set_up(job, legacy, &self.control, request_sender, ending_sender);
         let mut life = match set_up.await {
             Ok(life) => life,
             Err(error) => {
@@ -176,7 +182,8 @@ impl Senses {
             }
         }
         let takes_another = life.sum_up(self.is_aborted);
-        self.last_self = life.report.peer.clone().filter(|_| takes_another);
+        let own = life.report.peer.clone().filter(|_| takes_another);
+        self.legacy = own.map(|own| Legacy { own, master_port: life.master_port.take() });
         self.control.publish(&life.report, takes_another);
     }
 
@@ -190,7 +197,7 @@ impl Senses {
             self.is_aborted = self.is_abort(&heard);
             if let Heard::Visit(_, agent) = heard {
                 turn_away(agent, "the job has ended there");
-            } else if let (Heard::Order(mut order), Some(_)) = (heard, &self.last_self)
+            } else if let (Heard::Order(mut order), Some(_)) = (heard, &self.legacy)
                 && let Some(plan) = order.plan.take()
                 && plan.assignment.as_ref().is_some_and(|next| next.id != id)
             {
@@ -208,22 +215,25 @@ fn failure(kind: FailureKind, rank: Option<u32>, exit: Option<Exit>, detail: Str
 impl Life {
     async fn set_up(
         job: Job,
-        last_self: Option<Peer>,
+        legacy: Option<Legacy>,
         control: &Control,
         requests: mpsc::Sender<Request>,
         endings: mpsc::Sender<RankEnded>,
     ) -> Result<Self> {
-        let (dir, is_successor) = (job.open_folder()?, last_self.is_some());
-        let mut own = match last_self {
-            Some(last) => Peer { job_dir: job.dir.to_string_lossy().into(), ..last },
+        let (dir, is_successor) = (job.open_folder()?, legacy.is_some());
+        let (mut own, last_port) = match legacy {
+            Some(Legacy { own, master_port }) => {
+                (Peer { job_dir: job.dir.to_string_lossy().into(), ..own }, master_port)
+            }
             None => {
                 job.make_folders(&dir)?;
                 mpi::write_host_files(&job)?;
-                job.describe_self()
+                (job.describe_self(), None)
             }
         };
+        let reserve = || ports::reserve(job.assignment.id.unwrap_or_default().job);
         let master_port = (job.node_rank() == 0)
-            .then(|| ports::reserve(job.assignment.id.unwrap_or_default().job))
+            .then(|| last_port.filter(ReservedPort::is_free).map_or_else(reserve, Ok))
             .transpose()?;
         own.master_port = master_port.as_ref().map_or(0, |port| port.number.into());
         if job.launch() != Launch::Ranks {
@@ -267,7 +277,7 @@ impl Life {
             visitors: visits::Visitors::default(),
             stopping: None,
             kill_at_ms: None,
-            _master_port: master_port,
+            master_port,
         })
     }
 
@@ -283,7 +293,7 @@ impl Life {
         let lost =
             logs.write_error().map(|error| format!("some log data was lost on {node}: {error}"));
         self.report.warnings.extend(lost);
-        let is_empty = |folder| self.launcher.is_empty(folder);
+        let is_empty = |folder| is_empty(&self.launcher.dir, folder);
         let left_nothing =
             self.launched && !self.has_children && [LOGS, WORK, OUTPUT].into_iter().all(is_empty);
         self.report.collected = left_nothing.then(Collected::default);

@@ -5,7 +5,7 @@ use crate::{
     process::{Family, Process},
     shell,
     supervisor::{
-        launch::Unstarted,
+        programs::Unstarted,
         protocol::Visit,
         streams::resize,
         tunnel::{Guest, Tunnel, turn_away},
