@@ -4,7 +4,7 @@ use crate::{
     error::output_failed,
     tunnel::{CHUNK_BYTES, Tunnel},
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::{
     libc,
     sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr},
@@ -12,7 +12,14 @@ use nix::{
 use ranq_proto::v1::{
     EndOfInput, Exit, Terminal, tunnel_input::Body as Input, tunnel_output::Body as Output,
 };
-use std::io::{self, IsTerminal, Read, Write};
+use std::{
+    io::{
+        self,
+        ErrorKind::{Interrupted, WouldBlock},
+        IsTerminal, Read, Write,
+    },
+    time::Duration,
+};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
@@ -22,7 +29,7 @@ use tokio::{
 /// It outlasts a tunnel, since a read of stdin cannot be called off.
 #[derive(Default)]
 pub struct Console {
-    typed: Option<mpsc::Receiver<Vec<u8>>>,
+    typed: Option<mpsc::Receiver<io::Result<Vec<u8>>>>,
 }
 
 /// `None` unless both stdin and stdout are one.
@@ -41,7 +48,7 @@ impl Console {
     /// The terminal is as it was once this returns or is dropped.
     pub async fn talk(&mut self, tunnel: Tunnel) -> Result<Exit> {
         let Tunnel { inputs, mut outputs, .. } = tunnel;
-        let _raw = own_terminal().map(|_| Raw::enter()).transpose()?;
+        let raw = own_terminal().map(|_| Raw::enter()).transpose()?;
         let (typed, mut resized) =
             (self.typed.get_or_insert_with(read_stdin), signal(SignalKind::window_change())?);
         let feed = async {
@@ -52,9 +59,11 @@ impl Console {
                     let _ = inputs.send(input.into()).await;
                 }
                 input = tokio::select! {
-                    Some(data) = typed.recv() => {
-                        Some(if data.is_empty() { Input::End(EndOfInput {}) } else { Input::Data(data) })
-                    }
+                    Some(read) = typed.recv() => match read.context("cannot read the input")? {
+                        data if !data.is_empty() => Some(Input::Data(data)),
+                        _ if raw.is_some() => bail!("the terminal has gone"),
+                        _ => Some(Input::End(EndOfInput {})),
+                    },
                     _ = resized.recv() => own_terminal().map(Input::Resize),
                 };
             }
@@ -76,7 +85,7 @@ impl Console {
             anyhow::Ok(None)
         };
         tokio::select! {
-            never = feed => never,
+            failed = feed => failed,
             shown = show => shown?.context("the node did not say how the command ended"),
         }
     }
@@ -86,17 +95,22 @@ fn write(mut to: impl Write, data: &[u8]) -> io::Result<()> {
     to.write_all(data).and_then(|()| to.flush())
 }
 
-/// The last chunk is empty.
-fn read_stdin() -> mpsc::Receiver<Vec<u8>> {
+/// The last chunk is empty, or an error.
+fn read_stdin() -> mpsc::Receiver<io::Result<Vec<u8>>> {
     let (sender, typed) = mpsc::channel(1);
     std::thread::spawn(move || {
         let mut buffer = vec![0; CHUNK_BYTES];
         loop {
-            let length = match io::stdin().read(&mut buffer) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                read => read.unwrap_or(0),
+            let read = match io::stdin().read(&mut buffer) {
+                // Whoever shares our input may have made it non-blocking.
+                Err(error) if matches!(error.kind(), Interrupted | WouldBlock) => {
+                    std::thread::sleep(Duration::from_millis(5));
+                    continue;
+                }
+                read => read.map(|length| buffer[..length].to_vec()),
             };
-            if sender.blocking_send(buffer[..length].into()).is_err() || length == 0 {
+            let is_last = !read.as_ref().is_ok_and(|data| !data.is_empty());
+            if sender.blocking_send(read).is_err() || is_last {
                 return;
             }
         }

@@ -179,7 +179,8 @@ fn open(
         .http2_keep_alive_interval(keep_alive)
         .keep_alive_timeout(2 * keep_alive)
         .initial_stream_window_size(4 << 20)
-        .initial_connection_window_size(16 << 20)
+        // So that streams whose readers have paused hold up no other.
+        .initial_connection_window_size(1 << 30)
         .max_frame_size(256 << 10)
         .connect_with_connector_lazy(connector))
 }

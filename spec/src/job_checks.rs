@@ -134,6 +134,11 @@ impl Job {
                 "is for one command; leave out `array`, `sweep`, `each_file` and `roles`",
             ),
             (
+                self.interactive && self.stall_limit.is_some(),
+                "interactive",
+                "keeps no log for `stall_limit` to watch; use `time_limit`",
+            ),
+            (
                 self.interactive && self.launch != Launch::Leader,
                 "interactive",
                 "needs `launch: leader`; its command may then call mpirun",

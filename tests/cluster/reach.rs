@@ -159,6 +159,49 @@ fn a_cancel_reaches_what_an_interactive_shell_runs() {
     cluster.ranq(&["cancel", "1"]).ok();
     assert_eq!(terminal.finish(), 130);
     assert_eq!(cluster.files("1"), ["work/saved"]);
+
+    cluster.write(
+        "trainer.sh",
+        "trap 'touch saved; exit' TERM; echo at 3; while :; do read line; done",
+    );
+    let mut terminal = Terminal::start(cluster.client(ADMIN, &args));
+    // Under another name, as a program that is no shell has.
+    terminal.types(&format!(
+        "ln -s /bin/sh $TMPDIR/train; exec $TMPDIR/train {}\r",
+        cluster.at("trainer.sh")
+    ));
+    terminal.shows("at 3");
+    cluster.ranq(&["cancel", "2"]).ok();
+    assert_eq!(terminal.finish(), 130);
+    assert_eq!(cluster.files("2"), ["work/saved"]);
+}
+
+#[test]
+fn a_user_with_no_input_does_not_end_the_shell() {
+    let cluster = Cluster::new(1);
+    let mut first = Terminal::start(cluster.client(ADMIN, &["run", "-it", "--", "bash"]));
+    first.types("while sleep .05; do echo tick $((1+1)); done &\r");
+    first.shows("tick 2");
+    let watcher = cluster.start(&["attach", "1"]);
+    wait_until("it to have watched", || watcher.stdout().matches("tick 2").count() > 10);
+    let mut last = Terminal::start(cluster.client(ADMIN, &["attach", "1"]));
+    last.types("exit 7\r");
+    assert_eq!(last.finish(), 7);
+}
+
+#[test]
+fn input_that_is_used_up_or_unreadable_is_no_success() {
+    let cluster = Cluster::new(1);
+    let once = "cat; [ $RANQ_ATTEMPT = 2 ]";
+    cluster.run("-i --retries 1", once).fails(125, "its input has been used");
+    cluster.ranq(&["wait", "1"]).exits(130);
+
+    let job = running(&cluster, "", 1);
+    let folder = File::open(cluster.path("")).unwrap();
+    let cat =
+        Started::with_stdin(&mut cluster.client(ADMIN, &["exec", &job, "cat"]), folder.into());
+    cat.finish().fails(125, "cannot read the input: Is a directory");
+    cluster.ranq(&["check", "-i", "--stall-limit", "1m", "--", "a"]).fails(2, "use `time_limit`");
 }
 
 #[test]
@@ -184,10 +227,15 @@ fn forward_fetches_a_page_and_ends_with_the_job() {
     let url = wait_for("its address", || forward.stdout().strip_suffix('\n').map(String::from));
     let curl = || Started::new(cluster.command("curl").args(["-sS", "--noproxy", "*", &url]));
 
-    // A reader that has stalled holds up no other.
-    let _stalled = TcpStream::connect(url.strip_prefix("http://").unwrap()).unwrap();
-    let mut flooded = server.accept().unwrap().0;
-    std::thread::spawn(move || flooded.write_all(&vec![0; 64 << 20]));
+    // Readers that have stalled hold up no other.
+    let stall = |()| {
+        let reader = TcpStream::connect(url.strip_prefix("http://").unwrap()).unwrap();
+        let mut flooded = server.accept().unwrap().0;
+        flooded.set_write_timeout(Some(std::time::Duration::from_millis(300))).unwrap();
+        (0..1024).find(|_| flooded.write_all(&[0; 64 << 10]).is_err());
+        (reader, flooded)
+    };
+    let _stalled = [(); 6].map(stall);
     let (fetching, page) = (curl(), noise(10 << 20));
     let mut visitor = server.accept().unwrap().0;
     let mut request = [0; 5];

@@ -24,12 +24,15 @@ const ANY_SHELL: &str = "command -v bash >/dev/null && exec bash; exec sh";
 
 /// Returns once the scheduler has the other end.
 pub async fn serve_tunnel(node: &Node, question: TunnelQuestion) -> Result<()> {
-    let slot = TUNNELS.try_acquire().ok().with_context(|| {
-        format!("it has {MOST_TUNNELS} commands and forwarded connections open; end some")
-    })?;
     let (record, mut target) = (
         Record::new(&node.state, question.attempt.unwrap_or_default()),
         question.target.unwrap_or_default(),
+    );
+    // A job has one console, and other jobs must not be able to keep its user out.
+    let slot = TUNNELS.try_acquire().ok();
+    ensure!(
+        slot.is_some() || matches!(target.to, Some(To::Console(_))),
+        "it has {MOST_TUNNELS} commands and forwarded connections open; end some"
     );
     if let (Some(To::Command(command)), Some(Contained::EachRank(words))) =
         (&mut target.to, record.read_json(Note::Container))

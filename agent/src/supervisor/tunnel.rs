@@ -30,7 +30,6 @@ const CHUNKS_AFTER_EXIT: usize = 17;
 /// While a command reads no input, only a write shows that the user has gone.
 const PROBE_GAP: Duration = Duration::from_secs(2);
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
-const CONTROL_D: u8 = 4;
 
 /// A command for a user to talk to. `exit` closes with no value if the job's end killed it.
 pub struct Guest {
@@ -99,10 +98,8 @@ impl Tunnel {
                 let input: TunnelInput = protocol::receive(inputs).await?;
                 match (input.body, &mut *stdin) {
                     (Some(Input::Data(data)), Some(pipe)) => drop(pipe.write_all(&data).await),
-                    (Some(Input::End(_)), Some(pipe)) if is_terminal => {
-                        drop(pipe.write_all(&[CONTROL_D]).await)
-                    }
-                    (Some(Input::End(_)), _) => *stdin = None,
+                    // On a terminal, a user who goes must not end the shell.
+                    (Some(Input::End(_)), _) if !is_terminal => *stdin = None,
                     (Some(Input::Resize(terminal)), Some(pipe)) => resize(pipe, &terminal),
                     _ => {}
                 }

@@ -9,7 +9,7 @@ use crate::{
     terminal::say,
     tunnel::Tunnel,
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use ranq_proto::{
     Backoff, is_transient,
     v1::{self, Job, JobState, LogSource, ReadLogsRequest, TunnelTarget, tunnel_target::To},
@@ -120,6 +120,12 @@ async fn keep_attached(client: &Client, id: u64) -> Result<Job> {
         }
         let target = Spot { job: id, rank: 0, task: None }.target(To::Console(v1::Console {}));
         let has_terminal = target.terminal.is_some();
+        if attempts_over > 0 && !has_terminal {
+            client.cancel(id).await?;
+            bail!(
+                "job {id} was to be retried, but its input has been used; it is cancelled, so run it anew"
+            );
+        }
         let (was_open, error) = match Tunnel::open(client, target).await {
             Err(error) => (false, error),
             Ok(tunnel) => {

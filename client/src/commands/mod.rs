@@ -177,7 +177,7 @@ impl Command {
             Self::Forward(forward) => forward.execute(&client()?).await,
             Self::Files(list) => list.execute(&client()?).await,
             Self::Get(get) => get.execute(&client()?).await,
-            Self::Dashboard(dashboard) => dashboard.execute().await,
+            Self::Dashboard(dashboard) => dashboard.execute(client()?).await,
             Self::Nodes(format) => nodes::list(&client()?, format).await,
             Self::Node(command) => command.execute(&client()?).await,
             Self::Pools(format) => pools::list(&client()?, format).await,

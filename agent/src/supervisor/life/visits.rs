@@ -102,10 +102,9 @@ impl Life {
     /// An interactive shell would ignore the stop signal, so what it runs gets that instead.
     pub(super) fn mains_behind_console(&self) -> Option<Vec<Process>> {
         let console = self.visitors.console.as_ref().filter(|console| console.is_terminal)?;
-        let argv = self.job().argv_of(0);
-        let (program, flags) = argv.split_first()?;
-        let is_shell = SHELLS.contains(&program.rsplit('/').next()?)
-            && flags.iter().all(|flag| flag.starts_with('-'));
+        // By its name now, since it may have become something else with `exec`.
+        let is_shell = SHELLS.contains(&&*Process::find(console.pid.as_raw())?.name())
+            && self.job().argv_of(0).iter().skip(1).all(|flag| flag.starts_with('-'));
         is_shell.then(|| Family::now().take_children(console.pid.as_raw()))
     }
 

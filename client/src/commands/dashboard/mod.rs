@@ -6,7 +6,7 @@ mod relay;
 mod sign_in;
 
 use crate::{
-    Client, profile,
+    Client,
     terminal::{print, remark, say},
 };
 use anyhow::{Context, Result, bail};
@@ -15,7 +15,6 @@ use relay::Relay;
 use sign_in::{LINK_LIFE, SignIn};
 use std::{env, net::Ipv4Addr, process::Stdio, sync::Arc, time::Instant};
 use tokio::{net::TcpListener, process::Command};
-use tonic::Code;
 
 #[derive(clap::Args)]
 pub struct Dashboard {
@@ -27,15 +26,9 @@ pub struct Dashboard {
 }
 
 impl Dashboard {
-    pub async fn execute(self) -> Result<()> {
-        let token = profile::load(&profile::profile_in_use()?)?;
-        let client = Client::new(&token)?;
-        match client.connection.dashboard().get_page(GetPageRequest::default()).await {
-            Err(status) if status.code() == Code::Unimplemented => {
-                bail!("this scheduler is too old to have a web page; ask an admin to upgrade it")
-            }
-            page => drop(page?),
-        }
+    pub async fn execute(self, client: Client) -> Result<()> {
+        // A token that does not work is better told of here than in the browser.
+        client.connection.dashboard().get_page(GetPageRequest::default()).await?;
         if let Some(job) = self.job {
             client.job(job).await?;
         }
@@ -47,7 +40,6 @@ impl Dashboard {
             sign_in: SignIn::new(Instant::now())?,
             first_view: self.job.map(|job| format!("#/job?job={job}")).unwrap_or_default(),
             connection: client.connection,
-            token,
             address,
         });
         let link = format!("http://{address}{}", relay.sign_in.link_path());

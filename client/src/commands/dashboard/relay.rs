@@ -14,7 +14,7 @@ use axum::{
     serve::ListenerExt,
 };
 use ranq_proto::{
-    Connection, Token, describe, is_transient, page_headers, refusal_page, v1::GetPageRequest,
+    Connection, describe, is_transient, page_headers, refusal_page, v1::GetPageRequest,
 };
 use std::{io, net::SocketAddr, sync::Arc, time::Instant};
 use tokio::net::TcpListener;
@@ -26,7 +26,6 @@ pub struct Relay {
     /// The URL fragment that signing in leads to.
     pub first_view: String,
     pub connection: Connection,
-    pub token: Token,
     pub address: SocketAddr,
 }
 
@@ -84,14 +83,8 @@ impl Relay {
     }
 
     async fn fetch(&self, path: &str) -> Result<Response, Status> {
-        // On a shared connection, a few paused downloads would fill its window and stop the page.
-        let connection = if path.starts_with("download/") {
-            Connection::with_token(&self.token)?
-        } else {
-            self.connection.clone()
-        };
         let request = GetPageRequest { path: path.into() };
-        let mut pieces = connection.dashboard().get_page(request).await?.into_inner();
+        let mut pieces = self.connection.dashboard().get_page(request).await?.into_inner();
         let first = pieces.message().await?.unwrap_or_default();
         let body = tokio_stream::once(Ok(first.data)).chain(pieces.map(|it| it.map(|it| it.data)));
         Ok((AppendHeaders(first.headers), Body::from_stream(body)).into_response())
