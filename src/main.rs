@@ -38,7 +38,8 @@ fn dispatch() -> Result<u8> {
     // Only help shows the examples, so no other start pays for them.
     let cli = Cli::try_parse_from(&args).unwrap_or_else(|error| {
         let with_examples = manual::with_examples(Cli::command()).try_get_matches_from(&args);
-        with_examples.err().unwrap_or(error).exit()
+        let verb = args.get(1).and_then(|verb| verb.to_str()).unwrap_or_default();
+        manual::with_tip(with_examples.err().unwrap_or(error), verb).exit()
     });
     match cli {
         #[cfg(feature = "daemons")]

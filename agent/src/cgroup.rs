@@ -131,7 +131,7 @@ impl Cgroup {
     /// moved to the jobs' unit there outlives the agent's.
     pub fn of_legacy_unit(within_tree: &Path) -> Option<Self> {
         let path = Path::new("/sys/fs/cgroup/systemd").join(within_tree.strip_prefix("/").ok()?);
-        mount_point().is_none().then_some(Self(path))
+        (mount_point().is_none() && path.is_dir()).then_some(Self(path))
     }
 
     /// 0 is the calling process.

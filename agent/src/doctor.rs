@@ -16,7 +16,7 @@ use nix::{
 };
 use ranq_proto::{
     Connection, count, describe, is_transient,
-    v1::{GetCallerRequest, Hardware},
+    v1::{AttemptId, Hardware, JoinRequest},
 };
 use ranq_spec::{Source, Storage};
 use serde::Serialize;
@@ -24,6 +24,7 @@ use std::{
     fs,
     path::{Path, PathBuf},
 };
+use tonic::{Code, Status};
 
 #[derive(clap::Args, Debug)]
 pub struct NodeFiles {
@@ -265,9 +266,10 @@ async fn mounters(needed: &[Source]) -> Outcome {
     Ok(found.join(", "))
 }
 
-/// Any answer shows that the route, the port and the CA are right.
 async fn scheduler(files: &NodeFiles) -> Outcome {
-    let (connection, addresses) = match Identity::load(&StateDir::at(&files.state)) {
+    let identity = Identity::load(&StateDir::at(&files.state));
+    let has_joined = matches!(identity, Ok(Some(_)));
+    let (connection, addresses) = match identity {
         Ok(Some(identity)) => (identity.connect(), identity.addresses),
         Err(why) => {
             return error(
@@ -289,9 +291,21 @@ async fn scheduler(files: &NodeFiles) -> Outcome {
         "start the scheduler, open its port to this node, and check its --listen and --advertise";
     match connection {
         Err(why) => error(format!("{why:#}"), "`ranq agent generalize`, to join afresh"),
-        Ok(connection) => match connection.cluster().get_caller(GetCallerRequest {}).await {
-            Err(status) if is_transient(&status) => error(describe(&status), remedy),
+        Ok(connection) => match refusal_of_empty_call(&connection, has_joined).await {
+            Some(status) if is_transient(&status) => error(describe(&status), remedy),
+            Some(status) if status.code() == Code::Unauthenticated => error(
+                describe(&status),
+                "join with a new token; if it has joined before, `ranq agent generalize` first",
+            ),
             _ => Ok(format!("answers at {}", addresses.join(" or "))),
         },
+    }
+}
+
+/// It changes nothing, and shows whether the scheduler takes our credential.
+async fn refusal_of_empty_call(connection: &Connection, has_joined: bool) -> Option<Status> {
+    match has_joined {
+        true => connection.agents().get_earlier_outputs(AttemptId::default()).await.err(),
+        false => connection.agents().join(JoinRequest::default()).await.err(),
     }
 }

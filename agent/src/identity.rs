@@ -141,7 +141,8 @@ pub async fn generalize(files: &NodeFiles, discard_jobs: bool) -> Result<Vec<Pat
 }
 
 pub fn read_token(file: &Path) -> Result<Token> {
-    let text = fs::read_to_string(file).map_err(anyhow::Error::from);
+    let text = fs::read_to_string(file)
+        .map_err(|error| anyhow!("{error}; put there what `ranq token create` prints"));
     let token = text.and_then(|text| Ok(Token::parse_as(&text, TokenKind::Join)?));
     token.with_context(|| format!("cannot use the token in {}", file.display()))
 }

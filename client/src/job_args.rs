@@ -3,11 +3,11 @@
 use crate::{Usage, foreign::ForeignArgs, job_flags::Flags, terminal::warn};
 use anyhow::Result;
 use ranq_spec::{
-    Command, Document, Job,
+    Command, Document, Job, Pool,
     foreign::{Notes, SizedPool, Translated},
     in_order,
 };
-use serde::de::IgnoredAny;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
@@ -48,9 +48,15 @@ impl JobArgs {
     }
 
     pub fn load(self) -> Result<LoadedJobs> {
-        if let Some(Translated { spec, notes }) =
-            self.only_file().map_or(Ok(None), |path| self.foreign.read_jobs(path))?
-        {
+        let foreign = self.only_file().map_or(Ok(None), |path| self.foreign.read_jobs(path));
+        let within = self.only_file().map(|folder| folder.join("job.yaml"));
+        if let Some(own) = within.filter(|file| foreign.is_err() && reads_as::<Job>(file)) {
+            Err(Usage(format!(
+                "only Shipyard's jobs are given as a folder; give {}",
+                own.display()
+            )))?;
+        }
+        if let Some(Translated { spec, notes }) = foreign? {
             notes.warnings.iter().for_each(|warning| warn(warning));
             if !self.argv.is_empty()
                 || self.flags.command.is_some()
@@ -94,6 +100,9 @@ impl JobArgs {
                     Err(error) if is_program(path) => {
                         Err(Usage(format!("{error}\n{}", as_command())))?
                     }
+                    Err(error) if reads_as::<Pool>(path) => Err(Usage(format!(
+                        "{error}\nif this is a pool's file, give it to `ranq pool apply`"
+                    )))?,
                     Err(error) => Err(error)?,
                 },
             },
@@ -116,6 +125,11 @@ impl JobArgs {
         flags.apply(&mut spec);
         match (spec.check(), document) {
             (Ok(()), _) => {
+                if let Some(file) = unsent_file(&spec, &base) {
+                    warn(&format!(
+                        "{file} is here, but nodes get only what is sent; add `--send {file}`"
+                    ));
+                }
                 Ok(LoadedJobs { specs: in_order(vec![spec])?, base, names_nodes, notes: None })
             }
             (Err(invalid), Some(document))
@@ -126,6 +140,19 @@ impl JobArgs {
             (Err(invalid), _) => Err(invalid.into()),
         }
     }
+}
+
+fn reads_as<T: DeserializeOwned>(path: &Path) -> bool {
+    Document::open(path).is_ok_and(|document| document.parse::<T>().is_ok())
+}
+
+/// One of ours that the command names, in a job whose working folder will be empty.
+fn unsent_file<'a>(spec: &'a Job, base: &Path) -> Option<&'a String> {
+    let Command::Argv(argv) = &spec.command else { return None };
+    let is_bare = spec.send.is_empty() && spec.fetch.is_empty() && spec.prep.is_none();
+    let is_ours =
+        |word: &&String| word.contains('.') && !word.starts_with('/') && base.join(word).is_file();
+    argv.iter().find(is_ours).filter(|_| is_bare)
 }
 
 #[cfg(test)]

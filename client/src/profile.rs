@@ -9,6 +9,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
+/// Where the packages' scheduler writes its admin's profile.
+const PACKAGED_ADMIN: &str = "/var/lib/ranq-scheduler/admin.yaml";
+
 fn from_env(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
@@ -38,6 +41,11 @@ pub fn profile_in_use() -> Result<PathBuf> {
     }
     let local =
         local_cluster_dir().ok().map(|dir| dir.join("admin.yaml")).filter(|path| path.exists());
+    if local.is_none() && Path::new(PACKAGED_ADMIN).exists() {
+        Err(Usage(format!(
+            "no cluster is set up; as its admin, `export RANQ_CONFIG={PACKAGED_ADMIN}`"
+        )))?;
+    }
     let advice = "no cluster is set up; `ranq login TOKEN` for your team's, `ranq up` for one on this machine, \
                   or `ranq run --local 1 ...` for a single job";
     Ok(local.ok_or_else(|| Usage(advice.into()))?)

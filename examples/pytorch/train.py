@@ -50,6 +50,8 @@ def main() -> None:
     print(f"rank {rank} of {ranks} on {os.environ['RANQ_NODE']}: weights sum to {weights:.4f}")
     if rank == 0:
         torch.save(network.state_dict(), Path(os.environ["RANQ_OUTPUT"]) / "checkpoint.pt")
+    # So that no rank takes the group down while another still uses it.
+    dist.barrier()
     dist.destroy_process_group()
 
 

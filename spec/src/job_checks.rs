@@ -260,6 +260,20 @@ impl Job {
                     .into(),
             );
         }
+        if let Command::Argv(argv) = &self.command {
+            let names = self.sweep.0.iter().map(|(name, _)| name.as_str());
+            let is_named = |name: &&str| argv.iter().any(|word| word.contains(&format!("${name}")));
+            let unexpanded = names.chain(["RANQ_TASK_INDEX", "RANQ_OUTPUT"]).find(is_named);
+            let has_shell = argv.iter().any(|word| word.ends_with("sh"));
+            if matches!(&argv[..], [only] if only.contains(' ')) {
+                warnings.push(
+                    "the command is one word with spaces in it; give shell text as --command"
+                        .into(),
+                );
+            } else if let Some(name) = unexpanded.filter(|_| !has_shell) {
+                warnings.push(format!("${name} is passed as it stands; to expand it, give the command as text, with --command"));
+            }
+        }
         let runs = |programs: &[&str]| {
             let mut words = self.command.parts().iter().flat_map(|part| part.split_whitespace());
             words.any(|word| programs.contains(&word.rsplit('/').next().unwrap_or(word)))

@@ -1,10 +1,12 @@
-//! What teaches the command line: examples in `--help`, shell completions and man pages.
+//! What teaches the command line: examples in `--help`, tips, shell completions and man pages.
 
 mod completions;
 mod examples;
 mod man_pages;
+mod tips;
 
 pub use examples::with_examples;
+pub use tips::with_tip;
 
 use anyhow::Result;
 use clap_complete::Shell;

@@ -40,6 +40,7 @@ mod seats;
 mod secrets;
 mod shell;
 mod shipyard;
+mod slips;
 mod spot;
 mod storage;
 #[path = "../support/mod.rs"]

@@ -32,7 +32,9 @@ fn jobs_outlive_the_scheduler_and_an_agent() {
     cluster.kill_agent(1);
     cluster.write("gate-2", "");
     cluster.write("gate-3", "");
-    wait_until("the loss to show", || cluster.show("1")["reason"] == "node n1 is out of reach");
+    wait_until("the loss to show", || {
+        cluster.show("1")["reason"] == "node n1 is out of reach, and has until its lease ends"
+    });
     cluster.start_agent(1);
     let log = run.finish().ok();
     let lines = sorted_lines(&log);

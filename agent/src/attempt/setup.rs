@@ -138,10 +138,12 @@ pub fn start_supervisor(node: &Node, record: &Record) -> Result<(), SetupError> 
     let mut child = started
         .context("cannot start a supervisor")
         .map_err(|error| io::Error::other(format!("{error:#}")))?;
-    if let Some((unit, pid)) = node.legacy_unit.as_ref().zip(child.id()) {
-        unit.admit(pid as i32)?;
-    }
-    Process::remember(child.id().unwrap_or(0), &record.path(Note::Supervisor))?;
+    let pid = child.id().unwrap_or(0);
     tokio::spawn(async move { child.wait().await });
+    Process::remember(pid, &record.path(Note::Supervisor))?;
+    if let Some(Err(error)) = node.legacy_unit.as_ref().map(|unit| unit.admit(pid as i32)) {
+        let id = record.id;
+        tracing::warn!("attempt {id} will end with the agent's unit: cannot use --cgroup: {error}");
+    }
     Ok(())
 }

@@ -10,6 +10,7 @@ use ranq_proto::{
     v1::{self, create_token_request::Grant},
 };
 use ranq_spec::{DEFAULT_POOL, Duration};
+use std::net::SocketAddr;
 
 #[derive(clap::Args)]
 pub struct Lifetime {
@@ -73,7 +74,18 @@ pub enum UserCommand {
 
 async fn create_token(client: &Client, grant: Grant, lifetime: Lifetime) -> Result<()> {
     let request = v1::CreateTokenRequest { grant: Some(grant), ttl_ms: lifetime.millis() };
-    print(&client.connection.cluster().create_token(request).await?.into_inner().token)
+    print_token(&client.connection.cluster().create_token(request).await?.into_inner().token)
+}
+
+fn print_token(text: &str) -> Result<()> {
+    let is_loopback =
+        |address: &String| address.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_loopback());
+    if text.parse::<Token>().is_ok_and(|token| token.addresses.iter().all(is_loopback)) {
+        remark(
+            "this token works on the scheduler's machine alone; for others, set its --listen and --advertise",
+        );
+    }
+    print(text)
 }
 
 impl TokenCommand {
@@ -113,7 +125,7 @@ impl UserCommand {
                     ttl_ms: lifetime.millis(),
                     returning,
                 };
-                print(&cluster.add_user(request).await?.into_inner().token)?;
+                print_token(&cluster.add_user(request).await?.into_inner().token)?;
                 remark("give them this token for `ranq login`; it is not shown again");
                 Ok(())
             }
@@ -143,6 +155,8 @@ pub async fn login(mut token: String) -> Result<()> {
     if token == "-" {
         token.clear();
         std::io::stdin().read_line(&mut token)?;
+    } else if std::path::Path::new(&token).is_file() {
+        Err(Usage(format!("{token} is a file; `ranq login - < {token}` reads the token in it")))?;
     }
     let token =
         Token::parse_as(&token, TokenKind::Login).map_err(|error| Usage(error.to_string()))?;

@@ -1,6 +1,6 @@
 use crate::{
     Client,
-    terminal::{Format, print_bytes, print_facts, print_json, remark, size},
+    terminal::{Format, print_bytes, print_facts, print_json, remark, size, warn},
 };
 use anyhow::{Context, Result};
 use ranq_proto::{
@@ -87,11 +87,16 @@ impl Command {
         };
         cluster
             .change_node(ChangeNodeRequest {
-                name,
+                name: name.clone(),
                 change: change.into(),
                 reason: reason.unwrap_or_default(),
             })
             .await?;
+        if change == NodeChange::Resume {
+            for node in client.nodes(&name).await?.iter().filter(|node| !node.reason.is_empty()) {
+                warn(&format!("node {name} is still {}: {}", word(node.state()), node.reason));
+            }
+        }
         Ok(())
     }
 }

@@ -48,7 +48,9 @@ impl Core {
         if shape.fabric == Fabric::Ib && (largest < size || suited >= size) {
             return Some(format!("{needs} at most {} in any one", largest.min(size - 1)));
         } else if suited == members.len() {
-            return Some(format!("{needs} {}", count(suited, "node")));
+            let other = self.nodes().next().filter(|_| members.is_empty());
+            let hint = other.map(|node| format!(" (`--pool {}` has some)", node.pool));
+            return Some(format!("{needs} {}{}", count(suited, "node"), hint.unwrap_or_default()));
         } else if members.iter().filter(|node| shape.has_labels(node)).count() < size {
             return Some(format!(
                 "{needs} {} with those labels",

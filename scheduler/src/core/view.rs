@@ -182,7 +182,12 @@ impl Core {
         let lost = open()
             .filter_map(|share| self.node(&share.node).ok())
             .find(|node| node.state() == NodeState::Lost)
-            .map(|node| format!("node {} is out of reach{}", node.name, node.reprieve_remark()));
+            .map(|node| match node.reprieve_remark() {
+                none if none.is_empty() => {
+                    format!("node {} is out of reach, and has until its lease ends", node.name)
+                }
+                remark => format!("node {} is out of reach{remark}", node.name),
+            });
         let busy = open().find(|share| !share.report.activity.is_empty());
         let doing = lost
             .or_else(|| busy.map(|share| format!("{} on {}", share.report.activity, share.node)));

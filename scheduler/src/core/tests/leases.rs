@@ -45,7 +45,7 @@ fn keep_is_never_retried_unasked_but_can_be_cancelled() {
     rig.pass(10 * LEASE_MS);
     assert_eq!(
         (rig.view(job).attempts.len(), &*rig.view(job).reason),
-        (1, "node n0 is out of reach")
+        (1, "node n0 is out of reach, and has until its lease ends")
     );
     rig.core.cancel(job, "ada");
     rig.pass(1);

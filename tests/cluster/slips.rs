@@ -1,0 +1,51 @@
+//! What newcomers get wrong, and the way out that each is shown.
+
+use crate::support::*;
+
+#[test]
+fn a_slip_on_the_command_line_names_the_way_out() {
+    let sandbox = Sandbox::new();
+    sandbox.write("train.py", "");
+    sandbox.write("project/job.yaml", "command: a");
+    sandbox.write("pool.yaml", "{name: a, expect: {gpus: 8}}");
+    for (line, code, words) in [
+        ("status", 2, "that is `ranq show` here"),
+        ("show train", 2, "which `ranq jobs` lists"),
+        ("cancel 1 train", 2, "which `ranq jobs` lists"),
+        ("forward 1 9003:8888", 2, "yours as --local-port"),
+        ("exec 1 --node n2 -- id", 2, "--rank N picks the node"),
+        ("login train.py", 2, "`ranq login - < train.py`"),
+        ("check project", 2, "give project/job.yaml"),
+        ("check pool.yaml", 2, "give it to `ranq pool apply`"),
+        ("check -- python train.py", 0, "add `--send train.py`"),
+        ("check -- 'echo hi; echo x'", 0, "give shell text as --command"),
+        ("check --sweep LR=1,2 -- train '--lr=$LR'", 0, "$LR is passed as it stands"),
+        ("agent run --state s --token-file none", 125, "what `ranq token create` prints"),
+    ] {
+        sandbox.ranq(&strs(&shlex::split(line).unwrap())).fails(code, words);
+    }
+    for line in ["check --send . -- python train.py", "check --sweep LR=1 -- sh -c 'echo $LR'"] {
+        assert_eq!(sandbox.ranq(&strs(&shlex::split(line).unwrap())).exits(0).stderr, "");
+    }
+}
+
+#[test]
+fn a_job_in_an_empty_pool_is_told_of_one_with_nodes() {
+    let cluster = Builder { pool: Some("a100"), ..Builder::default() }.start(1);
+    cluster.ranq(&["submit", "--", "true"]).fails(0, "has 0 nodes (`--pool a100` has some)");
+}
+
+#[test]
+fn the_doctor_notices_a_removed_node_and_a_revoked_token() {
+    let mut cluster = Cluster::new(1);
+    let doctor = |cluster: &Cluster, state| {
+        cluster.ranq(&["agent", "doctor", "--state", state, "--token-file", "join-token"]).stdout
+    };
+    assert_has(doctor(&cluster, "n0"), "answers at");
+    assert_has(doctor(&cluster, "new"), "answers at");
+    cluster.kill_agent(0);
+    cluster.ranq(&["node", "remove", "n0"]).ok();
+    cluster.ranq(&["token", "revoke", cluster.read("join-token").trim()]).ok();
+    wait_until("the removal", || doctor(&cluster, "n0").contains("was removed"));
+    wait_until("the revocation", || doctor(&cluster, "new").contains("revoked"));
+}
