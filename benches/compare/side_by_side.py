@@ -124,6 +124,8 @@ def idle(machine: Machine) -> Iterator[Row]:
         rss = {name: mebibytes(pid) for name, pid in pids.items()}
         pss = {name: sum(mebibytes(it, "Pss") for it in family(pid)) for name, pid in pids.items()}
         yield Row("An idle node daemon's RSS", "MiB", rss).at_most("ranq", 12)
+        own = {name: mebibytes(pid, "RssAnon") for name, pid in pids.items()}
+        yield Row("Of that, what is not mapped from files", "MiB", own)
         yield Row("The PSS of all its processes", "MiB", pss)
         yield Row("Its CPU over a minute", "% of a core", used).at_most("ranq", 0.1)
 

@@ -177,6 +177,7 @@ pub struct Core {
     /// Since this scheduler started.
     jobs_ended: BTreeMap<JobState, u64>,
     changed: BTreeSet<RowKey>,
+    just_saved: Vec<JobId>,
     unsaved_phases: BTreeSet<AttemptId>,
     unsaved_events: Vec<(Time, Event)>,
     effects: Vec<Effect>,
@@ -196,6 +197,7 @@ impl Core {
             usage_saved_at: now,
             jobs_ended: BTreeMap::new(),
             changed: BTreeSet::from([RowKey::Cluster]),
+            just_saved: Vec::new(),
             unsaved_phases: BTreeSet::new(),
             unsaved_events: Vec::new(),
             effects: Vec::new(),
@@ -248,13 +250,17 @@ impl Core {
     /// To be called once `changed_rows` are durable. Ended jobs, and the ended tasks of
     /// large ones, then live in the store alone.
     pub fn committed(&mut self) -> Vec<Effect> {
+        // A commit later, since the answer to a submission reads the job once more.
+        for id in std::mem::take(&mut self.just_saved) {
+            self.state.jobs.entry(id).and_modify(|job| job.fold());
+        }
         for key in std::mem::take(&mut self.changed) {
             if let RowKey::Job(id) = key
                 && self.state.jobs.get(&id).is_some_and(|job| job.outcome.is_some())
             {
                 self.state.jobs.remove(&id);
             } else if let RowKey::Job(id) = key {
-                self.state.jobs.entry(id).and_modify(|job| job.fold());
+                self.just_saved.push(id);
             } else if let RowKey::Task(id, index) = key
                 && let Some(job) = self.state.jobs.get_mut(&id).filter(|job| job.progress.is_some())
                 && job.task(index).is_some_and(|task| task.outcome.is_some())
