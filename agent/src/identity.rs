@@ -47,7 +47,7 @@ impl Identity {
     }
 
     fn save(&self, state: &StateDir) -> Result<()> {
-        Ok(write_private(&state.identity().join(NODE_FILE), &serde_json::to_vec_pretty(self)?)?)
+        store(&state.identity().join(NODE_FILE), &serde_json::to_vec_pretty(self)?)
     }
 
     pub async fn load_or_join(
@@ -81,7 +81,7 @@ impl Identity {
                 join(&token?, name, machine, &state.identity().join(NEW_KEY_FILE)).await?;
             attempt::end_all(state).await;
             state.set_jobs_aside()?;
-            write_private(&state.identity().join(KEY_FILE), identity.key_pem.as_bytes())?;
+            store(&state.identity().join(KEY_FILE), identity.key_pem.as_bytes())?;
             identity.save(state)?;
             fs::remove_file(state.identity().join(NEW_KEY_FILE))?;
             return Ok(identity);
@@ -112,6 +112,12 @@ impl Identity {
         Connection::as_node(&self.addresses, &self.ca_fingerprint, &credential)
             .context("this node's key is unusable")
     }
+}
+
+fn store(file: &Path, contents: &[u8]) -> Result<()> {
+    write_private(file, contents).map_err(|error| {
+        anyhow!("cannot write {}: {error}; mend that, and start the agent again", file.display())
+    })
 }
 
 pub fn way_out(state: &StateDir) -> String {
@@ -153,7 +159,7 @@ async fn join(token: &Token, name: String, machine: String, key_file: &Path) -> 
         Some(key) => key,
         None => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
     };
-    write_private(key_file, key.serialize_pem().as_bytes())?;
+    store(key_file, key.serialize_pem().as_bytes())?;
     let signing_request_pem = CertificateParams::default().serialize_request(&key)?.pem()?;
     let request = JoinRequest { name: name.clone(), signing_request_pem };
     let (mut backoff, mut last_complaint) = (Backoff::default(), String::new());

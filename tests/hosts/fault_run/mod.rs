@@ -93,8 +93,13 @@ impl Run {
             let is_disk_full = ["disk is full", "No space", "disk I/O error"]
                 .iter()
                 .any(|words| last_words.contains(words));
+            let is_new = self.injector.faults.iter().any(|fault| {
+                (fault.kind, fault.place) == (Kind::NodeWiped, daemon) && now() < fault.until + 15.0
+            });
             if daemon == Daemon::Scheduler && is_disk_full {
                 self.verdict.count("stops of the scheduler for its full disk");
+            } else if is_disk_full && is_new && !ran.stderr.contains("connected to the scheduler") {
+                self.verdict.count("joins put off by a new node's full disk");
             } else {
                 let what = format!("{daemon:?} exited with {}: {last_words}", ran.code);
                 self.verdict.breach(Breach::DaemonEnded, what);
