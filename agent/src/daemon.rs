@@ -123,6 +123,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         mount_timeout: Duration::from_millis(options.mount_timeout.millis()),
         boot_id: boot_id.clone(),
         home: cgroup.as_ref().and_then(|parent| parent.holder.clone()).or(legacy_unit.clone()),
+        fault_changed: Default::default(),
     };
     let node = Arc::new(Node {
         health: Arc::new(Health::new(health, &boot_id)),

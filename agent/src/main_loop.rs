@@ -49,6 +49,7 @@ pub async fn serve(node: Arc<Node>, shared: &Shared, mut heard: mpsc::Receiver<E
     let (outbox, mut messages) = mpsc::channel(256);
     let (mut prep_status, mut health) =
         (shared.prep_status.subscribe(), node.health.view.subscribe());
+    let volumes = node.volumes.settings.clone();
     let mut agent = Agent {
         reconciler: Reconciler::new(attempt::unretired(&node.state)),
         runners: Runners::new(node.clone(), outbox.clone()),
@@ -69,6 +70,7 @@ pub async fn serve(node: Arc<Node>, shared: &Shared, mut heard: mpsc::Receiver<E
             },
             _ = prep_status.changed() => agent.send_prep_status(),
             _ = health.changed() => agent.send_status(),
+            () = volumes.fault_changed.notified() => agent.send_status(),
             () = sleep_until(agent.next_beat), if agent.link.is_some() => agent.beat(),
         }
     }
@@ -107,11 +109,12 @@ impl Agent<'_> {
             Action::Update(id, orders) => self.runners.update(id, orders),
             Action::Retire(id) => self.runners.retire(id),
             Action::Report(report) => {
-                // So that a retry is not placed here before the scheduler knows what broke, and
-                // the VM is not deleted with the job's files on it.
-                if report.failure.is_some()
-                    || self.last_status.as_ref().is_none_or(|(last, _)| !last.holds_files)
-                {
+                // So that no job is placed here before the scheduler knows what broke, and the VM
+                // is not deleted with the job's files on it.
+                let is_outdated = |(last, _): &(NodeStatus, _)| {
+                    !last.holds_files || last.storage_faults != self.node.volumes.faults()
+                };
+                if report.failure.is_some() || self.last_status.as_ref().is_none_or(is_outdated) {
                     self.send_status();
                 }
                 self.send(Body::Report(report));

@@ -146,6 +146,23 @@ fn a_folder_that_goes_missing_keeps_jobs_away_until_it_is_back() {
 }
 
 #[test]
+fn the_scheduler_hears_of_a_fault_and_its_end_without_waiting_for_a_health_check() {
+    let cluster = Builder::default().agents(&["--check-interval=1h"]).start(1);
+    let (share, elsewhere) = (cluster.at("share"), cluster.at("elsewhere"));
+    cluster.write("share/input", "3\n");
+    cluster.ranq(&["storage", "add", "share", &share]).ok();
+    let script = format!("[ $RANQ_ATTEMPT = 2 ] || {{ mv {share} {elsewhere}; exit 1; }}");
+    let job = cluster.submit("--mount share", &script);
+    wait_until("the job to wait", || {
+        cluster.show(&job)["reason"].as_str().unwrap().contains("1 where storage share (")
+    });
+    fs::rename(elsewhere, share).unwrap();
+    // This is the only look that the node takes at it.
+    cluster.ranq(&["storage", "ls", "share"]).ok();
+    cluster.ranq(&["wait", &job]).ok();
+}
+
+#[test]
 fn a_pools_mount_is_every_jobs_and_a_node_without_it_is_unhealthy() {
     let cluster = with_share(1);
     let apply = |text: &str| cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", text)]);

@@ -58,6 +58,7 @@ fn a_frozen_server_holds_the_job_in_finishing(start: Start) {
     server.signal(Signal::SIGSTOP);
     cluster.on_host(0, "touch /srv/go");
     wait_until("the node to notice", || reason(&cluster, &job).contains("does not answer"));
+    assert_eq!(cluster.wait_node(0, "ready")["storage_faults"][0]["storage"], "store");
     assert_has(reason(&cluster, &job), "waiting for 1 file to reach storage store");
     assert_eq!(cluster.show(&job)["state"], "finishing");
     assert_eq!(cluster.run("", "echo alive").ok(), "alive\n");

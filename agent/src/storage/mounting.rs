@@ -29,11 +29,9 @@ impl Volume {
             match self.mount_once(work).await {
                 Ok(generation) => {
                     tracing::info!("{} is mounted", self.definition.label());
-                    self.standing.send_replace(Standing {
-                        generation: Some(generation),
-                        fault: None,
-                        has_worked: true,
-                    });
+                    let working =
+                        Standing { generation: Some(generation), fault: None, has_worked: true };
+                    self.change_standing(|standing| *standing = working);
                     return;
                 }
                 Err(error) if number == tries => {
@@ -52,7 +50,7 @@ impl Volume {
 
     async fn mount_once(&self, work: &mut Work) -> Result<String> {
         let generation_file = self.dir.generation_file();
-        self.standing.send_modify(|standing| standing.generation = None);
+        self.change_standing(|standing| standing.generation = None);
         self.dir.unmount().await?;
         work.stuck_probe.take_if(|probe| {
             !matches!(probe.try_wait(), Ok(None)) || self.definition.folder().is_none()

@@ -16,7 +16,7 @@ use std::{
 };
 use tokio::{
     process::Child,
-    sync::watch,
+    sync::{Notify, watch},
     time::{Instant, sleep},
 };
 
@@ -31,6 +31,8 @@ pub struct Settings {
     pub boot_id: String,
     /// Where a daemon outlives the agent's own unit.
     pub home: Option<Cgroup>,
+    /// Told whenever a volume's fault comes, changes or goes.
+    pub fault_changed: Notify,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -142,11 +144,22 @@ impl Volume {
         if self.fault().is_none() {
             tracing::warn!("{fault}");
         }
-        self.standing.send_modify(|standing| {
+        self.change_standing(|standing| {
             standing.fault = Some(fault.clone());
             standing.generation.take_if(|_| is_dead);
         });
         fault
+    }
+
+    pub(super) fn change_standing(&self, change: impl FnOnce(&mut Standing)) {
+        self.standing.send_if_modified(|standing| {
+            let before = standing.clone();
+            change(standing);
+            if standing.fault != before.fault {
+                self.settings.fault_changed.notify_one();
+            }
+            *standing != before
+        });
     }
 
     /// Returns the generation of a mount that works.
@@ -232,7 +245,7 @@ impl Volume {
         {
             self.set_fault("does not answer", &format!("{error:#}"), false);
         } else {
-            self.standing.send_if_modified(|standing| standing.fault.take().is_some());
+            self.change_standing(|standing| standing.fault = None);
         }
     }
 
