@@ -52,6 +52,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(path("Piece.data"))
         .bytes(path("FilePiece.data"))
         .bytes(path("GetPageResponse.data"))
+        .bytes(path("Assign.peers"))
+        .bytes(path("Advance.peers"))
         .skip_debug([path("Hidden")])
         .boxed(path("ToAgent.body.question"))
         .boxed(path("ToAgent.body.rules"))

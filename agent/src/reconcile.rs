@@ -1,8 +1,8 @@
 //! Compares what the scheduler wants with what this node has. Pure: messages in, actions out.
 
 use ranq_proto::v1::{
-    Assign, Assignment, AttemptId, Goal, HealthRules, NodePrep, Peer, Question, Report, ToAgent,
-    to_agent::Body,
+    Assign, Assignment, AttemptId, Goal, HealthRules, NodePrep, Peer, Peers, Question, Report,
+    ToAgent, to_agent::Body,
 };
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -28,6 +28,23 @@ pub enum Action {
     Answer(Question),
 }
 
+struct Wanted {
+    assignment: Assignment,
+    goal: Goal,
+    peers: Vec<Peer>,
+}
+
+impl Wanted {
+    fn read(assign: Assign) -> Result<Self, &'static str> {
+        let (goal, peers) = (assign.goal(), unpack(&assign.peers)?);
+        Ok(Self { assignment: assign.assignment.unwrap_or_default(), goal, peers })
+    }
+
+    fn id(&self) -> AttemptId {
+        self.assignment.id.unwrap_or_default()
+    }
+}
+
 struct Held {
     orders: Orders,
     report: Option<Report>,
@@ -39,7 +56,7 @@ pub struct Reconciler {
     /// On disk from an earlier agent, and not yet judged by a snapshot.
     found: BTreeSet<AttemptId>,
     /// Being received. Nothing is done until it is whole.
-    snapshot: Option<BTreeMap<AttemptId, Assign>>,
+    snapshot: Option<BTreeMap<AttemptId, Wanted>>,
     leader: Option<(String, u64)>,
     sequence: u64,
     lease_until_ms: Option<u64>,
@@ -84,15 +101,18 @@ impl Reconciler {
                 vec![Action::BeatEvery(welcome.heartbeat_ms)]
             }
             (Body::Assign(assign), Some(snapshot)) => {
-                snapshot.insert(id_of(&assign), *assign);
+                let wanted = Wanted::read(*assign)?;
+                snapshot.insert(wanted.id(), wanted);
                 Vec::new()
             }
             (Body::Synced(_), _) => self.apply_snapshot(),
             (_, Some(_)) => return Err("the scheduler's snapshot was cut short"),
-            (Body::Assign(assign), None) => self.assign(*assign),
-            (Body::Advance(advance), None) => {
-                self.advance(advance.id.unwrap_or_default(), advance.goal(), advance.peers)
-            }
+            (Body::Assign(assign), None) => self.assign(Wanted::read(*assign)?),
+            (Body::Advance(advance), None) => self.advance(
+                advance.id.unwrap_or_default(),
+                advance.goal(),
+                unpack(&advance.peers)?,
+            ),
             (Body::Release(id), None) => {
                 self.held.remove(&id).map(|_| Action::Retire(id)).into_iter().collect()
             }
@@ -116,21 +136,18 @@ impl Reconciler {
         actions.extend(
             self.held.values().filter_map(|held| Some(Action::Report(held.report.clone()?.into()))),
         );
-        for assign in wanted.into_values() {
-            actions.extend(self.assign(assign));
-        }
+        actions.extend(wanted.into_values().flat_map(|wanted| self.assign(wanted)));
         actions
     }
 
-    fn assign(&mut self, assign: Assign) -> Vec<Action> {
-        let (id, goal) = (id_of(&assign), assign.goal());
+    fn assign(&mut self, wanted: Wanted) -> Vec<Action> {
+        let (id, Wanted { assignment, goal, peers }) = (wanted.id(), wanted);
         if self.held.contains_key(&id) {
-            return self.advance(id, goal, assign.peers);
+            return self.advance(id, goal, peers);
         }
-        let orders =
-            Orders { goal, peers: assign.peers, lease_until_ms: self.lease_until_ms.unwrap_or(0) };
+        let orders = Orders { goal, peers, lease_until_ms: self.lease_until_ms.unwrap_or(0) };
         self.held.insert(id, Held { orders: orders.clone(), report: None });
-        vec![Action::Run(assign.assignment.unwrap_or_default().into(), orders)]
+        vec![Action::Run(assignment.into(), orders)]
     }
 
     fn advance(&mut self, id: AttemptId, goal: Goal, peers: Vec<Peer>) -> Vec<Action> {
@@ -159,8 +176,8 @@ impl Reconciler {
     }
 }
 
-fn id_of(assign: &Assign) -> AttemptId {
-    assign.assignment.as_ref().and_then(|assignment| assignment.id).unwrap_or_default()
+fn unpack(peers: &[u8]) -> Result<Vec<Peer>, &'static str> {
+    Peers::unpack(peers).map_err(|_| "the scheduler's list of a job's nodes is damaged")
 }
 
 #[cfg(test)]
@@ -224,6 +241,17 @@ mod tests {
         assert!(reconciler.reported(Report { id: Some(id(1)), ..Report::default() }).is_some());
         assert!(reconciler.reported(Report { id: Some(id(9)), ..Report::default() }).is_none());
         assert_eq!(session(&mut reconciler, 1, &[1]).unwrap(), ["report 1", "lease 1 until 101"]);
+    }
+
+    #[test]
+    fn a_damaged_list_of_peers_is_refused_and_starts_nothing() {
+        let mut reconciler = Reconciler::default();
+        session(&mut reconciler, 1, &[]).unwrap();
+        let assign = Assign { peers: vec![0xff].into(), ..Assign::default() };
+        let heard =
+            reconciler.hear(ToAgent { sequence: 4, body: Some(Body::Assign(assign.into())) });
+        assert!(heard.unwrap_err().contains("damaged"));
+        assert_eq!(reconciler.attempts(), 0);
     }
 
     #[test]

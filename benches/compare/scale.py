@@ -61,6 +61,12 @@ def crowd(machine: Machine) -> Iterator[Row]:
     def tally() -> dict[str, int]:
         return dict(json.loads(log.read_text().splitlines()[-1]))
 
+    def dispatch(nodes: int, launch: str) -> float:
+        submitted_at = time.time()
+        run(RANQ, "run", f"-N{nodes}", f"--launch={launch}", "--", "true")
+        time.sleep(1)
+        return tally()["last_start_unix_ms"] / 1000 - submitted_at
+
     def measure(ranq: Ranq, agents: int, quiet_seconds: int) -> list[float]:
         ranq.daemons.append(machine.start("crowd", CROWD, "agents", agents, ranq.token))
         wait_until("the crowd", lambda: ranq.ready_nodes() == agents, pause=0.5)
@@ -70,15 +76,13 @@ def crowd(machine: Machine) -> Iterator[Row]:
         time.sleep(quiet_seconds)
         share = 100 * (cpu_seconds(scheduler) - used) / quiet_seconds
         lost, rss = tally()["drops"] - drops, mebibytes(scheduler)
-        submitted_at = time.time()
-        run(RANQ, "run", f"-N{agents // 5}", "--", "true")
-        time.sleep(1)
-        dispatch = tally()["last_start_unix_ms"] / 1000 - submitted_at
+        gangs = [dispatch(agents // 5, "ranks"), dispatch(agents // 5, "mpi")]
+        gangs.append(dispatch(agents, "ranks"))
         ranq.kill_scheduler()
         began = time.perf_counter()
         ranq.start_scheduler()
         wait_until("their return", lambda: ranq.ready_nodes() == agents, pause=0.2)
-        return [lost, share, rss, dispatch, time.perf_counter() - began]
+        return [lost, share, rss, *gangs, time.perf_counter() - began]
 
     results = {}
     for agents, quiet_seconds in [(AGENTS // 10, 10), (AGENTS, QUIET_SECONDS)]:
@@ -89,8 +93,11 @@ def crowd(machine: Machine) -> Iterator[Row]:
         ("The scheduler's CPU meanwhile", "% of a core", 50),
         ("Its RSS with them", "MiB", 500),
         ("From a submit until a fifth of them are told to run", "s", 1),
+        ("The same with `launch: mpi`", "s", 1),
+        ("Until all of them are told to run", "s", None),
         ("From its restart until all are ready", "s", 30),
     ]
     for at, (work, unit, bound) in enumerate(rows):
         figures = {label: result[at] for label, result in results.items()}
-        yield Row(work, unit, figures).at_most(f"at {AGENTS:,}", bound)
+        row = Row(work, unit, figures)
+        yield row if bound is None else row.at_most(f"at {AGENTS:,}", bound)

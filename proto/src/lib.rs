@@ -4,10 +4,10 @@
 
 mod connect;
 mod display;
+mod gang;
 mod hardware;
 mod json;
 mod page;
-mod ranks;
 mod readings;
 mod retry;
 mod token;
@@ -18,6 +18,7 @@ pub use connect::{
     is_unreachable,
 };
 pub use display::{count, printable};
+pub use gang::Member;
 pub use hardware::Offered;
 pub use json::word;
 pub use page::{page_headers, refusal_page};

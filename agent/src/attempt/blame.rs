@@ -17,7 +17,7 @@ pub struct Blame {
 
 impl Blame {
     pub fn new(assignment: &Assignment, view: Arc<View>) -> Self {
-        let fabric = assignment.fabric.iter().filter(|_| assignment.members.len() > 1);
+        let fabric = assignment.fabric.iter().filter(|_| assignment.node_count() > 1);
         Self {
             gpus: assignment.gpus.clone(),
             ports: fabric.flat_map(|fabric| &fabric.ports).map(RdmaPort::name).collect(),

@@ -203,8 +203,7 @@ impl Scan {
         assignment: &Assignment,
         collected: &Collected,
     ) -> Vec<String> {
-        let node =
-            assignment.members.get(assignment.node_rank as usize).map_or("", |member| &member.name);
+        let node = assignment.node_name();
         let keep = ranq_spec::Duration::from_millis(assignment.keep_on_node_ms);
         let mut warnings = Vec::new();
         if let Some(largest) =

@@ -29,7 +29,7 @@ pub struct Seats(Mutex<BTreeMap<AttemptId, (Seat, bool)>>);
 pub fn can_share(assignment: &Assignment) -> bool {
     assignment.task_count > 1
         && is_bare(assignment)
-        && assignment.members.len() == 1
+        && assignment.node_count() == 1
         && assignment.launch() == Launch::Ranks
         && assignment.gpus.is_empty()
         && assignment.prep.is_none()

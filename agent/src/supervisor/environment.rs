@@ -3,7 +3,10 @@
 
 use super::{OUTPUT, TMP, fabric, job::Job, mpi, wire};
 use crate::{hardware::topology::Core, shell::shell};
-use ranq_proto::v1::{Launch, Member, Peer};
+use ranq_proto::{
+    Member,
+    v1::{Launch, Peer},
+};
 use std::{
     collections::BTreeMap,
     ffi::{OsStr, OsString},

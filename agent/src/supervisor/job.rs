@@ -4,7 +4,10 @@ use super::{LOGS, TMP, WORK, confinement::Confinement, protocol::Plan};
 use crate::{account::RunAs, clock, network, shell};
 use anyhow::{Context, Result};
 use cap_std::fs::Dir;
-use ranq_proto::v1::{Assignment, Launch, Member, Peer, Role};
+use ranq_proto::{
+    Member,
+    v1::{Assignment, Launch, Peer, Role},
+};
 use rustix::fs::{Mode, OFlags, RawDir, openat};
 use std::{
     collections::BTreeMap,
@@ -17,6 +20,7 @@ use std::{
 
 pub struct Job {
     pub assignment: Assignment,
+    members: Vec<Member>,
     pub run_as: RunAs,
     pub dir: PathBuf,
     pub helper: PathBuf,
@@ -29,8 +33,10 @@ pub struct Job {
 
 impl Job {
     pub fn new(plan: Plan, confinement: Confinement) -> Self {
+        let assignment = plan.assignment.unwrap_or_default();
         Self {
-            assignment: plan.assignment.unwrap_or_default(),
+            members: assignment.members().collect(),
+            assignment,
             run_as: plan.run_as.unwrap_or_default(),
             dir: plan.job_dir.into(),
             helper: plan.helper.into(),
@@ -47,7 +53,7 @@ impl Job {
     }
 
     pub fn members(&self) -> &[Member] {
-        &self.assignment.members
+        &self.members
     }
 
     pub fn node_rank(&self) -> usize {

@@ -3,7 +3,7 @@
 use super::{Attempt, Core, Job, Node, Settings};
 use ranq_proto::{
     sha256_hex,
-    v1::{self, Assign, Assignment, AttemptId, Goal, Member, Role, to_agent::Body},
+    v1::{self, Assign, Assignment, AttemptId, Gang, Goal, Role, to_agent::Body},
 };
 use ranq_spec::{Fabric, Launch, OnLost};
 
@@ -35,7 +35,8 @@ impl Core {
         let (spec, attempt) = (&job.spec, job.attempt(id)?);
         let node_rank = attempt.node_rank(node)?;
         let share = &attempt.shares[node_rank];
-        let members = attempt.shares.iter();
+        let mut gang = Gang::default();
+        attempt.shares.iter().for_each(|it| gang.add(&it.node, &it.address, it.ranks));
         let launch = match spec.launch {
             Launch::Ranks => v1::Launch::Ranks,
             Launch::Mpi => v1::Launch::Mpi,
@@ -49,13 +50,7 @@ impl Core {
             id: Some(id),
             boot_id: share.boot_id.clone(),
             account: Some(job.account.clone()),
-            members: members
-                .map(|m| Member {
-                    name: m.node.clone(),
-                    address: m.address.clone(),
-                    ranks: m.ranks,
-                })
-                .collect(),
+            gang: Some(gang),
             node_rank: node_rank as u32,
             gpus: share.grant.gpus.clone(),
             cpus: spec.cpus,
@@ -89,7 +84,7 @@ impl Core {
         let peers = if attempt.goal == Goal::Run && attempt.shares.len() > 1 {
             attempt.peers(spec.launch)
         } else {
-            Vec::new()
+            Default::default()
         };
         Some(Assign { assignment: Some(assignment), goal: attempt.goal.into(), peers })
     }

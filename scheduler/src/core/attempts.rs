@@ -229,7 +229,7 @@ impl Core {
         };
         if goal > attempt.goal {
             attempt.goal = goal;
-            let peers = if goal == Goal::Run { attempt.peers(launch) } else { Vec::new() };
+            let peers = if goal == Goal::Run { attempt.peers(launch) } else { Default::default() };
             let open = attempt.shares.iter().filter(|share| !share.has_reached(Phase::Done));
             for node in open.map(|share| share.node.clone()).collect::<Vec<_>>() {
                 self.send(

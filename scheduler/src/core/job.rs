@@ -4,7 +4,7 @@
 use super::{Progress, Refusal, Time, folded::Spec, phases::Timeline, queue::Filing};
 use ranq_proto::sha256_hex;
 use ranq_proto::v1::{
-    Account, AttemptId, Blob, Fabric, Failure, FailureKind, Goal, JobState, Outputs, Peer, Phase,
+    Account, AttemptId, Blob, Fabric, Failure, FailureKind, Goal, JobState, Outputs, Peers, Phase,
     Report, ResourceSummary,
 };
 use ranq_spec::StoragePath;
@@ -262,13 +262,10 @@ impl Attempt {
     }
 
     /// Without a relay a node needs only the first, which keeps a large gang's start linear.
-    pub(super) fn peers(&self, launch: ranq_spec::Launch) -> Vec<Peer> {
+    pub(super) fn peers(&self, launch: ranq_spec::Launch) -> bytes::Bytes {
         let needed = if launch == ranq_spec::Launch::Ranks { 1 } else { self.shares.len() };
-        self.shares
-            .iter()
-            .take(needed)
-            .map(|share| share.report.peer.clone().unwrap_or_default())
-            .collect()
+        let shares = self.shares.iter().take(needed);
+        Peers::pack(shares.map(|share| share.report.peer.clone().unwrap_or_default()).collect())
     }
 
     /// The failure that caused the others, and the place of the node where it happened.

@@ -177,7 +177,7 @@ impl Core {
             ..Assignment::default()
         };
         let goal = self.stray(id).filter(|stray| stray.nodes.contains(&node.name))?.goal.into();
-        Some(Assign { assignment: Some(assignment), goal, peers: Vec::new() })
+        Some(Assign { assignment: Some(assignment), goal, ..Default::default() })
     }
 
     pub(super) fn stray_reported(&mut self, name: &str, id: AttemptId, report: &Report) {
@@ -253,5 +253,5 @@ impl Core {
 }
 
 fn advance(id: AttemptId, goal: Goal) -> Body {
-    Body::Advance(Advance { id: Some(id), goal: goal.into(), peers: Vec::new() })
+    Body::Advance(Advance { id: Some(id), goal: goal.into(), ..Default::default() })
 }

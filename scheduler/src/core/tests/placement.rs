@@ -50,7 +50,7 @@ fn cpus_and_ranks_follow_from_the_request() {
         let job = rig.submit(fields);
         let found = (
             rig.core.node("n0").unwrap().view().cpus_used,
-            rig.held("n0", job).unwrap().0.members[0].ranks,
+            rig.held("n0", job).unwrap().0.ranks_of(0).end,
         );
         assert_eq!(found, (cpus, ranks), "{fields}");
     }

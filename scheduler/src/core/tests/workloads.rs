@@ -39,7 +39,7 @@ impl Workload {
         let attempts = self.rig.attempts();
         for &id in attempts.keys() {
             let holders = self.rig.agents.values().filter_map(|agent| agent.held.get(&id));
-            let sizes: Vec<_> = holders.map(|(assignment, _)| assignment.members.len()).collect();
+            let sizes: Vec<_> = holders.map(|(assignment, _)| assignment.node_count()).collect();
             assert_eq!(sizes, vec![sizes.len(); sizes.len()], "{id:?} is not whole");
             self.started.entry(id).or_insert(self.rig.now);
         }
@@ -140,7 +140,7 @@ fn check_grants(rig: &Rig) {
                 id.job
             );
             if let ranq_spec::Count::Exactly(nodes) = spec.nodes {
-                assert_eq!(assignment.members.len(), nodes as usize);
+                assert_eq!(assignment.node_count(), nodes as usize);
             }
         }
     }

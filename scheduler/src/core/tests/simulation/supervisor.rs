@@ -61,7 +61,7 @@ impl Supervisor {
     }
 
     fn node(&self) -> &str {
-        &self.assignment.members[self.assignment.node_rank as usize].name
+        self.assignment.node_name()
     }
 
     pub fn obey(&mut self, orders: &Orders) {
@@ -127,7 +127,7 @@ impl Supervisor {
     }
 
     fn work(&mut self, scene: &mut Scene, clocks: Clocks) {
-        let is_alone = self.assignment.members.len() == 1;
+        let is_alone = self.assignment.node_count() == 1;
         let is_late =
             self.assignment.time_limit_ms.is_some_and(|limit| self.clock >= limit as Time);
         if is_late && self.goes_on() && self.report.phase() < Phase::Exited {
@@ -194,9 +194,7 @@ impl Supervisor {
     }
 
     fn own_ranks(&self) -> std::ops::Range<u32> {
-        let (members, at) = (&self.assignment.members, self.assignment.node_rank as usize);
-        let first = members[..at].iter().map(|member| member.ranks).sum();
-        first..first + members[at].ranks
+        self.assignment.ranks_of(self.assignment.node_rank as usize)
     }
 
     fn end_ranks(&mut self, scene: &mut Scene, code: i32, stopped: bool) {

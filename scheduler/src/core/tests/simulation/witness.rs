@@ -98,7 +98,7 @@ impl Witness {
     pub fn began(&mut self, assignment: &Assignment) {
         let id = assignment.id.unwrap();
         let gang = self.gang(id);
-        gang.size = assignment.members.len();
+        gang.size = assignment.node_count();
         gang.is_sound = assignment.roles[0].command.as_ref().unwrap().script == "pass";
         if !gang.begun_on.insert(assignment.node_rank) {
             self.accuse(Promise::NothingFinishedRunsAgain, format!("{id} starts twice on a node"));
