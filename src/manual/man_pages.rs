@@ -15,13 +15,22 @@ pub fn write(cli: &Command, folder: &Path) -> Result<()> {
 
 fn write_tree(command: &Command, path: &str, folder: &Path) -> io::Result<()> {
     let name = path.replace(' ', "-");
-    // It would run the lines of `after_help` together.
-    let man = Man::new(command.clone().after_help(None))
+    let man = Man::new(command.clone())
         .title(name.to_uppercase())
         .source(concat!("ranq ", env!("CARGO_PKG_VERSION")))
         .manual("ranq manual");
     let mut page = Vec::new();
-    man.render(&mut page)?;
+    man.render_title(&mut page)?;
+    man.render_name_section(&mut page)?;
+    // Its own would list every flag, and none of their values.
+    let usage = command.clone().render_usage().to_string();
+    let forms = usage.trim_start_matches("Usage:").lines().map(str::trim);
+    verbatim_section("SYNOPSIS", forms).to_writer(&mut page)?;
+    man.render_description_section(&mut page)?;
+    man.render_options_section(&mut page)?;
+    if visible_subcommands(command).next().is_some() {
+        man.render_subcommands_section(&mut page)?;
+    }
     if let Some(notes) = command.get_after_help() {
         verbatim_section("NOTES", notes.to_string().lines()).to_writer(&mut page)?;
     }

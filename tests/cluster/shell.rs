@@ -104,6 +104,7 @@ fn the_package_has_pages_completions_and_schemas_that_work() {
     for words in ["ranq-storage-add - Name a storage", "--key-file", "s3://BUCKET\n"] {
         assert_has(&page, words);
     }
+    assert_has(&page, "SYNOPSIS\n       ranq storage add [OPTIONS] <NAME> <SOURCE>\n");
     assert_has(page, "EXAMPLES\n       ranq storage add datasets azblob://lab/datasets");
     assert!(!sandbox.path("root/usr/share/man/man1/ranq-agent-supervise.1.gz").exists());
     assert_eq!(
