@@ -138,8 +138,16 @@ impl Process {
     }
 }
 
+/// From a file of /proc or of a cgroup, whose lines each start with a key.
+pub fn keyed_number(text: &str, key: &str) -> Option<u64> {
+    let mut lines = text.lines().map(str::split_whitespace);
+    lines
+        .find_map(|mut words| words.next().filter(|first| *first == key).and(words.next()))?
+        .parse()
+        .ok()
+}
+
 /// Who was whose child at one moment.
-#[derive(Clone)]
 pub struct Family(HashMap<i32, Vec<Process>>);
 
 impl Family {
@@ -155,11 +163,15 @@ impl Family {
     }
 
     /// Parents come before their children.
-    pub fn descendants(mut self, pid: i32) -> Vec<Process> {
-        let mut found = self.take_children(pid);
+    pub fn descendants(&self, pid: i32) -> Vec<Process> {
+        // A pid that was reused while we listed them can make a loop.
+        let mut seen = HashSet::new();
+        let mut children =
+            |pid| self.0.get(&pid).filter(|_| seen.insert(pid)).into_iter().flatten();
+        let mut found: Vec<_> = children(pid).copied().collect();
         let mut next = 0;
         while let Some(&Process { pid, .. }) = found.get(next) {
-            found.extend(self.take_children(pid));
+            found.extend(children(pid));
             next += 1;
         }
         found

@@ -4,7 +4,6 @@ use crate::{grpc::*, support::*};
 use nix::sys::signal::{SIGKILL, SIGTERM};
 use ranq_proto::v1;
 use serde_json::{Value, json};
-use std::{fs::File, io::Read};
 
 const BALLAST: u64 = 40 << 20;
 
@@ -151,23 +150,16 @@ fn on_a_terminal_top_redraws_an_arrays_tasks_until_the_end() {
     let cluster = Cluster::new(1);
     let script = format!("until [ -e {} ]; do sleep .1; done", cluster.at("end"));
     let job = cluster.submit("--array 0-5", &script);
-    let size = nix::pty::Winsize { ws_row: 9, ws_col: 50, ws_xpixel: 0, ws_ypixel: 0 };
-    let terminal = nix::pty::openpty(&size, None).unwrap();
-    let mut live = cluster.client(ADMIN, &["top", &job]).stdout(terminal.slave).spawn().unwrap();
-    let (mut screen, mut drawn) = (File::from(terminal.master), String::new());
-    let mut read_until = |words: &str| {
-        while !drawn.contains(words) {
-            let mut bytes = [0; 4096];
-            let length = screen.read(&mut bytes).expect(&drawn);
-            drawn += &String::from_utf8_lossy(&bytes[..length]);
-        }
-    };
-    ["n0 (task 3)", "2 more rows", "MiB"].into_iter().for_each(&mut read_until);
+    let mut live = terminal::Terminal::of_size(9, 50, cluster.client(ADMIN, &["top", &job]));
+    for words in ["n0 (task 3)", "2 more rows", "MiB"] {
+        wait_until(words, || live.screen().contains(words));
+    }
     let one = cluster.ranq(&["top", &job, "--task", "5", "--json"]).json();
     assert_eq!((&one["nodes"][0]["task"], &one["nodes"][1]), (&json!(5), &Value::Null));
     cluster.ranq(&["top", &job, "--task", "6"]).fails(2, "has no task 6");
     cluster.write("end", "");
-    read_until("job 1: succeeded");
-    assert!(live.wait().unwrap().success());
+    live.shows("job 1: succeeded");
+    assert_eq!(live.finish(), 0);
+    let drawn = live.screen();
     assert!(drawn.matches("\x1b[H").count() >= 2 && !drawn.contains("FABRIC-IN"), "{drawn}");
 }

@@ -31,9 +31,12 @@ fn size(ws_row: u16, ws_col: u16) -> Winsize {
 }
 
 impl Terminal {
-    /// It has 24 rows of 200 columns.
-    pub fn start(mut command: Command) -> Self {
-        let pair = openpty(&size(24, 200), None).unwrap();
+    pub fn start(command: Command) -> Self {
+        Self::of_size(24, 200, command)
+    }
+
+    pub fn of_size(rows: u16, columns: u16, mut command: Command) -> Self {
+        let pair = openpty(&size(rows, columns), None).unwrap();
         // Unlike those, copies are closed in the commands that tests start.
         let (keys, far_end) =
             (File::from(pair.master.try_clone().unwrap()), pair.slave.try_clone().unwrap());

@@ -4,6 +4,7 @@ use super::protocol::{Limits, Plan};
 use crate::{
     cgroup::{Cgroup, JOB_LEAF, SUPERVISOR_LEAF},
     device_filter,
+    process::keyed_number,
 };
 use std::{
     fs::{self, File},
@@ -55,10 +56,7 @@ impl Confinement {
 }
 
 fn memory_kills(events: &std::path::Path) -> Option<u64> {
-    fs::read_to_string(events)
-        .ok()?
-        .lines()
-        .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    keyed_number(&fs::read_to_string(events).ok()?, "oom_kill")
 }
 
 /// Under cgroup v2 or v1. One that has had kills before is not the container's own.

@@ -8,7 +8,7 @@ use crate::{
     },
     cgroup::{self, Cgroup},
     container::Kind,
-    process::{Family, Process},
+    process::{Family, Process, keyed_number},
 };
 use std::{
     fs,
@@ -43,7 +43,7 @@ pub fn measure(record: &Record) -> Option<Used> {
     let mut job = if cgroup.is_some() { members } else { descendants(supervisor) };
     job.retain(|&process| process != supervisor);
 
-    let cpu_micros = read("cpu.stat").and_then(|stat| number(&stat, "usage_usec"));
+    let cpu_micros = read("cpu.stat").and_then(|stat| keyed_number(&stat, "usage_usec"));
     let cpu_micros = cpu_micros.unwrap_or_else(|| {
         [supervisor].iter().chain(&job).map(|process| process.cpu_micros()).sum()
     });
@@ -59,7 +59,7 @@ fn descendants(supervisor: Process) -> Vec<Process> {
     let mut shared = FAMILY.lock().unwrap_or_else(PoisonError::into_inner);
     shared.take_if(|(at, _)| at.elapsed() > FAMILY_LIFE);
     let (_, family) = shared.get_or_insert_with(|| (Instant::now(), Family::now()));
-    family.clone().descendants(supervisor.pid)
+    family.descendants(supervisor.pid)
 }
 
 fn cgroup_of_container(supervisor: Process) -> Option<Cgroup> {
@@ -78,24 +78,15 @@ fn container_path<'a>(theirs: &'a str, ours: &str) -> Option<&'a str> {
 
 /// Without the page cache, which fills whatever is free. Shared memory counts as mapped too.
 fn in_use(memory_stat: &str) -> Option<u64> {
-    let shared = number(memory_stat, "shmem").max(number(memory_stat, "file_mapped"));
-    Some(number(memory_stat, "anon")?.saturating_add(shared.unwrap_or(0)))
+    let shared = keyed_number(memory_stat, "shmem").max(keyed_number(memory_stat, "file_mapped"));
+    Some(keyed_number(memory_stat, "anon")?.saturating_add(shared.unwrap_or(0)))
 }
 
 fn resident_and_peak(process: &Process) -> (u64, u64) {
     let status = fs::read(format!("/proc/{}/status", process.pid)).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
-    let bytes = |key| number(&status, key).unwrap_or(0).saturating_mul(1024);
+    let bytes = |key| keyed_number(&status, key).unwrap_or(0).saturating_mul(1024);
     (bytes("VmRSS:"), bytes("VmHWM:"))
-}
-
-/// From lines that each start with a key.
-fn number(text: &str, key: &str) -> Option<u64> {
-    let mut lines = text.lines().map(str::split_whitespace);
-    lines
-        .find_map(|mut words| words.next().filter(|first| *first == key).and(words.next()))?
-        .parse()
-        .ok()
 }
 
 #[cfg(test)]
