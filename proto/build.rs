@@ -33,7 +33,8 @@ const ENUM_FIELDS: [(&str, &str); 13] = [
 const ENUMS: &str = "JobState RankState Fault NodeState Phase FailureKind Goal FileKind LogSource JobPhase EventKind";
 const TIMES: &str = "Job.submitted_at Job.started_at Job.ended_at Attempt.started_at Attempt.ended_at \
                      Token.created_at Token.expires_at Secret.set_at Explanation.estimated_start_at \
-                     PhaseTime.started_at NodeUse.sampled_at UsePoint.started_at Event.happened_at";
+                     PhaseTime.started_at NodeUse.sampled_at UsePoint.started_at Event.happened_at \
+                     Node.last_heard_at";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=ranq");

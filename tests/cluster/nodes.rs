@@ -89,6 +89,31 @@ fn a_node_can_be_drained_resumed_and_removed() {
 }
 
 #[test]
+fn a_lost_node_tells_when_it_was_last_heard_and_a_resume_does_not_hide_it() {
+    let mut cluster = Cluster::new(1);
+    assert!(cluster.wait_node(0, "ready")["last_heard_at"].is_null());
+    cluster.kill_agent(0);
+    let heard = cluster.wait_node(0, "lost")["last_heard_at"].clone();
+    let heard: jiff::Timestamp = heard.as_str().unwrap().parse().unwrap();
+    let shown = Started::new(cluster.client(ADMIN, &["node", "show", "n0"]).env("TZ", "UTC"));
+    assert_has(shown.finish().ok(), &format!("last heard  {}", heard.strftime("%F %T")));
+    assert_has(cluster.ranq(&["node", "resume", "n0"]).stderr, "node n0 is still lost");
+
+    cluster.stop_scheduler(nix::sys::signal::SIGKILL);
+    cluster.start_scheduler();
+    assert!(cluster.wait_node(0, "lost")["last_heard_at"].is_null());
+}
+
+#[test]
+fn a_token_that_leads_to_loopback_says_so_at_a_terminal() {
+    let cluster = Cluster::new(0);
+    let mut terminal = terminal::Terminal::start(cluster.client(ADMIN, &["token", "create"]));
+    terminal.shows("works on the scheduler's machine alone");
+    assert_eq!(terminal.finish(), 0);
+    assert_eq!(cluster.ranq(&["token", "create"]).stderr, "");
+}
+
+#[test]
 fn jobs_stay_in_their_pool() {
     let mut cluster = Cluster::new(1);
     cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", "name: a100")]).ok();

@@ -1,6 +1,6 @@
 use crate::{
     Client,
-    terminal::{Format, print_bytes, print_facts, print_json, remark, size, warn},
+    terminal::{Format, print_bytes, print_facts, print_json, remark, size, time, warn},
 };
 use anyhow::{Context, Result};
 use ranq_proto::{
@@ -106,6 +106,7 @@ fn show(node: Node) -> Result<()> {
         ("node", node.name.clone()),
         ("state", word(node.state())),
         ("reason", node.reason),
+        ("last heard", time(node.last_heard_at)),
         ("pool", node.pool),
         (
             "labels",

@@ -6,6 +6,7 @@ use super::{
     leases::Reprieve,
     power::{Machine, Step},
     tasks::TaskKey,
+    view::timestamp,
 };
 use ranq_proto::v1::{
     self, AttemptId, EventKind, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort,
@@ -224,6 +225,8 @@ impl Node {
             warnings: self.warnings.clone(),
             findings: self.findings.clone(),
             storage_faults: self.live.storage_faults.clone(),
+            last_heard_at: (self.live.has_connected && self.live.session.is_none())
+                .then(|| timestamp(self.live.last_heard)),
         }
     }
 }
