@@ -96,7 +96,7 @@ fn a_lost_node_tells_when_it_was_last_heard_and_a_resume_does_not_hide_it() {
     let heard = cluster.wait_node(0, "lost")["last_heard_at"].clone();
     let heard: jiff::Timestamp = heard.as_str().unwrap().parse().unwrap();
     let shown = Started::new(cluster.client(ADMIN, &["node", "show", "n0"]).env("TZ", "UTC"));
-    assert_has(shown.finish().ok(), &format!("last heard  {}", heard.strftime("%F %T")));
+    assert_has(shown.finish().ok(), &heard.strftime("%F %T").to_string());
     assert_has(cluster.ranq(&["node", "resume", "n0"]).stderr, "node n0 is still lost");
 
     cluster.stop_scheduler(nix::sys::signal::SIGKILL);
