@@ -6,7 +6,7 @@
 use crate::{
     core::{Core, Effect, Job, JobId, PowerCommand, Refusal, SessionId, Task, Time},
     links::Links,
-    store::{Store, TaskKind},
+    store::{Postgres, Store, TaskKind},
     watchers::Watchers,
 };
 use anyhow::Context;
@@ -17,7 +17,7 @@ use std::{
     time::{Instant, SystemTime},
 };
 use tokio::sync::{mpsc, oneshot};
-use tonic::Status;
+use tonic::{Code, Status};
 
 const QUEUE_LENGTH: usize = 4096;
 const BATCH_LENGTH: usize = 1024;
@@ -72,7 +72,9 @@ pub struct NotSaved;
 
 pub fn store_failed(error: anyhow::Error) -> Status {
     tracing::error!("cannot read the store: {error:#}");
-    Status::internal(format!("the scheduler cannot read its store: {error:#}"))
+    // Callers try again, and so reach whichever scheduler leads next.
+    let code = if Postgres::is_outage(&error) { Code::Unavailable } else { Code::Internal };
+    Status::new(code, format!("the scheduler cannot read its store: {error:#}"))
 }
 
 impl From<Refusal> for Status {

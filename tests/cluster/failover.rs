@@ -117,6 +117,32 @@ fn a_leader_whose_epoch_has_passed_commits_nothing_though_its_connection_lives()
 
 #[test]
 #[ignore = "needs PostgreSQL; tests/run runs it"]
+fn a_read_that_loses_the_database_is_tried_again_and_the_cause_is_logged() {
+    let url = postgres::new_database();
+    let cluster = Builder::default().scheduler(&["--database", &url]).start(0);
+    cluster.submit("", "true");
+    let locks = "FROM pg_locks WHERE relation = 'events'::regclass \
+                 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+    let is_there = |which| !sql(&url, &format!("SELECT pid {locks} AND {which}")).is_empty();
+    let end = |which| sql(&url, &format!("SELECT pg_terminate_backend(pid) {locks} AND {which}"));
+    let (holder, reader) = ("mode = 'AccessExclusiveLock' AND granted", "NOT granted");
+
+    let _holder = postgres::start_sql(&url, "LOCK events; SELECT pg_sleep(600)");
+    wait_until("the lock", || is_there(holder));
+    let follower = cluster.start(&["events"]);
+    wait_until("the read", || is_there(reader));
+    end(reader);
+    wait_until("the term's end", || cluster.scheduler().stderr().contains("no longer leads"));
+    end(holder);
+
+    assert_has(follower.finish().ok(), "job 1 (true) was submitted");
+    let log = cluster.scheduler().stderr();
+    let ending = log.lines().find(|line| line.contains("no longer leads")).unwrap();
+    assert_has(ending, "terminating connection");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL; tests/run runs it"]
 fn jobs_outlast_an_outage_of_the_database() {
     let Pair { standby, url, cluster } = Pair::new();
     let gate = cluster.at("gate");

@@ -22,7 +22,11 @@ pub fn new_database() -> String {
 
 #[track_caller]
 pub fn sql(url: &str, statement: &str) -> String {
+    start_sql(url, statement).finish().ok()
+}
+
+pub fn start_sql(url: &str, statement: &str) -> Started {
     let mut psql = Command::new(env::var("RANQ_TEST_PSQL").unwrap());
     psql.args(["--no-psqlrc", "--tuples-only", "--no-align", "--command", statement, url]);
-    Started::new(&mut psql).finish().ok()
+    Started::new(&mut psql)
 }

@@ -5,7 +5,7 @@
 //! connection. Each new leader raises the epoch, and a transaction under an older one fails.
 
 use super::{Outage, Postgres};
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use std::time::{Duration, Instant};
 
 /// "ranq" in ASCII.
@@ -53,7 +53,9 @@ impl Postgres {
     }
 
     pub(super) fn is_unconfirmed(&self) -> bool {
-        self.lead.get().is_some_and(|(_, at)| self.is_broken.get() || at.elapsed() > CONFIRMED_FOR)
+        self.lead
+            .get()
+            .is_some_and(|(_, at)| self.failure.get().is_some() || at.elapsed() > CONFIRMED_FOR)
     }
 
     /// Sends what waits, and checks the epoch. Within a transaction that also keeps it from changing.
@@ -62,9 +64,11 @@ impl Postgres {
             (self.lead.get().unwrap_or((0, Instant::now())), Instant::now());
         let check = self.prepare("SELECT nextval('pulse') FROM ranq WHERE epoch = ?1 FOR SHARE")?;
         self.unsent.borrow_mut().push((check, vec![epoch.into()]));
-        let still_leads = self.send()?.last() == Some(&1);
-        self.is_broken.set(!still_leads);
-        ensure!(still_leads, Outage("another scheduler has taken the lead"));
+        if self.send()?.last() != Some(&1) {
+            return Err(
+                self.break_off(Outage("another scheduler has taken the lead".into()).into())
+            );
+        }
         self.lead.set(Some((epoch, asked_at)));
         Ok(())
     }

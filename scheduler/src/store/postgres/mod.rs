@@ -8,11 +8,11 @@ pub use lead::Vigil;
 pub use server::Server;
 
 use super::database::{Database, EachRow, Value};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::BytesMut;
 use futures_util::{TryStreamExt, future::try_join_all};
 use std::{
-    cell::{Cell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     collections::HashMap,
     error::Error,
     io,
@@ -40,7 +40,8 @@ pub struct Postgres {
     unsent: RefCell<Vec<(Statement, Vec<Value>)>>,
     /// Set once it leads: its epoch, and when that was last seen to be the latest.
     lead: Cell<Option<(i64, Instant)>>,
-    is_broken: Cell<bool>,
+    /// Why it is of no more use. Every later call says so, since the first may have had no listener.
+    failure: OnceCell<String>,
 }
 
 impl Postgres {
@@ -57,7 +58,7 @@ impl Postgres {
             prepared: RefCell::default(),
             unsent: RefCell::default(),
             lead: Cell::new(None),
-            is_broken: Cell::new(false),
+            failure: OnceCell::new(),
         };
         postgres.run(
             "SELECT set_config('synchronous_commit', 'on', false) \
@@ -105,12 +106,18 @@ impl Postgres {
     }
 
     fn wait<T>(&self, work: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T> {
-        ensure!(!self.is_broken.get(), Outage("the connection to the database has failed"));
+        if let Some(why) = self.failure.get() {
+            bail!(Outage(why.clone()));
+        }
         let runtime = self.runtime.as_ref().context("the connection is closed")?;
         let result = runtime.block_on(async { tokio::time::timeout(PATIENCE, work).await });
         let result = result.map_err(|_| silence()).and_then(|result| Ok(result?));
-        self.is_broken.set(result.is_err());
-        result
+        result.map_err(|error| self.break_off(error))
+    }
+
+    fn break_off(&self, error: anyhow::Error) -> anyhow::Error {
+        self.failure.get_or_init(|| format!("{error:#}"));
+        error
     }
 
     fn run(&self, sql: &str) -> Result<()> {
@@ -141,10 +148,10 @@ impl Postgres {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Outage(&'static str);
+struct Outage(String);
 
 fn silence() -> anyhow::Error {
-    Outage("the database did not answer for 10s").into()
+    Outage("the database did not answer for 10s".into()).into()
 }
 
 impl Drop for Postgres {
