@@ -4,7 +4,7 @@ use crate::support::{terminal::Terminal, *};
 use nix::sys::signal::Signal;
 use std::{
     fs::File,
-    io::{Read, Write},
+    io::{Read, Seek, Write},
     net::{Shutdown, TcpListener, TcpStream},
 };
 
@@ -67,10 +67,17 @@ fn a_command_ends_with_its_user_or_its_job() {
     let cluster = Cluster::new(1);
     let job = running(&cluster, "--grace 1h", 1);
     let start = || {
-        // It reads none of its endless input, so that nothing behind that can arrive.
+        // It reads none of its input, so that nothing behind that can arrive.
+        let mut input = tempfile::tempfile().unwrap();
+        input.set_len(1 << 30).unwrap();
         let mut command =
             cluster.client(ADMIN, &["exec", &job, "sh", "-c", "echo $$; exec sleep 600"]);
-        let exec = Started::with_stdin(&mut command, File::open("/dev/zero").unwrap().into());
+        let exec = Started::with_stdin(&mut command, input.try_clone().unwrap().into());
+        let mut positions = Vec::new();
+        wait_until("every buffer on the way to fill", || {
+            positions.push(input.stream_position().unwrap());
+            matches!(positions[..], [.., then, _, _, _, _, _, _, _, _, now] if now > 1 << 20 && now == then)
+        });
         (wait_for("its pid", || exec.stdout().strip_suffix('\n').map(String::from)), exec)
     };
     let (pid, exec) = start();

@@ -2,6 +2,7 @@ use super::{
     Replies, Reply, Services,
     credential::{Credential, open},
     disk_failed,
+    gate::Line,
 };
 use crate::{
     core::{Job, SessionId},
@@ -101,10 +102,11 @@ impl Agents for Services {
         &self,
         request: Request<Streaming<TunnelReply>>,
     ) -> Reply<Self::ServeTunnelStream> {
+        let line = Line::of(&request);
         let (credential, mut replies) = open(request);
         self.engine.call(move |state| credential.node(state).map(drop)).await?;
         let ticket = replies.message().await?.unwrap_or_default().ticket;
-        Ok(Response::new(Box::pin(self.tickets.tunnels.redeem(&ticket, replies)?.map(Ok))))
+        Ok(Response::new(Box::pin(self.tickets.tunnels.redeem(&ticket, (replies, line))?.map(Ok))))
     }
 
     async fn get_earlier_outputs(&self, request: Request<AttemptId>) -> Reply<Blob> {

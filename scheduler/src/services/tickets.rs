@@ -1,6 +1,6 @@
 //! Nodes are never dialled. One that is wanted for a stream gets a ticket, and calls back with it.
 
-use super::Services;
+use super::{Services, gate::Line};
 use ranq_proto::{
     random_hex,
     v1::{Errand, ErrandReply, TunnelInput, TunnelReply, question::Topic},
@@ -13,18 +13,23 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-type Ends<To, From> = (mpsc::Sender<To>, Streaming<From>);
+type Ends<To, From> = (mpsc::Sender<To>, From);
 type Waiting<To, From> = HashMap<String, oneshot::Sender<Ends<To, From>>>;
 
 #[derive(Default)]
 pub struct Tickets {
-    pub(super) errands: Desk<Errand, ErrandReply>,
-    pub(super) tunnels: Desk<TunnelInput, TunnelReply>,
+    pub(super) errands: Desk<Errand, Streaming<ErrandReply>>,
+    pub(super) tunnels: Desk<TunnelInput, (Streaming<TunnelReply>, Line)>,
 }
 
 /// The questions whose node has yet to call back.
-#[derive(Default)]
 pub struct Desk<To, From>(Mutex<Waiting<To, From>>);
+
+impl<To, From> Default for Desk<To, From> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
 
 impl<To, From> Desk<To, From> {
     fn waiting(&self) -> MutexGuard<'_, Waiting<To, From>> {
@@ -46,11 +51,7 @@ impl<To, From> Desk<To, From> {
     }
 
     /// Returns what is for the node that has called back.
-    pub fn redeem(
-        &self,
-        ticket: &str,
-        replies: Streaming<From>,
-    ) -> Result<ReceiverStream<To>, Status> {
+    pub fn redeem(&self, ticket: &str, replies: From) -> Result<ReceiverStream<To>, Status> {
         let (sender, receiver) = mpsc::channel(1);
         let handed = self.waiting().remove(ticket).and_then(|it| it.send((sender, replies)).ok());
         handed.ok_or_else(|| Status::not_found("no one waits for that ticket"))?;

@@ -3,6 +3,7 @@
 use super::{
     Replies, Reply, Services, Sink,
     credential::{Credential, open},
+    gate::Line,
     produce,
 };
 use crate::engine::State;
@@ -15,6 +16,16 @@ use tonic::{Request, Status, Streaming};
 
 /// Of each message from the user.
 pub const MOST_INPUT_BYTES: usize = (1 << 20) + 1024;
+
+/// Closes the node's connection, which is the tunnel's own. The end of a stream would wait behind
+/// whatever input the command has not read.
+struct HangUp(Line);
+
+impl Drop for HangUp {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
 
 #[tonic::async_trait]
 impl Tunnels for Services {
@@ -38,8 +49,10 @@ impl Tunnels for Services {
             let (attempt, target) = (Some(attempt), Some(target));
             Topic::Tunnel(TunnelQuestion { ticket, attempt, target }.into())
         };
-        let (to_node, replies) = self.tickets.tunnels.summon(self, &node, question).await?;
+        let (to_node, (replies, line)) = self.tickets.tunnels.summon(self, &node, question).await?;
+        let hang_up = HangUp(line);
         produce(|sink| async move {
+            let _hang_up = hang_up;
             tokio::select! {
                 passed = pass_replies(&node, replies, sink) => passed,
                 Err(status) = pass_inputs(inputs, &to_node) => Err(status),

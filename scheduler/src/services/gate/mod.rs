@@ -95,6 +95,20 @@ impl Gate {
     }
 }
 
+/// The connection that a call came by.
+pub struct Line(Option<Arc<Peer>>);
+
+impl Line {
+    pub fn of<T>(request: &tonic::Request<T>) -> Self {
+        let tls = request.extensions().get::<TlsConnectInfo<Arc<Peer>>>();
+        Self(tls.map(|tls| tls.get_ref().clone()))
+    }
+
+    pub fn close(&self) {
+        self.0.iter().for_each(|peer| peer.close());
+    }
+}
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
