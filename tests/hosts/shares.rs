@@ -208,10 +208,16 @@ fn a_superseded_attempts_cached_writes_are_set_aside() {
     cluster.on_host(0, "touch /srv/go");
     cluster.on_host(1, "touch /srv/go");
     cluster.ranq(&["wait", &job]).ok();
-    assert_eq!(
-        cluster.on_host(0, "ss --no-header --tcp state established state syn-sent dport = 10000"),
-        ""
-    );
+    // The agent may have left a probe of the server behind, which only lists.
+    let is_probe = |pid: &u32| {
+        std::fs::read_to_string(format!("/proc/{pid}/cmdline"))
+            .is_ok_and(|it| it.contains("\0lsf\0"))
+    };
+    let probes: Vec<_> = cluster.processes_on(0).into_iter().filter(is_probe).collect();
+    let sockets = cluster.on_host(0, "ss -Htp state established state syn-sent dport = 10000");
+    let is_a_probes =
+        |socket: &str| probes.iter().any(|pid| socket.contains(&format!("pid={pid},")));
+    assert!(sockets.lines().all(is_a_probes), "{sockets}");
 
     cluster.on_hub("ip link set n0 master hub");
     cluster.start_agent(0);

@@ -49,10 +49,9 @@ pub fn keep_to_lease(lease_file: &Path, daemon: &[OsString]) -> Result<u8> {
         } else if holds() == is_paused {
             is_paused = !is_paused;
             kill(pid, if is_paused { Signal::SIGSTOP } else { Signal::SIGCONT })?;
-            if is_paused {
-                std::thread::sleep(POLL);
-                reset_connections(Pid::from_child(&child));
-            }
+        } else if is_paused {
+            // Again and again, since on a busy machine its threads may be slow to stop.
+            reset_connections(Pid::from_child(&child));
         }
     }
 }
