@@ -123,7 +123,14 @@ fn names_the_rank_that_fails(mpi: &Mpi) {
     let cluster = Builder::on_hosts().start(2);
     let last = mpi.ranks() - 1;
     let fail = |how: &str| {
-        mpi.run(&cluster, "mpi", &format!("./steps {how}:{last} wait:never"), &["--grace=2s"])
+        let job = mpi.job("run", "mpi", &format!("./steps {how}:{last} wait:never"));
+        let run = cluster.start(&[&strs(&job)[..], &["--grace=2s"]].concat());
+        // A rank that is still in the all-reduce would fail too, and could be seen first.
+        wait_until("every rank's first step", || run.stdout().lines().count() == mpi.ranks());
+        cluster.on_host(1, "touch /srv/fail");
+        let ran = run.finish();
+        cluster.on_host(1, "rm /srv/fail");
+        ran
     };
     fail("exit").fails(7, &format!("failed: rank {last} on n1 exited with code 7"));
     assert_eq!(cluster.show("1")["cause"]["last_lines"][0], json!("the marker"));
