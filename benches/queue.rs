@@ -3,10 +3,10 @@
 #![allow(clippy::unwrap_used)]
 
 // Built in by path, so that the scheduler need not make its core public.
-#[allow(dead_code, unused_imports)]
+#[allow(dead_code, unused_imports, reason = "only its queue is measured")]
 #[path = "../scheduler/src/core/mod.rs"]
 mod core;
-#[allow(dead_code)]
+#[allow(dead_code, reason = "the core needs only its types")]
 #[path = "../scheduler/src/vault.rs"]
 mod vault;
 

@@ -19,7 +19,7 @@ mod faults;
 mod machine;
 mod network;
 // Built in by path, so that neither crate depends on the other.
-#[allow(dead_code)]
+#[allow(dead_code, reason = "a simulated node needs only part of it")]
 #[path = "../../../../../agent/src/reconcile.rs"]
 mod reconcile;
 mod runner;
