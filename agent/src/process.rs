@@ -122,8 +122,9 @@ impl Process {
         }
     }
 
-    /// Those whose environment says that they belong to this job folder. In another mount
-    /// namespace the same path is another job's, so the folder itself is compared.
+    /// Those whose environment says that they belong to this job folder, and their descendants,
+    /// which may have cleared theirs. In another mount namespace the same path is another job's,
+    /// so the folder itself is compared.
     pub(crate) fn of_job(job_dir: &Path) -> Vec<Self> {
         let mark = [b"RANQ_JOB_DIR=", job_dir.as_os_str().as_encoded_bytes()].concat();
         let identity =
@@ -134,7 +135,13 @@ impl Process {
                 && identity(format!("/proc/{pid}/root{}", job_dir.display()).as_ref())
                     == identity(job_dir)
         };
-        all().map(|stat| stat.process).filter(belongs).collect()
+        let mut found: Vec<_> = all().map(|stat| stat.process).filter(belongs).collect();
+        let family = Family::now();
+        let mut seen: HashSet<_> = found.iter().copied().collect();
+        for parent in found.clone() {
+            found.extend(family.descendants(parent.pid).into_iter().filter(|&it| seen.insert(it)));
+        }
+        found
     }
 }
 

@@ -50,3 +50,22 @@ fn a_killed_supervisor_is_blamed_though_another_node_reports_first() {
     cluster.ranq(&["wait", &job]).ok();
     assert_has(cluster.show(&job)["attempts"][0]["reason"].to_string(), "node n1 lost the job's");
 }
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn without_a_cgroup_a_dead_supervisors_rank_takes_children_with_no_environment_along() {
+    let mut cluster = Builder::on_hosts().start(1);
+    cluster.kill_agent(0);
+    cluster.on_host(0, "mount -t tmpfs tmpfs /sys/fs/cgroup");
+    cluster.start_agent(0);
+    // PATH stays, by which the test's own clean-up knows it.
+    let script = r#"[ $RANQ_ATTEMPT = 1 ] || exit 0
+                    env -i "PATH=$PATH" setsid sh -c "echo $PPID \$\$; exec sleep 600" & wait"#;
+    let job = cluster.submit("", script);
+    let pids = cluster.wait_lines(&job, 1);
+    let (supervisor, child) = pids.split_once(' ').unwrap();
+    cluster.signal_on(0, supervisor.parse().unwrap(), SIGKILL);
+    cluster.ranq(&["wait", &job]).ok();
+    assert_has(cluster.show(&job)["attempts"][0]["reason"].to_string(), "lost the job's");
+    wait_until("the child to be killed", || process_state(child).is_none());
+}
