@@ -135,13 +135,11 @@ impl Process {
                 && identity(format!("/proc/{pid}/root{}", job_dir.display()).as_ref())
                     == identity(job_dir)
         };
-        let mut found: Vec<_> = all().map(|stat| stat.process).filter(belongs).collect();
         let family = Family::now();
-        let mut seen: HashSet<_> = found.iter().copied().collect();
-        for parent in found.clone() {
-            found.extend(family.descendants(parent.pid).into_iter().filter(|&it| seen.insert(it)));
-        }
-        found
+        let mut marked: Vec<_> = family.0.values().flatten().copied().filter(belongs).collect();
+        // Mostly parents first, lest a shell go on to its next command when its child is killed.
+        marked.sort_by_key(|process| process.pid);
+        family.with_descendants(marked)
     }
 }
 
@@ -171,14 +169,19 @@ impl Family {
 
     /// Parents come before their children.
     pub fn descendants(&self, pid: i32) -> Vec<Process> {
-        // A pid that was reused while we listed them can make a loop.
-        let mut seen = HashSet::new();
-        let mut children =
-            |pid| self.0.get(&pid).filter(|_| seen.insert(pid)).into_iter().flatten();
-        let mut found: Vec<_> = children(pid).copied().collect();
+        self.with_descendants(self.children(pid).collect())
+    }
+
+    fn children(&self, pid: i32) -> impl Iterator<Item = Process> {
+        self.0.get(&pid).into_iter().flatten().copied()
+    }
+
+    fn with_descendants(&self, mut found: Vec<Process>) -> Vec<Process> {
+        // One may descend from another, and a pid that was reused while we listed them can make a loop.
+        let mut seen: HashSet<_> = found.iter().copied().collect();
         let mut next = 0;
         while let Some(&Process { pid, .. }) = found.get(next) {
-            found.extend(children(pid));
+            found.extend(self.children(pid).filter(|&child| seen.insert(child)));
             next += 1;
         }
         found
