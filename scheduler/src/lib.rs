@@ -15,7 +15,7 @@ mod http;
 mod job_data;
 mod links;
 mod location;
-mod outputs;
+pub mod outputs;
 mod power;
 mod services;
 mod state_dir;

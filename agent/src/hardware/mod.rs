@@ -1,7 +1,7 @@
 //! What this machine has.
 
 mod gpu;
-mod infiniband;
+pub mod infiniband;
 pub mod probe;
 pub mod topology;
 

@@ -3,7 +3,7 @@
 
 mod checks;
 mod eviction;
-mod notices;
+pub mod notices;
 mod scripts;
 mod watchers;
 pub mod xid;

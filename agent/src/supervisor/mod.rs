@@ -32,10 +32,8 @@ mod signals;
 mod stop;
 mod streams;
 mod tunnel;
-#[path = "../../helper/wire.rs"]
-mod wire;
 
-use crate::account::RunAs;
+use crate::{account::RunAs, helper::wire};
 use anyhow::{Context, Result};
 use nix::{
     sys::{

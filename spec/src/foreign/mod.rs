@@ -2,7 +2,7 @@
 
 pub mod batchai;
 mod fields;
-mod shell;
+pub mod shell;
 pub mod shipyard;
 
 use crate::{FileError, Job, Pool};

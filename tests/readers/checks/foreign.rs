@@ -1,12 +1,8 @@
 use super::{Reader, spec::file, text};
 use ranq_spec::{
     Document, Job,
-    foreign::{batchai, shipyard},
+    foreign::{batchai, shell, shipyard},
 };
-
-#[allow(dead_code, reason = "only its quoting is checked")]
-#[path = "../../../spec/src/foreign/shell.rs"]
-mod shell;
 
 const UNIQUE: &str = "0123456789abcdef0123";
 

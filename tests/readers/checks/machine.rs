@@ -1,18 +1,6 @@
 use super::{Reader, text};
-use std::{
-    ffi::OsStr,
-    fs,
-    os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
-};
-
-#[path = "../../../agent/src/hardware/infiniband.rs"]
-mod infiniband;
-#[allow(dead_code, reason = "only its readers are checked")]
-#[path = "../../../agent/src/mount_table.rs"]
-mod mount_table;
-#[path = "../../../agent/src/health/notices.rs"]
-mod notices;
+use ranq_agent::{infiniband, mount_table, notices};
+use std::{ffi::OsStr, fs, os::unix::ffi::OsStrExt, path::Path};
 
 pub const READERS: &[Reader] = &[
     Reader {
@@ -42,12 +30,6 @@ pub const READERS: &[Reader] = &[
         },
     },
 ];
-
-/// For `infiniband`, which has this from its parent.
-fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
-    let paths = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
-    paths.map(|path| (path.file_name().unwrap().to_string_lossy().into(), path))
-}
 
 /// One port's files, with `|` between them. Whatever they hold, the port is reported.
 fn sysfs(bytes: &[u8]) -> bool {

@@ -1,18 +1,11 @@
 use super::{Reader, text};
 use cap_std::fs::Dir;
 use prost::Message;
+use ranq_agent::helper::{ssh_args, wire};
 use ranq_files::{BlobStore, Folder, blob_of_bytes, log};
 use ranq_proto::{Token, printable, v1};
+use ranq_scheduler::outputs;
 use std::{ffi::OsString, fs, os::unix::ffi::OsStringExt, path::Path};
-
-#[allow(dead_code, reason = "only its reader is checked")]
-#[path = "../../../scheduler/src/outputs.rs"]
-mod outputs;
-#[path = "../../../agent/helper/ssh_args.rs"]
-mod ssh_args;
-#[allow(dead_code, reason = "only its reader is checked")]
-#[path = "../../../agent/helper/wire.rs"]
-mod wire;
 
 pub const READERS: &[Reader] = &[
     Reader {
