@@ -34,7 +34,7 @@ pub struct Identity {
 
 impl Identity {
     pub fn load(state: &StateDir) -> Result<Option<Self>> {
-        let read = |name| fs::read_to_string(state.identity().join(name));
+        let read = |name| read_text(&state.identity().join(name));
         let stored = match read(NODE_FILE) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             json => json.and_then(|json| {
@@ -114,6 +114,10 @@ impl Identity {
     }
 }
 
+fn read_text(file: &Path) -> io::Result<String> {
+    String::from_utf8(ranq_spec::input::read_file(file)?).map_err(io::Error::other)
+}
+
 fn store(file: &Path, contents: &[u8]) -> Result<()> {
     write_private(file, contents).map_err(|error| {
         anyhow!("cannot write {}: {error}; mend that, and start the agent again", file.display())
@@ -147,7 +151,7 @@ pub async fn generalize(files: &NodeFiles, discard_jobs: bool) -> Result<Vec<Pat
 }
 
 pub fn read_token(file: &Path) -> Result<Token> {
-    let text = fs::read_to_string(file)
+    let text = read_text(file)
         .map_err(|error| anyhow!("{error}; put there what `ranq token create` prints"));
     let token = text.and_then(|text| Ok(Token::parse_as(&text, TokenKind::Join)?));
     token.with_context(|| format!("cannot use the token in {}", file.display()))
@@ -155,7 +159,7 @@ pub fn read_token(file: &Path) -> Result<Token> {
 
 async fn join(token: &Token, name: String, machine: String, key_file: &Path) -> Result<Identity> {
     // Stored first, so that a join whose answer is lost can be repeated.
-    let key = match fs::read_to_string(key_file).ok().and_then(|pem| KeyPair::from_pem(&pem).ok()) {
+    let key = match read_text(key_file).ok().and_then(|pem| KeyPair::from_pem(&pem).ok()) {
         Some(key) => key,
         None => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
     };

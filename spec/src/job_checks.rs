@@ -2,8 +2,8 @@
 
 use crate::{
     Command, Count, Duration, Image, Invalid, Job, Launch, RanksPerNode, Size, StoragePath,
-    check_labels, check_name, check_secret_name, env, is_set_by_ranq, job::json_bytes,
-    place::check_mounts, reader::MAX_FILE_BYTES,
+    check_labels, check_name, check_secret_name, env, input::MAX_FILE_BYTES, is_set_by_ranq,
+    job::json_bytes, place::check_mounts,
 };
 
 pub(crate) const MAX_RANKS_PER_NODE: u32 = 4096;

@@ -8,6 +8,7 @@ mod container;
 mod counts;
 mod env;
 pub mod foreign;
+pub mod input;
 mod job;
 mod job_checks;
 mod key;

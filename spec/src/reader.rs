@@ -1,6 +1,9 @@
 //! Reads YAML and JSON, and says where a mistake is.
 
-use crate::did_you_mean;
+use crate::{
+    did_you_mean,
+    input::{self, MAX_FILE_BYTES},
+};
 use serde::{
     Deserialize, Serialize,
     de::{DeserializeOwned, IgnoredAny},
@@ -8,9 +11,8 @@ use serde::{
 use serde_saphyr::{
     Location, MessageFormatter, Spanned, UserMessageFormatter, budget::BudgetBreach,
 };
-use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+use std::{collections::BTreeMap, io, path::Path};
 
-pub(crate) const MAX_FILE_BYTES: u64 = 1 << 20;
 const MOST_LEVELS: usize = 64;
 const MOST_ALIASES: usize = 50_000;
 /// These two count what each alias stands for.
@@ -21,6 +23,12 @@ const MOST_TEXT_BYTES: usize = 16 << 20;
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct FileError(pub(crate) String);
+
+impl FileError {
+    fn too_large(name: &str) -> Self {
+        Self(format!("{name} is larger than 1 MiB; put data in files of its own"))
+    }
+}
 
 /// A field whose value cannot be used.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -45,18 +53,16 @@ pub struct Document {
 impl Document {
     pub fn open(path: &Path) -> Result<Self, FileError> {
         let name = path.display().to_string();
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-            .map_err(|error| FileError(format!("cannot read {name}: {error}")))?;
+        let bytes = input::read_file(path).map_err(|error| match error.kind() {
+            io::ErrorKind::FileTooLarge => FileError::too_large(&name),
+            _ => FileError(format!("cannot read {name}: {error}")),
+        })?;
         Self::from_bytes(&name, &bytes)
     }
 
     pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self, FileError> {
         if bytes.len() as u64 > MAX_FILE_BYTES {
-            return Err(FileError(format!(
-                "{name} is larger than 1 MiB; put data in files of its own"
-            )));
+            return Err(FileError::too_large(name));
         }
         let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
         if malformed {

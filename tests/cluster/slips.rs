@@ -49,3 +49,27 @@ fn the_doctor_notices_a_removed_node_and_a_revoked_token() {
     wait_until("the removal", || doctor(&cluster, "n0").contains("was removed"));
     wait_until("the revocation", || doctor(&cluster, "new").contains("revoked"));
 }
+
+#[test]
+fn input_with_no_end_is_refused() {
+    let cluster = Cluster::new(0);
+    std::fs::create_dir_all(cluster.path("joined/identity")).unwrap();
+    std::os::unix::fs::symlink("/dev/zero", cluster.path("joined/identity/node.json")).unwrap();
+    let profile = cluster.at("scheduler/admin.yaml");
+    for (line, code, words) in [
+        ("ranq login - </dev/zero", 2, "the token from stdin: it is larger than 1 MiB"),
+        ("ranq secret set A </dev/zero", 2, "the value from stdin: it is larger than 1 MiB"),
+        ("ranq storage add a s3://b --key-file /dev/zero", 2, "/dev/zero: it is larger than 1 MiB"),
+        ("ranq agent run --state new --token-file /dev/zero", 125, "/dev/zero: it is larger than"),
+        ("ranq agent doctor --state new --token-file /dev/zero >&2", 1, "it is larger than 1 MiB"),
+        ("ranq agent run --state joined", 125, "it is larger than 1 MiB"),
+        ("ranq agent run --config /dev/zero", 2, "/dev/zero is larger than 1 MiB"),
+        ("ranq check /dev/zero", 2, "/dev/zero is larger than 1 MiB"),
+        ("ranq pool apply /dev/zero", 2, "/dev/zero is larger than 1 MiB"),
+        ("RANQ_CONFIG=/dev/zero ranq jobs", 2, "/dev/zero is larger than 1 MiB"),
+    ] {
+        // Without the limit, a read that has no bound would take all of the machine's memory.
+        let mut bash = cluster.bash(&format!("ulimit -d 1000000; {line}"));
+        Started::new(bash.env("RANQ_CONFIG", &profile)).finish().fails(code, words);
+    }
+}

@@ -9,7 +9,7 @@ use ranq_proto::{
     Token, TokenKind,
     v1::{self, create_token_request::Grant},
 };
-use ranq_spec::{DEFAULT_POOL, Duration};
+use ranq_spec::{DEFAULT_POOL, Duration, input};
 use std::net::SocketAddr;
 
 #[derive(clap::Args)]
@@ -153,8 +153,12 @@ impl UserCommand {
 /// The old profile stays until the new token has proved good.
 pub async fn login(mut token: String) -> Result<()> {
     if token == "-" {
-        token.clear();
-        std::io::stdin().read_line(&mut token)?;
+        let line = input::read_line(std::io::stdin().lock()).map_err(|error| {
+            Usage(format!(
+                "cannot read the token from stdin: {error}; give what `ranq user add` prints"
+            ))
+        })?;
+        token = String::from_utf8_lossy(&line).into();
     } else if std::path::Path::new(&token).is_file() {
         Err(Usage(format!("{token} is a file; `ranq login - < {token}` reads the token in it")))?;
     }

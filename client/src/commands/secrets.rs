@@ -5,14 +5,8 @@ use crate::{
 use anyhow::Result;
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 use ranq_proto::v1::{ListSecretsRequest, SecretName, SetSecretRequest, secret_name::Owner};
-use std::{
-    fs,
-    io::{self, Read},
-    path::Path,
-};
-
-/// A little more than the scheduler takes, so that it is the one to refuse.
-const MOST_BYTES: u64 = 128 << 10;
+use ranq_spec::input;
+use std::{io, path::Path};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -74,24 +68,27 @@ impl Command {
 
 /// From a file, or with `-` from stdin. The one line end that an editor or `echo` adds is dropped.
 pub fn read_hidden(file: &Path, what: &str) -> Result<String, Usage> {
-    let mut bytes = Vec::new();
-    let read = match (file == Path::new("-"), tcgetattr(io::stdin())) {
+    let is_stdin = file == Path::new("-");
+    let read = match (is_stdin, tcgetattr(io::stdin())) {
         (true, Ok(usual)) => {
             let mut quiet = usual.clone();
             quiet.local_flags.set(LocalFlags::ECHO, false);
             quiet.local_flags.set(LocalFlags::ECHONL, true);
             let _ = tcsetattr(io::stdin(), SetArg::TCSANOW, &quiet);
             crate::say(&format!("type {what}, which is not shown, and press Enter"));
-            let read = io::BufRead::read_until(&mut io::stdin().lock(), b'\n', &mut bytes);
+            let read = input::read_line(io::stdin().lock());
             let _ = tcsetattr(io::stdin(), SetArg::TCSANOW, &usual);
             read
         }
-        (true, Err(_)) => io::stdin().take(MOST_BYTES).read_to_end(&mut bytes),
-        (false, _) => {
-            fs::File::open(file).and_then(|file| file.take(MOST_BYTES).read_to_end(&mut bytes))
-        }
+        (true, Err(_)) => input::read_all(io::stdin()),
+        (false, _) => input::read_file(file),
     };
-    read.map_err(|error| Usage(format!("cannot read {what} from {}: {error}", file.display())))?;
+    let source = if is_stdin { Path::new("stdin") } else { file }.display();
+    let bytes = read.map_err(|error| {
+        let is_large = error.kind() == io::ErrorKind::FileTooLarge;
+        let way_out = if is_large { "; give text of at most 64 KiB" } else { "" };
+        Usage(format!("cannot read {what} from {source}: {error}{way_out}"))
+    })?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
         return Err(Usage(format!("{what} is not UTF-8 text; encode it first, as with `base64`")));

@@ -125,12 +125,12 @@ impl MountFlags {
 
 impl Doomed {
     fn confirm(&self, verb: &str) -> Result<()> {
-        let mut answer = String::new();
+        let mut answer = Vec::new();
         if !self.yes && std::io::stdin().is_terminal() {
             crate::terminal::say(&format!("{verb} {}? (y/n)", self.name));
-            std::io::stdin().read_line(&mut answer)?;
+            answer = ranq_spec::input::read_line(std::io::stdin().lock())?;
         }
-        let is_sure = self.yes || answer.trim().eq_ignore_ascii_case("y");
+        let is_sure = self.yes || answer.trim_ascii().eq_ignore_ascii_case(b"y");
         Ok(is_sure
             .then_some(())
             .ok_or_else(|| Usage(format!("nothing was done; add --yes to {verb} {}", self.name)))?)
