@@ -7,7 +7,7 @@ use ranq_agent::Process;
 use ranq_client::{Client, Usage, local_cluster_dir, say};
 use std::{
     ffi::OsString,
-    fs::{self, File},
+    fs::{self, File, TryLockError},
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
@@ -37,18 +37,32 @@ pub struct Up {
 }
 
 impl Place {
-    /// With as many nodes as it has had.
-    fn cluster(self) -> Result<LocalCluster> {
-        let dir = std::path::absolute(self.dir.map_or_else(local_cluster_dir, Ok)?)?;
-        let nodes =
-            (0..250).take_while(|index| dir.join(format!("node{index}")).is_dir()).count() as u16;
-        Ok(LocalCluster { dir, nodes })
+    fn dir(self) -> Result<PathBuf> {
+        Ok(std::path::absolute(self.dir.map_or_else(local_cluster_dir, Ok)?)?)
     }
 }
 
+/// Waits for any other `up` or `down` there, and returns the cluster as that one left it. Without
+/// the lock, two would each start a scheduler, and the pid file would name only one.
+fn lock_cluster(dir: &Path) -> Result<(LocalCluster, File)> {
+    let cannot_lock = || format!("cannot lock {}", dir.display());
+    let lock = File::open(dir).with_context(cannot_lock)?;
+    if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+        say(&format!("waiting for another `ranq up` or `ranq down` in {}", dir.display()));
+    }
+    lock.lock().with_context(cannot_lock)?;
+    // An agent that has only just started has a pid file, but no folder yet.
+    let was_started = |name: &String| pid_file(dir, name).exists() || dir.join(name).is_dir();
+    let nodes = (0..250).map(|index| format!("node{index}")).take_while(was_started).count() as u16;
+    Ok((LocalCluster { dir: dir.into(), nodes }, lock))
+}
+
 pub async fn up(Up { nodes, place }: Up) -> Result<()> {
-    let mut cluster = place.cluster()?;
-    let (dir, wanted) = (cluster.dir.clone(), nodes.unwrap_or(cluster.nodes.max(1)));
+    let dir = place.dir()?;
+    ranq_files::create_private_dir(&dir)
+        .with_context(|| format!("cannot make {}", dir.display()))?;
+    let (mut cluster, _lock) = lock_cluster(&dir)?;
+    let wanted = nodes.unwrap_or(cluster.nodes.max(1));
     let is_up = running(&dir, SCHEDULER).is_some();
     if is_up && wanted != cluster.nodes {
         Err(Usage(format!(
@@ -58,8 +72,6 @@ pub async fn up(Up { nodes, place }: Up) -> Result<()> {
         )))?;
     }
     cluster.nodes = wanted;
-    ranq_files::create_private_dir(&dir)
-        .with_context(|| format!("cannot make {}", dir.display()))?;
     if let Err(error) = start(&cluster).await {
         if !is_up {
             stop_daemons(&cluster).await?;
@@ -96,7 +108,8 @@ async fn start(cluster: &LocalCluster) -> Result<()> {
         Ok(cluster.write_join_token(&client).await.is_ok())
     };
     wait_until("the scheduler to start", answers).await?;
-    ranq_files::write_private(&dir.join("admin.yaml"), &fs::read(cluster.scheduler_profile())?)?;
+    let profile = ranq_spec::input::read_file(&cluster.scheduler_profile())?;
+    ranq_files::write_private(&dir.join("admin.yaml"), &profile)?;
     for (index, name) in (0..).zip(&names).filter(|(_, name)| running(dir, name).is_none()) {
         spawn(dir, name, "agent", cluster.agent_flags(index))?;
     }
@@ -109,14 +122,22 @@ async fn start(cluster: &LocalCluster) -> Result<()> {
 }
 
 pub async fn down(place: Place) -> Result<()> {
-    let cluster = place.cluster()?;
-    if !cluster.scheduler_profile().exists() {
-        Err(Usage(format!(
+    let dir = place.dir()?;
+    let no_cluster = || {
+        Usage(format!(
             "there is no cluster in {}; give the --dir that `ranq up` had",
-            cluster.dir.display()
-        )))?;
+            dir.display()
+        ))
+    };
+    if !dir.is_dir() {
+        Err(no_cluster())?;
     }
-    if running(&cluster.dir, SCHEDULER).is_some() {
+    let (cluster, _lock) = lock_cluster(&dir)?;
+    // An `up` that was interrupted may have left a scheduler that has no profile yet.
+    if !pid_file(&dir, SCHEDULER).exists() {
+        Err(no_cluster())?;
+    }
+    if running(&dir, SCHEDULER).is_some() {
         let cancel = async { Client::from_file(&cluster.scheduler_profile())?.cancel_all().await };
         if !matches!(timeout(CANCEL_PATIENCE, cancel).await, Ok(Ok(()))) {
             say("not every job could be cancelled in good order; their processes are killed");
@@ -138,8 +159,12 @@ async fn stop_daemons(cluster: &LocalCluster) -> Result<()> {
     Ok(())
 }
 
+fn pid_file(dir: &Path, name: &str) -> PathBuf {
+    dir.join(format!("{name}.pid"))
+}
+
 fn running(dir: &Path, name: &str) -> Option<Process> {
-    Process::recall(&dir.join(format!("{name}.pid")))
+    Process::recall(&pid_file(dir, name))
 }
 
 fn check_alive(dir: &Path, name: &str) -> Result<()> {
@@ -168,7 +193,7 @@ fn spawn(dir: &Path, name: &str, daemon: &str, flags: Vec<OsString>) -> Result<(
     // SAFETY: setsid is async-signal-safe. It keeps the terminal's signals from the daemon.
     unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
     let child = command.spawn().with_context(|| format!("cannot start {name}"))?;
-    Ok(Process::remember(child.id(), &dir.join(format!("{name}.pid")))?)
+    Ok(Process::remember(child.id(), &pid_file(dir, name))?)
 }
 
 async fn stop(dir: &Path, name: &str) {

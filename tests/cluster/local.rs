@@ -73,3 +73,60 @@ fn up_and_down_keep_the_history_and_leave_nothing_running() {
     sandbox.ranq(&["run", "-N2", "--", "true"]).ok();
     sandbox.ranq(&["down"]).ok();
 }
+
+#[test]
+fn several_ups_at_once_make_one_cluster_which_down_stops_whole() {
+    let sandbox = Sandbox::new();
+    for _new_and_restarted in 0..2 {
+        for up in [(); 4].map(|()| sandbox.start(&["up", "-N2"])) {
+            up.finish().fails(0, "2 nodes are up");
+        }
+        sandbox.ranq(&["run", "-N2", "--", "true"]).ok();
+        for down in [(); 2].map(|()| sandbox.start(&["down"])) {
+            down.finish().ok();
+        }
+        assert_eq!(sandbox.processes(), [0; 0]);
+    }
+}
+
+#[test]
+fn an_up_waits_for_a_down_that_is_under_way() {
+    let sandbox = Sandbox::new();
+    sandbox.ranq(&["up"]).ok();
+    let (stopping, go) = (sandbox.at("stopping"), sandbox.at("go"));
+    let slow_to_stop =
+        format!("trap 'touch {stopping}' TERM; echo ready; until [ -e {go} ]; do sleep 0.05; done");
+    let run = sandbox.start(&["run", "--grace=100s", "--command", &slow_to_stop]);
+    wait_until("the job", || run.stdout().contains("ready"));
+    let down = sandbox.start(&["down"]);
+    wait_until("the cancel", || sandbox.path("stopping").exists());
+    let up = sandbox.start(&["up"]);
+    wait_until("up to wait", || up.stderr().contains("waiting for another"));
+    sandbox.write("go", "");
+    down.finish().ok();
+    up.finish().ok();
+    drop(run);
+    sandbox.ranq(&["run", "--", "true"]).ok();
+    sandbox.ranq(&["down"]).ok();
+    assert_eq!(sandbox.processes(), [0; 0]);
+}
+
+#[test]
+fn a_down_stops_all_that_an_unfinished_up_has_started() {
+    for is_killed in [false, true] {
+        let sandbox = Sandbox::new();
+        sandbox.ranq(&["down", "--dir=c"]).fails(2, "there is no cluster in");
+        sandbox.ranq(&["down", "--dir=."]).fails(2, "there is no cluster in");
+        let up = sandbox.start(&["up", "-N2", "--dir=c"]);
+        // The kill comes after the last daemon has started, and usually before it is ready.
+        let last = if is_killed { "c/node1.pid" } else { "c/scheduler.pid" };
+        wait_until(last, || sandbox.path(last).metadata().is_ok_and(|file| file.len() > 0));
+        if is_killed {
+            up.signal(SIGKILL);
+        }
+        sandbox.ranq(&["down", "--dir=c"]).ok();
+        let code = up.finish().code;
+        assert!(is_killed || code == 0, "up exited with {code}");
+        assert_eq!(sandbox.processes(), [0; 0]);
+    }
+}
