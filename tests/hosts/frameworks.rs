@@ -90,6 +90,18 @@ fn lightning_spans_the_job_with_ranqs_ranks_or_its_own() {
 
 #[test]
 #[ignore = "needs root and the frameworks; tests/run --full runs it"]
+fn lightning_under_a_leader_starts_its_workers_or_is_refused() {
+    let (site, leader) = (Site::half_taken(), "-N 2 --gpus 2 --launch leader");
+    site.sums(leader, "python add_up.py lightning 1 2", &["2,3"; 2]);
+    let by_hand = "for node in n0 n1; do ssh -n $node python add_up.py fabric 2 2 & done; wait";
+    site.sums(leader, by_hand, &FOUR);
+    site.sums(leader, "mpirun -np 2 python add_up.py fabric 2 2", &FOUR);
+    site.run(leader, "python add_up.py lightning 2 2").fails(2, "Remove `launch: leader`");
+    site.run(leader, "ssh -n n1 python add_up.py fabric 1 2").fails(2, "num_nodes=2");
+}
+
+#[test]
+#[ignore = "needs root and the frameworks; tests/run --full runs it"]
 fn accelerate_spans_the_job_bare_with_flags_and_with_a_config_file() {
     let site = Site::half_taken();
     let launch = |flags| format!("accelerate launch {flags} add_up.py accelerate");
@@ -284,6 +296,8 @@ fn flags_that_contradict_the_grant_are_refused_with_the_line_to_type() {
             site.run(GANG, &format!("{launcher} {flags} add_up.py -- --token secret")).exits(2);
         assert_has(&ran.stderr, why);
         assert_has(&ran.stderr, &format!("    {launcher} add_up.py ...\n"));
+        let is_about_gpus = flags.contains("--nproc-per-node") || flags.contains("-i a@b");
+        assert_eq!(ran.stderr.contains("put `RANQ_GRANT=`"), !is_about_gpus, "{}", ran.stderr);
     }
     let alone = "RANQ_GRANT= torchrun --standalone --nnodes 1 --no-python echo alone";
     assert_eq!(sorted_lines(&site.run("-N 2", alone).ok()), ["[0] alone", "[1] alone"]);

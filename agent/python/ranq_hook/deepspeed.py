@@ -68,7 +68,7 @@ def check(launch: Launch, flags: Namespace) -> None:
         flags.include = ""
     for flag, value in [("--include/-i", flags.include), ("--exclude/-e", flags.exclude)]:
         if value:
-            launch.reject(flag, "ranq has chosen the job's nodes and GPUs")
+            launch.reject(flag, "ranq has chosen the job's nodes and GPUs", is_about_gpus=True)
     if flags.num_nodes > 0:
         launch.check_nodes("--num_nodes", flags.num_nodes, flags.num_nodes)
     if flags.num_gpus > 0:

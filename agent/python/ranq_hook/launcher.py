@@ -48,6 +48,8 @@ class Launch:
             at -= 1
         self.words, self.script = words[:at], words[at:]
         self.contradictions: dict[str, str] = {}
+        # Run as it stands, such a command could take other jobs' GPUs, so that is not offered.
+        self.is_about_gpus = False
 
     def workers(self) -> int:
         """How many to start here if no flag says."""
@@ -57,8 +59,9 @@ class Launch:
     def has_flag(self, flag: str) -> bool:
         return any(is_flag(word, flag) for word in self.words)
 
-    def reject(self, flag: str, why: str) -> None:
+    def reject(self, flag: str, why: str, *, is_about_gpus: bool = False) -> None:
         self.contradictions[flag] = why
+        self.is_about_gpus |= is_about_gpus
 
     def check_nodes(self, flag: str, least: int, most: int) -> None:
         if self.grant.is_leader and most < self.nodes:
@@ -83,7 +86,8 @@ class Launch:
     def check_workers(self, flag: str, here: int) -> None:
         gpus = count(len(self.gpus), "GPU")
         if self.gpus and here > len(self.gpus):
-            self.reject(flag, f"it starts {here} workers where the job has {gpus}")
+            why = f"it starts {here} workers where the job has {gpus}"
+            self.reject(flag, why, is_about_gpus=True)
         elif here < self.workers() and self.gpus and self.node_rank == 0:
             say(f"{flag} starts {count(here, 'worker')} where the job has {gpus}")
 
@@ -95,7 +99,8 @@ class Launch:
         elif all(name in self.gpus for name in names):
             self.gpus = names
         else:
-            self.reject(flag, f"the job has {count(len(self.gpus), 'GPU')} here")
+            why = f"the job has {count(len(self.gpus), 'GPU')} here"
+            self.reject(flag, why, is_about_gpus=True)
 
     def proceed(self) -> None:
         if self.contradictions:
@@ -128,11 +133,10 @@ class Launch:
         reasons = (f"{flag} does not fit: {why}" for flag, why in self.contradictions.items())
         # The script's arguments may hold secrets.
         line = shlex.join(start + kept[1:] + self.script[:1]) + (" ..." if self.script[1:] else "")
-        names_gpus = any("GPU" in why for why in self.contradictions.values())
+        as_it_stands = "\nTo run it as it stands, put `RANQ_GRANT=` before it."
         refuse(
             f"{'; '.join(reasons)}. Ask ranq for other -N or --gpus, or let it fill the flags in:\n"
-            f"    {line}"
-            + ("" if names_gpus else "\nTo run it as it stands, put `RANQ_GRANT=` before it.")
+            f"    {line}{'' if self.is_about_gpus else as_it_stands}"
         )
 
     def start_on_every_node(self) -> None:

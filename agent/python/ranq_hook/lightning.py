@@ -23,11 +23,16 @@ def validate_settings(self: object, num_devices: int, num_nodes: int) -> None:
     # A subclass, such as Ray Train's, has a launcher of its own.
     if type(self).__name__ != "LightningEnvironment":
         return
-    if grant is None or (grant.is_leader and grant.nodes > 1):
+    if grant is None:
         return
     ranks = grant.local_copies
     devices = num_devices if ranks == 1 else ranks
-    if (num_nodes, num_devices) != (grant.nodes, devices):
+    if grant.is_leader and grant.nodes > 1:
+        if local_mpi_ranks() > 1:
+            # mpirun has started the workers.
+            return
+        check_under_leader(grant, num_nodes)
+    elif (num_nodes, num_devices) != (grant.nodes, devices):
         refuse(
             f"Lightning has num_nodes={num_nodes} and devices={num_devices}, but the job has "
             f"{count(grant.nodes, 'node')} with {count(ranks, 'rank')} each. Give its Trainer or "
@@ -38,6 +43,27 @@ def validate_settings(self: object, num_devices: int, num_nodes: int) -> None:
         for name in ("RANK", "LOCAL_RANK", "RANQ_GRANT"):
             os.environ.pop(name, None)
         os.environ["LOCAL_WORLD_SIZE"] = str(num_devices)
+
+
+def local_mpi_ranks() -> int:
+    """How many ranks mpirun has started on this node, or 0 if this process is not one of them."""
+    names = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), 0)
+
+
+def check_under_leader(grant: Grant, num_nodes: int) -> None:
+    """A leader's script may use only the first few nodes, but must start Lightning on each."""
+    if not grant.copy < num_nodes <= grant.nodes:
+        refuse(
+            f"Lightning has num_nodes={num_nodes}, but this is node {grant.copy} of the job's "
+            f"{grant.nodes}. Give its Trainer or Fabric:\n    num_nodes={grant.nodes}"
+        )
+    if num_nodes > 1 and "RANQ_IS_REMOTE" not in os.environ and local_mpi_ranks() == 0:
+        refuse(
+            f"Lightning has num_nodes={num_nodes}, but `launch: leader` starts it on the first "
+            "node alone, where it would wait for the others. Remove `launch: leader`, or start it "
+            "with `ssh` on each node, the first too."
+        )
 
 
 def stop_workers_too(module: ModuleType) -> None:
