@@ -99,7 +99,7 @@ fn a_link_signs_in_once_and_nothing_else_does() {
 #[test]
 fn another_account_cannot_use_the_link() {
     if !nix::unistd::geteuid().is_root() {
-        return eprintln!("skipped: being another account needs root");
+        return skip("being another account needs root");
     }
     let cluster = Cluster::new(0);
     let dashboard = Dashboard::start(&cluster, ADMIN, &[]);

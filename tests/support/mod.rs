@@ -57,6 +57,12 @@ pub fn assert_has(text: impl AsRef<str>, part: &str) {
     assert!(text.as_ref().contains(part), "{part:?} is not in:\n{}", text.as_ref());
 }
 
+/// For a test that returns early. `tests/run` counts this line, which `eprintln!` would hide.
+pub fn skip(why: &str) {
+    std::io::Write::write_all(&mut std::io::stderr(), format!("test skipped: {why}\n").as_bytes())
+        .unwrap();
+}
+
 pub fn strs(strings: &[String]) -> Vec<&str> {
     strings.iter().map(String::as_str).collect()
 }
