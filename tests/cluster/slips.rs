@@ -53,8 +53,10 @@ fn the_doctor_notices_a_removed_node_and_a_revoked_token() {
 #[test]
 fn input_with_no_end_is_refused() {
     let cluster = Cluster::new(0);
-    std::fs::create_dir_all(cluster.path("joined/identity")).unwrap();
-    std::os::unix::fs::symlink("/dev/zero", cluster.path("joined/identity/node.json")).unwrap();
+    for link in ["joined/identity/node.json", "a/.ranqignore", "b/inner/.gitignore"] {
+        std::fs::create_dir_all(cluster.path(link).parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink("/dev/zero", cluster.path(link)).unwrap();
+    }
     let profile = cluster.at("scheduler/admin.yaml");
     for (line, code, words) in [
         ("ranq login - </dev/zero", 2, "the token from stdin: it is larger than 1 MiB"),
@@ -66,6 +68,8 @@ fn input_with_no_end_is_refused() {
         ("ranq agent run --config /dev/zero", 2, "/dev/zero is larger than 1 MiB"),
         ("ranq check /dev/zero", 2, "/dev/zero is larger than 1 MiB"),
         ("ranq pool apply /dev/zero", 2, "/dev/zero is larger than 1 MiB"),
+        ("ranq submit --send a -- true", 2, "a/.ranqignore: it is larger than 1 MiB"),
+        ("ranq submit --send b -- true", 2, "inner/.gitignore: it is larger than 1 MiB"),
         ("RANQ_CONFIG=/dev/zero ranq jobs", 2, "/dev/zero is larger than 1 MiB"),
     ] {
         // Without the limit, a read that has no bound would take all of the machine's memory.

@@ -5,13 +5,15 @@ use ignore::WalkBuilder;
 use ranq_files::path_of;
 use std::{
     collections::BTreeSet,
-    fs,
+    fs, io,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::mpsc,
 };
 
 const GIT: &str = ".git";
 /// The results of earlier runs.
+const RANQIGNORE: &str = ".ranqignore";
 const RESULTS: &str = "ranq-out";
 
 pub struct Selection {
@@ -58,17 +60,42 @@ fn walk(
 ) -> Result<BTreeSet<PathBuf>, ignore::Error> {
     // Ignore files above the root count only within the same repository, as for git.
     let in_repository = is_in_repository(root);
-    WalkBuilder::new(root)
+    root.ancestors().try_for_each(check_ignore_files)?;
+    let (refuse, refusals) = mpsc::channel();
+    let may_enter =
+        move |folder: &Path| check_ignore_files(folder).map_err(|why| refuse.send(why)).is_ok();
+    let found = WalkBuilder::new(root)
         .standard_filters(false)
         .git_ignore(obeys_git)
         .git_exclude(obeys_git)
         .parents(in_repository)
         .require_git(in_repository)
-        .add_custom_ignore_filename(".ranqignore")
-        .filter_entry(move |entry| entry.file_name() != GIT && is_wanted(entry.path()))
+        .add_custom_ignore_filename(RANQIGNORE)
+        .filter_entry(move |entry| {
+            let is_folder = entry.file_type().is_some_and(|kind| kind.is_dir());
+            entry.file_name() != GIT
+                && is_wanted(entry.path())
+                && (!is_folder || may_enter(entry.path()))
+        })
         .build()
         .map(|entry| entry.map(ignore::DirEntry::into_path))
-        .collect()
+        .collect();
+    refusals.try_recv().map_or(found, |why| Err(why.into()))
+}
+
+/// The walker reads these with no limit, and one may be a link to `/dev/zero`.
+fn check_ignore_files(folder: &Path) -> io::Result<()> {
+    for path in [RANQIGNORE, ".gitignore", ".git/info/exclude"].map(|name| folder.join(name)) {
+        if let Err(error) = ranq_spec::input::read_file(&path)
+            && error.kind() == io::ErrorKind::FileTooLarge
+        {
+            return Err(io::Error::other(format!(
+                "{}: {error}; shorten or remove it",
+                path.display()
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// Whether a walk from the top of its repository, or from `base`, would not reach the folder.
