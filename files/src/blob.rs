@@ -1,11 +1,19 @@
 //! Naming contents by their SHA-256.
 
-use ranq_proto::{sha256_hex, v1::Blob};
+use prost::Message;
+use ranq_proto::{
+    sha256_hex,
+    v1::{Blob, Manifest},
+};
 use ring::digest::{Context, SHA256};
 use std::io::{self, Read};
 
 pub fn blob_of_bytes(bytes: &[u8]) -> Blob {
     Blob { sha256: sha256_hex(bytes), size: bytes.len() as u64 }
+}
+
+pub fn blob_of_manifest(manifest: &Manifest) -> Blob {
+    blob_of_bytes(&manifest.encode_to_vec())
 }
 
 pub fn blob_of_reader(reader: impl Read) -> io::Result<Blob> {

@@ -12,28 +12,55 @@ use prost::Message;
 use ranq_proto::v1::{Blob, BlobRange, Manifest, Piece};
 use ring::digest::{Context, SHA256};
 use std::{
+    any::Any,
     fs::File,
     io::{self, ErrorKind, Read, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     pin::pin,
+    sync::Arc,
 };
+
+/// Lets a store's owner refuse writes, and keep count of what the store takes.
+pub trait Accounting: Send + Sync {
+    /// Asks for room. What it returns is dropped once the bytes are written.
+    fn reserve(&self, _bytes: u64, _new_files: u64) -> io::Result<Box<dyn Any>> {
+        Ok(Box::new(()))
+    }
+
+    /// Runs a change that may alter the lengths of these files, and of no others.
+    fn track(
+        &self,
+        _dir: &Dir,
+        _paths: &[&Path],
+        change: &mut dyn FnMut() -> io::Result<()>,
+    ) -> io::Result<()> {
+        change()
+    }
+}
+
+impl Accounting for () {}
 
 #[derive(Clone)]
 pub struct BlobStore {
     pub(crate) folder: Folder,
     pub(crate) path: PathBuf,
     durable: bool,
+    accounting: Arc<dyn Accounting>,
 }
 
 impl BlobStore {
     /// For the scheduler: a blob that has arrived survives a power cut.
     pub fn durable(folder: Folder, path: impl Into<PathBuf>) -> Self {
-        Self { folder, path: path.into(), durable: true }
+        Self { folder, path: path.into(), durable: true, accounting: Arc::new(()) }
     }
 
     /// For downloads on their way into a tree.
     pub fn staging(folder: Folder, path: impl Into<PathBuf>) -> Self {
-        Self { folder, path: path.into(), durable: false }
+        Self { folder, path: path.into(), durable: false, accounting: Arc::new(()) }
+    }
+
+    pub fn with_accounting(self, accounting: Arc<dyn Accounting>) -> Self {
+        Self { accounting, ..self }
     }
 
     pub(crate) fn whole(&self, blob: &Blob) -> PathBuf {
@@ -55,12 +82,23 @@ impl BlobStore {
 
     /// What is still to come of each blob that is not here.
     pub async fn missing(&self, blobs: Vec<Blob>) -> io::Result<Vec<BlobRange>> {
+        self.missing_unless(blobs, |_, _, _| true).await
+    }
+
+    /// Like `missing`, but a file of the right length must also pass `is_intact`.
+    pub async fn missing_unless(
+        &self,
+        blobs: Vec<Blob>,
+        is_intact: impl Fn(&Dir, &Path, &Blob) -> bool + Send + 'static,
+    ) -> io::Result<Vec<BlobRange>> {
         let store = self.clone();
         let find = move |dir: &Dir| {
             let mut missing = Vec::new();
             for blob in blobs {
                 check_blob(&blob)?;
-                if !dir.metadata(store.whole(&blob)).is_ok_and(|whole| whole.len() == blob.size) {
+                let path = store.whole(&blob);
+                let is_here = dir.metadata(&path).is_ok_and(|whole| whole.len() == blob.size);
+                if !is_here || !is_intact(dir, &path, &blob) {
                     let offset = store.resumable_bytes(dir, &blob).unwrap_or(0);
                     missing.push(BlobRange { blob: Some(blob), offset });
                 }
@@ -96,6 +134,9 @@ impl BlobStore {
         mut incoming: Option<Incoming>,
         batch: Vec<Piece>,
     ) -> io::Result<Option<Incoming>> {
+        let bytes = batch.iter().map(|piece| piece.data.len() as u64).sum();
+        let new_files = batch.iter().filter(|piece| piece.offset == 0).count() as u64;
+        let _room = self.accounting.reserve(bytes, new_files)?;
         dir.create_dir_all(&self.path)?;
         let mut any_whole = false;
         for piece in batch {
@@ -104,7 +145,8 @@ impl BlobStore {
                 Some(current) if current.blob == blob && current.written == piece.offset => current,
                 _ => self.begin(dir, blob, piece.offset, piece.data.len())?,
             };
-            current.append(&piece.data)?;
+            let path = current.path.clone();
+            self.accounting.track(dir, &[&path], &mut || current.append(&piece.data))?;
             if current.written < current.blob.size {
                 incoming = Some(current);
             } else {
@@ -137,7 +179,7 @@ impl BlobStore {
             // Two nodes often send the same file at once. The second writes a copy of its own.
             let ours = file.try_lock().is_ok() && is_still_at(dir, &path, &file);
             if ours && feed(&mut digest, (&file).take(offset))? == offset {
-                file.set_len(offset)?;
+                self.accounting.track(dir, &[&path], &mut || file.set_len(offset))?;
                 return Ok(Incoming { blob, file, path, digest, written: offset, cleanup: None });
             } else if offset > 0 {
                 return Err(io::Error::new(
@@ -147,21 +189,26 @@ impl BlobStore {
             }
         }
         let path = self.temporary();
-        let cleanup = Some(RemoveOnDrop(self.folder.clone(), path.clone()));
+        let cleanup = Some(RemoveOnDrop(self.clone(), path.clone()));
         Ok(Incoming { blob, file: open(&path)?, path, digest, written: 0, cleanup })
     }
 
     fn complete(&self, dir: &Dir, incoming: Incoming) -> io::Result<()> {
         let Incoming { blob, file, path, digest, written, cleanup: _cleanup } = incoming;
         if written != blob.size || hex::encode(digest.finish()) != blob.sha256 {
-            dir.remove_file(&path)?;
+            self.remove(dir, &path)?;
             let why = "a file does not match its checksum; it changed or was damaged on the way";
             return Err(io::Error::new(ErrorKind::InvalidData, why));
         }
         if self.durable {
             file.sync_data()?;
         }
-        dir.rename(&path, dir, self.whole(&blob))
+        let whole = self.whole(&blob);
+        self.accounting.track(dir, &[&path, &whole], &mut || dir.rename(&path, dir, &whole))
+    }
+
+    fn remove(&self, dir: &Dir, path: &Path) -> io::Result<()> {
+        self.accounting.track(dir, &[path], &mut || dir.remove_file(path))
     }
 
     pub async fn read_manifest(&self, blob: Blob) -> io::Result<Manifest> {
@@ -235,11 +282,11 @@ impl Incoming {
 }
 
 /// Nothing can resume a temporary file, so it must not outlive its transfer.
-struct RemoveOnDrop(Folder, PathBuf);
+struct RemoveOnDrop(BlobStore, PathBuf);
 
 impl Drop for RemoveOnDrop {
     fn drop(&mut self) {
-        let _ = self.0.enter(|dir| dir.remove_file(&self.1));
+        let _ = self.0.folder.enter(|dir| self.0.remove(dir, &self.1));
     }
 }
 

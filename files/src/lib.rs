@@ -11,8 +11,8 @@ mod pieces;
 mod remote;
 mod tree;
 
-pub use blob::{blob_of_bytes, blob_of_reader, check_blob};
-pub use blob_store::BlobStore;
+pub use blob::{blob_of_bytes, blob_of_manifest, blob_of_reader, check_blob};
+pub use blob_store::{Accounting, BlobStore};
 pub use folder::{
     Folder, create_private_dir, lock_dir, open_regular, write_private, write_readable,
 };

@@ -5,8 +5,8 @@
 use crate::{
     Location,
     core::{Cluster, Row, Time},
+    data,
     engine::Clock,
-    job_data,
     state_dir::StateDir,
     store::{self, Postgres, Sqlite, Store},
 };
@@ -69,10 +69,10 @@ pub fn restore(folder: &Path, to: &Location) -> Result<u64> {
     state_dir.check_is_not_anothers(&cluster)?;
     let target = open_empty(to)?;
     copy_files(&from, to, true)?;
-    job_data::set_unknown_logs_aside(&to.data(), &source)?;
+    data::set_unknown_logs_aside(&to.data(), &source)?;
     write_private(&to.data_owner(), cluster.ca_certificate_pem.as_bytes())?;
     // Its token may be younger than the backup. The first start writes another.
-    crate::claims::absent_is_empty(fs::remove_file(to.admin_profile()))?;
+    data::absent_is_empty(fs::remove_file(to.admin_profile()))?;
     let now = Clock::start().now();
     let cluster = cluster.restored(ranq_proto::random_hex(8)?, label.made_at_unix_ms, now);
     store::copy(&source, &*target, || store::write(&*target, &Row::Cluster(&cluster)))?;

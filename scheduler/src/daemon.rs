@@ -3,10 +3,9 @@
 use crate::{
     Location,
     authority::Authority,
-    claims::Claims,
     core::{Core, PowerCommand, Settings},
+    data::Data,
     engine::{Clock, Engine, State},
-    job_data::JobData,
     links::Links,
     services::{self, Retention, Services},
     state_dir::StateDir,
@@ -16,7 +15,6 @@ use crate::{
 };
 use anyhow::{Context, Result, anyhow};
 use nix::net::if_::InterfaceFlags;
-use ranq_files::Folder;
 use ranq_monitor::Http;
 use ranq_proto::Token;
 use ranq_spec::{Duration, Size};
@@ -179,9 +177,10 @@ impl Scheduler {
             return Err(why_ended(engine_ended.await));
         }
         let addresses = watch::Sender::new(all_addresses(&engine, &own_addresses).await);
-        let data = JobData(Folder::open(&options.location.data())?);
+        let data = Data::open(&options.location.data(), options.quota.is_some())
+            .with_context(|| format!("cannot use {}", options.location.data().display()))?;
         let services = Services {
-            claims: Claims::new(data.0.clone()),
+            ballast: options.location.ballast(),
             retention: Retention { keep_jobs: options.keep_jobs, quota: options.quota },
             tickets: Arc::default(),
             vault: Arc::new(vault),
@@ -191,11 +190,6 @@ impl Scheduler {
             authority: Arc::new(authority),
             addresses: addresses.subscribe(),
         };
-        services
-            .claims
-            .adopt_older_blobs()
-            .await
-            .context("cannot read the state folder's blobs")?;
         let admin_token = services.token(ranq_proto::TokenKind::Login, admin_secret);
         state_dir.publish(&admin_token, &services.authority)?;
         tracing::info!(
@@ -246,9 +240,10 @@ impl Scheduler {
             () = tick(&self.services) => {}
             () = follow_fellows => {}
             () = self.services.keep_house() => {}
+            () = self.services.ballast.keep_filled() => {}
             () = crate::power::run_commands(&self.services.engine, self.power_commands) => {}
             () = webhook::announce(self.webhook, &self.services.engine, &self.services.watchers) => {}
-            () = self.http.serve(crate::http::routes(self.services.engine.clone())) => {}
+            () = self.http.serve(crate::http::routes(self.services.engine.clone(), self.services.data.room.clone())) => {}
             ended = &mut self.engine_ended => return Err(why_ended(ended)),
             served = &mut serving => return served?.context("the gRPC server failed"),
         }

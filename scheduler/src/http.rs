@@ -2,6 +2,7 @@
 
 use crate::{
     core::{Core, Node},
+    data::Room,
     engine::Engine,
 };
 use axum::{
@@ -36,9 +37,14 @@ const NO_PAGE_HERE: &str = "This port is not encrypted, so it has only metrics a
 
 type Answer<T> = Result<T, StatusCode>;
 
-pub fn routes(engine: Engine) -> Router {
+pub fn routes(engine: Engine, room: Room) -> Router {
+    let all_metrics = async move |State(engine)| {
+        let mut sheet = look(engine, metrics).await?;
+        room.describe(&mut sheet).await;
+        Answer::Ok(sheet)
+    };
     Router::new()
-        .route("/metrics", get(async |State(engine)| look(engine, metrics).await))
+        .route("/metrics", get(all_metrics))
         .route("/readyz", get(async |State(engine)| look(engine, |_| "ok\n").await))
         .route("/targets", get(targets))
         .route("/nodes/{name}/readyz", get(node_readiness))

@@ -5,14 +5,13 @@
 
 mod authority;
 mod backup;
-mod claims;
 mod core;
 mod daemon;
+mod data;
 mod engine;
 mod events;
 mod failover;
 mod http;
-mod job_data;
 mod links;
 mod location;
 pub mod outputs;

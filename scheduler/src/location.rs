@@ -1,6 +1,6 @@
 //! Where a cluster's state is kept.
 
-use crate::store::Server;
+use crate::{data::Ballast, store::Server};
 use anyhow::Result;
 use std::path::{Path, PathBuf};
 
@@ -30,6 +30,10 @@ impl Location {
 
     pub(crate) fn server(&self) -> Result<Option<Server>> {
         self.database.as_deref().map(Server::from_url).transpose()
+    }
+
+    pub(crate) fn ballast(&self) -> Ballast {
+        Ballast::new(&self.state, self.database.is_none())
     }
 
     pub(crate) fn is_one_folder(&self) -> bool {

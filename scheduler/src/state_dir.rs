@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use ranq_files::{create_private_dir, lock_dir, write_private, write_readable};
 use ranq_proto::{Profile, Token, TokenKind, random_hex};
 use ranq_spec::{Document, to_yaml};
-use std::{fs::File, os::unix::fs::OpenOptionsExt};
+use std::{fs::File, io, os::unix::fs::OpenOptionsExt, path::Path};
 
 const FIRST_ADMIN: &str = "admin";
 const RESTORE: &str = "`ranq scheduler restore` brings a backup back";
@@ -26,7 +26,7 @@ impl StateDir {
         let path = &at.state;
         let cannot_use = || format!("cannot use {} as the state folder", path.display());
         std::fs::create_dir_all(path).with_context(cannot_use)?;
-        let Some(_lock) = lock_dir(path).with_context(cannot_use)? else {
+        let Some(_lock) = at.ballast().retry(|| lock_dir(path)).with_context(cannot_use)? else {
             bail!(
                 "another ranq daemon is using {}; stop it, or give another --state",
                 path.display()
@@ -52,11 +52,17 @@ impl StateDir {
             );
         }
         // It holds the CA's key. SQLite gives its other files the same mode.
-        let made = File::options().create(true).append(true).mode(0o600).open(&path).map(drop);
-        made.with_context(|| format!("cannot open {}", path.display()))?;
-        Sqlite::open(&path).map_err(|error| match error.is::<TooNew>() {
-            true => error.context(format!("cannot open {}", path.display())),
-            false => anyhow!("cannot open {}: {error:#}; {RESTORE}", path.display()),
+        let make = || File::options().create(true).append(true).mode(0o600).open(&path).map(drop);
+        make().with_context(|| format!("cannot open {}", path.display()))?;
+        Sqlite::open_with_ballast(&path, self.at.ballast()).map_err(|error| {
+            match error.is::<TooNew>() {
+                true => error.context(format!("cannot open {}", path.display())),
+                false if Sqlite::is_full(&error) => anyhow!(
+                    "cannot open {}: {error:#}; free some space on its disk",
+                    path.display()
+                ),
+                false => anyhow!("cannot open {}: {error:#}; {RESTORE}", path.display()),
+            }
         })
     }
 
@@ -81,10 +87,7 @@ impl StateDir {
             }
         };
         let (owner, certificate) = (self.at.data_owner(), &snapshot.cluster.ca_certificate_pem);
-        if !std::fs::read_to_string(&owner).is_ok_and(|known| known == *certificate) {
-            write_private(&owner, certificate.as_bytes())
-                .with_context(|| format!("cannot write {}", owner.display()))?;
-        }
+        self.write(&owner, certificate, write_private)?;
         Ok(snapshot)
     }
 
@@ -125,8 +128,7 @@ impl StateDir {
                     path.display()
                 );
             }
-            write_private(&path, random_hex(KEY_BYTES)?.as_bytes())
-                .with_context(|| format!("cannot write {}", path.display()))?;
+            self.write(&path, &random_hex(KEY_BYTES)?, write_private)?;
         }
         let key = std::fs::read_to_string(&path)
             .with_context(|| format!("cannot read {}", path.display()))?;
@@ -166,8 +168,21 @@ impl StateDir {
     /// Written at each start, since the scheduler's addresses may have changed.
     pub fn publish(&self, admin: &Token, authority: &Authority) -> Result<()> {
         let profile = to_yaml(&Profile { token: admin.to_string(), addresses: Vec::new() })?;
-        write_readable(&self.at.ca_certificate(), authority.certificate_pem.as_bytes())
-            .and_then(|()| write_private(&self.at.admin_profile(), profile.as_bytes()))
-            .with_context(|| format!("cannot write to {}", self.at.state.display()))
+        self.write(&self.at.ca_certificate(), &authority.certificate_pem, write_readable)?;
+        self.write(&self.at.admin_profile(), &profile, write_private)
+    }
+
+    /// Leaves a file alone that is right already, so that a start needs little free space.
+    fn write(
+        &self,
+        path: &Path,
+        text: &str,
+        replace: fn(&Path, &[u8]) -> io::Result<()>,
+    ) -> Result<()> {
+        if std::fs::read_to_string(path).is_ok_and(|known| known == text) {
+            return Ok(());
+        }
+        let written = self.at.ballast().retry(|| replace(path, text.as_bytes()));
+        written.with_context(|| format!("cannot write {}", path.display()))
     }
 }

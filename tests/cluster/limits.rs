@@ -63,7 +63,10 @@ fn an_upload_and_a_message_have_a_size() {
             let blobs = vec![v1::Blob { sha256: "0".repeat(64), size }];
             admin.call("Blobs/FindMissing", message!(FindMissingRequest { blobs })).await
         };
-        announce(64 << 30).await.unwrap();
+        // This machine's disk may be too small for that much.
+        if let Err(refusal) = announce(64 << 30).await {
+            assert_has(refusal.message(), "the scheduler's disk has too little room");
+        }
         let refusal = announce((64 << 30) + 1).await.unwrap_err();
         assert_has(refusal.message(), "more than 64GiB; put large data on storage");
 

@@ -131,6 +131,31 @@ fn a_download_resumes_and_damage_is_caught() {
     assert!(!cluster.path("resumed/.ranq-partial").exists());
 }
 
+#[test]
+fn a_good_copy_replaces_a_damaged_blob() {
+    let cluster = Cluster::new(1);
+    // The check of the larger one is remembered for a while.
+    for (name, bytes) in [("small", 1000), ("large", 9 << 20)] {
+        let contents = vec![b'x'; bytes];
+        cluster.write(name, &contents);
+        let stored = format!("scheduler/data/blobs/admin/{}", ranq_proto::sha256_hex(&contents));
+        let damage = || cluster.write(&stored, [b"y", &contents[1..]].concat());
+        let send = || {
+            cluster.run(&format!("--send {name}"), &format!("cmp {name} {}", cluster.at(name))).ok()
+        };
+        send();
+        send();
+        damage();
+        send();
+
+        damage();
+        let job = cluster.submit("", &format!("cp {} $RANQ_OUTPUT", cluster.at(name)));
+        cluster.ranq(&["wait", &job]).ok();
+        cluster.ranq(&["get", &job]).ok();
+        assert!(cluster.read(&format!("ranq-out/{job}/{name}")).as_bytes() == contents);
+    }
+}
+
 fn job_whose_upload_fails() -> (Cluster, String) {
     let cluster = Cluster::new(1);
     cluster.write("scheduler/data/blobs", "a file in the folder's place");

@@ -16,6 +16,7 @@ mod horovod;
 mod login;
 mod mpi;
 mod pytorch;
+mod room;
 mod servers;
 mod shares;
 mod shipyard;

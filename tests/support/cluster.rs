@@ -1,4 +1,7 @@
+mod disk;
 mod outages;
+
+pub use disk::own_disk;
 
 use super::{
     Devices, RANQ, Ran, Sandbox, Started,
@@ -43,6 +46,8 @@ pub struct Cluster {
     listen: String,
     flags: Builder,
     hub: Option<Host>,
+    /// Where the scheduler runs, if it has a disk of its own and there are no hosts.
+    scheduler_host: Option<Host>,
     hosts: Vec<Host>,
     sandbox: Sandbox,
 }
@@ -105,6 +110,7 @@ impl Builder {
             listen,
             flags: self,
             hub,
+            scheduler_host: None,
             hosts,
             sandbox,
         };
@@ -231,7 +237,7 @@ impl Cluster {
 
     /// It may not be listening yet.
     pub fn spawn_scheduler(&mut self) {
-        let mut command = self.command_on(self.hub.as_ref());
+        let mut command = self.command_on(self.scheduler_host.as_ref().or(self.hub.as_ref()));
         command.args([
             "scheduler",
             "run",

@@ -12,6 +12,8 @@ mod ran;
 pub mod terminal;
 pub mod web;
 
+#[allow(unused_imports, reason = "each suite uses its own part")]
+pub use cluster::own_disk;
 pub use cluster::{ADMIN, Builder, Cluster};
 pub use devices::Devices;
 #[allow(unused_imports, reason = "each suite uses its own part")]

@@ -34,12 +34,18 @@ pub struct Host(Child);
 
 impl Host {
     fn new(name: &str, setup: &str) -> Self {
+        Self::with_own(&["--net", "--uts", "--ipc"], name, setup)
+    }
+
+    /// It has its own mounts, and shares this machine's loopback.
+    pub fn with_own_mounts(setup: &str) -> Self {
+        Self::with_own(&[], "with its own mounts", setup)
+    }
+
+    fn with_own(namespaces: &[&str], name: &str, setup: &str) -> Self {
         let script = format!("{setup}\necho ready\nexec cat");
         let mut holder = Command::new("unshare");
-        holder.args([
-            "--net",
-            "--uts",
-            "--ipc",
+        holder.args(namespaces).args([
             "--mount",
             "--propagation=private",
             "sh",

@@ -6,8 +6,8 @@ use super::{
 };
 use crate::{
     core::{Job, SessionId},
+    data::{Owner, log_dir},
     engine::{Engine, State},
-    job_data::log_dir,
     outputs,
 };
 use futures_util::StreamExt;
@@ -19,7 +19,7 @@ use ranq_proto::v1::{
 use std::{borrow::Cow, net::SocketAddr, sync::Arc};
 use tokio::sync::oneshot;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 
 #[tonic::async_trait]
 impl Agents for Services {
@@ -76,10 +76,15 @@ impl Agents for Services {
             if !streams.iter().all(|stream| stream.belongs_to(node_rank as u32, &ranks)) {
                 return Err(Status::permission_denied("that log is another node's"));
             }
-            Ok((log_dir(id, node_rank), state.core.settings().log_limit(&job, attempt)))
+            Ok((
+                Owner::of(&job),
+                log_dir(id, node_rank),
+                state.core.settings().log_limit(&job, attempt),
+            ))
         });
-        let (path, limit) = look.await?;
-        let ends = self.data.append_logs(path, appends, limit, sync).await.map_err(disk_failed)?;
+        let (owner, path, limit) = look.await?;
+        let ends =
+            self.data.logs.append(owner, path, appends, limit, sync).await.map_err(disk_failed)?;
         self.watchers.logs_grew(id.job);
         Ok(Response::new(AppendLogsResponse { ends }))
     }
@@ -114,19 +119,21 @@ impl Agents for Services {
         let look = self.engine.call(move |state| {
             let (job, node_rank) = part_in(state, &credential, id)?;
             Ok((
-                job.user.clone(),
+                Owner::of(&job),
                 state.task(&job, id.task)?.last_collected(id.number).cloned(),
                 node_rank,
             ))
         });
-        let (user, earlier, node_rank) = look.await?;
-        let files = outputs::for_retry(self.manifests(&user, earlier.as_ref()).await?, node_rank);
-        self.data
-            .blobs(&user)
-            .write_manifest(&Manifest { files })
-            .await
-            .map(Response::new)
-            .map_err(disk_failed)
+        let (owner, earlier, node_rank) = look.await?;
+        let files =
+            outputs::for_retry(self.manifests(&owner.user, earlier.as_ref()).await?, node_rank);
+        match self.data.write_manifest(&owner, &Manifest { files }).await.map_err(disk_failed) {
+            // An agent that is setting an attempt up waits for this code, and fails it for others.
+            Err(full) if full.code() == Code::ResourceExhausted => {
+                Err(Status::unavailable(full.message()))
+            }
+            written => written.map(Response::new),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use crate::{
     authority::NodeIdentity,
     core::{Caller, Job, JobId, TokenGrant},
+    data::Owner,
     engine::State,
     store::TaskKind,
 };
@@ -121,18 +122,13 @@ impl Credential {
         Ok(job)
     }
 
-    /// The user whose blobs the caller may reach by naming this job, and the job's key for claims.
-    pub fn blob_owner(
-        &self,
-        state: &State,
-        job: JobId,
-    ) -> Result<(String, Option<String>), Status> {
-        let owner = |job: Cow<'_, Job>| (job.user.clone(), Some(job.claim_key()));
+    /// Whose blobs the caller may reach by naming this job.
+    pub fn blob_owner(&self, state: &State, job: JobId) -> Result<Owner, Status> {
         if !self.is_node() {
             return Ok(if job == 0 {
-                (self.user(state)?.name, None)
+                Owner::user(self.user(state)?.name)
             } else {
-                owner(self.job(state, job)?)
+                Owner::of(&*self.job(state, job)?)
             });
         }
         let node = self.node(state)?;
@@ -151,6 +147,6 @@ impl Credential {
                 job.id
             )));
         }
-        Ok(owner(job))
+        Ok(Owner::of(&job))
     }
 }

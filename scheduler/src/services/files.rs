@@ -5,6 +5,7 @@ use super::{
 };
 use crate::{
     core::Attempt,
+    data::Owner,
     outputs::{Merged, NodeFiles, merge},
 };
 use ranq_files::{link_stays_inside, path_of, selects};
@@ -17,7 +18,7 @@ use tonic::{Code, Status};
 const FILES_PER_MESSAGE: usize = 1000;
 
 struct Selection {
-    user: String,
+    owner: Owner,
     attempt: Option<Attempt>,
     files: Vec<Merged>,
     /// Why those on storage are not among them.
@@ -38,7 +39,13 @@ impl Services {
             let Some(collected) = &share.report.collected else { continue };
             let files = match collected.manifest.clone() {
                 Some(blob) => {
-                    self.data.blobs(user).read_manifest(blob).await.map_err(disk_failed)?.files
+                    self.data
+                        .blobs
+                        .reader(user)
+                        .read_manifest(blob)
+                        .await
+                        .map_err(disk_failed)?
+                        .files
                 }
                 None => Vec::new(),
             };
@@ -63,7 +70,7 @@ impl Services {
             let share = &attempt.shares[*node_rank];
             if share.is_uncollected() || files.iter().any(|file| file.on_node) {
                 let later =
-                    self.data.retrieved(attempt.id, *node_rank).await.map_err(disk_failed)?;
+                    self.data.retrieved.list(attempt.id, *node_rank).await.map_err(disk_failed)?;
                 if share.is_uncollected() && later.is_empty() {
                     let (path, kind) =
                         (format!(".nodes/{node_rank}").into(), FileKind::Folder.into());
@@ -71,7 +78,13 @@ impl Services {
                 }
                 for blob in later {
                     files.extend(
-                        self.data.blobs(user).read_manifest(blob).await.map_err(disk_failed)?.files,
+                        self.data
+                            .blobs
+                            .reader(user)
+                            .read_manifest(blob)
+                            .await
+                            .map_err(disk_failed)?
+                            .files,
                     );
                 }
                 files.sort_by(|a, b| {
@@ -129,11 +142,11 @@ impl Services {
             let is_current = attempt == 0 || attempt as usize == task.attempts.len();
             let on_storage = job.spec.output_to.is_some() && is_current && latest.is_some();
             let attempt = if attempt == 0 { latest } else { Some(task.get_attempt(attempt)?) };
-            Ok((job.user.clone(), attempt.cloned(), on_storage))
+            Ok((Owner::of(&job), attempt.cloned(), on_storage))
         });
-        let (user, attempt, on_storage) = look.await?;
+        let (owner, attempt, on_storage) = look.await?;
         let mut nodes = match &attempt {
-            Some(attempt) => self.current_manifests(&user, attempt).await?,
+            Some(attempt) => self.current_manifests(&owner.user, attempt).await?,
             None => Vec::new(),
         };
         let mut storage_failure = None;
@@ -164,7 +177,7 @@ impl Services {
         });
         // The files that are named may all be among those that the scheduler has.
         Ok(Selection {
-            user,
+            owner,
             attempt,
             files,
             storage_failure: storage_failure.filter(|_| paths.is_empty()),
@@ -195,21 +208,21 @@ impl Services {
         credential: Credential,
         request: ListFilesRequest,
     ) -> Result<(), Status> {
-        let Selection { user, attempt, files, .. } = self.select(credential, request).await?;
+        let Selection { owner, attempt, files, .. } = self.select(credential, request).await?;
         let Some(attempt) = attempt else { return Ok(()) };
         let from_each = (0..attempt.shares.len()).map(|node_rank| {
             let held =
                 files.iter().filter(|merged| merged.file.on_node && merged.node_rank == node_rank);
             let held = held
                 .map(|merged| File { path: merged.path_on_node.clone(), ..merged.file.clone() });
-            self.retrieve_from(&user, &attempt, node_rank, held.collect())
+            self.retrieve_from(&owner, &attempt, node_rank, held.collect())
         });
         futures_util::future::join_all(from_each).await.into_iter().collect()
     }
 
     async fn retrieve_from(
         &self,
-        user: &str,
+        owner: &Owner,
         attempt: &Attempt,
         node_rank: usize,
         files: Vec<File>,
@@ -218,17 +231,13 @@ impl Services {
             None => return Ok(()),
             Some(FileKind::Folder) => None,
             Some(_) => Some(
-                self.data
-                    .blobs(user)
-                    .write_manifest(&Manifest { files })
-                    .await
-                    .map_err(disk_failed)?,
+                self.data.write_manifest(owner, &Manifest { files }).await.map_err(disk_failed)?,
             ),
         };
         let question = Topic::Retrieve(RetrieveQuestion { attempt: Some(attempt.id), wanted });
         match self.ask_node(attempt.shares[node_rank].node.clone(), question).await? {
             answer::Result::Retrieved(manifest) => {
-                self.data.note_retrieved(attempt.id, node_rank, manifest).await.map_err(disk_failed)
+                self.data.retrieved.add(attempt.id, node_rank, manifest).await.map_err(disk_failed)
             }
             _ => Err(Status::internal("the node answered another question")),
         }

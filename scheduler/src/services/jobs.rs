@@ -5,8 +5,8 @@ use super::{
 };
 use crate::{
     core::{Detail, JobId, failed_stream},
+    data::log_dir,
     engine::{State, store_failed},
-    job_data::log_dir,
     store::{JobFilter, TaskKind},
     watchers::Interest,
 };
@@ -37,7 +37,10 @@ impl Services {
         });
         let (mut view, stream) = look.await?;
         if let (Some(cause), Some((path, stream))) = (&mut view.cause, stream) {
-            cause.last_lines = self.data.last_lines(path, stream).await;
+            cause.last_lines = self.data.logs.last_lines(path, stream).await;
+        }
+        if request.task.is_none() {
+            self.note_wait_for_room(&mut view);
         }
         Ok(view)
     }
@@ -68,13 +71,13 @@ impl Jobs for Services {
 
     async fn explain_job(&self, request: Request<GetJobRequest>) -> Reply<Explanation> {
         let (credential, request) = open(request);
-        self.engine
-            .call_then(
-                |_| Ok(()),
-                move |state, ()| Ok(state.core.explain(&*credential.job(state, request.job)?)),
-            )
-            .await
-            .map(Response::new)
+        let explain = move |state: &State, ()| {
+            let job = credential.job(state, request.job)?;
+            Ok((state.core.explain(&job), job.spec.has_many_tasks()))
+        };
+        let (mut why, has_tasks) = self.engine.call_then(|_| Ok(()), explain).await?;
+        self.add_wait_for_room(why.job, why.state(), has_tasks, &mut why.reason);
+        Ok(Response::new(why))
     }
 
     async fn get_resource_use(
@@ -147,7 +150,9 @@ impl Jobs for Services {
                 .map(|id| Ok(state.core.job_view(&*state.job(id)?, Detail::Summary)));
             Ok(ListJobsResponse { jobs: jobs.collect::<Result<_, Status>>()?, next_before })
         });
-        list.await.map(Response::new)
+        let mut page = list.await?;
+        page.jobs.iter_mut().for_each(|job| self.note_wait_for_room(job));
+        Ok(Response::new(page))
     }
 
     type WatchJobStream = Replies<Job>;

@@ -3,7 +3,7 @@
 use super::{
     Replies, Reply, Services, Sink, credential::Credential, disk_failed, produce, rest_after,
 };
-use crate::{job_data::log_dir, watchers::Interest};
+use crate::{data::log_dir, watchers::Interest};
 use ranq_files::log::{self, Log};
 use ranq_proto::v1::{AttemptId, LogChunk, LogSource, LogStream, ReadLogsRequest, ShortLog};
 use std::{
@@ -201,7 +201,8 @@ impl Services {
         });
         let mut found: BTreeMap<_, _> = short.collect();
         self.data
-            .0
+            .logs
+            .folder
             .run(move |root| {
                 for node_rank in 0..nodes {
                     let logs = match root.open_dir(log_dir(id, node_rank)) {
@@ -230,8 +231,11 @@ impl Services {
             Kept::Short(data) => data.get(from as usize..).map(|rest| (from, rest.to_vec())),
             Kept::InFiles(log) => {
                 let (path, log) = (log_dir(target.id, node_rank), log.clone());
-                let read =
-                    self.data.0.run(move |root| log.read(&root.open_dir(path)?, from, CHUNK_BYTES));
+                let read = self
+                    .data
+                    .logs
+                    .folder
+                    .run(move |root| log.read(&root.open_dir(path)?, from, CHUNK_BYTES));
                 read.await.map_err(disk_failed)?
             }
         };

@@ -22,7 +22,10 @@ pub use retention::Retention;
 pub use server::serve;
 
 use crate::{
-    authority::Authority, claims::Claims, engine::Engine, job_data::JobData, vault::Vault,
+    authority::Authority,
+    data::{Ballast, Data, NO_ROOM},
+    engine::Engine,
+    vault::Vault,
     watchers::Watchers,
 };
 use futures_util::{Stream, stream};
@@ -41,8 +44,8 @@ pub type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 pub struct Services {
     pub engine: Engine,
     pub watchers: Arc<Watchers>,
-    pub data: JobData,
-    pub claims: Claims,
+    pub data: Data,
+    pub ballast: Ballast,
     pub retention: Retention,
     pub tickets: Arc<tickets::Tickets>,
     pub vault: Arc<Vault>,
@@ -126,7 +129,7 @@ fn disk_failed(error: io::Error) -> Status {
             Status::not_found(format!("the scheduler has no such file: {error}"))
         }
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-            Status::resource_exhausted("the scheduler's disk is full; ask an admin to make room")
+            Status::resource_exhausted(NO_ROOM)
         }
         _ => Status::internal(format!("the scheduler's disk failed: {error}")),
     }

@@ -1,12 +1,14 @@
-//! Frees the scheduler's disk: `ranq rm`, jobs past their time, and each user's quota.
+//! Frees the scheduler's disk: `ranq rm`, jobs past their time, and each user's quota. It also
+//! says which jobs wait for room there.
 
 use super::{Services, disk_failed};
 use crate::{
     core::{Attempt, Job, JobId},
+    data::{NO_ROOM, Owner},
     engine::store_failed,
     store::TaskKind,
 };
-use ranq_proto::v1::{RemoveJobResponse, question::Topic};
+use ranq_proto::v1::{self, JobState, RemoveJobResponse, question::Topic};
 use ranq_spec::{Duration, Size};
 use tonic::{Code, Status};
 
@@ -20,15 +22,16 @@ pub struct Retention {
 }
 
 /// What is left of an upload's limit.
-pub(super) struct Room {
+#[derive(Clone)]
+pub(super) struct UploadLimit {
     bytes: u64,
     /// If that is the nearer limit.
     quota: Option<Size>,
 }
 
-impl Room {
+impl UploadLimit {
     const WHOLE: Self = Self { bytes: LARGEST_UPLOAD.0, quota: None };
-    pub const UNLIMITED: Self = Self { bytes: u64::MAX, quota: None };
+    pub const NONE: Self = Self { bytes: u64::MAX, quota: None };
 
     pub fn take(&mut self, bytes: u64) -> Result<(), Status> {
         self.bytes = self.bytes.checked_sub(bytes).ok_or_else(|| {
@@ -65,8 +68,7 @@ impl Services {
         if !force {
             self.check_collected(&job, &attempts).await?;
         }
-        let blobs = self.claims.release(&job.user, &job.claim_key()).await.map_err(disk_failed)?;
-        let logs = self.data.remove_job(id).await.map_err(disk_failed)?;
+        let freed_bytes = self.data.remove_job(&Owner::of(&job)).await.map_err(disk_failed)?;
         let output_folder = job.output_root().map(|folder| folder.to_string());
         let forget = self.engine.call(move |state| {
             state.core.forget_job(id)?;
@@ -79,7 +81,7 @@ impl Services {
             }
             Ok(())
         });
-        forget.await.map(|()| RemoveJobResponse { freed_bytes: blobs + logs, output_folder })
+        forget.await.map(|()| RemoveJobResponse { freed_bytes, output_folder })
     }
 
     async fn check_collected(&self, job: &Job, attempts: &[Attempt]) -> Result<(), Status> {
@@ -115,16 +117,38 @@ impl Services {
 
     /// How much more the user may upload at once. What running jobs send is never refused,
     /// since that would lose their work.
-    pub(super) async fn check_quota(&self, user: &str) -> Result<Room, Status> {
-        let Some(quota) = self.retention.quota else { return Ok(Room::WHOLE) };
-        let used = self.data.blob_bytes(user).await.map_err(disk_failed)?;
+    pub(super) async fn check_quota(&self, user: &str) -> Result<UploadLimit, Status> {
+        let Some(quota) = self.retention.quota else { return Ok(UploadLimit::WHOLE) };
+        let used = self.data.blobs.bytes_of(user).await.map_err(disk_failed)?;
         match quota.0.checked_sub(used) {
-            Some(left) if left < LARGEST_UPLOAD.0 => Ok(Room { bytes: left, quota: Some(quota) }),
-            Some(_) => Ok(Room::WHOLE),
+            Some(left) if left < LARGEST_UPLOAD.0 => {
+                Ok(UploadLimit { bytes: left, quota: Some(quota) })
+            }
+            Some(_) => Ok(UploadLimit::WHOLE),
             None => Err(Status::resource_exhausted(format!(
                 "{user}'s files on the scheduler take {}, and the quota is {quota}; `ranq rm` old jobs",
                 Size(used >> 10 << 10)
             ))),
+        }
+    }
+
+    pub(super) fn note_wait_for_room(&self, job: &mut v1::Job) {
+        self.add_wait_for_room(job.id, job.state(), job.tasks.is_some(), &mut job.reason);
+    }
+
+    /// The scheduler says this itself, so that it holds for an agent of any version.
+    pub(super) fn add_wait_for_room(
+        &self,
+        job: JobId,
+        state: JobState,
+        has_tasks: bool,
+        reason: &mut String,
+    ) {
+        // A finishing task's reason has its node's own words for this already.
+        let is_said = state == JobState::Finishing && !has_tasks;
+        if !is_said && !state.has_ended() && self.data.room.holds_up(job) {
+            let separator = if reason.is_empty() { "" } else { "; " };
+            *reason += &format!("{separator}its logs or files wait, since {NO_ROOM}");
         }
     }
 
@@ -136,7 +160,7 @@ impl Services {
             .map_or(LONGEST_GAP_MS, |keep| keep.millis().clamp(1000, LONGEST_GAP_MS));
         loop {
             if let Err(status) =
-                self.remove_expired().await.and(self.claims.sweep().await.map_err(disk_failed))
+                self.remove_expired().await.and(self.data.claims.sweep().await.map_err(disk_failed))
             {
                 tracing::warn!("cannot tidy up: {}", status.message());
             }

@@ -3,6 +3,7 @@
 use super::{Services, credential::Credential, disk_failed, errands::Access};
 use crate::{
     core::{Detail, Ended, JobId, Submission, claim_key},
+    data::Owner,
     engine::{State, store_failed},
     store::TaskKind,
 };
@@ -71,12 +72,15 @@ impl Services {
         }
         let (secret, files) =
             (random_hex(32)?, self.matching_files(credential.clone(), &spec).await?);
-        let claim = inputs.clone().map(|inputs| (claim_key(&secret), inputs));
+        let claim = inputs.clone().map(|inputs| {
+            (Owner { claim_key: Some(claim_key(&secret)), ..Owner::user(user.clone()) }, inputs)
+        });
         let idempotency_key = Some(idempotency_key).filter(|key| !key.is_empty());
         let submit = async {
+            self.ballast.check_room_for_jobs().map_err(disk_failed)?;
             match &claim {
                 // The quota was checked at the upload.
-                Some((key, inputs)) => self.claim_inputs(&user, key, inputs).await?,
+                Some((owner, inputs)) => self.claim_inputs(owner, inputs).await?,
                 None if spec.send.is_empty() => _ = self.check_quota(&user).await?,
                 None => {
                     return Err(Status::invalid_argument(
@@ -101,8 +105,8 @@ impl Services {
             Ok((_, is_new)) => !is_new,
             Err(status) => ![Code::Unavailable, Code::Internal].contains(&status.code()),
         };
-        if let Some((key, _)) = claim.filter(|_| is_unneeded) {
-            let _ = self.claims.withdraw(&user, &key).await;
+        if let Some((owner, _)) = claim.filter(|_| is_unneeded) {
+            let _ = self.data.claims.withdraw(&owner).await;
         }
         submitted.map(|(job, _)| job)
     }
@@ -165,18 +169,18 @@ impl Services {
     }
 
     /// A job is acknowledged only when every file that it sends is here.
-    async fn claim_inputs(&self, user: &str, key: &str, inputs: &Blob) -> Result<(), Status> {
+    async fn claim_inputs(&self, owner: &Owner, inputs: &Blob) -> Result<(), Status> {
         let absent = || {
             Status::failed_precondition("`inputs` names files that are not here; upload them again")
         };
-        let store = self.data.blobs(user);
+        let store = self.data.blobs.reader(&owner.user);
         let manifest = match store.read_manifest(inputs.clone()).await {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Err(absent()),
             manifest => manifest.map_err(disk_failed)?,
         };
         let blobs: Vec<_> =
             manifest.files.iter().filter_map(ranq_files::blob_of).chain([inputs.clone()]).collect();
-        self.claims.add(user, key, &blobs).await.map_err(disk_failed)?;
+        self.data.claims.add(owner, &blobs).await.map_err(disk_failed)?;
         if store.missing(blobs).await.map_err(disk_failed)?.is_empty() {
             Ok(())
         } else {

@@ -42,6 +42,11 @@ pub trait Database: Send {
     /// Returns once all since `begin` is durable.
     fn finish(&self) -> Result<()>;
 
+    /// Undoes a commit that failed for want of space, and frees some. True if it may be repeated.
+    fn make_room(&self, _failure: &anyhow::Error, _is_first_try: bool) -> bool {
+        false
+    }
+
     /// Fails unless this scheduler still led a moment ago.
     fn confirm_lead(&self) -> Result<()> {
         Ok(())

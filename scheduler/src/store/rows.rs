@@ -195,9 +195,18 @@ impl<D: Database> Store for D {
     }
 
     fn commit(&mut self, rows: &[Row<'_>]) -> Result<()> {
-        self.begin()?;
-        rows.iter().try_for_each(|row| write(self, row))?;
-        self.finish()
+        let commit = || {
+            self.begin()?;
+            rows.iter().try_for_each(|row| write(self, row))?;
+            self.finish()
+        };
+        let mut is_first_try = true;
+        loop {
+            match commit() {
+                Err(failure) if self.make_room(&failure, is_first_try) => is_first_try = false,
+                done => return done,
+            }
+        }
     }
 
     fn job(&self, id: JobId) -> Result<Option<Job>> {

@@ -6,6 +6,7 @@ use super::{
     load::Load,
     site::{Daemon, NODES, Site},
 };
+use crate::support::Started;
 use nix::sys::signal::{SIGCONT, SIGKILL, SIGSTOP};
 use std::fs;
 
@@ -19,6 +20,8 @@ struct Lasting {
     index: usize,
     ends_at: Uptime,
     until_retried: Option<TaskId>,
+    /// The fault lasts for as long as this runs.
+    flood: Option<Started>,
 }
 
 pub struct Injector {
@@ -34,6 +37,7 @@ impl Kind {
     fn excludes(self, other: Self) -> bool {
         let part = |kind| match kind {
             Self::SchedulerFrozen => Self::SchedulerKilled,
+            Self::UserFillsDisk => Self::SchedulerDiskFull,
             Self::AgentFrozen => Self::AgentKilled,
             Self::ClientFrozen => Self::ClientKilled,
             other => other,
@@ -53,13 +57,17 @@ impl Injector {
 
     pub fn advance(&mut self, site: &mut Site, load: &Load, ledger: &Ledger) {
         let now = now();
-        for lasting in std::mem::take(&mut self.lasting) {
+        for mut lasting in std::mem::take(&mut self.lasting) {
             let retry =
                 lasting.until_retried.and_then(|task| ledger.tasks[&task].range(2..).next());
             let retried_at = retry.map_or(f64::INFINITY, |(_, retry)| retry.first_at);
-            if now < lasting.ends_at.min(retried_at + BESIDE_RETRY_SECONDS) {
+            let is_flooding = lasting.flood.as_mut().is_some_and(Started::is_running);
+            if is_flooding || now < lasting.ends_at.min(retried_at + BESIDE_RETRY_SECONDS) {
                 self.lasting.push(lasting);
             } else {
+                if let Some(flood) = lasting.flood {
+                    flood.finish().ok();
+                }
                 end(&mut self.faults[lasting.index], site, load);
             }
         }
@@ -86,8 +94,10 @@ impl Injector {
         let mut fault =
             Fault { kind, length, place, pid: 0, attempt: None, from: now(), until: f64::INFINITY };
         self.strike(&mut fault, site, load)?;
-        let ends_at = now() + length.seconds(&mut self.random);
-        self.lasting.push(Lasting { index: self.faults.len(), ends_at, until_retried });
+        let seconds = length.seconds(&mut self.random);
+        let (ends_at, flood) =
+            (now() + seconds, (kind == Kind::UserFillsDisk).then(|| site.start_flood(seconds)));
+        self.lasting.push(Lasting { index: self.faults.len(), ends_at, until_retried, flood });
         self.faults.push(fault);
         Some(())
     }
@@ -101,8 +111,8 @@ impl Injector {
         ledger: &Ledger,
     ) -> Vec<(Daemon, Option<TaskId>)> {
         use Kind::*;
-        if let SchedulerKilled | SchedulerFrozen | SchedulerDiskFull | ClientKilled | ClientFrozen =
-            kind
+        if let SchedulerKilled | SchedulerFrozen | SchedulerDiskFull | UserFillsDisk
+        | ClientKilled | ClientFrozen = kind
         {
             return vec![(Daemon::Scheduler, None)];
         } else if length != Length::UntilRetried {
@@ -130,6 +140,7 @@ impl Injector {
                 site.kept_down.insert(daemon);
             }
             (SchedulerDiskFull | NodeDiskFull, daemon) => site.fill_disk(daemon),
+            (UserFillsDisk, _) => {}
             (ClientKilled | ClientFrozen, _) => {
                 let client = load.transfer_client().filter(|_| load.is_in_mid_transfer())?;
                 client.signal(signal);
@@ -171,7 +182,7 @@ fn end(fault: &mut Fault, site: &mut Site, load: &Load) {
             }
             site.kept_down.remove(&daemon);
         }
-        (SchedulerDiskFull | NodeDiskFull, daemon) => site.free_disk(daemon),
+        (SchedulerDiskFull | UserFillsDisk | NodeDiskFull, daemon) => site.free_disk(daemon),
         (ClientFrozen, _) => load.transfer_client().iter().for_each(|it| it.signal(SIGCONT)),
         (SupervisorFrozen, Daemon::Agent(node)) => site.cluster.signal_on(node, fault.pid, SIGCONT),
         (Partition, Daemon::Agent(node)) => {

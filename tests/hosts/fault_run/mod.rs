@@ -14,7 +14,7 @@ use fault::{Card, DECK, Kind, Length};
 use injector::Injector;
 use ledger::{Ledger, now};
 use load::Load;
-use site::{Daemon, Site};
+use site::Site;
 use std::{collections::BTreeMap, fs::File, thread::sleep, time::Duration};
 
 const TICK: Duration = Duration::from_millis(20);
@@ -96,9 +96,7 @@ impl Run {
             let is_new = self.injector.faults.iter().any(|fault| {
                 (fault.kind, fault.place) == (Kind::NodeWiped, daemon) && now() < fault.until + 15.0
             });
-            if daemon == Daemon::Scheduler && is_disk_full {
-                self.verdict.count("stops of the scheduler for its full disk");
-            } else if is_disk_full && is_new && !ran.stderr.contains("connected to the scheduler") {
+            if is_disk_full && is_new && !ran.stderr.contains("connected to the scheduler") {
                 self.verdict.count("joins put off by a new node's full disk");
             } else {
                 let what = format!("{daemon:?} exited with {}: {last_words}", ran.code);
@@ -131,7 +129,9 @@ impl Run {
             self.verdict.breach(Breach::Stuck, format!("the load stood still before {waiting:?}"));
         }
         self.load.takes_new_jobs = false;
-        self.until(|run| run.injector.is_calm());
+        if !self.until(|run| run.injector.is_calm()) {
+            self.verdict.breach(Breach::Stuck, "a fault never came to its end".into());
+        }
         self.site.cluster.write("ledger/calm", "");
         // A client that was killed may have left a job of which nobody knows.
         let active = |run: &Self| run.site.cluster.ranq(&["jobs", "--active", "--json"]).stdout;

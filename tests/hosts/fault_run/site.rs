@@ -12,6 +12,7 @@ pub const NODES: usize = 4;
 pub const LEASE: Duration = Duration::from_secs(4);
 pub const AGENT_STATE: &str = "/srv/ranq";
 const DISK: &str = "size=1G";
+const FLOODER: &str = "flooder";
 const RESTART_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,8 +44,9 @@ impl Site {
         cluster.link_program(&part("rclone/bin/rclone"));
         cluster.stop_scheduler(nix::sys::signal::SIGTERM);
         (0..NODES).for_each(|node| cluster.kill_agent(node));
-        cluster.on_hub(&own_disk(&cluster.at("scheduler")));
+        cluster.on_hub(&own_disk(&cluster.at("scheduler"), DISK));
         cluster.start_scheduler();
+        cluster.add_user(FLOODER);
         let _server = Server::s3(&cluster);
         let mut site =
             Self { cluster, _server, kept_down: BTreeSet::new(), ended_at: BTreeMap::new() };
@@ -57,7 +59,7 @@ impl Site {
 
     pub fn equip(&self, node: usize) {
         let image = format!("podman import {} localhost/tiny", part("images/tiny.tar"));
-        self.cluster.on_host(node, &format!("{}; {image}", own_disk(AGENT_STATE)));
+        self.cluster.on_host(node, &format!("{}; {image}", own_disk(AGENT_STATE, DISK)));
     }
 
     pub fn is_up(&self, daemon: Daemon) -> bool {
@@ -104,18 +106,33 @@ impl Site {
         };
     }
 
-    /// The disk shrinks first, so that there is little to write.
-    pub fn fill_disk(&self, daemon: Daemon) {
+    /// So that there is little to write before it is full.
+    fn shrink_disk(&self, daemon: Daemon) {
         self.shell(daemon, |disk| {
             format!(
-                "mount -o remount,size=$(($(df -m --output=used {disk} | tail -1) + 50))M {disk}
-                 cat /dev/zero 2>&1 >{disk}/filler | grep -q 'No space'"
+                "mount -o remount,size=$(($(df -m --output=used {disk} | tail -1) + 50))M {disk}"
             )
         });
     }
 
+    pub fn fill_disk(&self, daemon: Daemon) {
+        self.shrink_disk(daemon);
+        self.shell(daemon, |disk| {
+            format!("cat /dev/zero 2>&1 >{disk}/filler | grep -q 'No space'")
+        });
+    }
+
+    /// A user prints more than the scheduler's disk holds. The process ends once that job has
+    /// waited for these seconds, and has been cancelled and removed.
+    pub fn start_flood(&self, seconds: f64) -> Started {
+        self.shrink_disk(Daemon::Scheduler);
+        let mut script = self.cluster.hub_command("sh");
+        script.arg(in_project("tests/parts/fill-scheduler.sh")).args([RANQ, &seconds.to_string()]);
+        Started::new(script.env("RANQ_CONFIG", self.cluster.path(FLOODER)))
+    }
+
     pub fn free_disk(&self, daemon: Daemon) {
-        self.shell(daemon, |disk| format!("mount -o remount,{DISK} {disk}; rm {disk}/filler"));
+        self.shell(daemon, |disk| format!("mount -o remount,{DISK} {disk}; rm -f {disk}/filler"));
     }
 
     fn keep_log(&self, daemon: Daemon, log: &str) {
@@ -132,12 +149,4 @@ impl Site {
         let keep = "to=$(mktemp -dt ranq-faults-XXXXXX); cp ledger/* $to; chmod a+rx $to; echo $to";
         self.cluster.on_hub(keep).trim().to_owned()
     }
-}
-
-/// Shell text that moves a folder onto a file system of its own.
-fn own_disk(folder: &str) -> String {
-    format!(
-        "mkdir -p {folder} {folder}.disk; mount -t tmpfs -o {DISK} tmpfs {folder}.disk
-         cp -a {folder}/. {folder}.disk; mount --move {folder}.disk {folder}"
-    )
 }

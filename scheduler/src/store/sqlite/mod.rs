@@ -3,11 +3,12 @@
 mod wal;
 
 use super::database::{Database, EachRow, Value};
+use crate::data::Ballast;
 use anyhow::{Result, ensure};
 use rusqlite::{
     Connection, OpenFlags, ToSql,
     config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE,
-    params_from_iter,
+    ffi, params_from_iter,
     types::{ToSqlOutput, ValueRef},
 };
 use rusqlite_migration::{M, Migrations};
@@ -24,13 +25,13 @@ const MIGRATIONS: &[M<'_>] = &[
 /// A check of more would hold up a restart. Damage there is named when it is read.
 const MOST_BYTES_CHECKED: u64 = 256 << 20;
 
-pub struct Sqlite(Connection);
+pub struct Sqlite(Connection, Option<Ballast>);
 
 impl Sqlite {
     /// For a file that no one else writes to. One that it refuses is left as it was.
     pub fn open(path: &Path) -> Result<Self> {
         wal::check(path)?;
-        let mut sqlite = Self(Connection::open(path)?);
+        let mut sqlite = Self(Connection::open(path)?, None);
         sqlite.0.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
         sqlite.version()?;
         if path.metadata().is_ok_and(|file| file.len() <= MOST_BYTES_CHECKED) {
@@ -44,9 +45,33 @@ impl Sqlite {
         Ok(sqlite)
     }
 
+    /// Like `open`, but this and each commit draw on the ballast when the disk is full.
+    pub fn open_with_ballast(path: &Path, ballast: Ballast) -> Result<Self> {
+        loop {
+            match Self::open(path) {
+                Err(error) if Self::is_full(&error) && ballast.release_some() => {}
+                opened => return opened.map(|sqlite| Self(sqlite.0, Some(ballast))),
+            }
+        }
+    }
+
+    /// SQLite has other names for a full disk when that stops a new file or its shared memory,
+    /// and for a quota.
+    pub fn is_full(error: &anyhow::Error) -> bool {
+        use ffi::{SQLITE_CANTOPEN, SQLITE_FULL, SQLITE_IOERR_SHMSIZE, SQLITE_IOERR_WRITE};
+        let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<rusqlite::Error>());
+        causes.any(|cause| {
+            matches!(
+                cause.sqlite_error().map(|error| error.extended_code),
+                Some(SQLITE_FULL | SQLITE_CANTOPEN | SQLITE_IOERR_SHMSIZE | SQLITE_IOERR_WRITE)
+            )
+        })
+    }
+
     /// Copies a file of any version up to ours, which a scheduler may be writing to.
     pub fn copy(from: &Path, to: &Path) -> Result<Self> {
-        let source = Self(Connection::open_with_flags(from, OpenFlags::SQLITE_OPEN_READ_ONLY)?);
+        let source =
+            Self(Connection::open_with_flags(from, OpenFlags::SQLITE_OPEN_READ_ONLY)?, None);
         source.version()?;
         source.0.execute("VACUUM INTO CAST(? AS TEXT)", [to.as_os_str().as_encoded_bytes()])?;
         Self::open(to)
@@ -119,5 +144,16 @@ impl Database for Sqlite {
 
     fn finish(&self) -> Result<()> {
         self.run("COMMIT")
+    }
+
+    fn make_room(&self, failure: &anyhow::Error, is_first_try: bool) -> bool {
+        // SQLite undoes some failed transactions by itself.
+        if !Self::is_full(failure) || !(self.0.is_autocommit() || self.run("ROLLBACK").is_ok()) {
+            return false;
+        }
+        let tries_again = is_first_try || self.1.as_ref().is_some_and(Ballast::release_some);
+        // After a checkpoint the log starts over in the space that it has, which often suffices.
+        let _ = self.0.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()));
+        tries_again
     }
 }

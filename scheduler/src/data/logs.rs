@@ -1,39 +1,30 @@
-//! Where logs and blobs lie: `logs/JOB/TASK.ATTEMPT/NODE_RANK/` and `blobs/USER/`.
-//! An empty file `retrieved/JOB/TASK.ATTEMPT/NODE_RANK/SHA256.SIZE` names each manifest that a
-//! node has sent since its attempt ended.
+//! Jobs' logs, in `logs/JOB/TASK.ATTEMPT/NODE_RANK/`.
 
+use super::{Owner, Room, absent_is_empty, bytes_in, disk::BLOCK_BYTES, each_name, share_dir};
 use crate::{
-    claims::absent_is_empty,
     core::JobId,
     engine::Clock,
     store::{Store, TaskKind},
 };
 use cap_std::fs::Dir;
-use ranq_files::{BlobStore, Folder, log, walk};
-use ranq_proto::v1::{AttemptId, Blob, LogAppend, LogPosition, LogStream};
+use ranq_files::{Folder, log};
+use ranq_proto::v1::{AttemptId, LogAppend, LogPosition, LogStream};
 use std::{
     fs, io,
     path::{Path, PathBuf},
 };
 
-pub const BLOBS: &str = "blobs";
 const LAST_LINES: usize = 10;
 const LAST_LINES_BYTES: usize = 4096;
 
 #[derive(Clone)]
-pub struct JobData(pub Folder);
+pub struct Logs {
+    pub folder: Folder,
+    room: Room,
+}
 
 pub fn log_dir(id: AttemptId, node_rank: usize) -> PathBuf {
     share_dir("logs", id, node_rank)
-}
-
-fn share_dir(root: &str, id: AttemptId, node_rank: usize) -> PathBuf {
-    format!("{root}/{}/{}.{}/{node_rank}", id.job, id.task, id.number).into()
-}
-
-fn bytes_in(root: &Dir, folder: &Path) -> u64 {
-    let found = walk(root, folder, &mut Vec::new());
-    found.iter().filter(|found| found.metadata.is_file()).map(|file| file.metadata.len()).sum()
 }
 
 /// After a restore, an attempt that the backup lacks may be made again, and must start with no log.
@@ -58,75 +49,43 @@ pub fn set_unknown_logs_aside(data: &Path, store: &dyn Store) -> anyhow::Result<
     Ok(())
 }
 
-impl JobData {
-    pub fn blobs(&self, user: &str) -> BlobStore {
-        BlobStore::durable(self.0.clone(), Path::new(BLOBS).join(user))
+impl Logs {
+    pub(super) fn new(folder: Folder, room: Room) -> Self {
+        Self { folder, room }
     }
 
-    pub async fn blob_bytes(&self, user: &str) -> io::Result<u64> {
-        let blobs = Path::new(BLOBS).join(user);
-        self.0.run(move |root| Ok(bytes_in(root, &blobs))).await
-    }
-
-    /// All but its blobs. Returns the bytes freed.
-    pub async fn remove_job(&self, job: JobId) -> io::Result<u64> {
-        self.0
-            .run(move |root| {
-                let logs = PathBuf::from(format!("logs/{job}"));
-                let freed = bytes_in(root, &logs);
-                absent_is_empty(root.remove_dir_all(format!("retrieved/{job}")))?;
-                absent_is_empty(root.remove_dir_all(logs)).map(|()| freed)
-            })
-            .await
-    }
-
-    pub async fn note_retrieved(
-        &self,
-        id: AttemptId,
-        node_rank: usize,
-        manifest: Blob,
-    ) -> io::Result<()> {
-        ranq_files::check_blob(&manifest)?;
-        let (dir, name) = (
-            share_dir("retrieved", id, node_rank),
-            format!("{}.{}", manifest.sha256, manifest.size),
-        );
-        self.0
-            .run(move |root| {
-                root.create_dir_all(&dir).and_then(|()| root.write(dir.join(name), ""))
-            })
-            .await
-    }
-
-    pub async fn retrieved(&self, id: AttemptId, node_rank: usize) -> io::Result<Vec<Blob>> {
-        let parse = |name: std::ffi::OsString| {
-            let (sha256, size) = name.to_str()?.split_once('.')?;
-            Some(Blob { sha256: sha256.into(), size: size.parse().ok()? })
+    /// Returns the bytes freed.
+    pub(super) async fn remove(&self, job: JobId) -> io::Result<u64> {
+        let remove = move |root: &Dir| {
+            let (logs, mut freed) = (PathBuf::from(format!("logs/{job}")), 0);
+            // One attempt at a time, so that a large array takes no memory.
+            each_name(root, &logs, |attempt| {
+                freed += bytes_in(root, &logs.join(attempt));
+                absent_is_empty(root.remove_dir_all(logs.join(attempt)))
+            })?;
+            absent_is_empty(root.remove_dir_all(logs)).map(|()| freed)
         };
-        let dir = share_dir("retrieved", id, node_rank);
-        self.0
-            .run(move |root| {
-                Ok(root
-                    .read_dir(dir)
-                    .into_iter()
-                    .flatten()
-                    .flatten()
-                    .filter_map(|entry| parse(entry.file_name()))
-                    .collect())
-            })
-            .await
+        self.folder.run(remove).await
     }
 
     /// Applies the appends that continue their stream, and says where each stream then ends.
-    pub async fn append_logs(
+    /// Without room it applies none, and the node keeps them.
+    pub async fn append(
         &self,
+        owner: Owner,
         path: PathBuf,
         appends: Vec<LogAppend>,
         limit: u64,
         sync: bool,
     ) -> io::Result<Vec<LogPosition>> {
-        self.0
+        let room = self.room.clone();
+        // A new stream needs a file, and perhaps its folders.
+        let cost = |append: &LogAppend| {
+            append.data.len() as u64 + if append.expected_end == 0 { 3 * BLOCK_BYTES } else { 0 }
+        };
+        self.folder
             .run(move |root| {
+                let _grant = room.take(&owner, appends.iter().map(cost).sum())?;
                 root.create_dir_all(&path)?;
                 let dir = root.open_dir(&path)?;
                 let mut logs = log::list(&dir)?;
@@ -153,7 +112,7 @@ impl JobData {
 
     /// Empty if the stream is, or cannot be read.
     pub async fn last_lines(&self, path: PathBuf, stream: LogStream) -> Vec<String> {
-        let tail = self.0.run(move |root| {
+        let tail = self.folder.run(move |root| {
             let dir = root.open_dir(path)?;
             log::list(&dir)?
                 .get(&stream)
