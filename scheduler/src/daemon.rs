@@ -180,7 +180,7 @@ impl Scheduler {
         let data = Data::open(&options.location.data(), options.quota.is_some())
             .with_context(|| format!("cannot use {}", options.location.data().display()))?;
         let services = Services {
-            ballast: options.location.ballast(),
+            ballast: state_dir.ballast.clone(),
             retention: Retention { keep_jobs: options.keep_jobs, quota: options.quota },
             tickets: Arc::default(),
             vault: Arc::new(vault),

@@ -176,7 +176,8 @@ fn serve(
                 answers.extend(request(&mut state));
             }
         }
-        if !state.stopped {
+        // Each task that starts adds rows, so an array could otherwise fill the database's disk.
+        if !state.stopped && !state.store.is_short_of_room() {
             state.core.place();
         }
         let rows: Vec<_> = state.core.changed_rows().collect();

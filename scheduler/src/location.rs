@@ -1,6 +1,6 @@
 //! Where a cluster's state is kept.
 
-use crate::{data::Ballast, store::Server};
+use crate::store::Server;
 use anyhow::Result;
 use std::path::{Path, PathBuf};
 
@@ -32,8 +32,8 @@ impl Location {
         self.database.as_deref().map(Server::from_url).transpose()
     }
 
-    pub(crate) fn ballast(&self) -> Ballast {
-        Ballast::new(&self.state, self.database.is_none())
+    pub(crate) fn is_on_sqlite(&self) -> bool {
+        self.database.is_none()
     }
 
     pub(crate) fn is_one_folder(&self) -> bool {

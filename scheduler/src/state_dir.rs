@@ -4,6 +4,7 @@ use crate::{
     Location,
     authority::Authority,
     core::{Cluster, Core, Snapshot, TokenGrant},
+    data::Ballast,
     store::{Sqlite, Store, TooNew},
     vault::{KEY_BYTES, Vault},
 };
@@ -18,6 +19,7 @@ const RESTORE: &str = "`ranq scheduler restore` brings a backup back";
 
 pub struct StateDir {
     at: Location,
+    pub ballast: Ballast,
     _lock: File,
 }
 
@@ -26,7 +28,8 @@ impl StateDir {
         let path = &at.state;
         let cannot_use = || format!("cannot use {} as the state folder", path.display());
         std::fs::create_dir_all(path).with_context(cannot_use)?;
-        let Some(_lock) = at.ballast().retry(|| lock_dir(path)).with_context(cannot_use)? else {
+        let ballast = Ballast::new(path, at.is_on_sqlite());
+        let Some(_lock) = ballast.retry(|| lock_dir(path)).with_context(cannot_use)? else {
             bail!(
                 "another ranq daemon is using {}; stop it, or give another --state",
                 path.display()
@@ -34,7 +37,7 @@ impl StateDir {
         };
         create_private_dir(&at.data())
             .with_context(|| format!("cannot make {}", at.data().display()))?;
-        Ok(Self { at: at.clone(), _lock })
+        Ok(Self { at: at.clone(), ballast, _lock })
     }
 
     fn had_cluster(&self) -> bool {
@@ -54,11 +57,11 @@ impl StateDir {
         // It holds the CA's key. SQLite gives its other files the same mode.
         let make = || File::options().create(true).append(true).mode(0o600).open(&path).map(drop);
         make().with_context(|| format!("cannot open {}", path.display()))?;
-        Sqlite::open_with_ballast(&path, self.at.ballast()).map_err(|error| {
+        Sqlite::open_with_ballast(&path, self.ballast.clone()).map_err(|error| {
             match error.is::<TooNew>() {
                 true => error.context(format!("cannot open {}", path.display())),
                 false if Sqlite::is_full(&error) => anyhow!(
-                    "cannot open {}: {error:#}; free some space on its disk",
+                    "cannot open {}: {error:#}; see that its disk has free space",
                     path.display()
                 ),
                 false => anyhow!("cannot open {}: {error:#}; {RESTORE}", path.display()),
@@ -182,7 +185,7 @@ impl StateDir {
         if std::fs::read_to_string(path).is_ok_and(|known| known == text) {
             return Ok(());
         }
-        let written = self.at.ballast().retry(|| replace(path, text.as_bytes()));
+        let written = self.ballast.retry(|| replace(path, text.as_bytes()));
         written.with_context(|| format!("cannot write {}", path.display()))
     }
 }

@@ -20,6 +20,11 @@ fn wait_for_ballast(cluster: &Cluster) {
     wait_until("the ballast", || cluster.on_scheduler_disk(count) == "16\n");
 }
 
+fn leave_free(cluster: &Cluster, mebibytes: u32) {
+    let free = "$(df -m --output=avail . | tail -1)";
+    cluster.on_scheduler_disk(&format!("fallocate -l $(({free} - {mebibytes}))M filler"));
+}
+
 fn stored_files(cluster: &Cluster) -> String {
     cluster.on_scheduler_disk("find data/ -mindepth 2 -type f")
 }
@@ -140,14 +145,32 @@ fn a_retry_waits_for_room_for_its_list_of_earlier_outputs() {
     let job =
         cluster.submit("", "[ -e $RANQ_OUTPUT/model ] || { echo >$RANQ_OUTPUT/model; exit 1; }");
     cluster.ranq(&["wait", &job]).exits(1);
-    cluster.on_scheduler_disk("mount -o remount,size=24m .");
-    cluster.on_scheduler_disk(
-        "head -c $(($(df -m --output=avail . | tail -1) - 10))M /dev/zero >filler",
-    );
+    leave_free(&cluster, 10);
     cluster.ranq(&["retry", &job]).ok();
     wait_until_held_up(&cluster, &job);
-    cluster.on_scheduler_disk("mount -o remount,size=200m .");
+    cluster.on_scheduler_disk("rm filler");
     cluster.ranq(&["wait", &job]).ok();
+}
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn an_array_whose_rows_fill_the_disk_waits_and_can_be_removed() {
+    let mut cluster = Builder::on_sqlite().start(1);
+    cluster.move_scheduler_to_disk("size=200m");
+    wait_for_ballast(&cluster);
+    leave_free(&cluster, 12);
+    // So short a log is kept in its task's row.
+    let job = cluster.submit("--array=0-999999", "printf %04000d 0");
+    let started_when_waiting = || {
+        let shown = cluster.show(&job);
+        let is_waiting = shown["reason"].as_str()?.contains("no task can start");
+        shown["tasks"]["started"].as_u64().filter(|_| is_waiting)
+    };
+    let before = wait_for("the array to wait", started_when_waiting);
+    cluster.on_scheduler_disk("truncate --size=-1M filler");
+    wait_until("it to go on, and wait again", || started_when_waiting() > Some(before));
+    cancel_and_remove(&cluster, &job);
+    cluster.run("", "true").ok();
 }
 
 #[test]

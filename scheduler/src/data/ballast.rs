@@ -8,6 +8,10 @@ use std::{
     fs::{self, File},
     io,
     path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -19,11 +23,12 @@ pub struct Ballast {
     state: PathBuf,
     /// Otherwise only a start writes to this disk.
     holds_database: bool,
+    was_short: Arc<AtomicBool>,
 }
 
 impl Ballast {
     pub fn new(state: &Path, holds_database: bool) -> Self {
-        Self { state: state.into(), holds_database }
+        Self { state: state.into(), holds_database, was_short: Arc::default() }
     }
 
     fn folder(&self) -> PathBuf {
@@ -61,16 +66,22 @@ impl Ballast {
         }
     }
 
-    /// Fails while the database is so short of space that new jobs would use up what `cancel` and
-    /// `rm` need.
-    pub fn check_room_for_jobs(&self) -> io::Result<()> {
-        if self.holds_database {
-            let disk = Disk::holding(&self.state)?;
-            if disk.free < self.bytes(disk) / 2 {
-                return Err(io::ErrorKind::StorageFull.into());
-            }
+    /// Whether the database is so short of space that more work would use up what `cancel` and
+    /// `rm` need. `reusable` gives the bytes that are free within the database's own file.
+    pub fn is_short(&self, reusable: impl FnOnce() -> u64) -> bool {
+        let is_short = Disk::holding(&self.state).is_ok_and(|disk| {
+            let lacking = (self.bytes(disk) / 2).saturating_sub(disk.free);
+            lacking > 0 && reusable() < lacking
+        });
+        if !self.was_short.swap(is_short, Ordering::Relaxed) && is_short {
+            tracing::warn!("the disk of {} is nearly full; no job starts", self.state.display());
         }
-        Ok(())
+        is_short
+    }
+
+    /// The last answer of `is_short`.
+    pub fn was_short(&self) -> bool {
+        self.was_short.load(Ordering::Relaxed)
     }
 
     /// Makes the missing files whenever there is room for them. Never returns.

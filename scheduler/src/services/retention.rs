@@ -146,10 +146,16 @@ impl Services {
     ) {
         // A finishing task's reason has its node's own words for this already.
         let is_said = state == JobState::Finishing && !has_tasks;
-        if !is_said && !state.has_ended() && self.data.room.holds_up(job) {
-            let separator = if reason.is_empty() { "" } else { "; " };
-            *reason += &format!("{separator}its logs or files wait, since {NO_ROOM}");
-        }
+        let may_start = state == JobState::Queued || (has_tasks && state == JobState::Running);
+        let what = if may_start && self.ballast.was_short() {
+            "no task can start"
+        } else if !is_said && !state.has_ended() && self.data.room.holds_up(job) {
+            "its logs or files wait"
+        } else {
+            return;
+        };
+        let separator = if reason.is_empty() { "" } else { "; " };
+        *reason += &format!("{separator}{what}, since {NO_ROOM}");
     }
 
     /// Never returns.

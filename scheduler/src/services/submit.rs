@@ -3,7 +3,7 @@
 use super::{Services, credential::Credential, disk_failed, errands::Access};
 use crate::{
     core::{Detail, Ended, JobId, Submission, claim_key},
-    data::Owner,
+    data::{NO_ROOM, Owner},
     engine::{State, store_failed},
     store::TaskKind,
 };
@@ -77,7 +77,6 @@ impl Services {
         });
         let idempotency_key = Some(idempotency_key).filter(|key| !key.is_empty());
         let submit = async {
-            self.ballast.check_room_for_jobs().map_err(disk_failed)?;
             match &claim {
                 // The quota was checked at the upload.
                 Some((owner, inputs)) => self.claim_inputs(owner, inputs).await?,
@@ -203,6 +202,9 @@ impl Services {
                 {
                     return Ok((id, false));
                 }
+            }
+            if state.store.is_short_of_room() {
+                return Err(Status::resource_exhausted(NO_ROOM));
             }
             submission.ended = ended_before(state, &credential, &submission.spec)?;
             Ok((state.core.submit(submission)?, true))

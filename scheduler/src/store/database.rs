@@ -42,6 +42,11 @@ pub trait Database: Send {
     /// Returns once all since `begin` is durable.
     fn finish(&self) -> Result<()>;
 
+    /// Whether new work must wait, so that the commits that end and remove jobs still have room.
+    fn is_short_of_room(&self) -> bool {
+        false
+    }
+
     /// Undoes a commit that failed for want of space, and frees some. True if it may be repeated.
     fn make_room(&self, _failure: &anyhow::Error, _is_first_try: bool) -> bool {
         false

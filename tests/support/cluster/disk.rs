@@ -20,7 +20,7 @@ impl Cluster {
         // It was sized for the disk that it was made on.
         let setup = format!("rm -rf {state}/ballast; {}", own_disk(&state, options));
         self.scheduler_host = Some(Host::with_own_mounts(&setup));
-        if postgres::is_there() {
+        if postgres::is_there() && !self.flags.on_sqlite {
             self.on_scheduler_disk("mkdir files; mv data secrets.key files; ln -s files/data data");
             self.flags.scheduler.push(format!("--files={state}/files"));
         }

@@ -146,6 +146,13 @@ impl Database for Sqlite {
         self.run("COMMIT")
     }
 
+    fn is_short_of_room(&self) -> bool {
+        let pragma = |name| self.0.pragma_query_value(None, name, |row| row.get::<_, u32>(0));
+        let number = |name| u64::from(pragma(name).unwrap_or(0));
+        let reusable = || number("freelist_count") * number("page_size");
+        self.1.as_ref().is_some_and(|ballast| ballast.is_short(reusable))
+    }
+
     fn make_room(&self, failure: &anyhow::Error, is_first_try: bool) -> bool {
         // SQLite undoes some failed transactions by itself.
         if !Self::is_full(failure) || !(self.0.is_autocommit() || self.run("ROLLBACK").is_ok()) {
