@@ -2,17 +2,20 @@
 //! through plain first-come order. docs/queue.md has the command and the figures.
 #![allow(clippy::unwrap_used)]
 
-// Built in by path, so that the scheduler need not make its core public.
-#[allow(dead_code, unused_imports, reason = "only its queue is measured")]
-#[path = "../scheduler/src/core/mod.rs"]
-mod core;
-#[allow(dead_code, reason = "the core needs only its types")]
-#[path = "../scheduler/src/vault.rs"]
-mod vault;
-
-use crate::core::{Core, Effect, SessionId, Settings, Snapshot, Submission, Time};
 use ranq_proto::v1::{self, to_agent::Body};
+use ranq_scheduler::{
+    core::{
+        Core, Effect,
+        model::{self, Millis, SessionId, Settings},
+        reactor::{self, Ended, Submission},
+        tables::Snapshot,
+    },
+    vault::Vault,
+};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+/// Simulated milliseconds.
+type Time = i64;
 
 const JOBS: usize = 10_000;
 const NODES: usize = 256;
@@ -142,27 +145,27 @@ struct Ranq {
 
 impl Ranq {
     fn new() -> Self {
-        let vault = vault::Vault::new(&"00".repeat(32)).unwrap();
+        let vault = Vault::new(&"00".repeat(32)).unwrap();
         let settings = Settings {
-            lease_ms: 1 << 40,
+            lease: Millis(1 << 40),
             log_limit_bytes: 1,
             work_limit_bytes: 1,
-            keep_on_node_ms: 1,
+            keep_on_node: Millis(1),
             vault,
         };
-        let core = Core::restore(settings, Snapshot::default(), 0);
+        let core = reactor::on_start(settings, Snapshot::default(), model::Time(0));
         let mut ranq = Self { core, names: BTreeMap::new(), placed: BTreeMap::new() };
         for user in 0..USERS {
-            ranq.core.add_user(&format!("user{user}"), false, None).unwrap();
+            reactor::on_add_user(&mut ranq.core, &format!("user{user}"), false, None).unwrap();
         }
         for name in (0..NODES).map(|node| format!("n{node:03}")) {
-            ranq.core.join(&name, "default".into(), name.clone()).unwrap();
+            reactor::on_join(&mut ranq.core, &name, "default", &name).unwrap();
             let hello = v1::Hello {
                 boot_id: "boot".into(),
                 address: "127.0.0.1".into(),
                 ..Default::default()
             };
-            ranq.names.insert(ranq.core.connect(&name, hello).unwrap(), name);
+            ranq.names.insert(reactor::on_connect(&mut ranq.core, &name, hello).unwrap(), name);
         }
         ranq.start_some(&[]);
         ranq
@@ -178,7 +181,7 @@ impl Ranq {
                     state: v1::PrepState::Passed.into(),
                     ..Default::default()
                 };
-                self.core.prep_reported(name, session, status);
+                reactor::on_prep_status(&mut self.core, name, session, status);
             }
             Body::Rules(rules) => {
                 let gpu = |index| v1::Gpu { uuid: format!("{name}-{index}"), ..Default::default() };
@@ -194,7 +197,7 @@ impl Ranq {
                     rules_revision: rules.revision,
                     ..Default::default()
                 };
-                self.core.status_reported(name, session, status);
+                reactor::on_status(&mut self.core, name, session, status);
             }
             Body::Assign(assign) => {
                 let given = assign.assignment?;
@@ -230,21 +233,21 @@ impl Policy for Ranq {
                 .map(|limit| ranq_spec::Duration::from_secs(limit as u64 / 1000 + 1)),
             ..Default::default()
         };
-        self.core.set_time(now);
-        self.core
-            .submit(Submission { user: format!("user{}", job.user), spec, ..Default::default() })
-            .unwrap();
+        self.core.set_time(model::Time(now));
+        let (user, list) =
+            (format!("user{}", job.user), vec![Submission { spec, ..Default::default() }]);
+        reactor::on_submit(&mut self.core, &user, list, &Ended::new()).unwrap();
     }
 
     fn end(&mut self, now: Time, index: usize, _: &Job) {
-        self.core.set_time(now);
+        self.core.set_time(model::Time(now));
         for (session, done) in self.placed.remove(&index).unwrap() {
-            self.core.reported(&self.names[&session], session, done);
+            reactor::on_report(&mut self.core, &self.names[&session], session, done);
         }
     }
 
     fn start_some(&mut self, _: &[Job]) -> Vec<usize> {
-        self.core.place();
+        reactor::on_turn_end(&mut self.core);
         let effects = self.core.committed();
         let answer = |effect| match effect {
             Effect::Send(session, body) => self.receive(session, body),

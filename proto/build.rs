@@ -15,7 +15,10 @@ const PRINTED: &str = "Job Cause Task TaskCounts Explanation Usage Attempt Rank 
     PhaseTime ResourceUse NodeUse GpuUse UsePoint Readings";
 
 /// Enum fields, which are numbers in Rust and words in JSON.
-const ENUM_FIELDS: [(&str, &str); 13] = [
+const ENUM_FIELDS: [(&str, &str); 16] = [
+    ("Job.wait_cause", "WaitCause"),
+    ("Task.wait_cause", "WaitCause"),
+    ("Explanation.wait_cause", "WaitCause"),
     ("LogStream.source", "LogSource"),
     ("Task.state", "JobState"),
     ("Explanation.state", "JobState"),
@@ -30,7 +33,8 @@ const ENUM_FIELDS: [(&str, &str); 13] = [
     ("ResourceUse.state", "JobState"),
     ("Event.kind", "EventKind"),
 ];
-const ENUMS: &str = "JobState RankState Fault NodeState Phase FailureKind Goal FileKind LogSource JobPhase EventKind";
+const ENUMS: &str = "JobState RankState Fault NodeState Phase FailureKind Goal FileKind LogSource JobPhase \
+    EventKind WaitCause Feature";
 const TIMES: &str = "Job.submitted_at Job.started_at Job.ended_at Attempt.started_at Attempt.ended_at \
                      Token.created_at Token.expires_at Secret.set_at Explanation.estimated_start_at \
                      PhaseTime.started_at NodeUse.sampled_at UsePoint.started_at Event.happened_at \
@@ -83,6 +87,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     for (field, kind) in ENUM_FIELDS {
         let attribute = format!("#[serde(with = \"crate::json::Word::<{kind}>\")]");
+        builder = builder.field_attribute(path(field), attribute);
+    }
+    for message in ["Job", "Task", "Explanation"] {
+        let attribute = "#[serde(skip_serializing_if = \"crate::json::is_unspecified\")]";
+        builder = builder.field_attribute(path(&format!("{message}.wait_cause")), attribute);
+    }
+    for field in ["Report.finding", "Finding.xid"] {
+        let attribute = "#[serde(skip_serializing_if = \"Option::is_none\")]";
         builder = builder.field_attribute(path(field), attribute);
     }
     for field in TIMES.split_whitespace() {

@@ -19,7 +19,7 @@ use anyhow::{Result, bail, ensure};
 use ranq_monitor::Http;
 use ranq_proto::{
     random_hex,
-    v1::{Hardware, Hello},
+    v1::{Feature, Hardware, Hello},
 };
 use std::{net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 use tokio::sync::mpsc;
@@ -108,6 +108,8 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         instance: random_hex(8)?,
         boot_id: boot_id.clone(),
         labels: options.label.iter().cloned().collect(),
+        // A feature is added to the API together with the agent's support for it.
+        features: (1..).take_while(|&number| Feature::try_from(number).is_ok()).collect(),
         machine: identity.machine.clone(),
         http_address: http.address().map(|address| address.to_string()).unwrap_or_default(),
         ..Hello::default()

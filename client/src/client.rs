@@ -12,6 +12,7 @@ use ranq_proto::{
     v1::{self, NodeState},
 };
 use std::{
+    collections::BTreeMap,
     path::Path,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::{Duration, Instant},
@@ -127,6 +128,29 @@ impl Client {
         .await
     }
 
+    /// Cancels them together, so that none starts in the room that another leaves. Returns each
+    /// one's state afterwards, or why it was refused.
+    pub(crate) async fn cancel_each(&self, ids: &[u64]) -> Result<Vec<Result<v1::JobState>>> {
+        if let &[only] = ids {
+            return Ok(vec![self.cancel(only).await.map(|job| job.state())]);
+        }
+        let state_of = |result: v1::Cancellation| match result.refusal_code.into() {
+            tonic::Code::Ok => Ok(result.state()),
+            code => Err(tonic::Status::new(code, result.refusal).into()),
+        };
+        // A list that is too long for one call goes the newest first, since those mostly wait.
+        let (mut sorted, mut states) = (ids.to_vec(), BTreeMap::new());
+        sorted.sort_unstable();
+        for part in sorted.rchunks(ranq_proto::MOST_CANCELLED_AT_ONCE) {
+            let cancel = async || {
+                let request = v1::CancelJobsRequest { jobs: part.to_vec() };
+                Ok(self.connection.jobs().cancel_jobs(request).await?.into_inner().results)
+            };
+            states.extend(self.retry(cancel).await?.into_iter().map(|it| (it.job, it)));
+        }
+        Ok(ids.iter().map(|id| state_of(states.get(id).cloned().unwrap_or_default())).collect())
+    }
+
     /// Newest first. The flag says whether there are more than `most`.
     pub(crate) async fn jobs(
         &self,
@@ -198,10 +222,10 @@ impl Client {
     /// Cancels every job in sight, and waits until they have ended.
     pub async fn cancel_all(&self) -> Result<()> {
         let (jobs, _) = self.jobs(true, usize::MAX).await?;
-        // The newest first, so that none starts in the room that another leaves.
-        for job in &jobs {
-            self.cancel(job.id).await?;
-            say(&format!("cancelling job {}", job.id));
+        let ids = Vec::from_iter(jobs.iter().map(|job| job.id));
+        for (id, state) in ids.iter().zip(self.cancel_each(&ids).await?) {
+            state?;
+            say(&format!("cancelling job {id}"));
         }
         for job in &jobs {
             self.watch(job.id, None, |_| false).await?;

@@ -21,6 +21,7 @@ mod library;
 mod log_printer;
 mod profile;
 mod send;
+mod stops;
 mod terminal;
 mod transfer;
 mod tunnel;

@@ -151,6 +151,9 @@ pub fn describe(status: &Status) -> String {
     match causes(status).last() {
         Some(root) if root.is::<Unreachable>() => root.to_string(),
         Some(root) => format!("the connection to the scheduler broke: {root}"),
+        None if status.code() == Code::Unimplemented => {
+            "the scheduler is too old for this; an admin must upgrade it".into()
+        }
         None => status.message().to_owned(),
     }
 }

@@ -23,6 +23,10 @@ impl<E: TryFrom<i32> + Into<i32> + Default + Serialize + DeserializeOwned> Word<
     }
 }
 
+pub(crate) fn is_unspecified(number: &i32) -> bool {
+    *number == 0
+}
+
 pub(crate) fn time<S: Serializer>(
     time: &Option<prost_types::Timestamp>,
     out: S,

@@ -34,3 +34,6 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 
 /// The largest gRPC message that either side reads.
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
+
+/// The most ids in one call of `CancelJobs`.
+pub const MOST_CANCELLED_AT_ONCE: usize = 10_000;

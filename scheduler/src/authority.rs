@@ -1,6 +1,6 @@
 //! The cluster's own CA, and the certificates that it signs.
 
-use crate::core::Time;
+use crate::core::model::Time;
 use anyhow::{Context, Result};
 use ranq_proto::{SERVER_NAME, sha256_hex};
 use rcgen::{
@@ -84,7 +84,9 @@ impl Authority {
         let key = CertificateSigningRequestParams::from_pem(signing_request_pem)?.public_key;
         let mut parameters = parameters(name, Vec::new())?;
         parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        parameters.distinguished_name.push(DnType::OrganizationalUnitName, format!("{pool} {now}"));
+        parameters
+            .distinguished_name
+            .push(DnType::OrganizationalUnitName, format!("{pool} {}", now.0));
         Ok((
             parameters.signed_by(&key, &self.issuer)?.pem(),
             sha256_hex(&key.subject_public_key_info()),
@@ -100,6 +102,6 @@ impl NodeIdentity {
         let unit = certificate.subject().iter_organizational_unit().next();
         let (pool, at) = unit.and_then(|it| it.as_str().ok()?.split_once(' ')).unwrap_or_default();
         let key_hash = sha256_hex(certificate.public_key().raw);
-        Some(Self { name, key_hash, pool: pool.into(), joined_at: at.parse().unwrap_or(0) })
+        Some(Self { name, key_hash, pool: pool.into(), joined_at: Time(at.parse().unwrap_or(0)) })
     }
 }

@@ -4,9 +4,12 @@
 
 use crate::{
     Location,
-    core::{Cluster, Row, Time},
+    clock::Clock,
+    core::{
+        model::{Cluster, Time},
+        tables::Row,
+    },
     data,
-    engine::Clock,
     state_dir::StateDir,
     store::{self, Postgres, Sqlite, Store},
 };
@@ -32,6 +35,13 @@ pub fn backup(from: &Location, folder: &Path, with_files: bool) -> Result<()> {
     let (to, label) = (Location::within(folder), Label { made_at_unix_ms: Clock::start().now() });
     create_private_dir(folder).with_context(|| format!("cannot make {}", folder.display()))?;
     let fill = || {
+        let hold = || data::hold_for_backup(&from.data());
+        let _no_removals = with_files.then(hold).transpose().with_context(|| {
+            format!(
+                "cannot lock {}; make the backup as the scheduler's user, or as root",
+                from.data().display()
+            )
+        })?;
         write_private(&to.sqlite(), b"")?;
         let database = copy_database(from, &to.sqlite())?;
         let cluster = database.load()?.context("there is no cluster to back up")?.cluster;
@@ -76,7 +86,7 @@ pub fn restore(folder: &Path, to: &Location) -> Result<u64> {
     let now = Clock::start().now();
     let cluster = cluster.restored(ranq_proto::random_hex(8)?, label.made_at_unix_ms, now);
     store::copy(&source, &*target, || store::write(&*target, &Row::Cluster(&cluster)))?;
-    Ok(cluster.last_job + 1)
+    Ok(cluster.last_job.0 + 1)
 }
 
 /// Moves the cluster in a stopped scheduler's folder to `--database` and `--files`. It stays the

@@ -3,11 +3,17 @@
 use crate::{
     Location,
     authority::Authority,
-    core::{Core, PowerCommand, Settings},
+    clock::Clock,
+    core::{
+        model::{PowerCommand, Settings},
+        reactor,
+    },
     data::Data,
-    engine::{Clock, Engine, State},
+    engine::{Engine, Outlets},
+    history::History,
     links::Links,
     services::{self, Retention, Services},
+    state::State,
     state_dir::StateDir,
     store::Store,
     watchers::Watchers,
@@ -29,6 +35,8 @@ use tokio::{
     task::spawn_blocking,
 };
 
+/// The commands of a whole pool fit, so that the engine need not wait.
+const POWER_QUEUE_LENGTH: usize = 16_384;
 const TICK: time::Duration = time::Duration::from_millis(250);
 /// For the extended leases to reach the agents. Followers' streams would never close by themselves.
 const LAST_WORDS: time::Duration = time::Duration::from_millis(500);
@@ -127,7 +135,7 @@ pub struct Scheduler {
     listener: TcpListener,
     http: Http,
     engine_ended: oneshot::Receiver<Result<()>>,
-    power_commands: mpsc::UnboundedReceiver<PowerCommand>,
+    power_commands: mpsc::Receiver<PowerCommand>,
     webhook: Option<webhook::Receiver>,
     admin_token: Token,
     own_addresses: Vec<String>,
@@ -156,22 +164,26 @@ impl Scheduler {
             Authority::load(&snapshot.cluster.ca_certificate_pem, &snapshot.cluster.ca_key_pem)?;
         let vault = state_dir.open_vault(&snapshot)?;
         let settings = Settings {
-            vault: vault.clone(),
-            lease_ms: options.lease.millis() as i64,
+            vault,
+            lease: options.lease.into(),
             log_limit_bytes: options.log_limit.0,
             work_limit_bytes: options.work_limit.0,
-            keep_on_node_ms: options.keep_on_node.millis(),
+            keep_on_node: options.keep_on_node.into(),
         };
         let clock = Clock::start();
-        let mut core = Core::restore(settings, snapshot, clock.now());
+        let mut core = reactor::on_start(settings.clone(), snapshot, clock.now());
         let admin_secret = state_dir.admin_secret(&mut core)?;
         let webhook = options.webhook()?;
         webhook::prepare(webhook.as_ref(), &mut core);
 
         let watchers = Arc::new(Watchers::default());
-        let (power, power_commands) = mpsc::unbounded_channel();
-        let state = State { core, store, links: Links::default(), power, stopped: false };
-        let (engine, engine_ended) = Engine::start(state, clock, watchers.clone())?;
+        let (power, power_commands) = mpsc::channel(POWER_QUEUE_LENGTH);
+        let location = options.location.clone();
+        let history = spawn_blocking(|| History::open(move || location.open_to_read())).await??;
+        let (links, missed) = (Links::default(), Default::default());
+        let state = State { core, store, history: history.clone(), links, stopped: false, missed };
+        let outlets = Outlets { watchers: watchers.clone(), power };
+        let (engine, engine_ended) = Engine::start(state, clock, outlets)?;
         // The CA and the admin's token are durable before any file speaks of them.
         if engine.call(|_| Ok(())).await.is_err() {
             return Err(why_ended(engine_ended.await));
@@ -180,10 +192,12 @@ impl Scheduler {
         let data = Data::open(&options.location.data(), options.quota.is_some())
             .with_context(|| format!("cannot use {}", options.location.data().display()))?;
         let services = Services {
-            ballast: state_dir.ballast.clone(),
+            history,
+            clock,
+            removals: Default::default(),
             retention: Retention { keep_jobs: options.keep_jobs, quota: options.quota },
             tickets: Arc::default(),
-            vault: Arc::new(vault),
+            settings: settings.into(),
             engine,
             watchers,
             data,
@@ -240,15 +254,17 @@ impl Scheduler {
             () = tick(&self.services) => {}
             () = follow_fellows => {}
             () = self.services.keep_house() => {}
-            () = self.services.ballast.keep_filled() => {}
+            () = self.state_dir.ballast.keep_filled() => {}
+            () = self.services.resume_removals() => {}
+            () = self.services.history.keep_cache_small() => {}
             () = crate::power::run_commands(&self.services.engine, self.power_commands) => {}
-            () = webhook::announce(self.webhook, &self.services.engine, &self.services.watchers) => {}
+            () = webhook::announce(self.webhook, &self.services) => {}
             () = self.http.serve(crate::http::routes(self.services.engine.clone(), self.services.data.room.clone())) => {}
             ended = &mut self.engine_ended => return Err(why_ended(ended)),
             served = &mut serving => return served?.context("the gRPC server failed"),
         }
         let last = |state: &mut State| {
-            state.core.stopping();
+            reactor::on_stop(&mut state.core);
             state.stopped = true;
         };
         self.services.engine.tell(last).await;
@@ -274,7 +290,7 @@ fn why_ended(ended: Result<Result<()>, oneshot::error::RecvError>) -> anyhow::Er
 async fn tick(services: &Services) {
     loop {
         tokio::time::sleep(TICK).await;
-        services.engine.tell(|state| state.core.tick()).await;
+        services.engine.tell(|state| reactor::on_tick(&mut state.core)).await;
         services.watchers.forget_unwatched();
     }
 }

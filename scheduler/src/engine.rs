@@ -1,129 +1,71 @@
-//! The one thread that owns the core and the store.
+//! The one thread that owns the core, and writes to the store.
 //!
-//! It takes every request that is waiting, makes one placement pass and one commit for them
-//! all, and only then sends effects and answers. A failed commit ends it, and so the process.
+//! In each turn it takes the requests that are waiting, makes one placement pass and one commit for
+//! them all, and only then sends effects and answers. A failed commit ends it, and so the process.
+//! It also renews the leases, so a request must be short: a large one goes in steps.
 
 use crate::{
-    core::{Core, Effect, Job, JobId, PowerCommand, Refusal, SessionId, Task, Time},
-    links::Links,
-    store::{Postgres, Store, TaskKind},
+    clock::Clock,
+    core::{Effect, model::PowerCommand, reactor, tables::Jobs},
+    history::History,
+    state::State,
+    store::TaskKind,
     watchers::Watchers,
 };
 use anyhow::Context;
-use ranq_proto::v1::{AttemptId, Hello};
 use std::{
-    borrow::Cow,
+    collections::VecDeque,
     sync::Arc,
-    time::{Instant, SystemTime},
+    time::{Duration, Instant},
 };
 use tokio::sync::{mpsc, oneshot};
-use tonic::{Code, Status};
+use tonic::Status;
 
 const QUEUE_LENGTH: usize = 4096;
-const BATCH_LENGTH: usize = 1024;
-
-pub struct State {
-    pub core: Core,
-    pub store: Box<dyn Store>,
-    pub links: Links,
-    pub power: mpsc::UnboundedSender<PowerCommand>,
-    /// Set by the last request; see `Core::stopping`.
-    pub stopped: bool,
-}
-
-impl State {
-    pub fn job(&self, id: JobId) -> Result<Cow<'_, Job>, Status> {
-        if let Some(job) = self.core.live_job(id) {
-            return Ok(Cow::Borrowed(job));
-        }
-        let missing =
-            || Refusal::NotFound(format!("there is no job {id}; `ranq jobs` lists them")).into();
-        self.store.job(id).map_err(store_failed)?.map(Cow::Owned).ok_or_else(missing)
-    }
-
-    pub fn connect(&mut self, node: &str, mut hello: Hello) -> Result<SessionId, Status> {
-        if self.core.is_unheard_since_restore(node) {
-            hello.attempts.retain(|&id| !self.has_ended(id));
-        }
-        Ok(self.core.connect(node, hello)?)
-    }
-
-    fn has_ended(&self, id: AttemptId) -> bool {
-        let Ok(job) = self.job(id.job) else { return false };
-        let Ok(task) = self.task(&job, id.task) else { return false };
-        task.get_attempt(id.number).is_ok_and(|attempt| attempt.outcome.is_some())
-    }
-
-    /// Also one that has left memory, or has yet to start.
-    pub fn task<'a>(&self, job: &'a Job, index: u32) -> Result<Cow<'a, Task>, Status> {
-        match job.get_task(index) {
-            Err(_) if job.has_task(index) => {}
-            found => return Ok(Cow::Borrowed(found?)),
-        }
-        let stored = self.store.tasks(job.id, TaskKind::Any, index, 1).map_err(store_failed)?.pop();
-        let unstarted = || Task { index, outcome: job.outcome.clone(), ..Task::default() };
-        Ok(Cow::Owned(stored.filter(|task| task.index == index).unwrap_or_else(unstarted)))
-    }
-}
+const REQUESTS_PER_TURN: usize = 1024;
+/// A turn takes no more requests after this long.
+const TURN: Duration = Duration::from_millis(10);
+/// How long one step of `Engine::map` works.
+const STEP: Duration = Duration::from_millis(3);
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot save the scheduler's state")]
 pub struct NotSaved;
-
-pub fn store_failed(error: anyhow::Error) -> Status {
-    tracing::error!("cannot read the store: {error:#}");
-    // Callers try again, and so reach whichever scheduler leads next.
-    let code = if Postgres::is_outage(&error) { Code::Unavailable } else { Code::Internal };
-    Status::new(code, format!("the scheduler cannot read its store: {error:#}"))
-}
-
-impl From<Refusal> for Status {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Unknown(why) => Self::unauthenticated(why),
-            Refusal::Forbidden(why) => Self::permission_denied(why),
-            Refusal::NotFound(why) => Self::not_found(why),
-            Refusal::Invalid(why) => Self::invalid_argument(why),
-            Refusal::NotNow(why) => Self::failed_precondition(why),
-        }
-    }
-}
-
-/// Wall time at the start, and monotonic from there, so that a stepped clock ends no lease.
-#[derive(Clone, Copy)]
-pub struct Clock(Time, Instant);
-
-impl Clock {
-    pub fn start() -> Self {
-        let since_1970 =
-            SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        Self(since_1970.as_millis() as Time, Instant::now())
-    }
-
-    pub fn now(self) -> Time {
-        self.0 + self.1.elapsed().as_millis() as Time
-    }
-}
 
 /// Runs after the commit, and sees the state as committed.
 type Answer = Box<dyn FnOnce(&State) + Send>;
 type Request = Box<dyn FnOnce(&mut State) -> Option<Answer> + Send>;
 
 #[derive(Clone)]
-pub struct Engine(mpsc::Sender<Request>);
+pub struct Engine {
+    requests: mpsc::Sender<Request>,
+    history: History,
+}
+
+/// Where the effects go that are not for agents.
+pub struct Outlets {
+    pub watchers: Arc<Watchers>,
+    pub power: mpsc::Sender<PowerCommand>,
+}
 
 impl Engine {
     /// The receiver hears why the engine ended.
     pub fn start(
-        state: State,
+        mut state: State,
         clock: Clock,
-        watchers: Arc<Watchers>,
+        outlets: Outlets,
     ) -> std::io::Result<(Self, oneshot::Receiver<anyhow::Result<()>>)> {
-        let (sender, requests) = mpsc::channel(QUEUE_LENGTH);
-        let (ended, end) = oneshot::channel();
-        let work = move || drop(ended.send(serve(state, requests, clock, &watchers)));
+        let ((requests, queue), (ended, end)) = (mpsc::channel(QUEUE_LENGTH), oneshot::channel());
+        let history = state.history.clone();
+        let work = move || {
+            let result = serve(&mut state, queue, clock, &outlets);
+            // The last connection to close folds SQLite's log into the database.
+            state.history.close();
+            drop(state);
+            drop(ended.send(result));
+        };
         std::thread::Builder::new().name("engine".into()).spawn(work)?;
-        Ok((Self(sender), end))
+        Ok((Self { requests, history }, end))
     }
 
     /// Returns once whatever `work` changed or saw is durable.
@@ -147,8 +89,62 @@ impl Engine {
                 drop(reply.send(result.and_then(|done| look(state, done))))
             }) as Answer)
         };
-        let _ = self.0.send(Box::new(request)).await;
+        let _ = self.requests.send(Box::new(request)).await;
         answer.await.unwrap_or_else(|_| Err(Status::unavailable("the scheduler is stopping")))
+    }
+
+    /// Like `call`, for work that may need rows which have left memory. Each time that it misses
+    /// some, they are read off the engine and it runs again. So it must look before it changes anything.
+    pub async fn ask<R: Send + 'static>(
+        &self,
+        mut work: impl FnMut(&mut State) -> Result<R, Status> + Send + 'static,
+    ) -> Result<R, Status> {
+        self.ask_then(move |state| work(state).map(Some), |_, result| result).await
+    }
+
+    /// The same with a look after the commit. `work` also runs again for as long as it gives `None`.
+    pub async fn ask_then<T: Send + 'static, R: Send + 'static>(
+        &self,
+        mut work: impl FnMut(&mut State) -> Result<Option<T>, Status> + Send + 'static,
+        look: fn(&State, T) -> R,
+    ) -> Result<R, Status> {
+        loop {
+            let step = move |state: &mut State| {
+                state.missed.take();
+                let (result, missed) = (work(state), state.missed.take());
+                Ok((if missed.is_empty() { result? } else { None }, missed, work))
+            };
+            let finish = move |state: &State, (done, missed, work): (Option<T>, _, _)| {
+                Ok((done.map(|done| look(state, done)), missed, work))
+            };
+            match self.call_then(step, finish).await? {
+                (Some(result), ..) => return Ok(result),
+                (None, missed, again) => {
+                    self.history.load(missed).await?;
+                    work = again;
+                }
+            }
+        }
+    }
+
+    /// Looks at each item, in steps between which other requests have their turn.
+    pub async fn map<T: Send + 'static, R: Send + 'static>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        look: impl Fn(&State, &T) -> Result<R, Status> + Send + 'static,
+    ) -> Result<Vec<R>, Status> {
+        let (mut items, mut done) = (VecDeque::from_iter(items), Vec::new());
+        let step = move |state: &mut State| {
+            let began = Instant::now();
+            while let Some(item) = items.front().filter(|_| began.elapsed() < STEP) {
+                let result = look(state, item)?;
+                state.check_nothing_missed()?;
+                done.push(result);
+                items.pop_front();
+            }
+            Ok(items.is_empty().then(|| std::mem::take(&mut done)))
+        };
+        self.ask_then(step, |_, done| done).await
     }
 
     /// Waits only for room in the queue.
@@ -157,44 +153,73 @@ impl Engine {
             work(state);
             None
         };
-        let _ = self.0.send(Box::new(request)).await;
+        let _ = self.requests.send(Box::new(request)).await;
     }
 }
 
 fn serve(
-    mut state: State,
-    mut requests: mpsc::Receiver<Request>,
+    state: &mut State,
+    mut queue: mpsc::Receiver<Request>,
     clock: Clock,
-    watchers: &Watchers,
+    outlets: &Outlets,
 ) -> anyhow::Result<()> {
-    let mut batch = Vec::new();
-    while !state.stopped && requests.blocking_recv_many(&mut batch, BATCH_LENGTH) > 0 {
+    while !state.stopped {
+        let first = match state.core.is_busy() {
+            true => queue.try_recv().ok(),
+            false if let Some(request) = queue.blocking_recv() => Some(request),
+            false => break,
+        };
+        let (began, mut answers) = (Instant::now(), Vec::new());
         state.core.set_time(clock.now());
-        let mut answers = Vec::new();
-        for request in batch.drain(..) {
-            if !state.stopped {
-                answers.extend(request(&mut state));
+        reactor::on_room(&mut state.core, state.store.room());
+        let more =
+            std::iter::from_fn(|| (began.elapsed() < TURN).then(|| queue.try_recv().ok())?);
+        for request in first.into_iter().chain(more).take(REQUESTS_PER_TURN) {
+            answers.extend(request(state));
+            if state.stopped {
+                break;
             }
         }
-        // Each task that starts adds rows, so an array could otherwise fill the database's disk.
-        if !state.stopped && !state.store.is_short_of_room() {
-            state.core.place();
+        if !state.stopped {
+            reopen_tasks(state);
+            reactor::on_turn_end(&mut state.core);
         }
-        let rows: Vec<_> = state.core.changed_rows().collect();
-        // Even a lease, which is not stored, must come from the leader.
-        if rows.is_empty() { state.store.confirm_lead() } else { state.store.commit(&rows) }
-            .context(NotSaved)?;
-        for effect in state.core.committed() {
-            match effect {
-                Effect::Send(session, body) => state.links.send(session, body),
-                Effect::Close(session) => state.links.close(session),
-                Effect::JobChanged(id) => watchers.job_changed(id),
-                Effect::Power(command) => drop(state.power.send(command)),
-                Effect::Note(text) => tracing::info!("{text}"),
-            }
-        }
-        watchers.set_last_event(state.core.last_event());
-        answers.into_iter().for_each(|answer| answer(&state));
+        commit(state, outlets)?;
+        answers.into_iter().for_each(|answer| answer(state));
     }
+    Ok(())
+}
+
+/// The writer reads these itself, since they must be exactly as its last commit left them.
+fn reopen_tasks(state: &mut State) {
+    let Some(next) = state.tables().jobs.wanting_tasks().next() else { return };
+    match state.store.tasks(next.job, TaskKind::Unsuccessful, next.index, Jobs::REOPENED_AT_ONCE) {
+        Ok(tasks) => reactor::on_tasks_loaded(&mut state.core, next.job, tasks),
+        // A damaged row must not stop the scheduler. After an outage this turn's commit fails too.
+        Err(error) => {
+            tracing::error!("cannot retry the rest of job {}: {error:#}", next.job);
+            reactor::on_tasks_loaded(&mut state.core, next.job, Vec::new());
+        }
+    }
+}
+
+fn commit(state: &mut State, outlets: &Outlets) -> anyhow::Result<()> {
+    let rows = Vec::from_iter(state.core.changed_rows());
+    // Even a lease, which is not stored, must come from the leader.
+    if rows.is_empty() { state.store.confirm_lead() } else { state.store.commit(&rows) }
+        .context(NotSaved)?;
+    state.history.forget(&rows);
+    for effect in state.core.committed() {
+        match effect {
+            Effect::Send(session, body) => state.links.send(session, body),
+            Effect::Close(session) => state.links.close(session),
+            Effect::JobChanged(id) => outlets.watchers.job_changed(id),
+            // It waits only until the commands before it have been given tasks of their own.
+            Effect::Power(command) => drop(outlets.power.blocking_send(command)),
+            Effect::Log(text) => tracing::info!("{text}"),
+            Effect::Refused(impossible) => tracing::error!("{impossible}"),
+        }
+    }
+    outlets.watchers.set_last_event(state.core.last_event());
     Ok(())
 }

@@ -5,7 +5,7 @@ use crate::{
     daemon::bind,
     engine::NotSaved,
     state_dir::StateDir,
-    store::{Database, Postgres, Server, Store, Vigil},
+    store::{Database, LeaderWatch, Postgres, Server, Store},
 };
 use anyhow::{Context, Result};
 use axum::{Router, http::StatusCode, routing::get};
@@ -127,7 +127,7 @@ impl Standby {
     }
 
     fn watch(&self, store: Postgres) -> Result<Option<Postgres>> {
-        let (mut vigil, mut is_fit) = (Vigil::default(), false);
+        let (mut leader, mut is_fit) = (LeaderWatch::default(), false);
         while !*self.stopped.borrow() {
             // A wrong --files must show now, and not when the leader fails.
             if !is_fit
@@ -143,7 +143,7 @@ impl Standby {
             } else if is_fit {
                 store.meet(&self.addresses)?;
             }
-            if store.depose_if_silent(&mut vigil)? {
+            if store.depose_if_silent(&mut leader)? {
                 tracing::warn!("the leader has gone silent, and is deposed");
             }
             std::thread::sleep(POLL);

@@ -1,7 +1,7 @@
 //! Metrics, probes, and the list of nodes for Prometheus to scrape.
 
 use crate::{
-    core::{Core, Node},
+    core::{model::Node, policy::addresses, tables::Tables, view},
     data::Room,
     engine::Engine,
 };
@@ -14,7 +14,7 @@ use axum::{
 use ranq_monitor::Sheet;
 use ranq_proto::{
     refusal_page,
-    v1::{JobState, NodeState},
+    v1::{self, JobState, NodeState},
     word,
 };
 use serde_json::{Value, json};
@@ -39,7 +39,7 @@ type Answer<T> = Result<T, StatusCode>;
 
 pub fn routes(engine: Engine, room: Room) -> Router {
     let all_metrics = async move |State(engine)| {
-        let mut sheet = look(engine, metrics).await?;
+        let mut sheet = look(engine, Census::of).await?.into_sheet();
         room.describe(&mut sheet).await;
         Answer::Ok(sheet)
     };
@@ -54,16 +54,16 @@ pub fn routes(engine: Engine, room: Room) -> Router {
 
 async fn look<T: Send + 'static>(
     engine: Engine,
-    at: impl FnOnce(&Core) -> T + Send + 'static,
+    at: impl FnOnce(&Tables) -> T + Send + 'static,
 ) -> Answer<T> {
-    engine.call(|state| Ok(at(&state.core))).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)
+    engine.call(|state| Ok(at(state.tables()))).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)
 }
 
 async fn node_readiness(
     State(engine): State<Engine>,
     Path(name): Path<String>,
 ) -> Answer<(StatusCode, String)> {
-    let node = look(engine, move |core| core.node(&name).ok().map(Node::view))
+    let node = look(engine, move |t| t.nodes.find(&name).map(view::node::whole))
         .await?
         .ok_or(StatusCode::NOT_FOUND)?;
     let status = if node.state() == NodeState::Ready {
@@ -84,12 +84,12 @@ async fn targets(
     Extension(scraper): Extension<SocketAddr>,
 ) -> Answer<Json<Vec<Value>>> {
     let target = move |node: &Node| {
-        let address = node.metrics_address(scraper.ip().to_canonical())?;
-        (node.view().state() != NodeState::Off).then(
+        let address = addresses::of_metrics(node, scraper.ip().to_canonical())?;
+        (node.state() != NodeState::Off).then(
             || json!({"targets": [address], "labels": {"node": node.name, "pool": node.pool}}),
         )
     };
-    look(engine, move |core| Json(core.nodes().filter_map(target).collect())).await
+    look(engine, move |t| Json(t.nodes.iter().filter_map(target).collect())).await
 }
 
 pub fn describe_scheduler(sheet: &mut Sheet, leads: bool) {
@@ -102,76 +102,93 @@ pub fn describe_scheduler(sheet: &mut Sheet, leads: bool) {
     );
 }
 
-fn metrics(core: &Core) -> Sheet {
-    let mut sheet = Sheet::default();
-    describe_scheduler(&mut sheet, true);
-    for node in core.nodes().map(Node::view) {
-        let labels = [("node", &*node.name), ("pool", &*node.pool)];
-        for state in NODE_STATES {
-            let name = word(state);
-            let labels = [labels[0], labels[1], ("state", &*name)];
-            sheet.flag(
-                "ranq_node_state",
-                "1 for the state that the node is in.",
-                &labels,
-                node.state() == state,
-            );
+/// What the metrics need of the tables. They are written out off the engine.
+struct Census {
+    nodes: Vec<v1::Node>,
+    /// Keyed by pool and state.
+    jobs: Vec<((String, &'static str), f64)>,
+    ended: [(JobState, u64); 3],
+}
+
+impl Census {
+    fn of(t: &Tables) -> Self {
+        let states =
+            t.pools.keys().flat_map(|pool| ["queued", "active"].map(|it| ((pool, it), 0.0)));
+        let mut jobs = BTreeMap::from_iter(states);
+        for job in t.jobs.iter().filter(|job| job.outcome.is_none()) {
+            let state = if job.live.running > 0 { "active" } else { "queued" };
+            *jobs.entry((&job.spec.pool, state)).or_default() += 1.0;
         }
-        for check in node.findings.iter().map(|finding| &*finding.check).collect::<BTreeSet<_>>() {
-            let labels = [labels[0], labels[1], ("check", check)];
+        let endings = [JobState::Succeeded, JobState::Failed, JobState::Cancelled];
+        Self {
+            nodes: t.nodes.iter().map(view::node::whole).collect(),
+            jobs: jobs
+                .into_iter()
+                .map(|((pool, state), jobs)| ((pool.clone(), state), jobs))
+                .collect(),
+            ended: endings.map(|state| (state, t.jobs.ended_as(state))),
+        }
+    }
+
+    fn into_sheet(self) -> Sheet {
+        let mut sheet = Sheet::default();
+        describe_scheduler(&mut sheet, true);
+        for node in self.nodes {
+            let labels = [("node", &*node.name), ("pool", &*node.pool)];
+            for state in NODE_STATES {
+                let name = word(state);
+                let labels = [labels[0], labels[1], ("state", &*name)];
+                sheet.flag(
+                    "ranq_node_state",
+                    "1 for the state that the node is in.",
+                    &labels,
+                    node.state() == state,
+                );
+            }
+            for check in
+                node.findings.iter().map(|finding| &*finding.check).collect::<BTreeSet<_>>()
+            {
+                let labels = [labels[0], labels[1], ("check", check)];
+                sheet.add(
+                    "ranq_node_check_failing",
+                    "1 for each check that failed at the node's last report.",
+                    &labels,
+                    1.0,
+                );
+            }
+            let hardware = node.hardware.unwrap_or_default();
+            sheet.add("ranq_node_cpus", "CPUs offered.", &labels, f64::from(hardware.cpus));
             sheet.add(
-                "ranq_node_check_failing",
-                "1 for each check that failed at the node's last report.",
+                "ranq_node_cpus_allocated",
+                "CPUs given to jobs.",
                 &labels,
-                1.0,
+                f64::from(node.cpus_used),
+            );
+            sheet.add(
+                "ranq_node_gpus",
+                "GPUs and MIG instances offered.",
+                &labels,
+                hardware.offered_gpus().count() as f64,
+            );
+            sheet.add(
+                "ranq_node_gpus_allocated",
+                "GPUs given to jobs.",
+                &labels,
+                f64::from(node.gpus_used),
             );
         }
-        let hardware = node.hardware.unwrap_or_default();
-        sheet.add("ranq_node_cpus", "CPUs offered.", &labels, f64::from(hardware.cpus));
-        sheet.add(
-            "ranq_node_cpus_allocated",
-            "CPUs given to jobs.",
-            &labels,
-            f64::from(node.cpus_used),
-        );
-        sheet.add(
-            "ranq_node_gpus",
-            "GPUs and MIG instances offered.",
-            &labels,
-            hardware.offered_gpus().count() as f64,
-        );
-        sheet.add(
-            "ranq_node_gpus_allocated",
-            "GPUs given to jobs.",
-            &labels,
-            f64::from(node.gpus_used),
-        );
+        for ((pool, state), jobs) in self.jobs {
+            sheet.add(
+                "ranq_jobs",
+                "Jobs that are queued, or active on nodes.",
+                &[("pool", &pool), ("state", state)],
+                jobs,
+            );
+        }
+        for (state, jobs) in self.ended {
+            let help = "Jobs that have ended since the scheduler started.";
+            sheet.add("ranq_jobs_ended_total", help, &[("state", &word(state))], jobs as f64);
+        }
+        sheet
     }
-    let mut jobs = BTreeMap::new();
-    for pool in core.pool_views(false) {
-        jobs.extend(["queued", "active"].map(|state| ((pool.name.clone(), state), 0.0)));
-    }
-    for job in core.live_jobs().filter(|job| job.outcome.is_none()) {
-        *jobs
-            .entry((job.spec.pool.clone(), if job.is_placed() { "active" } else { "queued" }))
-            .or_default() += 1.0;
-    }
-    for ((pool, state), jobs) in jobs {
-        sheet.add(
-            "ranq_jobs",
-            "Jobs that are queued, or active on nodes.",
-            &[("pool", &pool), ("state", state)],
-            jobs,
-        );
-    }
-    for state in [JobState::Succeeded, JobState::Failed, JobState::Cancelled] {
-        let help = "Jobs that have ended since the scheduler started.";
-        sheet.add(
-            "ranq_jobs_ended_total",
-            help,
-            &[("state", &word(state))],
-            core.jobs_ended(state) as f64,
-        );
-    }
-    sheet
 }

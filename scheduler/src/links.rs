@@ -1,6 +1,6 @@
 //! The sending ends of the agents' control streams.
 
-use crate::core::SessionId;
+use crate::core::model::SessionId;
 use ranq_proto::v1::{Answer, Question, ToAgent, answer, question::Topic, to_agent::Body};
 use std::collections::HashMap;
 use tokio::sync::{mpsc, oneshot};

@@ -1,6 +1,6 @@
 //! Where a cluster's state is kept.
 
-use crate::store::Server;
+use crate::store::{Postgres, Server, Sqlite, Store};
 use anyhow::Result;
 use std::path::{Path, PathBuf};
 
@@ -34,6 +34,13 @@ impl Location {
 
     pub(crate) fn is_on_sqlite(&self) -> bool {
         self.database.is_none()
+    }
+
+    pub(crate) fn open_to_read(&self) -> Result<Box<dyn Store>> {
+        Ok(match self.server()? {
+            Some(server) => Box::new(Postgres::connect_to_read(&server)?),
+            None => Box::new(Sqlite::open_to_read(&self.sqlite())?),
+        })
     }
 
     pub(crate) fn is_one_folder(&self) -> bool {

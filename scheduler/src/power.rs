@@ -1,6 +1,9 @@
 //! Runs the pools' power commands, which the core has decided on and stored.
 
-use crate::{core::PowerCommand, engine::Engine};
+use crate::{
+    core::{model::PowerCommand, reactor},
+    engine::Engine,
+};
 use nix::{sys::signal, unistd::Pid};
 use std::{os::unix::fs::FileExt, process::Stdio, sync::Arc, time::Duration};
 use tokio::{
@@ -13,8 +16,8 @@ use tokio::{
 const AT_ONCE: usize = 16;
 const TAIL_BYTES: u64 = 4096;
 
-/// The queue needs no bound: the core has at most one command under way for each node.
-pub async fn run_commands(engine: &Engine, mut commands: mpsc::UnboundedReceiver<PowerCommand>) {
+/// The core has at most one command under way for each node, which bounds the tasks.
+pub async fn run_commands(engine: &Engine, mut commands: mpsc::Receiver<PowerCommand>) {
     let (turns, mut running) = (Arc::new(Semaphore::new(AT_ONCE)), JoinSet::new());
     while let Some(command) = commands.recv().await {
         while running.try_join_next().is_some() {}
@@ -25,7 +28,9 @@ pub async fn run_commands(engine: &Engine, mut commands: mpsc::UnboundedReceiver
                 .await
                 .unwrap_or_else(|error| Some(format!("could not be run: {error}")));
             engine
-                .tell(move |state| state.core.power_commanded(&command.node, command.verb, failure))
+                .tell(move |state| {
+                    reactor::on_power_result(&mut state.core, &command.node, command.verb, failure)
+                })
                 .await;
         });
     }

@@ -3,7 +3,12 @@
 use crate::{
     Location,
     authority::Authority,
-    core::{Cluster, Core, Snapshot, TokenGrant},
+    core::{
+        Core,
+        model::{Cluster, TokenGrant},
+        reactor,
+        tables::Snapshot,
+    },
     data::Ballast,
     store::{Sqlite, Store, TooNew},
     vault::{KEY_BYTES, Vault},
@@ -154,17 +159,14 @@ impl StateDir {
                 .with_context(way_out)?
                 .secret);
         }
-        let admin = core
-            .user_views()
-            .into_iter()
-            .filter(|user| user.admin)
-            .min_by_key(|user| user.name != FIRST_ADMIN);
+        let admin = core.tables().users.iter().filter(|(_, user)| user.admin).map(|(name, _)| name);
+        let admin = admin.min_by_key(|name| *name != FIRST_ADMIN).cloned();
         if admin.is_none() {
-            core.add_user(FIRST_ADMIN, true, None)?;
+            reactor::on_add_user(core, FIRST_ADMIN, true, None)?;
         }
         let secret = random_hex(Token::SECRET_BYTES)?;
-        let user = admin.map_or(FIRST_ADMIN.to_owned(), |user| user.name);
-        core.add_token(Token::hash_secret(&secret), TokenGrant::Login { user }, None)?;
+        let user = admin.unwrap_or(FIRST_ADMIN.into());
+        reactor::on_add_token(core, Token::hash_secret(&secret), TokenGrant::Login { user }, None)?;
         Ok(secret)
     }
 

@@ -1,6 +1,6 @@
 //! Wakes the streams that follow a job, or the events. A job that no one follows costs nothing here.
 
-use crate::core::JobId;
+use crate::core::model::JobId;
 use std::{
     collections::HashMap,
     sync::{Mutex, MutexGuard, PoisonError},

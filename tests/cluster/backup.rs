@@ -3,11 +3,20 @@ use nix::sys::signal::{SIGKILL, SIGTERM};
 use std::fs;
 
 /// `ranq scheduler VERB` with the flags that say where the state is.
-pub fn on_state(cluster: &mut Cluster, words: &[&str]) -> Ran {
+pub fn state_args(cluster: &mut Cluster, words: &[&str]) -> Vec<String> {
     let (state, flags) = (cluster.at("scheduler"), cluster.scheduler_flags().clone());
     let places = flags.windows(2).filter(|pair| ["--database", "--files"].contains(&&*pair[0]));
     let places: Vec<_> = places.flatten().map(String::as_str).collect();
-    cluster.ranq(&[&["scheduler"], words, &["--state", &state], &places].concat())
+    [&["scheduler"], words, &["--state", &state], &places]
+        .concat()
+        .into_iter()
+        .map(String::from)
+        .collect()
+}
+
+pub fn on_state(cluster: &mut Cluster, words: &[&str]) -> Ran {
+    let args = state_args(cluster, words);
+    cluster.ranq(&strs(&args))
 }
 
 /// Kills the scheduler, and takes its database away.

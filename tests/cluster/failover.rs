@@ -117,25 +117,42 @@ fn a_leader_whose_epoch_has_passed_commits_nothing_though_its_connection_lives()
 
 #[test]
 #[ignore = "needs PostgreSQL; tests/run runs it"]
-fn a_read_that_loses_the_database_is_tried_again_and_the_cause_is_logged() {
+fn reads_and_commits_that_hang_hold_up_nothing_else_and_are_tried_again() {
     let url = postgres::new_database();
-    let cluster = Builder::default().scheduler(&["--database", &url]).start(0);
-    cluster.submit("", "true");
+    let cluster = Builder::default().scheduler(&["--database", &url]).start(1);
+    let script =
+        format!("echo 1; until [ -e {} ]; do sleep .05; done; echo 2; sleep 600", cluster.at("go"));
+    let logs = cluster.start(&["logs", "--follow", &cluster.submit("--name first", &script)]);
+    wait_until("the first line", || logs.stdout() == "1\n");
     let locks = "FROM pg_locks WHERE relation = 'events'::regclass \
                  AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
     let is_there = |which| !sql(&url, &format!("SELECT pid {locks} AND {which}")).is_empty();
     let end = |which| sql(&url, &format!("SELECT pg_terminate_backend(pid) {locks} AND {which}"));
-    let (holder, reader) = ("mode = 'AccessExclusiveLock' AND granted", "NOT granted");
+    let (holder, blocked) =
+        ("mode LIKE '%ExclusiveLock' AND granted AND mode NOT LIKE 'Row%'", "NOT granted");
 
+    // A reader that hangs, and then dies, is no concern of the engine's.
     let _holder = postgres::start_sql(&url, "LOCK events; SELECT pg_sleep(600)");
     wait_until("the lock", || is_there(holder));
     let follower = cluster.start(&["events"]);
-    wait_until("the read", || is_there(reader));
-    end(reader);
+    wait_until("the read", || is_there(blocked));
+    cluster.ranq(&["nodes"]).ok();
+    end(blocked);
+    end(holder);
+    assert_has(follower.finish().ok(), "job 1 (first) was submitted");
+
+    // A commit that hangs holds up no log.
+    let _holder = postgres::start_sql(&url, "LOCK events IN EXCLUSIVE MODE; SELECT pg_sleep(600)");
+    wait_until("the lock", || is_there(holder));
+    let submit = cluster.start(&["submit", "--", "true"]);
+    wait_until("the commit", || is_there(blocked));
+    cluster.write("go", "");
+    wait_until("the second line", || logs.stdout() == "1\n2\n");
+    assert!(!cluster.scheduler().stderr().contains("no longer leads"));
+    end(blocked);
     wait_until("the term's end", || cluster.scheduler().stderr().contains("no longer leads"));
     end(holder);
-
-    assert_has(follower.finish().ok(), "job 1 (true) was submitted");
+    assert_eq!(submit.finish().ok(), "2\n");
     let log = cluster.scheduler().stderr();
     let ending = log.lines().find(|line| line.contains("no longer leads")).unwrap();
     assert_has(ending, "terminating connection");

@@ -136,3 +136,21 @@ fn prometheus_finds_the_nodes_and_an_alert_fires() {
         }
     }
 }
+
+#[test]
+fn an_exclusive_job_counts_for_all_of_its_nodes_gpus() {
+    let devices = [Devices::new(4)];
+    let (cluster, scheduler, _) = monitored(&devices);
+    cluster.wait_lines(&cluster.submit("--exclusive", "echo; exec sleep 600"), 1);
+    let line = r#"ranq_node_gpus_allocated{node="n0",pool="default"} 4"#;
+    assert_has(get(&scheduler, "/metrics").1, line);
+    let usage = cluster.ranq(&["usage", "--json"]).json();
+    let own = usage.as_array().unwrap().iter().find(|row| row["user"] == "admin").unwrap();
+    let gpus = own["gpu_hours"].as_f64().unwrap() / own["node_hours"].as_f64().unwrap();
+    assert_eq!(gpus.round(), 4.0);
+
+    cluster.write("pool.yaml", "{name: default, limits: {gpus: 2}}");
+    cluster.ranq(&["pool", "apply", "pool.yaml"]).ok();
+    let why = cluster.ranq(&["why", &cluster.submit("--exclusive", "true"), "--json"]).json();
+    assert_eq!(why["wait_cause"], "over_user_limit");
+}

@@ -107,9 +107,6 @@ fn the_jobs_of_one_file_wait_for_each_other_by_name() {
     assert_has(cluster.show("2")["spec"].to_string(), r#""after":[1]"#);
     cluster.ranq(&["check", &file("[{name: a, needs: a, command: x}]")]).fails(2, "circle");
     cluster.ranq(&["check", &file("{needs: a, command: x}")]).fails(2, "of the same file");
-    let refused =
-        cluster.ranq(&["submit", &file("[{command: sleep 600}, {pool: none, command: x}]")]);
-    assert_has(refused.stderr, "job 3 of the same file is cancelled");
 }
 
 #[test]

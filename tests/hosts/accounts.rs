@@ -94,3 +94,23 @@ fn a_client_or_an_agent_without_a_valid_credential_is_refused() {
     assert_eq!(cluster.ranq(&["nodes", "--json"]).json().as_array().unwrap().len(), 1);
     assert_eq!(cluster.run("", "hostname").ok(), "n0\n");
 }
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn a_retry_runs_with_the_account_that_its_user_has_now() {
+    let cluster = Builder::on_hosts().start(1);
+    let add = |account| {
+        let token = cluster.ranq(&["user", "add", "ada", "--returning", "--account", account]).ok();
+        cluster.ranq_as("ada", &["login", &token]).ok();
+    };
+    add("root");
+    assert_eq!(
+        cluster.ranq_as("ada", &["run", "--command", "id -un; false"]).exits(1).stdout,
+        "root\n"
+    );
+    cluster.ranq(&["user", "remove", "ada"]).ok();
+    add("nobody");
+    cluster.ranq_as("ada", &["retry", "1"]).ok();
+    cluster.ranq_as("ada", &["wait", "1"]).exits(1);
+    assert_eq!(cluster.ranq_as("ada", &["logs", "1"]).ok(), "nobody\n");
+}

@@ -154,11 +154,11 @@ fn a_retry_waits_for_room_for_its_list_of_earlier_outputs() {
 
 #[test]
 #[ignore = "needs root; tests/run runs it"]
-fn an_array_whose_rows_fill_the_disk_waits_and_can_be_removed() {
+fn an_array_whose_rows_fill_the_disk_waits_alone_and_frees_them() {
     let mut cluster = Builder::on_sqlite().start(1);
     cluster.move_scheduler_to_disk("size=200m");
     wait_for_ballast(&cluster);
-    leave_free(&cluster, 12);
+    leave_free(&cluster, 48);
     // So short a log is kept in its task's row.
     let job = cluster.submit("--array=0-999999", "printf %04000d 0");
     let started_when_waiting = || {
@@ -169,8 +169,16 @@ fn an_array_whose_rows_fill_the_disk_waits_and_can_be_removed() {
     let before = wait_for("the array to wait", started_when_waiting);
     cluster.on_scheduler_disk("truncate --size=-1M filler");
     wait_until("it to go on, and wait again", || started_when_waiting() > Some(before));
+    cluster.add_user("ada");
+    run_small_job(&cluster, "ada");
+    let size =
+        || cluster.on_scheduler_disk("find . -name ranq.db -printf %s").parse::<u64>().unwrap();
+    let full = size();
     cancel_and_remove(&cluster, &job);
-    cluster.run("", "true").ok();
+    wait_until("the database to shrink", || {
+        cluster.run("", "true").ok();
+        size() < full / 4
+    });
 }
 
 #[test]

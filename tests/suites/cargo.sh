@@ -34,7 +34,8 @@ on_hosts() {
     need_packages iproute2 util-linux passwd
     as_root unshare --net --mount true || lacks "the right to make namespaces"
     local runner=()
-    [ $UID = 0 ] || runner=(--config "target.'cfg(unix)'.runner=['sudo', '--preserve-env=RANQ_TEST_PARTS,RANQ_TEST_SEED,RANQ_TEST_BROKEN,RANQ_TEST_NEWEST']")
+    [ $UID = 0 ] || runner=(--config "target.'cfg(unix)'.runner=['sudo', '--preserve-env=RANQ_TEST_PARTS,RANQ_TEST_SEED,RANQ_TEST_BROKEN,RANQ_TEST_NEWEST,RANQ_TEST_POSTGRES,RANQ_TEST_PSQL']")
     # MPI ranks spin while they wait, so more tests at once than this only slow each other.
-    run_tests cargo test --locked "${runner[@]}" --test hosts -- --ignored --test-threads="${threads:-2}" "$@"
+    # shellcheck disable=SC2154 # A suite may set `under` to a command that wraps the tests.
+    run_tests "${under[@]}" cargo test --locked "${runner[@]}" --test hosts -- --ignored --test-threads="${threads:-2}" "$@"
 }

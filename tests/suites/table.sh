@@ -4,7 +4,7 @@
 
 # shellcheck disable=SC2034 # tests/run reads these.
 declare -a \
-    usual=(lints cargo postgres fixtures api hosts prometheus shares podman apptainer migration few_faults) \
+    usual=(lints cargo postgres postgres_room fixtures api hosts prometheus shares podman apptainer migration few_faults) \
     slow=(openmpi5 intelmpi pytorch frameworks spark s3 old_rclone new_rclone new_azurite new_mpi new_spark docker horovod hc_cpu faults broken_build flood install guest browser)
 
 unless_corpus=()
@@ -39,16 +39,27 @@ suite_cargo() {
     run_tests cargo test --locked --no-fail-fast
 }
 
-# The loopback clusters again, on a server of our own, and the tests of failover.
-suite_postgres() {
-    need_packages curl openssl
+need_postgres() {
     command -v apt-get >/dev/null || lacks "apt-get, which brings PostgreSQL"
     local version
     version=$(apt-cache depends postgresql | sed -n 's/.*Depends: postgresql-//p')
     need_part postgres unpack_packages postgres "postgresql-$version" "postgresql-client-$version"
+}
+
+# The loopback clusters again, on a server of our own, and the tests of failover.
+suite_postgres() {
+    need_packages curl openssl
+    need_postgres
     run_tests tests/parts/with-postgres "$parts/postgres/usr" \
         cargo test --locked --test cluster -- --include-ignored --skip infiniband --skip corpus --skip prometheus \
         --skip api:: --skip browser:: --skip schemas:: --skip shell::
+}
+
+# A full disk under `--files`. The `hosts` suite has the same on SQLite.
+suite_postgres_room() {
+    need_postgres
+    local under=(tests/parts/with-postgres "$parts/postgres/usr")
+    on_hosts room::
 }
 
 suite_fixtures() {

@@ -260,7 +260,9 @@ impl Cluster {
 
     pub fn stop_scheduler(&mut self, signal: Signal) -> Ran {
         self.scheduler().signal(signal);
-        self.scheduler.take().unwrap().finish()
+        let ran = self.scheduler.take().unwrap().finish();
+        assert_nothing_impossible(&ran.stderr);
+        ran
     }
 
     /// An agent with no flag but its state folder, on host `index` if there are hosts.
@@ -337,6 +339,11 @@ impl Cluster {
     }
 }
 
+/// The scheduler logs such a bug and goes on, so no test would notice it otherwise.
+fn assert_nothing_impossible(log: &str) {
+    assert_eq!(log.lines().find(|line| line.contains("refused an impossible change")), None);
+}
+
 impl Drop for Cluster {
     /// Lets the agents remove their jobs' cgroups, which the sandbox could not.
     fn drop(&mut self) {
@@ -357,6 +364,9 @@ impl Drop for Cluster {
             wait_until("the jobs to end", || {
                 self.is_quiet() || are_gone() || started.elapsed() > Duration::from_secs(20)
             });
+        }
+        if let Some(scheduler) = self.scheduler.as_ref().filter(|_| !std::thread::panicking()) {
+            assert_nothing_impossible(&scheduler.stderr());
         }
     }
 }

@@ -3,7 +3,7 @@
 use crate::health::{View, xid};
 use ranq_proto::{
     count,
-    v1::{Assignment, Failure, FailureKind, RdmaPort},
+    v1::{Assignment, Failure, FailureKind, Finding, RdmaPort},
 };
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -36,23 +36,31 @@ impl Blame {
             || offered.any(|gpu| gpu.parent.uuid == *uuid && self.gpus.contains(gpu.uuid))
     }
 
-    /// Why it cannot go on. Completes "node NAME ...".
-    pub fn fault(&self, view: &View) -> Option<String> {
+    fn broken<'a>(&self, view: &'a View) -> Option<&'a Finding> {
         let is_ours = |device: &String| self.has_gpu(view, device) || self.ports.contains(device);
-        let finding = view.findings.iter().find(|finding| finding.broken.iter().any(is_ours))?;
-        Some(format!("broke: {}", finding.detail))
+        view.findings.iter().find(|finding| finding.broken.iter().any(is_ours))
     }
 
-    /// What may explain a failure that has already happened.
-    pub fn excuse(&self, view: &View) -> Option<String> {
-        let suspect = view.findings.iter().find(|finding| match finding.check.split('_').next() {
+    /// The failing check that bears on it the most.
+    pub fn finding<'a>(&self, view: &'a View) -> Option<&'a Finding> {
+        let is_suspect = |finding: &&Finding| match finding.check.split('_').next() {
             Some("gpu") => !self.gpus.is_empty() && finding.check == "gpu_driver",
             Some("fabric") => !self.ports.is_empty() && finding.check != "fabric_slow",
             // A job may have filled the disk itself, and would then fill one node's after another.
             _ => !["unkillable", "disk_full"].contains(&&*finding.check),
-        });
-        self.fault(view)
-            .or_else(|| Some(format!("was unhealthy when the job failed: {}", suspect?.detail)))
+        };
+        self.broken(view).or(view.findings.iter().find(is_suspect))
+    }
+
+    /// Why it cannot go on. Completes "node NAME ...".
+    pub fn fault(&self, view: &View) -> Option<String> {
+        Some(format!("broke: {}", self.broken(view)?.detail))
+    }
+
+    /// What may explain a failure that has already happened.
+    pub fn excuse(&self, view: &View) -> Option<String> {
+        let unhealthy = |it: &Finding| format!("was unhealthy when the job failed: {}", it.detail);
+        self.fault(view).or_else(|| self.finding(view).map(unhealthy))
     }
 
     pub fn notes(&self, view: &View) -> Vec<String> {

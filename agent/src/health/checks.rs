@@ -46,7 +46,7 @@ struct PortHistory {
 }
 
 pub fn finding(check: &str, detail: String, broken: impl IntoIterator<Item = String>) -> Finding {
-    Finding { check: check.into(), detail, broken: broken.into_iter().collect() }
+    Finding { check: check.into(), detail, broken: broken.into_iter().collect(), xid: None }
 }
 
 impl Memory {
@@ -110,9 +110,8 @@ impl Memory {
         let broken =
             |check, what: String| finding(check, format!("{uuid}: {what}"), [uuid.clone()]);
         let mut findings = Vec::from_iter(gpu.fault.clone().map(|fault| broken("gpu_lost", fault)));
-        findings.extend(
-            self.this_boot.fatal_xids.get(uuid).map(|&xid| broken("gpu_xid", xid::describe(xid))),
-        );
+        let of_xid = |&xid| Finding { xid: Some(xid), ..broken("gpu_xid", xid::describe(xid)) };
+        findings.extend(self.this_boot.fatal_xids.get(uuid).map(of_xid));
         if let Some(errors) = readings.ecc_uncorrected {
             let baseline = self.this_boot.ecc_baselines.entry(uuid.clone()).or_insert(errors);
             *baseline = errors.min(*baseline);

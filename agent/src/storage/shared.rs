@@ -180,7 +180,7 @@ impl Volumes {
 fn report(health: &Health, revision: &str, pools: &[Arc<Volume>]) {
     let finding = |volume: &Arc<Volume>| {
         let check = format!("storage:{}", volume.definition.storage.name);
-        Some(Finding { check, detail: volume.fault()?, broken: Vec::new() })
+        Some(Finding { check, detail: volume.fault()?, ..Finding::default() })
     };
     let is_judged = pools.iter().all(|volume| *volume.standing.borrow() != Standing::default());
     health.set_storage(

@@ -157,14 +157,10 @@ pub async fn wait(client: &Client, ids: &[u64]) -> Result<u8> {
 /// One bad id does not spare the other jobs.
 pub async fn cancel(client: &Client, ids: &[u64]) -> Result<u8> {
     let mut exit_code = 0;
-    for &id in ids {
-        match client.cancel(id).await {
-            Ok(job) if job.state() == JobState::Cancelled => {
-                remark(&format!("job {id} is cancelled"))
-            }
-            Ok(job) if job.state().has_ended() => {
-                say(&format!("job {id} had already {}", word(job.state())))
-            }
+    for (id, state) in ids.iter().zip(client.cancel_each(ids).await?) {
+        match state {
+            Ok(JobState::Cancelled) => remark(&format!("job {id} is cancelled")),
+            Ok(state) if state.has_ended() => say(&format!("job {id} had already {}", word(state))),
             Ok(_) => remark(&format!("job {id} is stopping; `ranq wait {id}` waits for its end")),
             Err(error) => exit_code = crate::report(&error),
         }
@@ -187,7 +183,14 @@ pub async fn remove_one(client: &Client, job: u64, force: bool) -> Result<()> {
     let Job { user, spec, .. } = client.job(job).await?;
     let removed =
         client.connection.jobs().remove_job(RemoveJobRequest { job, force }).await?.into_inner();
-    remark(&format!("job {job} is removed, which freed {}", size(removed.freed_bytes)));
+    match removed.waits_for_backup {
+        true => {
+            say(&format!("job {job} is removed; its files go once the running backup has ended"))
+        }
+        false => {
+            remark(&format!("job {job} is removed, which freed {}", size(removed.freed_bytes)))
+        }
+    }
     removed
         .output_folder
         .inspect(|folder| say(&format!("the outputs of job {job} stay in {}", printable(folder))));

@@ -160,7 +160,7 @@ impl Command {
             Self::Rm { jobs, force } => return jobs::remove(&client()?, &jobs, force).await,
             Self::Storage(command) => command.execute(&client()?).await,
             Self::Secret(command) => command.execute(&client()?).await,
-            Self::Submit(job) => submit::submit(job).await,
+            Self::Submit(job) => return submit::submit(job).await,
             Self::Check { job, format } => submit::check(job, format),
             Self::Jobs(list) => list.execute(&client()?).await,
             Self::Show { job, task, format } => show::show(&client()?, job, task, format).await,

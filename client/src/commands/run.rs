@@ -4,15 +4,13 @@ use crate::{
     error::ReaderGone,
     job_args::{JobArgs, LoadedJobs},
     log_printer::Subject,
+    stops::{EXIT_CANCELLED, Stops},
     terminal::{remark, say, size, warn},
 };
 use anyhow::Result;
-use ranq_proto::v1::{Job, JobState, ListFilesRequest, ReadLogsRequest};
+use ranq_proto::v1::{Job, ListFilesRequest, ReadLogsRequest, WaitCause};
 use ranq_spec::{Count, DEFAULT_POOL};
 use std::path::{Path, PathBuf};
-use tokio::signal::unix::{Signal, SignalKind, signal};
-
-const EXIT_CANCELLED: u8 = 130;
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -94,11 +92,7 @@ impl LocalRun {
             started = start => started?,
             () = self.stops.next() => return Ok(EXIT_CANCELLED),
         };
-        // On an idle cluster, only a job that fits no node is told what it "needs".
-        if let Some(job) = queued.iter().find(|job| {
-            job.state() == JobState::Queued
-                && (queued.len() == 1 || job.reason.starts_with("needs"))
-        }) {
+        if let Some(job) = queued.iter().find(|job| job.wait_cause() == WaitCause::NoSuchNodes) {
             Err(Usage(format!("this machine cannot run the job: it {}", job.reason)))?;
         }
         match see_out(&client, &queued, Some(&self.to), &mut self.stops).await {
@@ -146,54 +140,6 @@ fn folder_for(job: &Job, all: &[Job], to: &Path) -> PathBuf {
     if all.len() > 1 { to.join(job.id.to_string()) } else { to.into() }
 }
 
-/// The signals that ask for a cancel. A hang-up does so only where the cluster would end
-/// with us: a closed laptop must not cancel a week's run.
-struct Stops {
-    interrupt: Signal,
-    terminate: Signal,
-    hangup: Option<Signal>,
-    is_pending: bool,
-}
-
-impl Stops {
-    fn catch(hangup_too: bool) -> Result<Self> {
-        let hangup =
-            if hangup_too && !is_nohup() { Some(signal(SignalKind::hangup())?) } else { None };
-        Ok(Self {
-            interrupt: signal(SignalKind::interrupt())?,
-            terminate: signal(SignalKind::terminate())?,
-            hangup,
-            is_pending: false,
-        })
-    }
-
-    async fn next(&mut self) {
-        if !std::mem::take(&mut self.is_pending) {
-            tokio::select! {
-                _ = self.interrupt.recv() => {}
-                _ = self.terminate.recv() => {}
-                Some(()) = async { self.hangup.as_mut()?.recv().await } => {}
-            }
-        }
-    }
-
-    /// If this is dropped after one signal, that one is kept for `next`.
-    async fn twice(&mut self) {
-        self.next().await;
-        self.is_pending = true;
-        self.interrupt.recv().await;
-    }
-}
-
-/// Whether we were started with SIGHUP, the lowest bit, ignored.
-fn is_nohup() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    ignored.is_some_and(|mask| mask & 1 == 1)
-}
-
 /// Streams the logs until the job ends. `None` if the user would not wait for a cancel,
 /// which is for the `later` ones too.
 async fn attend(
@@ -221,9 +167,8 @@ async fn attend(
         stops.next().await;
         say(&format!("cancelling job {id}; Ctrl-C again to stop waiting"));
         let cancel = async {
-            for job in later.iter().rev().chain([job]) {
-                client.cancel(job.id).await?;
-            }
+            let ids = Vec::from_iter(later.iter().chain([job]).map(|job| job.id));
+            client.cancel_each(&ids).await?.into_iter().try_for_each(|state| state.map(drop))?;
             std::future::pending().await
         };
         tokio::select! {

@@ -4,13 +4,14 @@ use crate::{
     foreign,
     job_args::{JobArgs, LoadedJobs},
     send,
+    stops::{EXIT_CANCELLED, Stops},
     terminal::{Format, Indicator, print, print_bytes, print_json, say, warn},
 };
 use anyhow::Result;
 use ranq_files::Remote;
 use ranq_proto::{
     random_hex,
-    v1::{Blob, Job, SubmitJobRequest},
+    v1::{Blob, Job, SubmitJobRequest, SubmitJobsRequest},
 };
 use ranq_spec::to_yaml;
 use std::{collections::BTreeMap, path::Path};
@@ -42,12 +43,20 @@ fn print_specs(specs: &[impl serde::Serialize], format: Format) -> Result<()> {
     }
 }
 
-pub async fn submit(args: JobArgs) -> Result<()> {
-    let mut jobs = load(args)?;
-    queue(&Client::from_profile()?, &mut jobs)
-        .await?
-        .iter()
-        .try_for_each(|job| print(&job.id.to_string()))
+pub async fn submit(args: JobArgs) -> Result<u8> {
+    let (mut jobs, client) = (load(args)?, Client::from_profile()?);
+    let inputs = prepare(&client, &mut jobs).await?;
+    // From here on the jobs may be queued, so one signal must not keep their ids from the user.
+    let mut stops = Stops::catch(false)?;
+    let queued = tokio::select! {
+        queued = enqueue(&client, &jobs, inputs) => queued?,
+        () = stops.twice() => {
+            say("stopped before the scheduler answered; `ranq jobs` shows whether it was submitted");
+            return Ok(EXIT_CANCELLED);
+        }
+    };
+    queued.iter().flat_map(|job| &job.warnings).for_each(|warning| warn(warning));
+    queued.iter().try_for_each(|job| print(&job.id.to_string())).map(|()| 0)
 }
 
 pub async fn queue(client: &Client, jobs: &mut LoadedJobs) -> Result<Vec<Job>> {
@@ -62,6 +71,10 @@ pub async fn prepare(client: &Client, jobs: &mut LoadedJobs) -> Result<Vec<Optio
     if let Some(notes) = &jobs.notes {
         foreign::admit(client, &mut jobs.specs, notes).await?;
     }
+    upload_all(client, jobs).await
+}
+
+async fn upload_all(client: &Client, jobs: &LoadedJobs) -> Result<Vec<Option<Blob>>> {
     // The jobs of a list often send the same files.
     let mut sent = BTreeMap::new();
     for spec in &jobs.specs {
@@ -90,55 +103,37 @@ async fn upload(client: &Client, base: &Path, spec: &ranq_spec::Job) -> Result<O
     Ok(Some(manifest))
 }
 
-/// If one is refused, those before it are cancelled.
+/// Queues all of the jobs or none. Their keys make a repeat harmless when an answer was lost.
 pub async fn enqueue(
     client: &Client,
     jobs: &LoadedJobs,
     inputs: Vec<Option<Blob>>,
 ) -> Result<Vec<Job>> {
-    let (mut queued, mut ids) = (Vec::<Job>::new(), BTreeMap::new());
-    for (mut spec, inputs) in jobs.specs.iter().cloned().zip(inputs) {
-        spec.after.extend(std::mem::take(&mut spec.needs).iter().filter_map(|name| ids.get(name)));
-        match enqueue_one(client, &jobs.base, &spec, inputs).await {
-            Ok(job) => {
-                ids.extend(spec.name.map(|name| (name, job.id)));
-                queued.push(job);
+    let request = |(spec, inputs): (&ranq_spec::Job, _)| {
+        Ok(SubmitJobRequest { job_file: spec.to_json(), idempotency_key: random_hex(16)?, inputs })
+    };
+    let list: Vec<_> = jobs.specs.iter().zip(inputs).map(request).collect::<Result<_>>()?;
+    let submit = async || {
+        let mut service = client.connection.jobs();
+        Ok(match &list[..] {
+            [only] => vec![service.submit_job(only.clone()).await?.into_inner()],
+            _ => {
+                service
+                    .submit_jobs(SubmitJobsRequest { jobs: list.clone() })
+                    .await?
+                    .into_inner()
+                    .jobs
             }
-            Err(error) => {
-                for job in queued.iter().rev() {
-                    let fate = if client.cancel(job.id).await.is_ok() {
-                        "is cancelled"
-                    } else {
-                        "goes on"
-                    };
-                    warn(&format!("job {} of the same file {fate}", job.id));
-                }
-                return Err(error);
-            }
-        }
-    }
-    Ok(queued)
-}
-
-/// The key makes a repeat harmless when the first answer was lost.
-async fn enqueue_one(
-    client: &Client,
-    base: &Path,
-    spec: &ranq_spec::Job,
-    inputs: Option<Blob>,
-) -> Result<Job> {
-    let request =
-        SubmitJobRequest { job_file: spec.to_json(), idempotency_key: random_hex(16)?, inputs };
-    let submit =
-        async || Ok(client.connection.jobs().submit_job(request.clone()).await?.into_inner());
+        })
+    };
     match client.retry(submit).await {
-        // A `ranq rm` has just taken files that this job shares with an old one.
+        // A `ranq rm` has just taken files that a job shares with an old one.
         Err(error)
-            if request.inputs.is_some()
+            if list.iter().any(|request| request.inputs.is_some())
                 && status_in(&error)
                     .is_some_and(|status| status.code() == Code::FailedPrecondition) =>
         {
-            upload(client, base, spec).await?;
+            upload_all(client, jobs).await?;
             client.retry(submit).await
         }
         submitted => submitted,

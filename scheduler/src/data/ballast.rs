@@ -4,6 +4,7 @@
 //! several, they also hold the inodes that a start needs.
 
 use super::disk::{Disk, MIB};
+use crate::core::model::StoreRoom;
 use std::{
     fs::{self, File},
     io,
@@ -23,6 +24,7 @@ pub struct Ballast {
     state: PathBuf,
     /// Otherwise only a start writes to this disk.
     holds_database: bool,
+    /// This is so that the log has each shortage once.
     was_short: Arc<AtomicBool>,
 }
 
@@ -66,22 +68,20 @@ impl Ballast {
         }
     }
 
-    /// Whether the database is so short of space that more work would use up what `cancel` and
-    /// `rm` need. `reusable` gives the bytes that are free within the database's own file.
-    pub fn is_short(&self, reusable: impl FnOnce() -> u64) -> bool {
-        let is_short = Disk::holding(&self.state).is_ok_and(|disk| {
-            let lacking = (self.bytes(disk) / 2).saturating_sub(disk.free);
-            lacking > 0 && reusable() < lacking
+    /// How much room the database has. `reusable` gives the bytes that are free within its own file.
+    pub fn room(&self, reusable: impl FnOnce() -> u64) -> StoreRoom {
+        let plenty = |disk: &Disk| disk.reserve() + disk.margin();
+        let disk = Disk::holding(&self.state).ok().filter(|disk| disk.free < plenty(disk));
+        let room = disk.map_or(StoreRoom::Plenty, |disk| match disk.free + reusable() {
+            free if free < self.bytes(disk) / 2 => StoreRoom::None,
+            free if free < plenty(&disk) => StoreRoom::ForSmallJobs,
+            _ => StoreRoom::Plenty,
         });
+        let is_short = room == StoreRoom::None;
         if !self.was_short.swap(is_short, Ordering::Relaxed) && is_short {
             tracing::warn!("the disk of {} is nearly full; no job starts", self.state.display());
         }
-        is_short
-    }
-
-    /// The last answer of `is_short`.
-    pub fn was_short(&self) -> bool {
-        self.was_short.load(Ordering::Relaxed)
+        room
     }
 
     /// Makes the missing files whenever there is room for them. Never returns.

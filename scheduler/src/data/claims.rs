@@ -247,7 +247,11 @@ mod tests {
     use std::{fs, time::SystemTime};
 
     fn owner(key: &str) -> Owner {
-        Owner { user: "ada".into(), job: Some(1), claim_key: Some(key.into()) }
+        Owner {
+            user: "ada".into(),
+            job: Some(crate::core::model::JobId(1)),
+            claim_key: Some(key.into()),
+        }
     }
 
     /// Claims the contents, and uploads the first `sent` bytes of them.

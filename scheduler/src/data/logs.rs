@@ -1,11 +1,7 @@
 //! Jobs' logs, in `logs/JOB/TASK.ATTEMPT/NODE_RANK/`.
 
 use super::{Owner, Room, absent_is_empty, bytes_in, disk::BLOCK_BYTES, each_name, share_dir};
-use crate::{
-    core::JobId,
-    engine::Clock,
-    store::{Store, TaskKind},
-};
+use crate::{clock::Clock, core::model::JobId, store::Store};
 use cap_std::fs::Dir;
 use ranq_files::{Folder, log};
 use ranq_proto::v1::{AttemptId, LogAppend, LogPosition, LogStream};
@@ -29,7 +25,7 @@ pub fn log_dir(id: AttemptId, node_rank: usize) -> PathBuf {
 
 /// After a restore, an attempt that the backup lacks may be made again, and must start with no log.
 pub fn set_unknown_logs_aside(data: &Path, store: &dyn Store) -> anyhow::Result<()> {
-    let aside = data.join(format!("logs-before-restore-{}", Clock::start().now()));
+    let aside = data.join(format!("logs-before-restore-{}", Clock::start().now().0));
     let list = |folder: &Path| -> io::Result<Vec<String>> {
         let name =
             |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
@@ -39,8 +35,8 @@ pub fn set_unknown_logs_aside(data: &Path, store: &dyn Store) -> anyhow::Result<
         let logs = data.join("logs").join(&job);
         for attempt in list(&logs)? {
             let Ok(id) = format!("{job}.{attempt}").parse::<AttemptId>() else { continue };
-            let task = store.tasks(id.job, TaskKind::Any, id.task, 1)?.pop();
-            if !task.is_some_and(|it| it.index == id.task && it.get_attempt(id.number).is_ok()) {
+            let task = store.task(id.into())?;
+            if task.is_none_or(|it| it.attempt(id.number).is_err()) {
                 fs::create_dir_all(aside.join(&job))?;
                 fs::rename(logs.join(&attempt), aside.join(&job).join(&attempt))?;
             }

@@ -2,19 +2,22 @@
 //!
 //! Nothing here waits for the engine. Every write first asks `room`, and no deletion does.
 
+mod backup_lock;
 mod ballast;
 mod blobs;
 mod claims;
 mod disk;
 mod logs;
+pub mod outputs;
 mod retrieved;
 mod room;
 
+pub use backup_lock::hold_for_backup;
 pub use ballast::Ballast;
 pub use logs::{log_dir, set_unknown_logs_aside};
-pub use room::{NO_ROOM, Room};
+pub use room::Room;
 
-use crate::core::JobId;
+use crate::core::model::{Job, JobId};
 use blobs::Blobs;
 use cap_std::fs::Dir;
 use claims::Claims;
@@ -35,6 +38,7 @@ pub struct Data {
     pub claims: Claims,
     pub retrieved: Retrieved,
     pub room: Room,
+    path: PathBuf,
 }
 
 /// Whom a write is for.
@@ -48,7 +52,7 @@ pub struct Owner {
 }
 
 impl Owner {
-    pub fn of(job: &crate::core::Job) -> Self {
+    pub fn of(job: &Job) -> Self {
         Self { user: job.user.clone(), job: Some(job.id), claim_key: Some(job.claim_key()) }
     }
 
@@ -68,7 +72,14 @@ impl Data {
             retrieved: Retrieved::new(folder),
             blobs,
             room,
+            path: path.into(),
         })
+    }
+
+    /// While this is true, no file of a removed job may be deleted.
+    pub async fn is_backup_running(&self) -> io::Result<bool> {
+        let path = self.path.clone();
+        tokio::task::spawn_blocking(move || backup_lock::is_backup_running(&path)).await?
     }
 
     /// Deletes a job's logs, and the blobs and partial uploads that no other job needs. Returns

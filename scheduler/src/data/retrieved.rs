@@ -2,7 +2,7 @@
 //! `retrieved/JOB/TASK.ATTEMPT/NODE_RANK/SHA256.SIZE` names each.
 
 use super::{absent_is_empty, share_dir};
-use crate::core::JobId;
+use crate::core::model::JobId;
 use ranq_files::Folder;
 use ranq_proto::v1::{AttemptId, Blob};
 use std::io;

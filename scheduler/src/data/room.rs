@@ -9,7 +9,7 @@ use super::{
     disk::{BLOCK_BYTES, Disk},
     lock,
 };
-use crate::core::JobId;
+use crate::core::{model::JobId, view::wait::NO_ROOM};
 use ranq_monitor::Sheet;
 use std::{
     collections::HashMap,
@@ -18,9 +18,6 @@ use std::{
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
-
-pub const NO_ROOM: &str =
-    "the scheduler's disk has too little room; `ranq rm` old jobs, or ask an admin for more";
 
 /// What is left of the margin is divided by these, to give the most that one may hold of it.
 const JOB_DIVISOR: u64 = 8;
@@ -186,8 +183,8 @@ mod tests {
         Disk { size, free: size, inodes: 1 << 20, free_inodes: 1 << 20 }
     }
 
-    fn owner(user: &str, job: JobId) -> Owner {
-        Owner { user: user.into(), job: Some(job), claim_key: None }
+    fn owner(user: &str, job: u64) -> Owner {
+        Owner { user: user.into(), job: Some(JobId(job)), claim_key: None }
     }
 
     /// Writes files of one size until one is refused, and returns their bytes.

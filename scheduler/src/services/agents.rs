@@ -5,18 +5,22 @@ use super::{
     gate::Line,
 };
 use crate::{
-    core::{Job, SessionId},
-    data::{Owner, log_dir},
-    engine::{Engine, State},
-    outputs,
+    core::{
+        model::{Job, SessionId, Task},
+        reactor,
+    },
+    data::{Owner, log_dir, outputs},
+    engine::Engine,
+    history,
+    state::State,
 };
 use futures_util::StreamExt;
 use ranq_proto::v1::{
     AppendLogsRequest, AppendLogsResponse, AttemptId, Blob, Errand, ErrandReply, FromAgent, Hello,
-    JoinRequest, JoinResponse, Manifest, ToAgent, TunnelInput, TunnelReply, agents_server::Agents,
-    from_agent::Body,
+    JoinRequest, JoinResponse, Manifest, Phase, ToAgent, TunnelInput, TunnelReply,
+    agents_server::Agents, from_agent::Body,
 };
-use std::{borrow::Cow, net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc};
 use tokio::sync::oneshot;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
@@ -27,13 +31,15 @@ impl Agents for Services {
         let (credential, JoinRequest { name, signing_request_pem }) = open(request);
         let (pool, now) = self
             .engine
-            .call(move |state| Ok((credential.joiner(state)?, state.core.now())))
+            .call(move |state| Ok((credential.joiner(state)?, state.tables().now)))
             .await?;
         let (certificate_pem, key_hash) =
             self.authority.sign_node(&name, &pool, now, &signing_request_pem).map_err(|error| {
                 Status::invalid_argument(format!("the signing request is unusable: {error}"))
             })?;
-        self.engine.call(move |state| Ok(state.core.join(&name, pool, key_hash)?)).await?;
+        self.engine
+            .call(move |state| Ok(reactor::on_join(&mut state.core, &name, &pool, &key_hash)?))
+            .await?;
         Ok(Response::new(JoinResponse { certificate_pem }))
     }
 
@@ -44,48 +50,44 @@ impl Agents for Services {
         let first = inbound.message().await?.and_then(|message| message.body);
         let engine = self.engine.clone();
         // In a task of its own: once a session is open, something must live to close it.
-        let connect = tokio::spawn(async move {
-            let connect = engine.call(move |state| {
+        let opened = tokio::spawn(async move {
+            let opening = engine.ask(move |state| {
                 let node: Arc<str> = credential.node(state)?.into();
-                let Some(Body::Hello(hello)) = first else {
+                let Some(Body::Hello(hello)) = &first else {
                     return Err(Status::invalid_argument("the stream must open with Hello"));
                 };
-                check_hello(&hello).map_err(Status::invalid_argument)?;
-                let session = state.connect(&node, *hello)?;
+                check_hello(hello).map_err(Status::invalid_argument)?;
+                let session = connect(state, &node, (**hello).clone())?;
                 Ok((node, session, state.links.open(session)))
             });
-            let (node, session, link) = connect.await?;
+            let (node, session, link) = opening.await?;
             tokio::spawn(listen(engine, node, session, inbound, link.closed));
             Ok::<_, Status>(link.messages)
         });
-        let messages = connect.await.map_err(std::io::Error::from)??;
+        let messages = opened.await.map_err(std::io::Error::from)??;
         Ok(Response::new(Box::pin(ReceiverStream::new(messages).map(Ok))))
     }
 
+    /// It does not wait for the engine, so that no flood of logs can delay a lease.
     async fn append_logs(&self, request: Request<AppendLogsRequest>) -> Reply<AppendLogsResponse> {
         let (credential, AppendLogsRequest { id, appends, sync }) = open(request);
         let id = id.unwrap_or_default();
-        let streams: Vec<_> =
-            appends.iter().map(|append| append.stream.unwrap_or_default()).collect();
-        let look = self.engine.call(move |state| {
-            let (job, node_rank) = part_in(state, &credential, id)?;
-            let attempt = job.attempt(id).filter(|attempt| attempt.outcome.is_none());
-            let attempt =
-                attempt.ok_or_else(|| Status::failed_precondition("the attempt has ended"))?;
-            let ranks = attempt.shares[node_rank].rank_range();
-            if !streams.iter().all(|stream| stream.belongs_to(node_rank as u32, &ranks)) {
-                return Err(Status::permission_denied("that log is another node's"));
-            }
-            Ok((
-                Owner::of(&job),
-                log_dir(id, node_rank),
-                state.core.settings().log_limit(&job, attempt),
-            ))
-        });
-        let (owner, path, limit) = look.await?;
+        let (job, task, node_rank) = self.part_in(&credential, id).await?;
+        let attempt = task.active_attempt().filter(|attempt| attempt.id == id);
+        let attempt =
+            attempt.ok_or_else(|| Status::failed_precondition("the attempt has ended"))?;
+        let ranks = attempt.shares[node_rank].rank_range();
+        if !appends
+            .iter()
+            .all(|it| it.stream.unwrap_or_default().belongs_to(node_rank as u32, &ranks))
+        {
+            return Err(Status::permission_denied("that log is another node's"));
+        }
+        let (owner, path, limit) =
+            (Owner::of(&job), log_dir(id, node_rank), self.settings.log_limit(&job, attempt));
         let ends =
             self.data.logs.append(owner, path, appends, limit, sync).await.map_err(disk_failed)?;
-        self.watchers.logs_grew(id.job);
+        self.watchers.logs_grew(job.id);
         Ok(Response::new(AppendLogsResponse { ends }))
     }
 
@@ -116,17 +118,9 @@ impl Agents for Services {
 
     async fn get_earlier_outputs(&self, request: Request<AttemptId>) -> Reply<Blob> {
         let (credential, id) = open(request);
-        let look = self.engine.call(move |state| {
-            let (job, node_rank) = part_in(state, &credential, id)?;
-            Ok((
-                Owner::of(&job),
-                state.task(&job, id.task)?.last_collected(id.number).cloned(),
-                node_rank,
-            ))
-        });
-        let (owner, earlier, node_rank) = look.await?;
-        let files =
-            outputs::for_retry(self.manifests(&owner.user, earlier.as_ref()).await?, node_rank);
+        let (job, task, node_rank) = self.part_in(&credential, id).await?;
+        let (owner, earlier) = (Owner::of(&job), task.last_collected(id.number));
+        let files = outputs::for_retry(self.manifests(&owner.user, earlier).await?, node_rank);
         match self.data.write_manifest(&owner, &Manifest { files }).await.map_err(disk_failed) {
             // An agent that is setting an attempt up waits for this code, and fails it for others.
             Err(full) if full.code() == Code::ResourceExhausted => {
@@ -149,22 +143,42 @@ fn check_hello(hello: &Hello) -> Result<(), String> {
     }
 }
 
-/// The job, and the calling node's place in that attempt of it.
-fn part_in<'a>(
-    state: &'a State,
-    credential: &Credential,
-    id: AttemptId,
-) -> Result<(Cow<'a, Job>, usize), Status> {
-    let node = credential.node(state)?;
-    let job = state.job(id.job)?;
-    let node_rank = state
-        .task(&job, id.task)?
-        .get_attempt(id.number)
-        .ok()
-        .and_then(|attempt| attempt.node_rank(node));
-    match node_rank {
-        Some(node_rank) => Ok((job, node_rank)),
-        None => Err(Status::permission_denied(format!("node {node} has no part in attempt {id}"))),
+/// A restored scheduler takes an attempt for an orphan only if it has no record of its end.
+fn connect(state: &mut State, node: &str, mut hello: Hello) -> Result<SessionId, Status> {
+    if reactor::is_unheard_since_restore(state.tables(), node) {
+        let has_ended = |id: AttemptId| {
+            let (job, number) = (state.job(id.into())?, id.number);
+            Ok::<_, Status>(state.task(&job, id.task)?.attempt(number)?.has_ended())
+        };
+        hello.attempts.retain(|&id| !has_ended(id).unwrap_or(false));
+        state.check_nothing_missed()?;
+    }
+    Ok(reactor::on_connect(&mut state.core, node, hello)?)
+}
+
+impl Services {
+    /// The attempt's job and task, and the calling node's rank in it.
+    async fn part_in(
+        &self,
+        credential: &Credential,
+        id: AttemptId,
+    ) -> Result<(Arc<Job>, Arc<Task>, usize), Status> {
+        let (node, job) = (credential.node_at_gate()?, self.history.job(id.into()).await?);
+        let task = history::or_unstarted(self.history.find_task(id.into()).await?, &job, id.task)?;
+        let attempt = task.attempt(id.number).ok();
+        let found = attempt.and_then(|it| it.node_rank(node).map(|at| (at, &it.shares[at])));
+        // A node that is removed or replaced loses its open shares in the same commit. So only
+        // without one can the gate's word be out of date.
+        if found.is_none_or(|(_, share)| share.has_reached(Phase::Done)) {
+            let caller = credential.clone();
+            self.engine.call(move |state| caller.node(state).map(drop)).await?;
+        }
+        match found.map(|(node_rank, _)| node_rank) {
+            Some(node_rank) => Ok((job, task, node_rank)),
+            None => {
+                Err(Status::permission_denied(format!("node {node} has no part in attempt {id}")))
+            }
+        }
     }
 }
 
@@ -183,16 +197,30 @@ async fn listen(
         let Ok(Some(message)) = message else { break };
         let node = node.clone();
         let hear = move |state: &mut State| match message.body {
-            Some(Body::Heartbeat(beat)) => state.core.heartbeat(&node, session, beat),
-            Some(Body::Prep(status)) => state.core.prep_reported(&node, session, status),
-            Some(Body::Status(status)) => state.core.status_reported(&node, session, *status),
-            Some(Body::Report(report)) => state.core.reported(&node, session, *report),
-            Some(Body::Sample(sample)) => state.core.sampled(&node, session, *sample),
+            Some(Body::Heartbeat(beat)) => {
+                reactor::on_heartbeat(&mut state.core, &node, session, beat)
+            }
+            Some(Body::Prep(status)) => {
+                reactor::on_prep_status(&mut state.core, &node, session, status)
+            }
+            Some(Body::Status(status)) => {
+                reactor::on_status(&mut state.core, &node, session, *status)
+            }
+            Some(Body::Report(report)) => {
+                reactor::on_report(&mut state.core, &node, session, *report)
+            }
+            Some(Body::Sample(sample)) => {
+                reactor::on_sample(&mut state.core, &node, session, *sample)
+            }
             Some(Body::Answer(answer)) => state.links.answered(session, answer),
             // A newer agent may say things that this scheduler has no use for.
             Some(Body::Hello(_)) | None => {}
         };
         engine.tell(hear).await;
     }
-    engine.tell(move |state| state.core.disconnect(&node, session, "its connection closed")).await;
+    engine
+        .tell(move |state| {
+            reactor::on_disconnect(&mut state.core, &node, session, "its connection closed")
+        })
+        .await;
 }

@@ -4,7 +4,7 @@ use super::{
     disk_failed,
     retention::UploadLimit,
 };
-use crate::{core::JobId, data::Owner};
+use crate::{core::model::JobId, data::Owner, state::State, store::TaskKind};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ranq_files::{TransferError, read_pieces};
 use ranq_proto::v1::{
@@ -14,9 +14,33 @@ use ranq_proto::v1::{
 use tonic::{Request, Response, Status, Streaming};
 
 impl Services {
-    async fn owner_of(&self, credential: &Credential, job: JobId) -> Result<Owner, Status> {
-        let credential = credential.clone();
-        self.engine.call(move |state| credential.blob_owner(state, job)).await
+    /// Whose blobs the caller may reach by naming this job. A user names none for a new job's files.
+    async fn owner_of(&self, credential: &Credential, job: u64) -> Result<Owner, Status> {
+        let (caller, id) = (credential.clone(), JobId(job));
+        let look = move |state: &mut State| {
+            if !caller.is_node() && job == 0 {
+                return Ok((Owner::user(caller.user(state)?.name), true));
+            } else if !caller.is_node() {
+                return Ok((Owner::of(&*caller.job(state, id)?), true));
+            }
+            let (node, job) = (state.tables().node(caller.node(state)?)?, state.job(id)?);
+            let runs_it = node.live.held.keys().any(|&attempt| JobId::from(attempt) == id);
+            let ran_it =
+                job.progress.is_none() && job.task(0).is_some_and(|it| it.ran_on(&node.name));
+            Ok((Owner::of(&job), runs_it || ran_it))
+        };
+        let (owner, is_allowed) = self.engine.ask(look).await?;
+        if is_allowed {
+            return Ok(owner);
+        }
+        let (node, mut tasks) =
+            (credential.node_at_gate()?, self.history.tasks(id, TaskKind::WithLeftFiles));
+        while let Some(task) = tasks.try_next().await? {
+            if task.ran_on(node) {
+                return Ok(owner);
+            }
+        }
+        Err(Status::permission_denied(format!("node {node} has no part in job {id}")))
     }
 
     async fn limit_for(&self, credential: &Credential, user: &str) -> Result<UploadLimit, Status> {

@@ -1,7 +1,11 @@
 use super::{Replies, Reply, Services, credential::open, list};
 use crate::{
-    core::{Caller, Core, JobId, Node, Refusal, TokenGrant},
-    engine::{State, store_failed},
+    core::{
+        Core,
+        model::{Caller, JobId, Millis, Refusal, TokenGrant},
+        reactor, view,
+    },
+    state::State,
     store::JobFilter,
 };
 use ranq_proto::{
@@ -56,33 +60,36 @@ impl Services {
             } else {
                 TokenKind::Login
             };
-            let id = state.core.add_token(Token::hash_secret(&secret), grant, ttl_ms)?;
+            let id = reactor::on_add_token(
+                &mut state.core,
+                Token::hash_secret(&secret),
+                grant,
+                ttl_ms.map(Millis::from_wire),
+            )?;
             Ok(v1::NewToken { id, token: services.token(kind, secret).to_string() })
         });
         mint.await.map(Response::new)
     }
+
+    /// The newest job that a user of this name has.
+    async fn last_job_of(&self, name: &str) -> Result<Option<JobId>, Status> {
+        let filter =
+            JobFilter { user: Some(name.into()), before: JobId::MAX, limit: 1, only_active: false };
+        Ok(self.history.read(move |store| store.job_ids(&filter)).await?.pop().map(|(id, _)| id))
+    }
 }
 
-/// Jobs belong to a name, so a newcomer would get those of a removed user who had it.
-fn refuse_to_hand_down_jobs(state: &State, name: &str) -> Result<(), Status> {
-    ranq_spec::check_user_name(name).map_err(Status::invalid_argument)?;
-    let filter =
-        JobFilter { user: Some(name.into()), before: JobId::MAX, limit: 1, only_active: false };
-    match state.store.job_ids(&filter).map_err(store_failed)?.first() {
-        Some(job) if state.core.user_view(name).is_err() => {
-            Err(Status::failed_precondition(format!(
-                "a removed user {name} left jobs, such as {job}; if this is the same person, add \
-             --returning, and if not, use another name"
-            )))
-        }
-        _ => Ok(()),
-    }
+fn pool_view(core: &Core, name: &str, caller: &Caller) -> Result<v1::Pool, Refusal> {
+    Ok(view::cluster::pool(core.tables(), core.tables().pool(name)?, caller))
 }
 
 #[tonic::async_trait]
 impl Cluster for Services {
     async fn get_caller(&self, request: Request<v1::GetCallerRequest>) -> Reply<v1::User> {
-        self.as_user(request, |core, caller, _| core.user_view(&caller.name)).await
+        self.as_user(request, |core, caller, _| {
+            Ok(view::cluster::user(&caller.name, core.tables().user(&caller.name)?))
+        })
+        .await
     }
 
     async fn list_events(
@@ -100,8 +107,8 @@ impl Cluster for Services {
         request: Request<v1::ListNodesRequest>,
     ) -> Reply<Self::ListNodesStream> {
         let nodes = self.as_user(request, |core, _, request| match request.name.as_str() {
-            "" => Ok(core.nodes().map(Node::view).collect()),
-            name => Ok(vec![core.node(name)?.view()]),
+            "" => Ok(core.tables().nodes.iter().map(view::node::whole).collect()),
+            name => Ok(vec![view::node::whole(core.tables().node(name)?)]),
         });
         list(nodes.await?.into_inner())
     }
@@ -113,7 +120,7 @@ impl Cluster for Services {
         self.as_admin(request, |core, caller, request| {
             let colon = if request.reason.is_empty() { "" } else { ": " };
             let reason = format!("drained by {}{colon}{:.1000}", caller.name, request.reason);
-            core.change_node(&request.name, request.change(), reason)
+            reactor::on_node_change(core, &request.name, request.change(), reason)
                 .map(|()| v1::ChangeNodeResponse {})
         })
         .await
@@ -135,7 +142,10 @@ impl Cluster for Services {
         request: Request<v1::ListPoolsRequest>,
     ) -> Reply<v1::ListPoolsResponse> {
         self.as_user(request, |core, caller, _| {
-            Ok(v1::ListPoolsResponse { pools: core.pool_views(caller.admin) })
+            let t = core.tables();
+            Ok(v1::ListPoolsResponse {
+                pools: t.pools.values().map(|pool| view::cluster::pool(t, pool, &caller)).collect(),
+            })
         })
         .await
     }
@@ -146,16 +156,16 @@ impl Cluster for Services {
                 .and_then(|file| file.parse_checked(ranq_spec::Pool::check))
                 .map_err(|error| Refusal::Invalid(error.to_string()))?;
             let name = spec.name.clone();
-            core.apply_pool(spec, &caller)?;
-            core.pool_view(&name, true)
+            reactor::on_apply_pool(core, spec, &caller)?;
+            pool_view(core, &name, &caller)
         })
         .await
     }
 
     async fn resize_pool(&self, request: Request<v1::ResizePoolRequest>) -> Reply<v1::Pool> {
-        self.as_admin(request, |core, _, request| {
-            core.resize_pool(&request.name, request.size)
-                .and_then(|()| core.pool_view(&request.name, true))
+        self.as_admin(request, |core, caller, request| {
+            reactor::on_resize_pool(core, &request.name, request.size)?;
+            pool_view(core, &request.name, &caller)
         })
         .await
     }
@@ -165,7 +175,9 @@ impl Cluster for Services {
         request: Request<v1::GetUsageRequest>,
     ) -> Reply<v1::GetUsageResponse> {
         self.as_user(request, |core, caller, request| {
-            Ok(v1::GetUsageResponse { usage: core.usage(&caller, request.since_ms) })
+            reactor::on_usage_wanted(core);
+            let period = Millis::from_wire(request.since_ms);
+            Ok(v1::GetUsageResponse { usage: view::cluster::usage(core.tables(), &caller, period) })
         })
         .await
     }
@@ -175,7 +187,7 @@ impl Cluster for Services {
         request: Request<v1::RemovePoolRequest>,
     ) -> Reply<v1::RemovePoolResponse> {
         self.as_admin(request, |core, _, request| {
-            core.remove_pool(&request.name).map(|()| v1::RemovePoolResponse {})
+            reactor::on_remove_pool(core, &request.name).map(|()| v1::RemovePoolResponse {})
         })
         .await
     }
@@ -184,17 +196,26 @@ impl Cluster for Services {
         &self,
         request: Request<v1::ListUsersRequest>,
     ) -> Reply<v1::ListUsersResponse> {
-        self.as_admin(request, |core, _, _| Ok(v1::ListUsersResponse { users: core.user_views() }))
-            .await
+        self.as_admin(request, |core, _, _| {
+            let users =
+                core.tables().users.iter().map(|(name, user)| view::cluster::user(name, user));
+            Ok(v1::ListUsersResponse { users: users.collect() })
+        })
+        .await
     }
 
     async fn add_user(&self, request: Request<v1::AddUserRequest>) -> Reply<v1::NewToken> {
-        self.mint(request, |state, request| {
+        let last_job = self.last_job_of(&request.get_ref().name).await?;
+        self.mint(request, move |state, request| {
             let v1::AddUserRequest { name, admin, account, ttl_ms, returning } = request;
-            if !returning {
-                refuse_to_hand_down_jobs(state, &name)?;
+            // Jobs belong to a name, so a newcomer would get those of a removed user who had it.
+            if let Some(job) = last_job.filter(|_| !returning && state.tables().user(&name).is_err()) {
+                return Err(Status::failed_precondition(format!(
+                    "a removed user {name} left jobs, such as {job}; if this is the same person, add \
+                     --returning, and if not, use another name"
+                )));
             }
-            state.core.add_user(
+            reactor::on_add_user(&mut state.core,
                 &name,
                 admin,
                 Some(account).filter(|account| !account.is_empty()),
@@ -208,10 +229,22 @@ impl Cluster for Services {
         &self,
         request: Request<v1::RemoveUserRequest>,
     ) -> Reply<v1::RemoveUserResponse> {
-        self.as_admin(request, |core, caller, request| {
-            core.remove_user(&request.name, &caller).map(|()| v1::RemoveUserResponse {})
-        })
-        .await
+        let ((credential, request), mut before) = (open(request), JobId::MAX);
+        let step = move |state: &mut State| {
+            let by = credential.user(state)?;
+            by.require_admin()?;
+            let next = reactor::on_user_leaving(&mut state.core, &request.name, before, &by)?;
+            before = next.unwrap_or(before);
+            let remove = || reactor::on_remove_user(&mut state.core, &request.name, &by);
+            Ok(next.is_none().then(remove).transpose()?)
+        };
+        // In a task of its own, so that a caller who leaves does not leave it half done.
+        let engine = self.engine.clone();
+        let removal = tokio::spawn(async move { engine.ask_then(step, |_, ()| ()).await });
+        removal
+            .await
+            .map_err(std::io::Error::from)?
+            .map(|()| Response::new(v1::RemoveUserResponse {}))
     }
 
     async fn list_secrets(
@@ -219,7 +252,7 @@ impl Cluster for Services {
         request: Request<v1::ListSecretsRequest>,
     ) -> Reply<v1::ListSecretsResponse> {
         self.as_user(request, |core, caller, _| {
-            Ok(v1::ListSecretsResponse { secrets: core.secret_views(&caller) })
+            Ok(v1::ListSecretsResponse { secrets: view::cluster::secrets(core.tables(), &caller) })
         })
         .await
     }
@@ -228,14 +261,14 @@ impl Cluster for Services {
         &self,
         request: Request<v1::SetSecretRequest>,
     ) -> Reply<v1::SetSecretResponse> {
-        let sealed = self.vault.seal(&request.get_ref().value)?;
+        let sealed = self.settings.vault.seal(&request.get_ref().value)?;
         self.as_user(request, |core, caller, v1::SetSecretRequest { secret, value }| {
             if value.is_empty() || value.len() > LONGEST_SECRET || value.contains('\0') {
                 return Err(Refusal::Invalid(
                     "a secret is text of 1 byte to 64 KiB, with no NUL".into(),
                 ));
             }
-            core.set_secret(&secret.unwrap_or_default(), sealed, &caller)
+            reactor::on_set_secret(core, &secret.unwrap_or_default(), sealed, &caller)
                 .map(|()| v1::SetSecretResponse {})
         })
         .await
@@ -246,7 +279,7 @@ impl Cluster for Services {
         request: Request<v1::SecretName>,
     ) -> Reply<v1::RemoveSecretResponse> {
         self.as_user(request, |core, caller, secret| {
-            core.remove_secret(&secret, &caller).map(|()| v1::RemoveSecretResponse {})
+            reactor::on_remove_secret(core, &secret, &caller).map(|()| v1::RemoveSecretResponse {})
         })
         .await
     }
@@ -256,7 +289,7 @@ impl Cluster for Services {
         request: Request<v1::ListTokensRequest>,
     ) -> Reply<v1::ListTokensResponse> {
         self.as_admin(request, |core, _, _| {
-            Ok(v1::ListTokensResponse { tokens: core.token_views() })
+            Ok(v1::ListTokensResponse { tokens: view::cluster::tokens(core.tables()) })
         })
         .await
     }
@@ -282,7 +315,7 @@ impl Cluster for Services {
                 .id
                 .parse::<Token>()
                 .map_or(request.id, |token| Token::hash_secret(&token.secret));
-            core.revoke_token(&id).map(|()| v1::RevokeTokenResponse {})
+            reactor::on_revoke_token(core, &id).map(|()| v1::RevokeTokenResponse {})
         })
         .await
     }

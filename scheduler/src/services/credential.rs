@@ -2,14 +2,16 @@
 
 use crate::{
     authority::NodeIdentity,
-    core::{Caller, Job, JobId, TokenGrant},
-    data::Owner,
-    engine::State,
-    store::TaskKind,
+    core::{
+        model::{Caller, Job, JobId, TokenGrant},
+        policy::access,
+        reactor,
+    },
+    state::{Found, State},
 };
 use hyper::{HeaderMap, header::AUTHORIZATION};
 use ranq_proto::Token;
-use std::{borrow::Cow, fmt, sync::Arc};
+use std::{fmt, sync::Arc};
 use tonic::{Request, Status};
 
 const TOKEN_WANTED: &str = "this call needs the header `authorization: Bearer TOKEN`";
@@ -73,7 +75,7 @@ impl Credential {
         if let Self::Node(_) = self {
             return Ok(Holder::Node(self.node(state)?.to_owned()));
         }
-        Ok(match state.core.grant(self.secret_hash()?)?.clone() {
+        Ok(match access::grant(state.tables(), self.secret_hash()?)?.clone() {
             TokenGrant::Login { user } => Holder::User(user),
             TokenGrant::Join { pool } => Holder::Joiner(pool),
         })
@@ -91,62 +93,50 @@ impl Credential {
     }
 
     pub fn user(&self, state: &State) -> Result<Caller, Status> {
-        Ok(state.core.authenticate_user(self.secret_hash()?)?)
+        Ok(access::authenticate_user(state.tables(), self.secret_hash()?)?)
     }
 
     /// The pool that its join token is for.
     pub fn joiner(&self, state: &State) -> Result<String, Status> {
-        Ok(state.core.authenticate_joiner(self.secret_hash()?)?)
+        Ok(access::authenticate_joiner(state.tables(), self.secret_hash()?)?)
     }
 
-    /// See `Core::readmit`.
+    /// See `reactor::on_unknown_node`.
     pub fn readmit(&self, state: &mut State) {
         if let Self::Node(node) = self {
-            state.core.readmit(&node.name, &node.pool, &node.key_hash, node.joined_at);
+            reactor::on_unknown_node(
+                &mut state.core,
+                &node.name,
+                &node.pool,
+                &node.key_hash,
+                node.joined_at,
+            );
         }
     }
 
-    pub fn node(&self, state: &State) -> Result<&str, Status> {
+    fn identity(&self) -> Result<&NodeIdentity, Status> {
         let Self::Node(node) = self else {
             return Err(Status::unauthenticated("this call needs a node's certificate"));
         };
-        state.core.authenticate_node(&node.name, &node.key_hash)?;
+        Ok(node)
+    }
+
+    pub fn node(&self, state: &State) -> Result<&str, Status> {
+        let node = self.identity()?;
+        access::authenticate_node(state.tables(), &node.name, &node.key_hash)?;
         Ok(&node.name)
     }
 
-    /// The job, if the calling user may see it.
-    pub fn job<'a>(&self, state: &'a State, id: JobId) -> Result<Cow<'a, Job>, Status> {
-        let caller = self.user(state)?;
-        let job = state.job(id)?;
-        caller.require_access(&job)?;
-        Ok(job)
+    /// The node's name on the gate's word, which may be a second old.
+    pub fn node_at_gate(&self) -> Result<&str, Status> {
+        Ok(&self.identity()?.name)
     }
 
-    /// Whose blobs the caller may reach by naming this job.
-    pub fn blob_owner(&self, state: &State, job: JobId) -> Result<Owner, Status> {
-        if !self.is_node() {
-            return Ok(if job == 0 {
-                Owner::user(self.user(state)?.name)
-            } else {
-                Owner::of(&*self.job(state, job)?)
-            });
-        }
-        let node = self.node(state)?;
-        let job = state.job(job)?;
-        let has_left_files = || {
-            let tasks =
-                state.store.tasks(job.id, TaskKind::WithLeftFiles, 0, u32::MAX).unwrap_or_default();
-            tasks
-                .iter()
-                .flat_map(|task| &task.attempts)
-                .any(|attempt| attempt.node_rank(node).is_some())
-        };
-        if !job.ran_on(node) && !has_left_files() {
-            return Err(Status::permission_denied(format!(
-                "node {node} has no part in job {}",
-                job.id
-            )));
-        }
-        Ok(Owner::of(&job))
+    /// The job, if the calling user may see it. It can miss, as `State::job` does.
+    pub fn job<'a>(&self, state: &'a State, id: JobId) -> Result<Found<'a, Job>, Status> {
+        let caller = self.user(state)?;
+        let job = state.job(id)?;
+        caller.require_access(id, &job.user)?;
+        Ok(job)
     }
 }

@@ -1,12 +1,14 @@
 //! Lists a job's outputs, and brings in those that are still on its nodes.
 
 use super::{
-    Replies, Reply, Services, credential::Credential, disk_failed, errands::Access, produce,
+    Replies, Reply, Services, credential::Credential, disk_failed, produce, storage_relay::Access,
 };
 use crate::{
-    core::Attempt,
-    data::Owner,
-    outputs::{Merged, NodeFiles, merge},
+    core::model::{Attempt, JobId},
+    data::{
+        Owner,
+        outputs::{Merged, NodeFiles, merge},
+    },
 };
 use ranq_files::{link_stays_inside, path_of, selects};
 use ranq_proto::v1::{
@@ -62,7 +64,7 @@ impl Services {
     ) -> Result<Vec<NodeFiles>, Status> {
         let mut nodes = self.manifests(user, Some(attempt)).await?;
         for (node_rank, share) in attempt.shares.iter().enumerate() {
-            if share.is_uncollected() && attempt.outcome.is_some() {
+            if share.is_uncollected() && attempt.has_ended() {
                 nodes.push(NodeFiles { node_rank, files: Vec::new() });
             }
         }
@@ -102,11 +104,11 @@ impl Services {
         credential: Credential,
         place: Place,
     ) -> Result<Vec<File>, Status> {
-        let mut errands = self.errands(credential, Some(place), Access::Read).await?;
-        errands.send(Work::List(ListFolderRequest { place: None, recursive: true })).await?;
+        let mut relay = self.relay(credential, Some(place), Access::Read).await?;
+        relay.send(Work::List(ListFolderRequest { place: None, recursive: true })).await?;
         let mut files = Vec::new();
         loop {
-            match errands.reply().await {
+            match relay.reply().await {
                 Ok(Some(reply)) => match reply.problems.first() {
                     Some(problem) => {
                         return Err(Status::failed_precondition(format!(
@@ -135,13 +137,13 @@ impl Services {
     ) -> Result<Selection, Status> {
         let ListFilesRequest { job: id, task, attempt, paths } = request;
         let (caller, place) = (credential.clone(), Place { job: id, task, ..Place::default() });
-        let look = self.engine.call(move |state| {
-            let job = caller.job(state, id)?;
+        let look = self.engine.ask(move |state| {
+            let job = caller.job(state, JobId(id))?;
             let task = state.task(&job, task)?;
             let latest = task.last_collected(u32::MAX).or(task.attempts.last());
             let is_current = attempt == 0 || attempt as usize == task.attempts.len();
             let on_storage = job.spec.output_to.is_some() && is_current && latest.is_some();
-            let attempt = if attempt == 0 { latest } else { Some(task.get_attempt(attempt)?) };
+            let attempt = if attempt == 0 { latest } else { Some(task.attempt(attempt)?) };
             Ok((Owner::of(&job), attempt.cloned(), on_storage))
         });
         let (owner, attempt, on_storage) = look.await?;

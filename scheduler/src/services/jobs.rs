@@ -4,36 +4,39 @@ use super::{
     produce,
 };
 use crate::{
-    core::{Detail, JobId, failed_stream},
+    core::{
+        model::JobId,
+        reactor,
+        view::{self, job::Detail},
+    },
     data::log_dir,
-    engine::{State, store_failed},
-    store::{JobFilter, TaskKind},
+    state::State,
     watchers::Interest,
 };
 use ranq_proto::v1::{
-    CancelJobRequest, Explanation, GetJobRequest, GetResourceUseRequest, Job, ListFilesRequest,
-    ListJobsRequest, ListJobsResponse, ListTasksRequest, ListTasksResponse, LogChunk, Manifest,
-    ReadLogsRequest, RemoveJobRequest, RemoveJobResponse, ResourceUse, RetrieveFilesResponse,
-    RetryJobRequest, SetPriorityRequest, SubmitJobRequest, jobs_server::Jobs,
+    CancelJobRequest, CancelJobsRequest, CancelJobsResponse, Explanation, GetJobRequest,
+    GetResourceUseRequest, Job, ListFilesRequest, ListJobsRequest, ListJobsResponse,
+    ListTasksRequest, ListTasksResponse, LogChunk, Manifest, ReadLogsRequest, RemoveJobRequest,
+    RemoveJobResponse, ResourceUse, RetrieveFilesResponse, RetryJobRequest, SetPriorityRequest,
+    SubmitJobRequest, SubmitJobsRequest, SubmitJobsResponse, jobs_server::Jobs,
 };
 use std::time::{Duration, Instant};
 use tonic::{Request, Response, Status};
 
-const PAGE_LENGTH: u32 = 1000;
 /// Why a job waits changes with the other jobs and nodes, and nothing announces that.
 const RECHECK: Duration = Duration::from_secs(2);
 
 impl Services {
     async fn view(&self, credential: Credential, request: GetJobRequest) -> Result<Job, Status> {
-        let look = self.engine.call(move |state| {
-            let job = credential.job(state, request.job)?;
+        let look = self.engine.ask(move |state| {
+            let job = credential.job(state, JobId(request.job))?;
             if job.progress.is_some() && request.task.is_none() {
-                return Ok((state.core.job_view(&job, Detail::Full), None));
+                return Ok((view::job::whole(state.tables(), &job, Detail::Full), None));
             }
             let task = state.task(&job, request.task())?;
-            let stream = failed_stream(&task)
+            let stream = view::attempt::failed_stream(&task)
                 .map(|(attempt, node_rank, stream)| (log_dir(attempt.id, node_rank), stream));
-            Ok((state.core.task_view(&job, &task, Detail::Full), stream))
+            Ok((view::job::of_task(state.tables(), &job, &task, Detail::Full), stream))
         });
         let (mut view, stream) = look.await?;
         if let (Some(cause), Some((path, stream))) = (&mut view.cause, stream) {
@@ -50,32 +53,38 @@ impl Services {
 impl Jobs for Services {
     async fn submit_job(&self, request: Request<SubmitJobRequest>) -> Reply<Job> {
         let (credential, request) = open(request);
-        self.submit(credential, request).await.map(Response::new)
+        let job = self.submit(credential, vec![request]).await?.pop();
+        job.map(Response::new).ok_or_else(|| Status::internal("the job was lost"))
+    }
+
+    async fn submit_jobs(&self, request: Request<SubmitJobsRequest>) -> Reply<SubmitJobsResponse> {
+        let (credential, request) = open(request);
+        Ok(Response::new(SubmitJobsResponse { jobs: self.submit(credential, request.jobs).await? }))
     }
 
     async fn retry_job(&self, request: Request<RetryJobRequest>) -> Reply<Job> {
         let (credential, request) = open(request);
-        self.retry(credential, request.job).await.map(Response::new)
+        self.retry(credential, JobId(request.job)).await.map(Response::new)
     }
 
     async fn set_priority(&self, request: Request<SetPriorityRequest>) -> Reply<Job> {
         let (credential, SetPriorityRequest { job, priority }) = open(request);
         let priority = priority.to_string().parse().map_err(Status::invalid_argument)?;
-        let change = self.engine.call(move |state| {
-            credential.job(state, job)?;
-            state.core.set_priority(job, priority, &credential.user(state)?)?;
-            Ok(state.core.job_view(&*state.job(job)?, Detail::Full))
+        let change = self.engine.ask(move |state| {
+            let (by, job) = (credential.user(state)?, credential.job(state, JobId(job))?.id);
+            reactor::on_set_priority(&mut state.core, job, priority, &by)?;
+            Ok(view::job::whole(state.tables(), &*state.job(job)?, Detail::Full))
         });
         change.await.map(Response::new)
     }
 
     async fn explain_job(&self, request: Request<GetJobRequest>) -> Reply<Explanation> {
         let (credential, request) = open(request);
-        let explain = move |state: &State, ()| {
-            let job = credential.job(state, request.job)?;
-            Ok((state.core.explain(&job), job.spec.has_many_tasks()))
+        let explain = move |state: &mut State| {
+            let job = credential.job(state, JobId(request.job))?;
+            Ok((view::explain::of(state.tables(), &job), job.spec.has_many_tasks()))
         };
-        let (mut why, has_tasks) = self.engine.call_then(|_| Ok(()), explain).await?;
+        let (mut why, has_tasks) = self.engine.ask(explain).await?;
         self.add_wait_for_room(why.job, why.state(), has_tasks, &mut why.reason);
         Ok(Response::new(why))
     }
@@ -90,37 +99,12 @@ impl Jobs for Services {
 
     async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Reply<ListTasksResponse> {
         let (credential, request) = open(request);
-        let list = move |state: &State, ()| {
-            let job = credential.job(state, request.job)?;
-            let kind = match request {
-                ListTasksRequest { only_failed: true, .. } => TaskKind::Failed,
-                ListTasksRequest { only_with_files: true, .. } if job.spec.output_to.is_none() => {
-                    TaskKind::WithFiles
-                }
-                _ => TaskKind::Any,
-            };
-            let stored =
-                state.store.tasks(job.id, kind, request.from, PAGE_LENGTH).map_err(store_failed)?;
-            let next_from = stored
-                .last()
-                .filter(|_| stored.len() == PAGE_LENGTH as usize)
-                .and_then(|last| last.index.checked_add(1));
-            let tasks = stored
-                .iter()
-                .map(|task| state.core.task_line(&job, job.task(task.index).unwrap_or(task)))
-                .collect();
-            Ok(ListTasksResponse { tasks, next_from })
-        };
-        self.engine.call_then(|_| Ok(()), list).await.map(Response::new)
+        self.task_page(credential, request).await.map(Response::new)
     }
 
     async fn remove_job(&self, request: Request<RemoveJobRequest>) -> Reply<RemoveJobResponse> {
         let (credential, request) = open(request);
-        let job = self
-            .engine
-            .call(move |state| Ok(credential.job(state, request.job)?.into_owned()))
-            .await?;
-        self.remove(job, request.force).await.map(Response::new)
+        self.remove(Some(credential), JobId(request.job), request.force).await.map(Response::new)
     }
 
     async fn get_job(&self, request: Request<GetJobRequest>) -> Reply<Job> {
@@ -130,36 +114,14 @@ impl Jobs for Services {
 
     async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
         let (credential, request) = open(request);
-        let list = self.engine.call(move |state| {
-            let caller = credential.user(state)?;
-            let filter = JobFilter {
-                user: (!caller.admin).then_some(caller.name),
-                before: if request.before == 0 { JobId::MAX } else { request.before },
-                limit: if request.limit == 0 {
-                    PAGE_LENGTH
-                } else {
-                    request.limit.min(PAGE_LENGTH)
-                },
-                only_active: request.only_active,
-            };
-            let ids = state.store.job_ids(&filter).map_err(store_failed)?;
-            let next_before =
-                ids.last().copied().filter(|_| ids.len() == filter.limit as usize).unwrap_or(0);
-            let jobs = ids
-                .into_iter()
-                .map(|id| Ok(state.core.job_view(&*state.job(id)?, Detail::Summary)));
-            Ok(ListJobsResponse { jobs: jobs.collect::<Result<_, Status>>()?, next_before })
-        });
-        let mut page = list.await?;
-        page.jobs.iter_mut().for_each(|job| self.note_wait_for_room(job));
-        Ok(Response::new(page))
+        self.job_page(credential, request).await.map(Response::new)
     }
 
     type WatchJobStream = Replies<Job>;
 
     async fn watch_job(&self, request: Request<GetJobRequest>) -> Reply<Self::WatchJobStream> {
         let ((credential, request), services) = (open(request), self.clone());
-        let mut changes = self.watchers.watch(request.job, Interest::State);
+        let mut changes = self.watchers.watch(JobId(request.job), Interest::State);
         produce(|sink| async move {
             let mut last = None;
             loop {
@@ -185,13 +147,13 @@ impl Jobs for Services {
 
     async fn cancel_job(&self, request: Request<CancelJobRequest>) -> Reply<Job> {
         let (credential, request) = open(request);
-        let cancel = self.engine.call(move |state| {
-            credential.job(state, request.job)?;
-            let by = credential.user(state)?.name;
-            state.core.cancel(request.job, &by);
-            Ok(state.core.job_view(&*state.job(request.job)?, Detail::Full))
-        });
-        cancel.await.map(Response::new)
+        self.cancel(credential, JobId(request.job)).await.map(Response::new)
+    }
+
+    async fn cancel_jobs(&self, request: Request<CancelJobsRequest>) -> Reply<CancelJobsResponse> {
+        let (credential, request) = open(request);
+        let results = self.cancel_all(credential, request.jobs).await?;
+        Ok(Response::new(CancelJobsResponse { results }))
     }
 
     type ReadLogsStream = Replies<LogChunk>;

@@ -3,7 +3,7 @@
 use super::{
     Replies, Reply, Services, Sink, credential::Credential, disk_failed, produce, rest_after,
 };
-use crate::{data::log_dir, watchers::Interest};
+use crate::{core::model::JobId, data::log_dir, history, watchers::Interest};
 use ranq_files::log::{self, Log};
 use ranq_proto::v1::{AttemptId, LogChunk, LogSource, LogStream, ReadLogsRequest, ShortLog};
 use std::{
@@ -15,8 +15,6 @@ use std::{
 use tonic::Status;
 
 const CHUNK_BYTES: usize = 256 << 10;
-/// A follower's credential is checked again at least this often.
-const RECHECK: Duration = Duration::from_secs(10);
 /// A reader who skims gets this much of the logs' ends at a time, shared among the streams.
 const SKIM_BYTES: u64 = 256 << 10;
 const LEAST_SKIM_BYTES: u64 = 1 << 10;
@@ -85,7 +83,10 @@ impl Services {
         request: ReadLogsRequest,
         sink: Sink<LogChunk>,
     ) -> Result<(), Status> {
-        let mut changes = self.watchers.watch(request.job, Interest::StateAndLogs);
+        // From here on it does without the engine. The gate ends the call if its credential ends.
+        let id = JobId(request.job);
+        self.engine.ask(move |state| credential.job(state, id).map(drop)).await?;
+        let mut changes = self.watchers.watch(id, Interest::StateAndLogs);
         let offsets =
             request.resume.iter().map(|at| (at.stream.unwrap_or_default(), at.offset)).collect();
         let mut cursor = Cursor { attempt: request.attempt, offsets };
@@ -93,13 +94,12 @@ impl Services {
         loop {
             changes.mark_unchanged();
             let started = Instant::now();
-            let (target, job_ended) =
-                self.target(credential.clone(), &request, cursor.attempt, has_read).await?;
+            let (target, job_ended) = self.target(&request, cursor.attempt, has_read).await?;
             let Some(target) = target else {
                 if job_ended || !request.follow {
                     return Ok(());
                 }
-                let _ = tokio::time::timeout(RECHECK, changes.changed()).await;
+                let _ = changes.changed().await;
                 continue;
             };
             (cursor.attempt, has_read) = (target.id.number, true);
@@ -135,7 +135,7 @@ impl Services {
                 if pace == Pace::Skim {
                     tokio::time::sleep(SKIM_GAP).await;
                 }
-                let _ = tokio::time::timeout(RECHECK, changes.changed()).await;
+                let _ = changes.changed().await;
             }
         }
     }
@@ -143,44 +143,37 @@ impl Services {
     /// The attempt to read, if it has started, and whether the job has ended.
     async fn target(
         &self,
-        credential: Credential,
         request: &ReadLogsRequest,
         number: u32,
         has_read: bool,
     ) -> Result<(Option<Target>, bool), Status> {
-        let (id, task, rank) = (request.job, request.task, request.rank);
+        let (id, task, rank) = (JobId(request.job), request.task, request.rank);
         let may_be_absent = number <= 1 || has_read || request.later_attempts;
-        self.engine
-            .call(move |state| {
-                let job = credential.job(state, id)?;
-                let task = state.task(&job, task)?;
-                let attempt = match task.get_attempt(number) {
-                    _ if number == 0 => task.attempts.last(),
-                    found if may_be_absent => found.ok(),
-                    found => Some(found?),
-                };
-                let target = attempt.map(|attempt| Target {
-                    id: attempt.id,
-                    nodes: attempt.shares.iter().map(|share| share.node.clone()).collect(),
-                    rank_count: attempt.followed_ranks(&job.spec),
-                    short_logs: (attempt.shares.iter().enumerate())
-                        .flat_map(|(at, it)| {
-                            it.report.short_logs.iter().map(move |log| (at, log.clone()))
-                        })
-                        .collect(),
-                    ended: attempt.outcome.is_some(),
-                });
-                if let Some((rank, target)) =
-                    rank.zip(target.as_ref()).filter(|(rank, target)| *rank >= target.rank_count)
-                {
-                    let last = target.rank_count.saturating_sub(1);
-                    return Err(Status::not_found(format!(
-                        "job {id} has no rank {rank}; its last is {last}"
-                    )));
-                }
-                Ok((target, task.outcome.is_some()))
-            })
-            .await
+        let job = self.history.job(id).await?;
+        let task = history::or_unstarted(self.history.find_task(id.task(task)).await?, &job, task)?;
+        let attempt = match task.attempt(number) {
+            _ if number == 0 => task.attempts.last(),
+            found if may_be_absent => found.ok(),
+            found => Some(found?),
+        };
+        let target = attempt.map(|attempt| Target {
+            id: attempt.id,
+            nodes: attempt.shares.iter().map(|share| share.node.clone()).collect(),
+            rank_count: attempt.followed_ranks(&job.spec),
+            short_logs: (attempt.shares.iter().enumerate())
+                .flat_map(|(at, it)| it.report.short_logs.iter().map(move |log| (at, log.clone())))
+                .collect(),
+            ended: attempt.has_ended(),
+        });
+        if let Some((rank, target)) =
+            rank.zip(target.as_ref()).filter(|(rank, target)| *rank >= target.rank_count)
+        {
+            let last = target.rank_count.saturating_sub(1);
+            return Err(Status::not_found(format!(
+                "job {id} has no rank {rank}; its last is {last}"
+            )));
+        }
+        Ok((target, task.outcome.is_some()))
     }
 
     /// The streams asked for, each with its node's place.

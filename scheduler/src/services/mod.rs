@@ -1,17 +1,21 @@
-//! The gRPC services. Each call checks its credential in the same engine step as its work.
+//! The gRPC services. A call that changes something checks its credential in the same turn of
+//! the engine.
 
 mod agents;
 mod blobs;
+mod cancel;
 mod cluster;
 mod credential;
-mod errands;
 mod files;
 mod gate;
 mod jobs;
+mod listing;
 mod logs;
+mod removal;
 mod retention;
 mod server;
 mod storage;
+mod storage_relay;
 mod submit;
 mod tickets;
 mod tunnels;
@@ -23,9 +27,11 @@ pub use server::serve;
 
 use crate::{
     authority::Authority,
-    data::{Ballast, Data, NO_ROOM},
+    clock::Clock,
+    core::{model::Settings, reactor, view::wait::NO_ROOM},
+    data::Data,
     engine::Engine,
-    vault::Vault,
+    history::History,
     watchers::Watchers,
 };
 use futures_util::{Stream, stream};
@@ -45,10 +51,12 @@ pub struct Services {
     pub engine: Engine,
     pub watchers: Arc<Watchers>,
     pub data: Data,
-    pub ballast: Ballast,
+    pub history: History,
+    pub clock: Clock,
+    pub settings: Arc<Settings>,
+    pub removals: removal::UnderWay,
     pub retention: Retention,
     pub tickets: Arc<tickets::Tickets>,
-    pub vault: Arc<Vault>,
     pub authority: Arc<Authority>,
     pub addresses: tokio::sync::watch::Receiver<Vec<String>>,
 }
@@ -69,15 +77,15 @@ impl Services {
         ));
         let name = node.clone();
         let ask = self.engine.call(move |state| {
-            state.core.node(&name)?;
-            if state.core.session_of(&name).is_none()
-                && state.core.wake_node(Some(&name), "").is_some()
+            let session = state.tables().node(&name)?.session();
+            if session.is_none()
+                && reactor::on_transfer_wanted(&mut state.core, Some(&name), "").is_some()
             {
                 return Err(Status::failed_precondition(format!(
                     "node {name} is being switched on for this; try again when it is ready"
                 )));
             }
-            Ok(state.core.session_of(&name).map(|session| state.links.ask(session, topic)))
+            Ok(session.map(|session| state.links.ask(session, topic)))
         });
         match ask.await?.ok_or(away.clone())?.await.map_err(|_| away)? {
             answer::Result::Error(why) => {

@@ -1,16 +1,13 @@
-//! Frees the scheduler's disk: `ranq rm`, jobs past their time, and each user's quota. It also
-//! says which jobs wait for room there.
+//! How much the scheduler keeps, and for how long: each user's quota, and jobs past their time.
 
 use super::{Services, disk_failed};
-use crate::{
-    core::{Attempt, Job, JobId},
-    data::{NO_ROOM, Owner},
-    engine::store_failed,
-    store::TaskKind,
+use crate::core::{
+    model::{JobId, Millis},
+    view::wait::NO_ROOM,
 };
-use ranq_proto::v1::{self, JobState, RemoveJobResponse, question::Topic};
+use ranq_proto::v1::{self, JobState};
 use ranq_spec::{Duration, Size};
-use tonic::{Code, Status};
+use tonic::Status;
 
 const LONGEST_GAP_MS: u64 = 3_600_000;
 const LARGEST_UPLOAD: Size = Size(64 << 30);
@@ -50,71 +47,6 @@ impl UploadLimit {
 }
 
 impl Services {
-    /// The files go first: if that is cut short, the job is still there to be removed again.
-    pub(super) async fn remove(&self, job: Job, force: bool) -> Result<RemoveJobResponse, Status> {
-        let id = job.id;
-        if job.outcome.is_none() {
-            return Err(Status::failed_precondition(format!(
-                "job {id} has not ended; `ranq cancel {id}` first"
-            )));
-        }
-        let tasks = self
-            .engine
-            .call(move |state| {
-                state.store.tasks(id, TaskKind::WithLeftFiles, 0, u32::MAX).map_err(store_failed)
-            })
-            .await?;
-        let attempts: Vec<_> = tasks.into_iter().flat_map(|task| task.attempts).collect();
-        if !force {
-            self.check_collected(&job, &attempts).await?;
-        }
-        let freed_bytes = self.data.remove_job(&Owner::of(&job)).await.map_err(disk_failed)?;
-        let output_folder = job.output_root().map(|folder| folder.to_string());
-        let forget = self.engine.call(move |state| {
-            state.core.forget_job(id)?;
-            for attempt in attempts {
-                for link in
-                    attempt.shares.iter().filter_map(|share| state.core.session_of(&share.node))
-                {
-                    drop(state.links.ask(link, Topic::Discard(attempt.id)));
-                }
-            }
-            Ok(())
-        });
-        forget.await.map(|()| RemoveJobResponse { freed_bytes, output_folder })
-    }
-
-    async fn check_collected(&self, job: &Job, attempts: &[Attempt]) -> Result<(), Status> {
-        let (now, keep_ms) = self
-            .engine
-            .call(|state| Ok((state.core.now(), state.core.settings().keep_on_node_ms)))
-            .await?;
-        for attempt in attempts.iter().filter(|attempt| attempt.launched) {
-            if attempt.outcome.as_ref().is_some_and(|outcome| now.abs_diff(outcome.at) > keep_ms) {
-                continue;
-            }
-            let nodes = match self.current_manifests(&job.user, attempt).await {
-                // An earlier removal got as far as its lists of files.
-                Err(status) if status.code() == Code::NotFound => continue,
-                nodes => nodes?,
-            };
-            if let Some(file) = nodes.iter().flat_map(|node| &node.files).find(|file| file.on_node)
-            {
-                let task = job
-                    .progress
-                    .as_ref()
-                    .map(|_| format!(" --task {}", attempt.id.task))
-                    .unwrap_or_default();
-                let (id, number, node) = (job.id, attempt.id.number, &file.node);
-                return Err(Status::failed_precondition(format!(
-                    "job {id} has files on {node} that were never collected; \
-                     `ranq get {id}{task} --attempt {number}` fetches them, and --force loses them"
-                )));
-            }
-        }
-        Ok(())
-    }
-
     /// How much more the user may upload at once. What running jobs send is never refused,
     /// since that would lose their work.
     pub(super) async fn check_quota(&self, user: &str) -> Result<UploadLimit, Status> {
@@ -139,23 +71,18 @@ impl Services {
     /// The scheduler says this itself, so that it holds for an agent of any version.
     pub(super) fn add_wait_for_room(
         &self,
-        job: JobId,
+        job: u64,
         state: JobState,
         has_tasks: bool,
         reason: &mut String,
     ) {
         // A finishing task's reason has its node's own words for this already.
         let is_said = state == JobState::Finishing && !has_tasks;
-        let may_start = state == JobState::Queued || (has_tasks && state == JobState::Running);
-        let what = if may_start && self.ballast.was_short() {
-            "no task can start"
-        } else if !is_said && !state.has_ended() && self.data.room.holds_up(job) {
-            "its logs or files wait"
-        } else {
+        if is_said || state.has_ended() || !self.data.room.holds_up(JobId(job)) {
             return;
-        };
+        }
         let separator = if reason.is_empty() { "" } else { "; " };
-        *reason += &format!("{separator}{what}, since {NO_ROOM}");
+        *reason += &format!("{separator}its logs or files wait, since {NO_ROOM}");
     }
 
     /// Never returns.
@@ -176,24 +103,9 @@ impl Services {
 
     async fn remove_expired(&self) -> Result<(), Status> {
         let Some(keep) = self.retention.keep_jobs else { return Ok(()) };
-        let expired: Vec<JobId> = self
-            .engine
-            .call(move |state| {
-                state
-                    .store
-                    .jobs_ended_before(state.core.now() - keep.millis() as i64)
-                    .map_err(store_failed)
-            })
-            .await?;
-        for id in expired {
-            let remove = async {
-                self.remove(
-                    self.engine.call(move |state| Ok(state.job(id)?.into_owned())).await?,
-                    false,
-                )
-                .await
-            };
-            match remove.await {
+        let ended_before = self.clock.now() - Millis::from(keep);
+        for id in self.history.read(move |store| store.jobs_ended_before(ended_before)).await? {
+            match self.remove(None, id, false).await {
                 Ok(_) => tracing::info!("job {id} is removed, having ended more than {keep} ago"),
                 Err(status) => tracing::debug!("job {id} is kept: {}", status.message()),
             }

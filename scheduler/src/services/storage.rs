@@ -1,5 +1,8 @@
-use super::{Replies, Reply, Services, credential::open, errands::Access, produce};
-use crate::core::{self, Refusal};
+use super::{Replies, Reply, Services, credential::open, produce, storage_relay::Access};
+use crate::core::{
+    model::{self, Refusal},
+    reactor, view,
+};
 use ranq_proto::{
     random_hex,
     v1::{self, errand::Work, storage_server::Storage},
@@ -30,7 +33,10 @@ impl Storage for Services {
         request: Request<v1::ListStorageRequest>,
     ) -> Reply<v1::ListStorageResponse> {
         self.as_user(request, |core, caller, _| {
-            Ok(v1::ListStorageResponse { storage: core.storage_views(&caller) })
+            let usable = core.tables().storage.values().filter(|storage| storage.admits(&caller));
+            Ok(v1::ListStorageResponse {
+                storage: usable.map(|it| view::cluster::storage(it, &caller)).collect(),
+            })
         })
         .await
     }
@@ -39,11 +45,14 @@ impl Storage for Services {
         &self,
         request: Request<v1::AddStorageRequest>,
     ) -> Reply<v1::NamedStorage> {
-        let key = request.get_ref().key.as_ref().map(|key| self.vault.seal(key)).transpose()?;
+        let key =
+            request.get_ref().key.as_ref().map(|key| self.settings.vault.seal(key)).transpose()?;
         let revision = random_hex(8)?;
         self.as_admin(request, |core, caller, request| {
             let spec = read_definition(&request).map_err(Refusal::Invalid)?;
-            core.add_storage(core::Storage { spec, key, revision }, &caller)
+            let storage = model::Storage { spec, key, revision };
+            let view = view::cluster::storage(&storage, &caller);
+            reactor::on_add_storage(core, storage).map(|()| view)
         })
         .await
     }
@@ -53,7 +62,8 @@ impl Storage for Services {
         request: Request<v1::RemoveStorageRequest>,
     ) -> Reply<v1::RemoveStorageResponse> {
         self.as_admin(request, |core, caller, request| {
-            core.remove_storage(&request.name, &caller).map(|()| v1::RemoveStorageResponse {})
+            reactor::on_remove_storage(core, &request.name, &caller)
+                .map(|()| v1::RemoveStorageResponse {})
         })
         .await
     }
@@ -65,10 +75,10 @@ impl Storage for Services {
         request: Request<v1::ListFolderRequest>,
     ) -> Reply<Self::ListFolderStream> {
         let (credential, mut request) = open(request);
-        let mut errands = self.errands(credential, request.place.take(), Access::Read).await?;
+        let mut relay = self.relay(credential, request.place.take(), Access::Read).await?;
         produce(|sink| async move {
-            errands.send(Work::List(request)).await?;
-            while let Some(v1::ErrandReply { files, problems, .. }) = errands.reply().await? {
+            relay.send(Work::List(request)).await?;
+            while let Some(v1::ErrandReply { files, problems, .. }) = relay.reply().await? {
                 sink.send(v1::ListFolderResponse { files, problems }).await?;
             }
             Ok(())
@@ -82,10 +92,10 @@ impl Storage for Services {
         request: Request<v1::ReadFilesRequest>,
     ) -> Reply<Self::ReadFilesStream> {
         let (credential, mut request) = open(request);
-        let mut errands = self.errands(credential, request.place.take(), Access::Read).await?;
+        let mut relay = self.relay(credential, request.place.take(), Access::Read).await?;
         produce(|sink| async move {
-            errands.send(Work::Read(request)).await?;
-            while let Some(reply) = errands.reply().await? {
+            relay.send(Work::Read(request)).await?;
+            while let Some(reply) = relay.reply().await? {
                 sink.send(v1::ReadFilesResponse { pieces: reply.pieces }).await?;
             }
             Ok(())
@@ -97,9 +107,9 @@ impl Storage for Services {
         request: Request<v1::PlanWriteRequest>,
     ) -> Reply<v1::PlanWriteResponse> {
         let (credential, mut request) = open(request);
-        let mut errands = self.errands(credential, request.place.take(), Access::Write).await?;
-        errands.send(Work::Plan(request)).await?;
-        let ranges = errands.reply().await?.unwrap_or_default().ranges;
+        let mut relay = self.relay(credential, request.place.take(), Access::Write).await?;
+        relay.send(Work::Plan(request)).await?;
+        let ranges = relay.reply().await?.unwrap_or_default().ranges;
         Ok(Response::new(v1::PlanWriteResponse { ranges }))
     }
 
@@ -110,13 +120,13 @@ impl Storage for Services {
         let (credential, mut rest) = open(request);
         let mut first =
             rest.message().await?.ok_or_else(|| Status::invalid_argument("no place is named"))?;
-        let mut errands = self.errands(credential, first.place.take(), Access::Write).await?;
-        errands.send(Work::Write(first)).await?;
+        let mut relay = self.relay(credential, first.place.take(), Access::Write).await?;
+        relay.send(Work::Write(first)).await?;
         while let Some(batch) = rest.message().await? {
-            errands.send(Work::Write(batch)).await?;
+            relay.send(Work::Write(batch)).await?;
         }
-        errands.send(Work::Flush(v1::Done {})).await?;
-        let problems = errands.reply().await?.unwrap_or_default().problems;
+        relay.send(Work::Flush(v1::Done {})).await?;
+        let problems = relay.reply().await?.unwrap_or_default().problems;
         Ok(Response::new(v1::WriteFilesResponse { problems }))
     }
 }

@@ -1,16 +1,20 @@
-//! Takes a job in: checks it, claims its files, lists those of `each_file`, and queues it.
+//! Takes jobs in: checks them, claims their files, lists those of `each_file`, and queues them.
 
-use super::{Services, credential::Credential, disk_failed, errands::Access};
+use super::{Services, credential::Credential, disk_failed, storage_relay::Access};
 use crate::{
-    core::{Detail, Ended, JobId, Submission, claim_key},
-    data::{NO_ROOM, Owner},
-    engine::{State, store_failed},
-    store::TaskKind,
+    core::{
+        model::{self, JobId, StoreRoom, claim_key},
+        reactor::{self, Ended, Submission},
+        view::{self, job::Detail, wait::NO_ROOM},
+    },
+    data::Owner,
+    history::store_failed,
+    state::State,
 };
 use ranq_files::path_of;
 use ranq_proto::{
     random_hex,
-    v1::{Blob, FileKind, Job, JobState, ListFolderRequest, Place, SubmitJobRequest, errand::Work},
+    v1::{Blob, FileKind, Job, ListFolderRequest, Place, SubmitJobRequest, errand::Work},
 };
 use ranq_spec::Document;
 use std::collections::BTreeSet;
@@ -19,8 +23,6 @@ use tonic::{Code, Status};
 const LONGEST_KEY: usize = 200;
 /// The list is part of the job's row.
 const MOST_FILES: usize = 100_000;
-/// A task that is retried is held in memory with its earlier attempts.
-const MOST_RETRIED: u32 = 100_000;
 
 /// A long one is read where it holds up no other call.
 async fn read_job_file(text: String) -> Result<ranq_spec::Job, Status> {
@@ -37,34 +39,104 @@ async fn read_job_file(text: String) -> Result<ranq_spec::Job, Status> {
     }
 }
 
-fn ended_before(
+/// Of the jobs that these are `after`, those that have left memory. One that is gone is left out.
+fn ended_before<'a>(
     state: &State,
     credential: &Credential,
-    spec: &ranq_spec::Job,
+    specs: impl Iterator<Item = &'a ranq_spec::Job>,
 ) -> Result<Ended, Status> {
-    let mut ended = Ended::new();
-    for &id in BTreeSet::from_iter(spec.after.iter().chain(&spec.after_any)) {
-        ended
-            .extend(credential.job(state, id)?.outcome.as_ref().map(|outcome| (id, outcome.state)));
+    let (mut ended, mut refusal) = (Ended::new(), None);
+    for id in BTreeSet::from_iter(specs.flat_map(|spec| model::Job::dependencies(spec).into_keys()))
+    {
+        match credential.job(state, id) {
+            Ok(job) => ended.extend(job.outcome.as_ref().map(|outcome| (id, outcome.state))),
+            Err(status) if status.code() == Code::NotFound => {}
+            Err(status) => refusal = Some(status),
+        }
     }
-    Ok(ended)
+    refusal.map_or(Ok(ended), Err)
+}
+
+/// The jobs that an earlier call with these keys has queued. The writer looks them up, since no
+/// other connection sees what this turn has queued.
+fn already_queued(
+    state: &State,
+    user: &str,
+    list: &[Submission],
+) -> Result<Option<Vec<JobId>>, Status> {
+    let (mut ids, mut keys) = (Vec::new(), BTreeSet::new());
+    for key in list.iter().filter_map(|submission| submission.idempotency_key.as_ref()) {
+        if !keys.insert(key) {
+            return Err(Status::invalid_argument(
+                "each job of a list needs its own `idempotency_key`",
+            ));
+        }
+        let stored = state.store.job_with_key(user, key).map_err(store_failed)?;
+        ids.extend(stored.or_else(|| state.tables().jobs.uncommitted_with_key(user, key)));
+    }
+    match ids.first() {
+        Some(id) if ids.len() < list.len() => Err(Status::invalid_argument(format!(
+            "job {id} has an `idempotency_key` of this list, but not all of the list was submitted with it"
+        ))),
+        first => Ok(first.is_some().then_some(ids)),
+    }
+}
+
+/// A lone job's view, if it is still in memory. That saves its submission a second turn.
+fn view_at_once(state: &State, ids: &[JobId]) -> Option<Job> {
+    let job = state.tables().jobs.find(*ids.first().filter(|_| ids.len() == 1)?)?;
+    Some(view::job::whole(state.tables(), job, Detail::Full))
 }
 
 impl Services {
+    /// Queues all of the jobs or none.
     pub(super) async fn submit(
         &self,
         credential: Credential,
-        request: SubmitJobRequest,
-    ) -> Result<Job, Status> {
-        let (SubmitJobRequest { job_file, idempotency_key, inputs }, caller) =
-            (request, credential.clone());
-        let user = self.engine.call(move |state| caller.user(state)).await?.name;
-        let spec = read_job_file(job_file).await?;
-        if !spec.needs.is_empty() {
-            return Err(Status::invalid_argument(
-                "`needs` is for a file of several jobs; give their ids in `after`",
-            ));
+        requests: Vec<SubmitJobRequest>,
+    ) -> Result<Vec<Job>, Status> {
+        let caller = credential.clone();
+        let (user, mut claims) =
+            (self.engine.call(move |state| caller.user(state)).await?.name, Vec::new());
+        let submit = async {
+            let mut list = Vec::new();
+            for request in requests {
+                list.push(self.prepare(&credential, &user, request, &mut claims).await?);
+            }
+            self.enqueue(credential.clone(), list).await
+        };
+        let submitted = submit.await;
+        // After any other failure the jobs may have been stored.
+        let are_unneeded = match &submitted {
+            Ok((_, are_new, _)) => !are_new,
+            Err(status) => ![Code::Unavailable, Code::Internal].contains(&status.code()),
+        };
+        for owner in claims.iter().filter(|_| are_unneeded) {
+            let _ = self.data.claims.withdraw(owner).await;
         }
+        let (ids, _, view) = submitted?;
+        self.views(ids, view).await
+    }
+
+    async fn views(&self, ids: Vec<JobId>, at_hand: Option<Job>) -> Result<Vec<Job>, Status> {
+        let view = |state: &State, &id: &JobId| {
+            Ok(view::job::whole(state.tables(), &*state.job(id)?, Detail::Full))
+        };
+        match at_hand {
+            Some(only) => Ok(vec![only]),
+            None => self.engine.map(ids, view).await,
+        }
+    }
+
+    /// If the job sends files, it claims them, and adds the claim to `claims`.
+    async fn prepare(
+        &self,
+        credential: &Credential,
+        user: &str,
+        SubmitJobRequest { job_file, idempotency_key, inputs }: SubmitJobRequest,
+        claims: &mut Vec<Owner>,
+    ) -> Result<Submission, Status> {
+        let spec = read_job_file(job_file).await?;
         if idempotency_key.len() > LONGEST_KEY || idempotency_key.contains(char::is_control) {
             return Err(Status::invalid_argument(
                 "`idempotency_key` must be one line of up to 200 bytes",
@@ -72,42 +144,23 @@ impl Services {
         }
         let (secret, files) =
             (random_hex(32)?, self.matching_files(credential.clone(), &spec).await?);
-        let claim = inputs.clone().map(|inputs| {
-            (Owner { claim_key: Some(claim_key(&secret)), ..Owner::user(user.clone()) }, inputs)
-        });
-        let idempotency_key = Some(idempotency_key).filter(|key| !key.is_empty());
-        let submit = async {
-            match &claim {
-                // The quota was checked at the upload.
-                Some((owner, inputs)) => self.claim_inputs(owner, inputs).await?,
-                None if spec.send.is_empty() => _ = self.check_quota(&user).await?,
-                None => {
-                    return Err(Status::invalid_argument(
-                        "the job has `send`, so upload its files and give `inputs`",
-                    ));
-                }
+        match &inputs {
+            // The quota was checked at the upload.
+            Some(inputs) => {
+                let owner =
+                    Owner { claim_key: Some(claim_key(&secret)), ..Owner::user(user.into()) };
+                claims.push(owner.clone());
+                self.claim_inputs(&owner, inputs).await?;
             }
-            let submission = Submission {
-                user: user.clone(),
-                spec,
-                inputs,
-                idempotency_key,
-                secret,
-                files,
-                ended: Ended::new(),
-            };
-            self.enqueue(credential, submission).await
-        };
-        let submitted = submit.await;
-        // After any other failure the job may have been stored.
-        let is_unneeded = match &submitted {
-            Ok((_, is_new)) => !is_new,
-            Err(status) => ![Code::Unavailable, Code::Internal].contains(&status.code()),
-        };
-        if let Some((owner, _)) = claim.filter(|_| is_unneeded) {
-            let _ = self.data.claims.withdraw(&owner).await;
+            None if spec.send.is_empty() => _ = self.check_quota(user).await?,
+            None => {
+                return Err(Status::invalid_argument(
+                    "the job has `send`, so upload its files and give `inputs`",
+                ));
+            }
         }
-        submitted.map(|(job, _)| job)
+        let idempotency_key = Some(idempotency_key).filter(|key| !key.is_empty());
+        Ok(Submission { spec, inputs, idempotency_key, secret, files })
     }
 
     async fn matching_files(
@@ -122,12 +175,12 @@ impl Services {
         };
         let refuse = |why: String| Status::invalid_argument(format!("`each_file` {why}"));
         let place = Place { path: folder.to_string(), ..Place::default() };
-        let mut errands = self.errands(credential, Some(place), Access::Read).await?;
+        let mut relay = self.relay(credential, Some(place), Access::Read).await?;
         let is_plain = pattern.is_none();
         let recursive = pattern.as_ref().is_none_or(|pattern| pattern.depth != Some(1));
-        errands.send(Work::List(ListFolderRequest { place: None, recursive })).await?;
+        relay.send(Work::List(ListFolderRequest { place: None, recursive })).await?;
         let mut names = Vec::new();
-        while let Some(reply) = errands.reply().await? {
+        while let Some(reply) = relay.reply().await? {
             if let Some(problem) = reply.problems.first() {
                 return Err(refuse(format!("cannot list {problem}")));
             }
@@ -187,64 +240,44 @@ impl Services {
         }
     }
 
-    /// Returns the job, and whether it is new.
+    /// Returns the jobs' ids, whether they are new, and `view_at_once`.
     async fn enqueue(
         &self,
         credential: Credential,
-        mut submission: Submission,
-    ) -> Result<(Job, bool), Status> {
+        mut list: Vec<Submission>,
+    ) -> Result<(Vec<JobId>, bool, Option<Job>), Status> {
         let submit = move |state: &mut State| {
-            if let Some(key) = &submission.idempotency_key {
-                let stored =
-                    state.store.job_with_key(&submission.user, key).map_err(store_failed)?;
-                if let Some(id) =
-                    stored.or_else(|| state.core.uncommitted_job_with_key(&submission.user, key))
-                {
-                    return Ok((id, false));
-                }
-            }
-            if state.store.is_short_of_room() {
+            let user = credential.user(state)?.name;
+            if let Some(ids) = already_queued(state, &user, &list)? {
+                return Ok(Some((ids, false)));
+            } else if state.tables().store_room == StoreRoom::None {
                 return Err(Status::resource_exhausted(NO_ROOM));
             }
-            submission.ended = ended_before(state, &credential, &submission.spec)?;
-            Ok((state.core.submit(submission)?, true))
+            let ended = ended_before(state, &credential, list.iter().map(|it| &it.spec))?;
+            Ok(Some((
+                reactor::on_submit(&mut state.core, &user, std::mem::take(&mut list), &ended)?,
+                true,
+            )))
         };
-        self.engine
-            .call_then(submit, |state, (id, is_new)| {
-                Ok((state.core.job_view(&*state.job(id)?, Detail::Full), is_new))
-            })
-            .await
+        let look = |state: &State, (ids, are_new): (Vec<JobId>, bool)| {
+            let view = view_at_once(state, &ids);
+            (ids, are_new, view)
+        };
+        self.engine.ask_then(submit, look).await
     }
 
     pub(super) async fn retry(&self, credential: Credential, id: JobId) -> Result<Job, Status> {
         let retry = move |state: &mut State| {
-            let job = credential.job(state, id)?.into_owned();
-            // Those that had let it go may have been removed since.
-            let mut ended = Ended::new();
-            for &other in job.spec.after.iter().chain(&job.spec.after_any) {
-                let known = state
-                    .job(other)
-                    .ok()
-                    .map(|other| other.outcome.as_ref().map(|outcome| outcome.state));
-                let was_unmet = job.blockers.get(&other) == Some(&true);
-                if known.is_none() && was_unmet {
-                    return Err(Status::failed_precondition(format!(
-                        "job {id} was to run after job {other}, which has been removed; submit it anew"
-                    )));
-                }
-                ended
-                    .extend(known.unwrap_or(Some(JobState::Succeeded)).map(|state| (other, state)));
+            let job = credential.job(state, id)?;
+            if job.outcome.is_none() {
+                return Err(model::Refusal::not_ended(id, "wait for it, or cancel it first").into());
             }
-            let tasks = state
-                .store
-                .tasks(id, TaskKind::Unsuccessful, 0, MOST_RETRIED)
-                .map_err(store_failed)?;
-            Ok(state.core.retry(job, tasks, &ended)?)
+            let (ended, job) =
+                (ended_before(state, &credential, [&*job.spec].into_iter())?, (*job).clone());
+            reactor::on_retry(&mut state.core, job, &ended)?;
+            Ok(Some(vec![id]))
         };
-        self.engine
-            .call_then(retry, move |state, ()| {
-                Ok(state.core.job_view(&*state.job(id)?, Detail::Full))
-            })
-            .await
+        let view = self.engine.ask_then(retry, |state, ids| view_at_once(state, &ids)).await?;
+        self.views(vec![id], view).await?.pop().ok_or_else(|| model::Refusal::no_job(id).into())
     }
 }

@@ -18,26 +18,26 @@ type Waiting<To, From> = HashMap<String, oneshot::Sender<Ends<To, From>>>;
 
 #[derive(Default)]
 pub struct Tickets {
-    pub(super) errands: Desk<Errand, Streaming<ErrandReply>>,
-    pub(super) tunnels: Desk<TunnelInput, (Streaming<TunnelReply>, Line)>,
+    pub(super) errands: CallBacks<Errand, Streaming<ErrandReply>>,
+    pub(super) tunnels: CallBacks<TunnelInput, (Streaming<TunnelReply>, Line)>,
 }
 
 /// The questions whose node has yet to call back.
-pub struct Desk<To, From>(Mutex<Waiting<To, From>>);
+pub struct CallBacks<To, From>(Mutex<Waiting<To, From>>);
 
-impl<To, From> Default for Desk<To, From> {
+impl<To, From> Default for CallBacks<To, From> {
     fn default() -> Self {
         Self(Mutex::default())
     }
 }
 
-impl<To, From> Desk<To, From> {
+impl<To, From> CallBacks<To, From> {
     fn waiting(&self) -> MutexGuard<'_, Waiting<To, From>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// `topic` is given the ticket.
-    pub async fn summon(
+    pub async fn request_call(
         &self,
         services: &Services,
         node: &str,

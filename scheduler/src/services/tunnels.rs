@@ -6,7 +6,7 @@ use super::{
     gate::Line,
     produce,
 };
-use crate::engine::State;
+use crate::{core::model::JobId, state::State};
 use ranq_proto::v1::{
     AttemptId, EndOfInput, Goal, TunnelInput, TunnelOutput, TunnelQuestion, TunnelReply,
     TunnelTarget, question::Topic, tunnel_input::Body, tunnel_target::To, tunnels_server::Tunnels,
@@ -37,19 +37,20 @@ impl Tunnels for Services {
     ) -> Reply<Self::OpenTunnelStream> {
         let (credential, mut inputs) = open(request);
         let first = inputs.message().await?.and_then(|input| input.body);
-        let find = self.engine.call(move |state| {
+        let find = self.engine.ask(move |state| {
             credential.user(state)?;
-            let Some(Body::Target(target)) = first else {
+            let Some(Body::Target(target)) = &first else {
                 return Err(Status::invalid_argument("the stream must open with `target`"));
             };
-            Ok((locate(state, &credential, &target)?, target))
+            Ok((locate(state, &credential, target)?, target.clone()))
         });
         let ((attempt, node), target) = find.await?;
         let question = |ticket| {
             let (attempt, target) = (Some(attempt), Some(target));
             Topic::Tunnel(TunnelQuestion { ticket, attempt, target }.into())
         };
-        let (to_node, (replies, line)) = self.tickets.tunnels.summon(self, &node, question).await?;
+        let (to_node, (replies, line)) =
+            self.tickets.tunnels.request_call(self, &node, question).await?;
         let hang_up = HangUp(line);
         produce(|sink| async move {
             let _hang_up = hang_up;
@@ -67,7 +68,7 @@ fn locate(
     credential: &Credential,
     target: &TunnelTarget,
 ) -> Result<(AttemptId, String), Status> {
-    let (job, id) = (credential.job(state, target.job)?, target.job);
+    let (job, id) = (credential.job(state, JobId(target.job))?, target.job);
     let refuse = |why: String| Err(Status::invalid_argument(why));
     match &target.to {
         None => return refuse("the target needs a `command`, a `port` or `console`".into()),
@@ -87,11 +88,9 @@ fn locate(
         Some(_) => format!("task {} of job {id}", task.index),
         None => format!("job {id}"),
     };
-    let running = task.attempts.last().filter(|it| it.outcome.is_none() && it.goal < Goal::Finish);
+    let running = task.active_attempt().filter(|it| it.goal() < Some(Goal::Finish));
     let Some(attempt) = running else {
-        let is_waiting =
-            task.outcome.is_none() && task.attempts.iter().all(|it| it.outcome.is_some());
-        return Err(Status::failed_precondition(match is_waiting {
+        return Err(Status::failed_precondition(match task.is_waiting() {
             true => format!("{subject} is not running yet; `ranq why {id}` says why"),
             false => format!(
                 "{subject} has ended; `ranq logs {id}` and `ranq get {id}` have what it left"

@@ -2,8 +2,12 @@
 
 use super::{Services, credential::Credential};
 use crate::{
-    engine::{State, store_failed},
-    events,
+    core::{
+        model::{JobId, Millis},
+        view,
+    },
+    state::State,
+    store::EventFilter,
 };
 use ranq_proto::v1::{GetResourceUseRequest, ListEventsRequest, ListEventsResponse, ResourceUse};
 use std::time::Duration;
@@ -20,57 +24,71 @@ impl Services {
         credential: Credential,
         request: GetResourceUseRequest,
     ) -> Result<ResourceUse, Status> {
-        let look = move |state: &State, ()| {
-            let job = credential.job(state, request.job)?;
+        let look = move |state: &mut State| {
+            let (t, job) = (state.tables(), credential.job(state, JobId(request.job))?);
             if job.progress.is_some() && request.task.is_none() {
-                return Ok(state.core.use_of_running_tasks(&job));
+                return Ok((view::resources::of_running_tasks(t, &job), None));
             }
             let task = state.task(&job, request.task())?;
             let attempt = match request.attempt {
                 0 => task.attempts.last(),
-                number => Some(task.get_attempt(number)?),
+                number => Some(task.attempt(number)?),
             };
-            let mut view = state.core.use_of_task(&job, &task, attempt);
-            let Some(id) = attempt.map(|attempt| attempt.id) else { return Ok(view) };
-            if let Some(meter) = state.core.live_meter(id) {
-                meter.fill_in_series(&mut view);
-            } else if let Some(meter) = state.store.meter(id).map_err(store_failed)? {
-                meter.fill_in_series(&mut view);
-            }
-            Ok(view)
+            let in_store = attempt.map(|it| it.id).filter(|&id| t.meters.find(id).is_none());
+            Ok((view::resources::of_task(t, &job, &task, attempt), in_store))
         };
-        self.engine.call_then(|_| Ok(()), look).await
+        let (mut view, in_store) = self.engine.ask(look).await?;
+        if let Some(id) = in_store
+            && let Some(meter) = self.history.read(move |store| store.meter(id)).await?
+        {
+            meter.fill_in_series(&mut view);
+        }
+        Ok(view)
     }
 
     pub(super) async fn events(
         &self,
         credential: Credential,
-        mut request: ListEventsRequest,
+        request: ListEventsRequest,
     ) -> Result<ListEventsResponse, Status> {
         let (mut last_event, deadline) =
             (self.watchers.last_event(), Instant::now() + LONGEST_WAIT);
+        let holder = credential.clone();
+        let caller = self.engine.call(move |state| holder.user(state)).await?;
+        let mut filter = EventFilter {
+            after: request.after,
+            since: request.since_ms.map(|ms| self.clock.now() - Millis::from_wire(ms)),
+            job: request.job.map(JobId),
+            node: request.node,
+            user: (!caller.admin).then_some(caller.name),
+            limit: request.limit,
+            newest_first: request.newest,
+        };
         loop {
-            let (credential, wanted) = (credential.clone(), request.clone());
-            let look = move |state: &State, ()| {
-                let caller = credential.user(state)?;
-                let page = events::page(state, &wanted, (!caller.admin).then_some(caller.name))?;
-                // What has been removed still has its events, and a mistyped name has none.
-                if page.events.is_empty() && wanted.after == 0 && wanted.since_ms.is_none() {
-                    wanted.job.map(|job| credential.job(state, job)).transpose()?;
-                    wanted.node.map(|node| state.core.node(&node)).transpose()?;
-                }
-                Ok(page)
-            };
-            let page = self.engine.call_then(|_| Ok(()), look).await?;
+            let committed = *last_event.borrow();
+            let page = self.history.events(filter.clone(), committed).await?;
+            // What has been removed still has its events, and a mistyped name has none.
+            if page.events.is_empty() && filter.after == 0 && filter.since.is_none() {
+                self.check_names(credential.clone(), filter.clone()).await?;
+            }
             if !request.wait || !page.events.is_empty() {
                 return Ok(page);
             }
-            request.after = page.next_after;
+            filter.after = page.next_after;
             sleep(REST).await;
-            let news = last_event.wait_for(|&last| last > request.after);
+            let news = last_event.wait_for(|&last| last > filter.after);
             if Instant::now() >= deadline || timeout_at(deadline, news).await.is_err() {
                 return Ok(page);
             }
         }
+    }
+
+    async fn check_names(&self, credential: Credential, filter: EventFilter) -> Result<(), Status> {
+        let look = move |state: &mut State| {
+            filter.job.map(|job| credential.job(state, job)).transpose()?;
+            filter.node.as_ref().map(|node| state.tables().node(node)).transpose()?;
+            Ok(())
+        };
+        self.engine.ask(look).await
     }
 }

@@ -1,9 +1,10 @@
 //! What the store needs of a database.
 
+use crate::core::model::{JobId, StoreRoom, Time};
 use anyhow::{Result, anyhow};
 
 /// Every table of state, with its columns.
-const TABLES: [(&str, &str); 13] = [
+const TABLES: [(&str, &str); 14] = [
     ("cluster", "name, body"),
     ("users", "name, body"),
     ("tokens", "name, body"),
@@ -13,6 +14,7 @@ const TABLES: [(&str, &str); 13] = [
     ("secrets", "name, body"),
     ("progress", "name, body"),
     ("usage", "name, body"),
+    ("removals", "name, body"),
     ("jobs", r#"id, "user", idempotency_key, active, body, ended_at"#),
     ("tasks", "job, task, body, state, has_files, left_files"),
     ("meters", "job, task, attempt, active, body"),
@@ -33,6 +35,11 @@ pub type EachRow<'a> = &'a mut dyn FnMut(Vec<Value>) -> Result<()>;
 pub trait Database: Send {
     fn query(&self, sql: &str, values: Vec<Value>, each: EachRow<'_>) -> Result<()>;
 
+    /// It may lack one that came with a later version, if it is read before its migration.
+    fn has_table(&self, _name: &str) -> Result<bool> {
+        Ok(true)
+    }
+
     /// Queries then see the state of one moment, whatever others commit.
     fn hold_still(&self) -> Result<()>;
 
@@ -42,9 +49,14 @@ pub trait Database: Send {
     /// Returns once all since `begin` is durable.
     fn finish(&self) -> Result<()>;
 
-    /// Whether new work must wait, so that the commits that end and remove jobs still have room.
-    fn is_short_of_room(&self) -> bool {
-        false
+    /// PostgreSQL's disk cannot be seen from here.
+    fn room(&self) -> StoreRoom {
+        StoreRoom::Plenty
+    }
+
+    /// Within a commit that deletes many rows, gives their space back to the file system.
+    fn shrink(&self) -> Result<()> {
+        Ok(())
     }
 
     /// Undoes a commit that failed for want of space, and frees some. True if it may be repeated.
@@ -72,6 +84,9 @@ pub fn copy(
     from.hold_still()?;
     to.begin()?;
     for (table, columns) in TABLES {
+        if !from.has_table(table)? {
+            continue;
+        }
         let places: Vec<_> = (1..=columns.split(',').count()).map(|at| format!("?{at}")).collect();
         let insert = format!("INSERT INTO {table} ({columns}) VALUES ({})", places.join(", "));
         let select = format!("SELECT {columns} FROM {table}");
@@ -84,6 +99,10 @@ pub fn copy(
 impl Value {
     pub fn number(&self) -> Result<i64> {
         if let Self::Number(number) = self { Ok(*number) } else { Err(damaged()) }
+    }
+
+    pub fn job(&self) -> Result<JobId> {
+        self.number().map(|id| JobId(id as u64))
     }
 
     pub fn text(&self) -> Result<&str> {
@@ -104,6 +123,18 @@ impl From<i64> for Value {
 impl From<u64> for Value {
     fn from(number: u64) -> Self {
         Self::Number(number.try_into().unwrap_or(i64::MAX))
+    }
+}
+
+impl From<JobId> for Value {
+    fn from(id: JobId) -> Self {
+        id.0.into()
+    }
+}
+
+impl From<Time> for Value {
+    fn from(time: Time) -> Self {
+        time.0.into()
     }
 }
 

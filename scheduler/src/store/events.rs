@@ -5,14 +5,14 @@ use super::{
     database::Value,
     rows::{collect, json, parse, values},
 };
-use crate::core::{JobId, Time, timestamp};
+use crate::core::model::{JobId, Time};
 use anyhow::Result;
 use ranq_proto::v1::Event;
 
 const KEPT: u64 = 100_000;
 const TRIM_EVERY: u64 = 1_000;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct EventFilter {
     pub after: u64,
     pub since: Option<Time>,
@@ -64,7 +64,7 @@ pub(super) fn list(database: &dyn Database, filter: &EventFilter) -> Result<Vec<
     }
     sql += if filter.newest_first { " ORDER BY id DESC LIMIT ?2" } else { " ORDER BY id LIMIT ?2" };
     collect(database, &sql, values, |row| {
-        let happened_at = Some(timestamp(row[0].number()?));
+        let happened_at = Some(Time(row[0].number()?).timestamp());
         Ok(Event { happened_at, ..parse(&row[1], || "an event".into())? })
     })
 }
@@ -80,7 +80,7 @@ mod tests {
         let fill = "WITH RECURSIVE n (id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n LIMIT ?1) \
                     INSERT INTO events SELECT id, id, NULL, NULL, NULL, json_object('id', id) FROM n";
         store.execute(fill, values![KEPT + TRIM_EVERY - 1]).unwrap();
-        add(&store, 0, &Event { id: KEPT + TRIM_EVERY, ..Event::default() }).unwrap();
+        add(&store, Time(0), &Event { id: KEPT + TRIM_EVERY, ..Event::default() }).unwrap();
         let oldest = list(&store, &EventFilter { limit: 1, ..EventFilter::default() }).unwrap();
         assert_eq!((oldest[0].id, last_id(&store).unwrap()), (TRIM_EVERY + 1, KEPT + TRIM_EVERY));
     }

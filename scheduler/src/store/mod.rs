@@ -8,11 +8,14 @@ mod sqlite;
 
 pub use database::{Database, copy};
 pub use events::EventFilter;
-pub use postgres::{Postgres, Server, Vigil};
+pub use postgres::{LeaderWatch, Postgres, Server};
 pub use rows::write;
 pub use sqlite::Sqlite;
 
-use crate::core::{Cluster, Job, JobId, Meter, Row, Snapshot, Task, Time};
+use crate::core::{
+    model::{Cluster, Job, JobId, Meter, Task, TaskId, Time},
+    tables::{Row, Snapshot},
+};
 use anyhow::Result;
 use ranq_proto::v1::{AttemptId, Event};
 
@@ -27,7 +30,6 @@ pub struct JobFilter {
 #[derive(Clone, Copy)]
 pub enum TaskKind {
     Any,
-    Open,
     Failed,
     /// Failed or cancelled.
     Unsuccessful,
@@ -45,13 +47,16 @@ pub trait Store: Database {
     /// Returns once all of the rows are durable, or none is.
     fn commit(&mut self, rows: &[Row<'_>]) -> Result<()>;
 
-    /// Of a job with many tasks, only the open ones come with it.
+    /// A job with one task comes with it, and one with many with none of them.
     fn job(&self, id: JobId) -> Result<Option<Job>>;
+    fn task(&self, id: TaskId) -> Result<Option<Task>>;
+    /// The index that follows `count` of the job's tasks from this one on.
+    fn task_after(&self, from: TaskId, count: u32) -> Result<Option<u32>>;
     /// In order of index, starting at `from`.
     fn tasks(&self, job: JobId, kind: TaskKind, from: u32, limit: u32) -> Result<Vec<Task>>;
 
-    /// Newest first.
-    fn job_ids(&self, filter: &JobFilter) -> Result<Vec<JobId>>;
+    /// Newest first, each with whether it has ended.
+    fn job_ids(&self, filter: &JobFilter) -> Result<Vec<(JobId, bool)>>;
 
     fn jobs_ended_before(&self, time: Time) -> Result<Vec<JobId>>;
     fn job_with_key(&self, user: &str, idempotency_key: &str) -> Result<Option<JobId>>;

@@ -1,11 +1,14 @@
 //! Turns the core's state into rows and back.
 
 use super::{Database, EventFilter, JobFilter, Store, TaskKind, database::Value, events};
-use crate::core::{Cluster, Job, JobId, Meter, Row, Snapshot, Task, Time};
+use crate::core::{
+    model::{Cluster, Job, JobId, Meter, Task, TaskId, Time},
+    tables::{Row, Snapshot},
+};
 use anyhow::{Context, Result, ensure};
 use ranq_proto::v1::{AttemptId, Event, JobState};
 use serde::{Serialize, de::DeserializeOwned};
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, str::FromStr};
 
 const CLUSTER_ROW: &str = "cluster";
 /// A leader shows that it lives between pages.
@@ -37,13 +40,17 @@ pub(super) fn collect<T, All: Default + Extend<T>>(
 }
 
 fn job_ids(database: &dyn Database, sql: &str, values: Vec<Value>) -> Result<Vec<JobId>> {
-    collect(database, sql, values, |row| Ok(row[0].number()? as JobId))
+    collect(database, sql, values, |row| row[0].job())
 }
 
-fn table<T: DeserializeOwned>(database: &dyn Database, table: &str) -> Result<BTreeMap<String, T>> {
+fn table<K: Ord + FromStr, T: DeserializeOwned>(
+    database: &dyn Database,
+    table: &str,
+) -> Result<BTreeMap<K, T>> {
     collect(database, &format!("SELECT name, body FROM {table}"), Vec::new(), |row| {
         let name = row[0].text()?;
-        Ok((name.to_owned(), parse(&row[1], || format!("row {name} of {table}"))?))
+        let what = || format!("row {name} of {table}");
+        Ok((name.parse().ok().with_context(|| what() + " is damaged")?, parse(&row[1], what)?))
     })
 }
 
@@ -71,15 +78,15 @@ fn jobs_where(database: &dyn Database, rest: &str, values: Vec<Value>) -> Result
 fn active_jobs(database: &dyn Database) -> Result<BTreeMap<JobId, Box<Job>>> {
     let mut jobs = BTreeMap::<JobId, Box<Job>>::new();
     loop {
-        let after = jobs.last_key_value().map_or(0, |(id, _)| *id);
+        let after = jobs.last_key_value().map_or(JobId(0), |(id, _)| *id);
         let rest = "active AND id > ?1 ORDER BY id LIMIT ?2";
         let mut page = jobs_where(database, rest, values![after, PAGE_LENGTH])?;
-        page.iter_mut().for_each(Job::fold);
+        page.iter_mut().for_each(Job::compact);
         let Some(last) = page.last().map(|job| job.id) else { break };
         jobs.extend(page.into_iter().map(|job| (job.id, job.into())));
         let open = "SELECT job, body FROM tasks WHERE state = 0 AND job > ?1 AND job <= ?2";
         database.query(open, values![after, last], &mut |row| {
-            let id = row[0].number()? as JobId;
+            let id = row[0].job()?;
             let task = task_of(id, &row[1])?;
             jobs.get_mut(&id).map(|job| job.tasks.insert(task.index, task.into()));
             Ok(())
@@ -134,7 +141,7 @@ pub fn write(database: &dyn Database, row: &Row<'_>) -> Result<()> {
         Row::Storage(name, storage) => put(database, "storage", name, storage),
         Row::Secret(key, secret) => put(database, "secrets", key, secret),
         Row::Progress(id, progress) => put(database, "progress", &id.to_string(), Some(progress)),
-        Row::Usage(key, account) => put(database, "usage", key, Some(account)),
+        Row::Usage(key, usage) => put(database, "usage", key, Some(usage)),
         Row::Event(at, event) => events::add(database, at, event),
         Row::Meter(meter) => {
             let AttemptId { job, task, number } = meter.id;
@@ -144,12 +151,15 @@ pub fn write(database: &dyn Database, row: &Row<'_>) -> Result<()> {
                 values![job, task, number, meter.is_active(), json(meter)?],
             )
         }
-        Row::ForgottenJob(id) => {
-            database.execute("DELETE FROM meters WHERE job = ?1", values![id])?;
+        Row::Removal(id, removal) => {
+            database.execute("DELETE FROM jobs WHERE id = ?1", values![id])?;
             put(database, "progress", &id.to_string(), None::<&()>)?;
-            database.execute("DELETE FROM tasks WHERE job = ?1", values![id])?;
-            database.execute("DELETE FROM jobs WHERE id = ?1", values![id])
+            put(database, "removals", &id.to_string(), removal)
         }
+        Row::PurgedTasks(job, tasks) => ["meters", "tasks"].iter().try_for_each(|table| {
+            let sql = format!("DELETE FROM {table} WHERE job = ?1 AND task BETWEEN ?2 AND ?3");
+            database.execute(&sql, values![job, *tasks.start(), *tasks.end()])
+        }),
         Row::Job(job) => {
             let (key, ended_at) =
                 (job.idempotency_key.as_deref(), job.outcome.as_ref().map(|outcome| outcome.at));
@@ -184,6 +194,7 @@ impl<D: Database> Store for D {
             storage: table(self, "storage")?,
             secrets: table(self, "secrets")?,
             usage: table(self, "usage")?,
+            removals: table(self, "removals")?,
             jobs: active_jobs(self)?,
             meters: meters_where(self, "active", Vec::new())?,
             last_event: events::last_id(self)?,
@@ -191,13 +202,16 @@ impl<D: Database> Store for D {
     }
 
     fn cluster(&self) -> Result<Option<Cluster>> {
-        Ok(table(self, "cluster")?.remove(CLUSTER_ROW))
+        Ok(table::<String, _>(self, "cluster")?.remove(CLUSTER_ROW))
     }
 
     fn commit(&mut self, rows: &[Row<'_>]) -> Result<()> {
         let commit = || {
             self.begin()?;
             rows.iter().try_for_each(|row| write(self, row))?;
+            if rows.iter().any(|row| matches!(row, Row::PurgedTasks(..))) {
+                self.shrink()?;
+            }
             self.finish()
         };
         let mut is_first_try = true;
@@ -213,19 +227,33 @@ impl<D: Database> Store for D {
         let Some(mut job) = jobs_where(self, "id = ?1", values![id])?.pop() else {
             return Ok(None);
         };
-        let kind = if job.progress.is_some() { TaskKind::Open } else { TaskKind::Any };
-        let tasks = self.tasks(job.id, kind, 0, u32::MAX)?;
-        job.tasks = tasks.into_iter().map(|task| (task.index, task.into())).collect();
+        if job.progress.is_none() {
+            job.tasks.extend(self.task(id.task(0))?.map(|task| (0, task.into())));
+        }
         Ok(Some(job))
     }
 
+    fn task(&self, TaskId { job, index }: TaskId) -> Result<Option<Task>> {
+        let sql = "SELECT body FROM tasks WHERE job = ?1 AND task = ?2";
+        collect::<_, Vec<_>>(self, sql, values![job, index], |row| task_of(job, &row[0]))
+            .map(|mut it| it.pop())
+    }
+
+    fn task_after(&self, from: TaskId, count: u32) -> Result<Option<u32>> {
+        let sql =
+            "SELECT task FROM tasks WHERE job = ?1 AND task >= ?2 ORDER BY task LIMIT 1 OFFSET ?3";
+        let found: Vec<_> =
+            collect(self, sql, values![from.job, from.index, count], |row| row[0].number())?;
+        Ok(found.first().map(|&index| index as u32))
+    }
+
     fn tasks(&self, job: JobId, kind: TaskKind, from: u32, limit: u32) -> Result<Vec<Task>> {
-        let (failed, cancelled) = (JobState::Failed as i32, JobState::Cancelled as i32);
+        // Each condition is written as its index has it.
+        let failed = JobState::Failed as i32;
         let only = match kind {
             TaskKind::Any => "TRUE".into(),
-            TaskKind::Open => "state = 0".into(),
             TaskKind::Failed => format!("state = {failed}"),
-            TaskKind::Unsuccessful => format!("state IN ({failed}, {cancelled})"),
+            TaskKind::Unsuccessful => format!("state >= {failed}"),
             TaskKind::WithFiles => "has_files".into(),
             TaskKind::WithLeftFiles => "left_files".into(),
         };
@@ -235,14 +263,15 @@ impl<D: Database> Store for D {
         collect(self, &sql, values![job, from, limit], |row| task_of(job, &row[0]))
     }
 
-    fn job_ids(&self, filter: &JobFilter) -> Result<Vec<JobId>> {
+    fn job_ids(&self, filter: &JobFilter) -> Result<Vec<(JobId, bool)>> {
         let user = if filter.user.is_some() { r#"AND "user" = ?3"# } else { "" };
         let active = if filter.only_active { "AND active" } else { "" };
-        let sql =
-            format!("SELECT id FROM jobs WHERE id < ?1 {user} {active} ORDER BY id DESC LIMIT ?2");
+        let sql = format!(
+            "SELECT id, active FROM jobs WHERE id < ?1 {user} {active} ORDER BY id DESC LIMIT ?2"
+        );
         let mut values = values![filter.before, filter.limit];
         values.extend(filter.user.clone().map(Value::from));
-        job_ids(self, &sql, values)
+        collect(self, &sql, values, |row| Ok((row[0].job()?, row[1].number()? == 0)))
     }
 
     fn jobs_ended_before(&self, time: Time) -> Result<Vec<JobId>> {

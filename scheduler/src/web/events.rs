@@ -1,13 +1,13 @@
 //! The newest events: all that the visitor may see, or those of one job or node.
 
 use super::{
-    Visit,
+    PageRequest,
     answer::{self, Answer},
 };
 use ranq_proto::v1::{ListEventsRequest, cluster_server::Cluster};
 use serde_json::json;
 
-impl Visit<'_> {
+impl PageRequest<'_> {
     pub(super) async fn events(&self) -> Answer {
         let request = ListEventsRequest {
             job: self.query.optional("job")?,

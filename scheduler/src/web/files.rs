@@ -1,7 +1,7 @@
 //! A job's outputs: listed, and fetched from the scheduler, a node or storage.
 
 use super::{
-    PAGE_LENGTH, Visit,
+    PAGE_LENGTH, PageRequest,
     answer::{self, Answer, url_encoded},
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -13,7 +13,7 @@ use ranq_proto::v1::{
 use serde_json::{Value, json};
 use tonic::Status;
 
-impl Visit<'_> {
+impl PageRequest<'_> {
     fn files_of_attempt(&self) -> Result<ListFilesRequest, Status> {
         Ok(ListFilesRequest {
             job: self.query.required("job")?,

@@ -1,7 +1,7 @@
 //! Jobs and their tasks, in the form that `--json` prints.
 
 use super::{
-    PAGE_LENGTH, Visit,
+    PAGE_LENGTH, PageRequest,
     answer::{self, Answer},
 };
 use ranq_proto::v1::{
@@ -11,7 +11,7 @@ use ranq_proto::v1::{
 use serde_json::json;
 use tonic::Status;
 
-impl Visit<'_> {
+impl PageRequest<'_> {
     pub(super) async fn jobs(&self) -> Answer {
         let request = ListJobsRequest {
             before: self.query.or_default("before")?,

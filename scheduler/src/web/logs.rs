@@ -1,7 +1,7 @@
 //! A job's logs: their ends as they grow, and one whole stream to save.
 
 use super::{
-    Visit,
+    PageRequest,
     answer::{self, Answer},
 };
 use base64::{Engine, engine::general_purpose::STANDARD};
@@ -10,7 +10,7 @@ use ranq_proto::v1::{LogSource, LogStream, ReadLogsRequest, jobs_server::Jobs};
 use serde_json::json;
 use tonic::Status;
 
-impl Visit<'_> {
+impl PageRequest<'_> {
     fn logs_of_attempt(&self) -> Result<ReadLogsRequest, Status> {
         Ok(ReadLogsRequest {
             job: self.query.required("job")?,

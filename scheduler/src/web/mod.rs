@@ -22,13 +22,13 @@ use tonic::{Request, Response};
 /// Of every list.
 const PAGE_LENGTH: usize = 50;
 
-struct Visit<'a> {
+struct PageRequest<'a> {
     services: &'a Services,
     credential: Credential,
     query: Query<'a>,
 }
 
-impl Visit<'_> {
+impl PageRequest<'_> {
     fn ask<T>(&self, message: T) -> Request<T> {
         self.credential.sign(message)
     }
@@ -63,7 +63,7 @@ impl Dashboard for Services {
     async fn get_page(&self, request: Request<GetPageRequest>) -> Reply<Self::GetPageStream> {
         let (credential, GetPageRequest { path }) = open(request);
         let (path, query) = path.split_once('?').unwrap_or((&path, ""));
-        let visit = Visit { services: self, credential, query: Query(query) };
-        visit.answer(path).await.map(Response::new)
+        let page = PageRequest { services: self, credential, query: Query(query) };
+        page.answer(path).await.map(Response::new)
     }
 }

@@ -1,7 +1,7 @@
 //! Pools and nodes.
 
 use super::{
-    Visit,
+    PageRequest,
     answer::{self, Answer},
 };
 use futures_util::TryStreamExt;
@@ -60,7 +60,7 @@ struct Map {
     nodes: Vec<Tile>,
 }
 
-impl Visit<'_> {
+impl PageRequest<'_> {
     pub(super) async fn map(&self) -> Answer {
         let pools = self.services.list_pools(self.ask(ListPoolsRequest {})).await?.into_inner();
         let nodes = self.services.list_nodes(self.ask(ListNodesRequest::default())).await?;

@@ -5,10 +5,14 @@ mod receiver;
 
 pub use receiver::Receiver;
 
-use crate::{core::Core, engine::Engine, events, watchers::Watchers};
+use crate::{
+    core::{Core, reactor},
+    services::Services,
+    store::EventFilter,
+};
 use ranq_proto::{
     count, printable,
-    v1::{Event, EventKind, ListEventsRequest},
+    v1::{Event, EventKind},
 };
 use receiver::Failure;
 use std::time::Duration;
@@ -29,41 +33,41 @@ const REST: Duration = Duration::from_millis(200);
 
 /// A webhook that is new starts with what happens from now on.
 pub fn prepare(receiver: Option<&Receiver>, core: &mut Core) {
-    let from = core.last_announced().unwrap_or(core.last_event());
-    core.set_last_announced(receiver.map(|_| from));
+    let from = core.tables().cluster.last_announced.unwrap_or(core.last_event());
+    reactor::on_announced(core, receiver.map(|_| from));
 }
 
 /// Never returns.
-pub async fn announce(receiver: Option<Receiver>, engine: &Engine, watchers: &Watchers) {
-    let start = engine.call(|state| Ok(state.core.last_announced())).await.ok().flatten();
+pub async fn announce(receiver: Option<Receiver>, services: &Services) {
+    let Services { engine, watchers, history, .. } = services;
+    let start = engine.call(|state| Ok(state.tables().cluster.last_announced)).await.ok().flatten();
     let Some((receiver, mut after)) = receiver.zip(start) else {
         return std::future::pending().await;
     };
     let mut last_event = watchers.last_event();
     loop {
         let _ = last_event.wait_for(|&last| last > after).await;
-        let request = ListEventsRequest { after, ..ListEventsRequest::default() };
-        let read =
-            engine.call_then(|_| Ok(()), move |state, ()| events::page(state, &request, None));
-        if let Ok(page) = read.await {
-            announce_all(&receiver, engine, &page.events).await;
+        let (filter, committed) =
+            (EventFilter { after, ..EventFilter::default() }, *last_event.borrow());
+        if let Ok(page) = history.events(filter, committed).await {
+            announce_all(&receiver, services, &page.events).await;
             after = page.next_after;
         }
         sleep(REST).await;
     }
 }
 
-async fn announce_all(receiver: &Receiver, engine: &Engine, events: &[Event]) {
+async fn announce_all(receiver: &Receiver, services: &Services, events: &[Event]) {
     let mut stale = 0;
     for event in events.iter().filter(|event| ANNOUNCED.contains(&event.kind())) {
-        let now = crate::engine::Clock::start().now() / 1000;
+        let now = services.clock.now().timestamp().seconds;
         if now - event.happened_at.unwrap_or_default().seconds > OLDEST_SECONDS {
             stale += 1;
             continue;
         }
         deliver(receiver, event).await;
         let id = event.id;
-        engine.tell(move |state| state.core.set_last_announced(Some(id))).await;
+        services.engine.tell(move |state| reactor::on_announced(&mut state.core, Some(id))).await;
     }
     if stale > 0 {
         tracing::warn!("the webhook is an hour behind, and skips {}", count(stale, "event"));

@@ -219,10 +219,13 @@ impl Runner {
             self.report.notes = notes;
         }
         let mounts = self.mounts.borrow().clone();
+        let of_mounts = if has_failed { mounts.excuse().await } else { mounts.loss() };
+        // No job breaks a share, so the scheduler is not to hold that against it.
+        self.report.finding = self.blame.finding(&view).filter(|_| of_mounts.is_none()).cloned();
         let blamed = if has_failed {
-            mounts.excuse().await.or(self.blame.excuse(&view))
+            of_mounts.or(self.blame.excuse(&view))
         } else {
-            self.blame.fault(&view).or(mounts.loss()).filter(|_| was_stopped)
+            self.blame.fault(&view).or(of_mounts).filter(|_| was_stopped)
         };
         let evicted =
             view.eviction().filter(|_| has_failed).map(|detail| (FailureKind::Evicted, detail));

@@ -21,7 +21,7 @@ fn a_lost_node_is_given_up_only_after_its_lease_and_costs_no_retry() {
     assert!(rig.agents["n1"].held.is_empty());
     let before = rig.view(job);
     let late = Report { id: stale, phase: Phase::Done.into(), ..Report::default() };
-    rig.core.reported("n1", rig.agents["n1"].session.unwrap(), late);
+    reactor::on_report(&mut rig.core, "n1", rig.agents["n1"].session.unwrap(), late);
     assert_eq!(rig.view(job), before);
 }
 
@@ -29,12 +29,12 @@ fn a_lost_node_is_given_up_only_after_its_lease_and_costs_no_retry() {
 fn silence_loses_a_node_but_a_frozen_scheduler_does_not() {
     let mut rig = Rig::new(1);
     rig.now += 10 * LEASE_MS;
-    rig.core.set_time(rig.now);
-    rig.core.tick();
-    assert_eq!(rig.core.node("n0").unwrap().view().state(), v1::NodeState::Ready);
+    rig.core.set_time(Time(rig.now));
+    reactor::on_tick(&mut rig.core);
+    assert_eq!(rig.node("n0").state(), v1::NodeState::Ready);
     rig.agents.clear();
     rig.pass(10_000);
-    assert_eq!(rig.core.node("n0").unwrap().view().reason, "no heartbeat for 10s");
+    assert_eq!(rig.node("n0").reason, "no heartbeat for 10s");
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn keep_is_never_retried_unasked_but_can_be_cancelled() {
         (rig.view(job).attempts.len(), &*rig.view(job).reason),
         (1, "node n0 is out of reach, and has until its lease ends")
     );
-    rig.core.cancel(job, "ada");
+    reactor::on_cancel(&mut rig.core, job, "ada");
     rig.pass(1);
     assert_eq!(rig.state(job), JobState::Cancelled);
 }
@@ -55,19 +55,19 @@ fn keep_is_never_retried_unasked_but_can_be_cancelled() {
 #[test]
 fn a_name_is_taken_over_only_once_its_holder_is_long_lost() {
     let mut rig = Rig::new(1);
-    assert!(rig.core.join("n0", "default".into(), "other key".into()).is_err());
+    assert!(reactor::on_join(&mut rig.core, "n0", "default", "other key").is_err());
     rig.disconnect("n0");
-    assert!(rig.core.join("n0", "default".into(), "other key".into()).is_err());
+    assert!(reactor::on_join(&mut rig.core, "n0", "default", "other key").is_err());
     rig.pass(LEASE_MS + MARGIN_MS);
-    rig.core.join("n0", "default".into(), "other key".into()).unwrap();
-    assert!(rig.core.authenticate_node("n0", "n0").is_err());
+    reactor::on_join(&mut rig.core, "n0", "default", "other key").unwrap();
+    assert!(crate::core::policy::access::authenticate_node(&rig.core.tables, "n0", "n0").is_err());
 }
 
 /// The scheduler stops cleanly under a job on `n0`.
 fn stop_under_a_job() -> (Rig, JobId) {
     let mut rig = Rig::new(1);
     let job = rig.submit("");
-    rig.core.stopping();
+    reactor::on_stop(&mut rig.core);
     rig.settle();
     (rig, job)
 }
@@ -100,26 +100,11 @@ fn a_long_lease_is_remembered_until_the_node_says_that_it_has_a_short_one() {
 }
 
 #[test]
-fn a_long_lease_from_an_older_version_is_honoured() {
-    let mut rig = Rig::new(1);
-    let job = rig.submit("");
-    let mut row = serde_json::json!(rig.core.node("n0").unwrap());
-    row["extended_until"] = (rig.now + 30 * 60_000).into();
-    let mut stored = rig.store.load().unwrap().unwrap();
-    stored.nodes.insert("n0".into(), serde_json::from_value(row).unwrap());
-    rig.core = Core::restore(settings(), stored, rig.now);
-    rig.settle();
-    rig.restart();
-    rig.pass(LEASE_MS + MARGIN_MS);
-    assert_eq!(rig.state(job), JobState::Preparing);
-}
-
-#[test]
 fn a_lease_from_before_it_was_shortened_outlasts_two_restarts() {
     let mut rig = Rig::new(1);
     let job = rig.submit("");
     for _ in 0..2 {
-        rig.restart_with(Settings { lease_ms: 10_000, ..settings() });
+        rig.restart_with(Settings { lease: Millis(10_000), ..settings() });
     }
     rig.pass(LEASE_MS);
     assert_eq!(rig.state(job), JobState::Preparing);
@@ -169,7 +154,7 @@ fn a_minority_gets_no_more_time_nor_do_old_losses_count() {
 #[test]
 fn a_mass_loss_is_seen_before_the_silent_connections_are_closed() {
     let mut rig = Rig::new(3);
-    rig.restart_with(Settings { lease_ms: 4_000, ..settings() });
+    rig.restart_with(Settings { lease: Millis(4_000), ..settings() });
     ["n0", "n1", "n2"].into_iter().for_each(|node| rig.connect(node));
     let job = rig.submit("");
     rig.pass(2_000);

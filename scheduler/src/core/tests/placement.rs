@@ -48,10 +48,7 @@ fn cpus_and_ranks_follow_from_the_request() {
     ] {
         let mut rig = Rig::new(1);
         let job = rig.submit(fields);
-        let found = (
-            rig.core.node("n0").unwrap().view().cpus_used,
-            rig.held("n0", job).unwrap().0.ranks_of(0).end,
-        );
+        let found = (rig.node("n0").cpus_used, rig.held("n0", job).unwrap().0.ranks_of(0).end);
         assert_eq!(found, (cpus, ranks), "{fields}");
     }
 }
@@ -70,9 +67,47 @@ fn ranks_start_only_when_every_node_is_prepared() {
 fn resources_are_held_until_the_node_is_done() {
     let mut rig = Rig::new(1);
     let (first, second) = (rig.submit("gpus: 4"), rig.submit("gpus: 4"));
-    rig.core.cancel(first, "ada");
+    reactor::on_cancel(&mut rig.core, first, "ada");
     rig.report("n0", first, Phase::Collecting, None);
     assert_eq!((rig.state(first), rig.state(second)), (JobState::Finishing, JobState::Queued));
     rig.finish(first);
     assert_eq!((rig.state(first), rig.state(second)), (JobState::Cancelled, JobState::Preparing));
+}
+
+#[test]
+fn a_job_keeps_off_agents_that_lack_what_it_asks_for_and_says_so() {
+    let mut rig = Rig::new(2);
+    rig.connect_with("n0", GPUS, &[v1::Feature::Containers]);
+    let [gang, single, plain, next] =
+        ["nodes: 2, stall_limit: 1h", "gpus: 4, stall_limit: 1h", "", "gpus: 4, stall_limit: 1h"]
+            .map(|fields| rig.submit(fields));
+    assert_eq!(rig.why(gang).wait_cause(), WaitCause::OldAgents);
+    assert_eq!(
+        rig.why(gang).reason,
+        "needs 2 nodes, but pool default has 1 whose agent supports `stall_limit`; \
+         an admin must upgrade the agent on 1 node, such as n0"
+    );
+    assert_eq!([single, plain].map(|job| rig.nodes_of(job).concat()), ["n1", "n0"]);
+    assert!(rig.why(next).reason.ends_with("1 busy, 1 with too old an agent"));
+    rig.finish(single);
+    rig.finish(next);
+    rig.connect("n0");
+    assert!(rig.is_running(gang));
+}
+
+#[test]
+fn each_way_to_wait_has_its_cause() {
+    let mut rig = Rig::new(1);
+    let jobs = ["gpus: 4", "gpus: 1", "gpus: 5", "after: 1"].map(|fields| rig.submit(fields));
+    use WaitCause::*;
+    assert_eq!(
+        jobs.map(|job| rig.view(job).wait_cause()),
+        [Unspecified, Resources, NoSuchNodes, Dependency]
+    );
+    reactor::on_room(&mut rig.core, StoreRoom::None);
+    rig.finish(jobs[0]);
+    assert_eq!(rig.view(jobs[1]).wait_cause(), SchedulerDisk);
+    reactor::on_room(&mut rig.core, StoreRoom::Plenty);
+    rig.settle();
+    assert!(rig.is_running(jobs[1]));
 }

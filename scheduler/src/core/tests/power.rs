@@ -2,7 +2,7 @@ use super::*;
 use ranq_proto::v1::NodeState;
 
 const SWITCHED: &str = "start: [up, '{node}'], stop: [down, '{node}']";
-const IDLE_MS: Time = 60_000;
+const IDLE_MS: i64 = 60_000;
 
 impl Rig {
     fn powered(more: &str) -> Self {
@@ -20,27 +20,34 @@ impl Rig {
     fn answer(&mut self, failure: Option<&str>) -> Vec<PowerCommand> {
         let commands = std::mem::take(&mut self.commands);
         for order in &commands {
-            self.core.power_commanded(&order.node, order.verb, failure.map(String::from));
+            reactor::on_power_result(
+                &mut self.core,
+                &order.node,
+                order.verb,
+                failure.map(String::from),
+            );
         }
         self.settle();
         commands
     }
 
-    /// Time passes in a cloud that does as it is told.
-    fn obey_for(&mut self, millis: Time) {
+    /// i64 passes in a cloud that does as it is told.
+    fn obey_for(&mut self, millis: i64) {
         for _ in 0..millis / 2000 {
             self.pass(2000);
-            for order in
-                self.answer(None).iter().filter(|order| ["start", "create"].contains(&order.verb))
+            for order in self
+                .answer(None)
+                .iter()
+                .filter(|order| [PowerVerb::Start, PowerVerb::Create].contains(&order.verb))
             {
-                self.core.join(&order.node, "default".into(), order.node.clone()).unwrap();
+                reactor::on_join(&mut self.core, &order.node, "default", &order.node).unwrap();
                 self.connect(&order.node);
             }
         }
     }
 
     fn nodes_on(&self) -> usize {
-        self.core.nodes().filter(|node| node.state() != NodeState::Off).count()
+        self.core.tables.nodes.iter().filter(|node| node.state() != NodeState::Off).count()
     }
 }
 
@@ -58,7 +65,7 @@ fn queued_work_starts_just_enough_nodes_and_idle_ones_stop() {
     rig.obey_for(10_000);
     assert_eq!(rig.nodes_on(), 4);
 
-    rig.core.cancel(many, "ada");
+    reactor::on_cancel(&mut rig.core, many, "ada");
     rig.attempts().into_keys().for_each(|id| rig.end(id, 0));
     rig.obey_for(IDLE_MS - 4000);
     assert_eq!(rig.nodes_on(), 4);
@@ -94,7 +101,7 @@ fn a_node_that_arrives_for_a_cancelled_job_is_stopped() {
     let mut rig = Rig::powered(SWITCHED);
     let job = rig.submit("");
     rig.pass(10_000);
-    rig.core.cancel(job, "ada");
+    reactor::on_cancel(&mut rig.core, job, "ada");
     assert_eq!(rig.ordered(), ["up n0"]);
     rig.obey_for(4000);
     assert_eq!(rig.node("n0").state(), NodeState::Ready);
@@ -121,30 +128,31 @@ fn a_node_that_fails_to_start_or_never_arrives_is_replaced_and_stopped() {
 #[test]
 fn a_vm_that_is_booting_is_not_forgotten() {
     let mut rig = Rig::powered(SWITCHED);
-    rig.core.resize_pool("default", Some(1)).unwrap();
+    reactor::on_resize_pool(&mut rig.core, "default", Some(1)).unwrap();
     rig.pass(2000);
     rig.answer(None);
     let (without, admin) = (
         ranq_spec::Pool { name: "default".into(), ..Default::default() },
-        rig.core.caller(ADMIN).unwrap(),
+        rig.core.tables.caller(ADMIN).unwrap(),
     );
-    let refusal = rig.core.apply_pool(without.clone(), &admin).unwrap_err().to_string();
+    let refusal =
+        reactor::on_apply_pool(&mut rig.core, without.clone(), &admin).unwrap_err().to_string();
     assert!(refusal.contains("n0, whose VM may be on"), "{refusal}");
-    rig.core.resize_pool("default", Some(0)).unwrap();
+    reactor::on_resize_pool(&mut rig.core, "default", Some(0)).unwrap();
     rig.pass(2000);
     assert_eq!(rig.ordered(), ["down n0"]);
     rig.answer(None);
-    rig.core.apply_pool(without, &admin).unwrap();
+    reactor::on_apply_pool(&mut rig.core, without, &admin).unwrap();
 }
 
 #[test]
 fn a_size_set_by_hand_holds_and_cuts_no_job_short() {
     let mut rig = Rig::powered("create: [make, '{node}'], delete: [unmake, '{node}']");
-    rig.core.resize_pool("default", Some(3)).unwrap();
+    reactor::on_resize_pool(&mut rig.core, "default", Some(3)).unwrap();
     rig.obey_for(3 * IDLE_MS);
     assert_eq!(rig.nodes_on(), 3);
     let job = rig.submit("");
-    rig.core.resize_pool("default", Some(0)).unwrap();
+    reactor::on_resize_pool(&mut rig.core, "default", Some(0)).unwrap();
     rig.obey_for(10_000);
     assert_eq!((rig.is_running(job), rig.nodes_on()), (true, 1));
     rig.finish(job);

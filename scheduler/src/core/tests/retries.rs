@@ -1,50 +1,6 @@
 //! Who pays for a failure: the job, its node, or nobody.
 
 use super::*;
-use ranq_proto::v1::NodeState;
-
-/// Runs the job to its end. It fails on the nodes that are `broken`.
-fn run(rig: &mut Rig, job: JobId, broken: &[&str]) {
-    for _ in 0..100 {
-        for id in rig.attempts_of(job) {
-            let fails = broken.iter().any(|&node| rig.agents[node].held.contains_key(&id));
-            rig.end(id, fails.into());
-        }
-        if rig.state(job).has_ended() {
-            return;
-        }
-        rig.pass(2000);
-    }
-    panic!("{:?}", rig.why(job));
-}
-
-#[test]
-fn a_node_is_set_aside_if_what_fails_there_passes_elsewhere() {
-    let mut rig = Rig::new(2);
-    for _ in 0..3 {
-        assert_eq!(rig.node("n0").state(), NodeState::Ready);
-        let job = rig.submit("retries: 1");
-        run(&mut rig, job, &["n0"]);
-        assert_eq!(
-            (rig.state(job), rig.nodes_of(job).concat()),
-            (JobState::Succeeded, "n1".into())
-        );
-    }
-    assert!(rig.node("n0").reason.contains("3 tasks in a row failed here and passed elsewhere"));
-    let job = rig.submit("");
-    assert_eq!(rig.nodes_of(job), ["n1"]);
-    rig.pass(3_602_000);
-    assert_eq!(rig.node("n0").state(), NodeState::Ready);
-}
-
-#[test]
-fn a_job_that_fails_everywhere_harms_no_node() {
-    let mut rig = Rig::new(2);
-    let job = rig.submit("array: 1-20, retries: 2");
-    run(&mut rig, job, &["n0", "n1"]);
-    assert_eq!(rig.view(job).tasks.unwrap().failed, 20);
-    assert_eq!(["n0", "n1"].map(|name| rig.node(name).state()), [NodeState::Ready; 2]);
-}
 
 #[test]
 fn evictions_are_free_up_to_their_cap() {
@@ -66,22 +22,45 @@ fn evictions_are_free_up_to_their_cap() {
 }
 
 #[test]
-fn waits_do_not_grow_when_a_scheduler_starts_with_an_earlier_clock() {
-    let mut rig = Rig::new(2);
+fn a_retry_does_not_wait_longer_when_a_scheduler_starts_with_an_earlier_clock() {
+    let mut rig = Rig::new(1);
     rig.now += 86_400_000;
     rig.pass(1);
-    for _ in 0..3 {
-        let job = rig.submit("retries: 1");
-        run(&mut rig, job, &["n0"]);
-    }
     let job = rig.submit("retries: 1");
     rig.end(rig.attempts_of(job)[0], 1);
+    assert_eq!(rig.view(job).wait_cause(), WaitCause::RetryDelay);
     rig.now -= 86_400_000;
     rig.restart();
-    ["n0", "n1"].into_iter().for_each(|node| rig.connect(node));
+    rig.connect("n0");
     rig.pass(60_000);
     assert!(rig.is_running(job));
-    assert_eq!(rig.node("n0").state(), NodeState::Unhealthy);
-    rig.pass(3_600_000);
-    assert_eq!(rig.node("n0").state(), NodeState::Ready);
+}
+
+#[test]
+fn a_retry_of_many_tasks_comes_in_pages_and_outlives_a_restart() {
+    let mut rig = Rig::new(1);
+    let job = rig.submit("array: 0-799");
+    let run = |rig: &mut Rig, most: usize, code: fn(u32) -> i32| {
+        let next = |_| rig.attempts_of(job).first().map(|&id| (rig.end(id, code(id.task)), id).1);
+        Vec::from_iter((0..most).map_while(next))
+    };
+    run(&mut rig, 700, |task| (task % 7 > 0).into());
+    reactor::on_cancel(&mut rig.core, job, "ada");
+    rig.settle();
+    run(&mut rig, 8, |_| 0);
+    rig.retry(job).unwrap();
+    let counts = rig.view(job).tasks.unwrap();
+    assert_eq!((counts.succeeded, counts.failed, counts.cancelled), (100, 0, 0));
+    assert_eq!(
+        rig.core.tables.jobs.find(job).unwrap().tasks.len(),
+        Jobs::REOPENED_AT_ONCE as usize
+    );
+
+    let mut ran = run(&mut rig, 300, |task| (task == 1).into());
+    rig.restart();
+    rig.connect("n0");
+    ran.extend(run(&mut rig, usize::MAX, |_| 0));
+    let expected = (0..800).filter(|task| task % 7 > 0 || *task >= 700);
+    assert_eq!(Vec::from_iter(ran.iter().map(|id| id.task)), Vec::from_iter(expected));
+    assert!(rig.view(job).reason.starts_with("1 of 800 tasks failed; task 1:"));
 }

@@ -10,7 +10,7 @@ fn order_of_runs(rig: &mut Rig) -> Vec<JobId> {
         let id = rig.attempts().into_keys().next()?;
         rig.pass(10_000);
         rig.end(id, 0);
-        Some(id.job)
+        Some(id.into())
     };
     std::iter::from_fn(next).collect()
 }
@@ -35,8 +35,8 @@ fn a_priority_orders_a_users_own_jobs_and_an_admins_orders_all() {
     let bobs = rig.submit_as("bob", WHOLE);
     let [plain, urgent, lifted] =
         ["", "priority: 900", ""].map(|more| rig.submit(&format!("{WHOLE}, {more}")));
-    let admin = rig.core.caller(ADMIN).unwrap();
-    rig.core.set_priority(lifted, ranq_spec::Priority(1), &admin).unwrap();
+    let admin = rig.core.tables.caller(ADMIN).unwrap();
+    reactor::on_set_priority(&mut rig.core, lifted, ranq_spec::Priority(1), &admin).unwrap();
     assert_eq!(order_of_runs(&mut rig), [running, lifted, bobs, urgent, plain]);
 }
 
@@ -93,7 +93,7 @@ fn a_preemptible_job_gives_way_and_comes_back_at_no_cost() {
             rig.attempts()
                 .into_iter()
                 .filter(|(_, goal)| *goal >= Goal::Stop)
-                .map(|(id, _)| id.job),
+                .map(|(id, _)| JobId::from(id)),
         )
     };
     // Neither another user's own priority, nor a gang that still would not fit, stops it.
@@ -101,8 +101,8 @@ fn a_preemptible_job_gives_way_and_comes_back_at_no_cost() {
         [("bob", "gpus: 4, priority: 9"), (ADMIN, "nodes: 2, gpus: 4, priority: 9")]
     {
         let job = rig.submit_as(user, fields);
-        assert_eq!(stopping(&rig), [0; 0]);
-        rig.core.cancel(job, user);
+        assert_eq!(stopping(&rig), []);
+        reactor::on_cancel(&mut rig.core, job, user);
     }
     let urgent = rig.submit_as(ADMIN, "gpus: 4, priority: 9");
     assert_eq!(stopping(&rig), [victim]);
@@ -119,11 +119,15 @@ fn usage_adds_up_and_outlives_a_restart() {
     let job = rig.submit("gpus: 2, cpus: 2");
     rig.pass(360_000);
     rig.finish(job);
-    rig.core.stopping();
+    reactor::on_stop(&mut rig.core);
     rig.settle();
     rig.restart();
-    let mut hours = |user| {
-        let usage = rig.core.usage(&rig.core.caller(user).unwrap(), 1 << 30);
+    let hours = |user| {
+        let usage = view::cluster::usage(
+            &rig.core.tables,
+            &rig.core.tables.caller(user).unwrap(),
+            Millis::MAX,
+        );
         Vec::from_iter(usage.iter().map(|row| {
             format!(
                 "{:?} {:.2} {:.2} {:.2}",
@@ -133,4 +137,34 @@ fn usage_adds_up_and_outlives_a_restart() {
     };
     assert_eq!(hours(ADMIN), ["None 0.60 1.39 0.10", "Some(\"ada\") 0.20 0.20 0.05"]);
     assert_eq!(hours("bob"), [""; 0]);
+}
+
+#[test]
+fn an_exclusive_job_is_charged_for_its_whole_nodes() {
+    let mut rig = Rig::new(3);
+    rig.set_pool("limits: {gpus: 4}");
+    let [wide, whole, more] =
+        ["nodes: 3, exclusive: true", "exclusive: true", "gpus: 1"].map(|it| rig.submit(it));
+    assert_eq!(rig.why(wide).reason, "needs 12 GPUs, but ada's limit in pool default is 4 GPUs");
+    let causes = [wide, whole, more].map(|job| rig.view(job).wait_cause());
+    assert_eq!(causes, [WaitCause::OverUserLimit, WaitCause::Unspecified, WaitCause::UserLimit]);
+    rig.restart();
+    ["n0", "n1", "n2"].into_iter().for_each(|node| rig.connect(node));
+    assert_eq!((rig.node("n0").gpus_used, rig.is_running(more)), (4, false));
+    rig.pass(3_600_000);
+    let t = &rig.core.tables;
+    let usage = view::cluster::usage(t, &t.caller(ADMIN).unwrap(), Millis::MAX);
+    assert_eq!(Vec::from_iter(usage.iter().map(|row| row.gpu_hours.round())), [8.0, 4.0]);
+}
+
+#[test]
+fn under_a_limit_an_exclusive_job_keeps_to_the_nodes_that_it_can_afford() {
+    let mut rig = Rig::new(2);
+    rig.connect_with("n1", 0, &[]);
+    rig.set_pool("limits: {gpus: 2}");
+    let [first, second] = ["exclusive: true"; 2].map(|fields| rig.submit(fields));
+    assert_eq!(rig.nodes_of(first), ["n1"]);
+    assert!(rig.why(second).reason.ends_with("1 busy, 1 too large for ada's limit"));
+    rig.finish(first);
+    assert_eq!(rig.nodes_of(second), ["n1"]);
 }

@@ -10,14 +10,14 @@ fn a_million_tasks_are_one_range() {
     rig.restart();
     rig.connect("n0");
     assert_eq!(Vec::from_iter(rig.attempts_of(job).iter().map(|id| id.task)), [0, 4, 6]);
-    assert_eq!(rig.core.live_job(job).unwrap().tasks.len(), 3);
+    assert_eq!(rig.core.tables.jobs.find(job).unwrap().tasks.len(), 3);
     let counts = rig.view(job).tasks.unwrap();
     assert_eq!(
         (counts.total, counts.queued, counts.running, counts.succeeded),
         (1_000_000, 999_996, 3, 1)
     );
 
-    rig.core.cancel(job, "ada");
+    reactor::on_cancel(&mut rig.core, job, "ada");
     rig.attempts_of(job).into_iter().for_each(|id| rig.end(id, 0));
     assert_eq!(rig.view(job).tasks.unwrap().cancelled, 999_999);
     assert_eq!(rig.state(job), JobState::Cancelled);

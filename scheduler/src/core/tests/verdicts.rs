@@ -57,7 +57,7 @@ fn a_failure_just_after_a_resume_costs_no_retry() {
             resumed_unix_ms: Some(200),
             ..Report::default()
         };
-        rig.core.reported("n0", rig.agents["n0"].session.unwrap(), report);
+        reactor::on_report(&mut rig.core, "n0", rig.agents["n0"].session.unwrap(), report);
         rig.settle();
         assert_eq!(rig.state(job), state);
     }
@@ -85,7 +85,7 @@ fn a_launcher_that_runs_no_rank_is_no_success() {
         phase: Phase::Done.into(),
         ..Report::default()
     };
-    rig.core.reported("n0", rig.agents["n0"].session.unwrap(), report);
+    reactor::on_report(&mut rig.core, "n0", rig.agents["n0"].session.unwrap(), report);
     rig.settle();
     let why = "the launcher ended without error, but only 0 of 2 ranks ran to their end";
     assert_eq!(ending(&rig, job), (Some(125), why.into()));
@@ -96,7 +96,36 @@ fn a_late_cancel_does_not_hide_how_the_job_ended() {
     let mut rig = Rig::new(1);
     let job = rig.submit("");
     rig.report("n0", job, Phase::Collecting, None);
-    rig.core.cancel(job, "ada");
+    reactor::on_cancel(&mut rig.core, job, "ada");
     rig.finish(job);
     assert_eq!(rig.state(job), JobState::Succeeded);
+}
+
+#[test]
+fn an_impossible_transition_is_refused() {
+    use crate::core::model::{AttemptState, Ending, Outcome, StoppedBy};
+    let mut rig = Rig::new(1);
+    let job = rig.submit("");
+    let attempt = rig.core.tables.jobs.edit_attempt(job.task(0).attempt(1)).unwrap();
+    let outcome = Outcome::cancelled_by("ada", Time(0));
+    let ended = AttemptState::Ended(Ending { outcome, spent_retry: false, resources: None }.into());
+    for next in [AttemptState::Preparing, AttemptState::Running, ended] {
+        assert!(attempt.move_to(next).unwrap_err().0.contains("cannot go from Running"));
+    }
+    attempt.move_to(AttemptState::Collecting).unwrap();
+    assert!(attempt.stop(StoppedBy::Cancel).is_err());
+    assert!(reactor::on_purge_tasks(&mut rig.core, job, 0..=0).is_err());
+}
+
+#[test]
+fn a_broken_index_is_found_and_what_follows_from_it_is_reported() {
+    let mut rig = Rig::new(1);
+    let id = rig.submit("").task(0).attempt(1);
+    rig.core.tables.nodes.release("n0", id).unwrap();
+    assert!(
+        check_invariants(&rig.core.tables).unwrap_err().contains("nodes and the attempts disagree")
+    );
+    let done = Report { id: Some(id), phase: Phase::Done.into(), ..Report::default() };
+    reactor::on_report(&mut rig.core, "n0", rig.agents["n0"].session.unwrap(), done);
+    assert!(rig.core.committed().iter().any(|effect| matches!(effect, Effect::Refused(_))));
 }

@@ -12,7 +12,7 @@ impl Rig {
 
     fn report_stage(&mut self, node: &str, id: AttemptId, stage: JobPhase) {
         let report = Report { id: Some(id), stage: stage.into(), ..Report::default() };
-        self.core.reported(node, self.agents[node].session.unwrap(), report);
+        reactor::on_report(&mut self.core, node, self.agents[node].session.unwrap(), report);
         self.settle();
     }
 
@@ -24,7 +24,7 @@ impl Rig {
             gpus: gpus.iter().map(gpu).collect(),
             peak_memory_bytes: cpus as u64 * 100,
         };
-        self.core.sampled(node, self.agents[node].session.unwrap(), sample);
+        reactor::on_sample(&mut self.core, node, self.agents[node].session.unwrap(), sample);
     }
 
     fn stored_series(&self, id: AttemptId) -> Option<ResourceUse> {
@@ -85,7 +85,7 @@ fn a_gang_whose_prep_fails_never_ran_and_its_retry_queues_afresh() {
         ..Report::default()
     };
     for node in ["n1", "n0"] {
-        rig.core.reported(node, rig.agents[node].session.unwrap(), report.clone());
+        reactor::on_report(&mut rig.core, node, rig.agents[node].session.unwrap(), report.clone());
         rig.settle();
     }
     assert!(rig.phases(job).iter().all(|(stage, _)| *stage != JobPhase::Run));
@@ -101,10 +101,10 @@ fn a_short_task_costs_no_row_for_its_phases_or_its_use() {
     let job = rig.submit("array: 0-1%1");
     let id = rig.attempts_of(job)[0];
     let running = Report { id: Some(id), phase: Phase::Running.into(), ..Report::default() };
-    rig.core.reported("n0", rig.agents["n0"].session.unwrap(), running);
-    rig.core.set_time(rig.now + 500);
-    rig.core.tick();
-    let is_of_task = |row| matches!(row, crate::core::Row::Task(..) | crate::core::Row::Event(..));
+    reactor::on_report(&mut rig.core, "n0", rig.agents["n0"].session.unwrap(), running);
+    rig.core.set_time(Time(rig.now + 500));
+    reactor::on_tick(&mut rig.core);
+    let is_of_task = |row| matches!(row, Row::Task(..) | Row::Event(..));
     assert!(!rig.core.changed_rows().any(is_of_task));
     rig.end(id, 0);
     assert!(rig.stored_series(id).is_none());
@@ -129,7 +129,8 @@ fn a_long_series_is_thinned_and_keeps_its_shape_through_a_crash() {
     }
     rig.finish(job);
     assert!(
-        rig.core.live_meter(id).is_none() && rig.store.load().unwrap().unwrap().meters.is_empty()
+        rig.core.tables.meters.find(id).is_none()
+            && rig.store.load().unwrap().unwrap().meters.is_empty()
     );
 
     let ResourceUse { series, step_ms, .. } = rig.stored_series(id).unwrap();
@@ -141,7 +142,9 @@ fn a_long_series_is_thinned_and_keeps_its_shape_through_a_crash() {
     assert_eq!((used.peak_memory_bytes, used.mean_gpu_utilization_ratio), (Some(300), Some(0.6)));
     assert_eq!(used.idle_gpus, [v1::IdleGpu { node: "n1".into(), uuid: "n1-1".into() }]);
 
-    rig.core.forget_job(job).unwrap();
+    let removal = Removal { user: "ada".into(), claim_key: String::new() };
+    reactor::on_remove(&mut rig.core, job, removal).unwrap();
+    reactor::on_purge_tasks(&mut rig.core, job, 0..=0).unwrap();
     rig.settle();
     assert!(rig.stored_series(id).is_none());
 }
@@ -153,7 +156,7 @@ fn a_sample_counts_only_from_the_attempts_own_nodes_and_cannot_spoil_the_store()
     let id = rig.attempts_of(job)[0];
     rig.report("n0", job, Phase::Running, None);
     rig.sample("n1", id, 1.0, &[]);
-    assert!(rig.core.live_meter(id).is_none());
+    assert!(rig.core.tables.meters.find(id).is_none());
     rig.sample("n0", id, f64::NAN, &[f64::INFINITY; 9]);
     rig.pass(12_000);
     rig.restart();
@@ -184,7 +187,7 @@ fn a_nodes_changes_are_told_once_and_a_schedulers_restart_is_none() {
     rig.connect("n0");
     assert_eq!(rig.events(seen), []);
     for change in [NodeChange::Drain, NodeChange::Resume] {
-        rig.core.change_node("n0", change, "why".into()).unwrap();
+        reactor::on_node_change(&mut rig.core, "n0", change, "why".into()).unwrap();
         rig.settle();
     }
     rig.disconnect("n0");
@@ -194,7 +197,7 @@ fn a_nodes_changes_are_told_once_and_a_schedulers_restart_is_none() {
         rig.pass(LEASE_MS + MARGIN_MS);
         assert_eq!(rig.events(seen), expected);
     }
-    rig.core.change_node("n0", NodeChange::Remove, String::new()).unwrap();
+    reactor::on_node_change(&mut rig.core, "n0", NodeChange::Remove, String::new()).unwrap();
     rig.settle();
     assert_eq!(rig.events(seen), [NodeRemoved]);
 }

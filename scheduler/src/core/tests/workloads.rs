@@ -3,15 +3,15 @@
 use super::*;
 use std::collections::BTreeSet;
 
-const STEP_MS: Time = 2000;
+const STEP_MS: i64 = 2000;
 const LONGEST_STEPS: i64 = 12;
 
 struct Workload {
     rig: Rig,
     random: fastrand::Rng,
     /// How long each task of a job that has not ended runs.
-    lengths: BTreeMap<JobId, Time>,
-    started: BTreeMap<AttemptId, Time>,
+    lengths: BTreeMap<JobId, i64>,
+    started: BTreeMap<AttemptId, i64>,
 }
 
 impl Workload {
@@ -45,15 +45,15 @@ impl Workload {
         }
         self.rig.pass(STEP_MS);
         for (id, goal) in attempts {
-            if goal >= Goal::Stop || self.rig.now >= self.started[&id] + self.lengths[&id.job] {
+            if goal >= Goal::Stop || self.rig.now >= self.started[&id] + self.lengths[&id.into()] {
                 self.rig.end(id, 0);
             }
         }
-        self.lengths.retain(|&job, _| self.rig.core.live_job(job).is_some());
+        self.lengths.retain(|&job, _| self.rig.core.tables.jobs.find(job).is_some());
     }
 
     fn has_started(&self, job: JobId) -> bool {
-        self.rig.is_running(job) || self.started.keys().any(|id| id.job == job)
+        self.rig.is_running(job) || self.started.keys().any(|id| id.job == job.0)
     }
 }
 
@@ -66,13 +66,8 @@ fn backfill_never_delays_a_reservation() {
             while load.lengths.len() < 16 {
                 let job = load.submit(true, "");
                 let on_kept_nodes = |node: &String| {
-                    load.rig
-                        .core
-                        .queue
-                        .pools
-                        .values()
-                        .flat_map(|queue| &queue.reservation)
-                        .any(|kept| kept.nodes.contains(node))
+                    let kept = load.rig.core.tables.jobs.queue().reservation("default");
+                    kept.is_some_and(|kept| kept.nodes.contains(node))
                 };
                 backfilled += usize::from(load.rig.nodes_of(job).iter().any(on_kept_nodes));
             }
@@ -106,13 +101,13 @@ fn no_job_starves_and_every_job_ends() {
             }
             load.step();
         }
-        let last = load.rig.core.state.cluster.last_job;
+        let last = load.rig.core.tables.cluster.last_job.0;
         let mut steps = 0..16 * BACKLOG as i64 * LONGEST_STEPS;
         while !load.lengths.is_empty() {
             assert!(steps.next().is_some(), "{:?} never end", load.lengths.keys());
             load.step();
         }
-        assert!((1..=last).all(|job| load.rig.state(job) == JobState::Succeeded));
+        assert!((1..=last).all(|job| load.rig.state(JobId(job)) == JobState::Succeeded));
     }
 }
 
@@ -128,7 +123,7 @@ fn check_grants(rig: &Rig) {
             "a GPU of {name} is given twice"
         );
         let specs: Vec<_> =
-            agent.held.keys().map(|id| rig.store.job(id.job).unwrap().unwrap().spec).collect();
+            agent.held.keys().map(|&id| rig.store.job(id.into()).unwrap().unwrap().spec).collect();
         assert!(specs.iter().map(|spec| spec.cpus.unwrap_or(1)).sum::<u32>() <= CPUS);
         assert!(specs.iter().filter(|spec| spec.memory.is_some()).count() <= 1);
         assert!(specs.len() <= 1 || specs.iter().all(|spec| !spec.exclusive));

@@ -2,8 +2,9 @@
 
 use super::{lock, peers::Peer};
 use crate::{
-    engine::{Engine, State},
+    engine::Engine,
     services::credential::{Credential, Holder},
+    state::State,
 };
 use std::{
     collections::HashMap,

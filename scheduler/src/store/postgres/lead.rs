@@ -5,8 +5,11 @@
 //! connection. Each new leader raises the epoch, and a transaction under an older one fails.
 
 use super::{Outage, Postgres};
-use anyhow::Result;
-use std::time::{Duration, Instant};
+use anyhow::{Context, Result};
+use std::{
+    sync::mpsc::{self, RecvTimeoutError},
+    time::{Duration, Instant},
+};
 
 /// "ranq" in ASCII.
 const LOCK: u32 = 0x7261_6e71;
@@ -16,7 +19,7 @@ const SILENCE: Duration = Duration::from_secs(5);
 
 /// The leader's connection and pulse, and since when a standby has seen them so.
 #[derive(Default)]
-pub struct Vigil(Option<((i64, i64), Instant)>);
+pub struct LeaderWatch(Option<((i64, i64), Instant)>);
 
 impl Postgres {
     /// False while another scheduler leads.
@@ -32,7 +35,7 @@ impl Postgres {
     }
 
     /// To be called a few times a second. True if it has ended a silent leader's connection.
-    pub fn depose_if_silent(&self, vigil: &mut Vigil) -> Result<bool> {
+    pub fn depose_if_silent(&self, watch: &mut LeaderWatch) -> Result<bool> {
         let holder = format!(
             "FROM pg_locks WHERE locktype = 'advisory' AND granted \
              AND classid = 0 AND objid = {LOCK} AND objsubid = 1 \
@@ -43,13 +46,38 @@ impl Postgres {
             0 => 0,
             _ => self.number("SELECT last_value FROM pulse")?,
         };
-        vigil.0.take_if(|(seen, _)| *seen != (pid, pulse));
-        if vigil.0.get_or_insert(((pid, pulse), Instant::now())).1.elapsed() < SILENCE {
+        watch.0.take_if(|(seen, _)| *seen != (pid, pulse));
+        if watch.0.get_or_insert(((pid, pulse), Instant::now())).1.elapsed() < SILENCE {
             return Ok(false);
         }
-        vigil.0 = None;
+        watch.0 = None;
         self.run(&format!("SELECT pg_terminate_backend(pid) {holder} AND pid = {pid}"))?;
         Ok(true)
+    }
+
+    /// Building an index may take minutes. Meanwhile a second connection keeps the pulse moving, so
+    /// that no standby takes this scheduler for a frozen one.
+    pub(super) fn run_for_long(&self, sql: &str) -> Result<()> {
+        let (server, (done, is_done)) = (&self.server, mpsc::channel::<()>());
+        let runtime = self.runtime.as_ref().context("the connection is closed")?;
+        let (failed, has_failed) = tokio::sync::oneshot::channel();
+        let beat = move || {
+            let second = Self::connect(server)?;
+            while is_done.recv_timeout(CONFIRMED_FOR) == Err(RecvTimeoutError::Timeout) {
+                second.number("SELECT nextval('pulse')")?;
+            }
+            anyhow::Ok(())
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(move || beat().map_err(|error| failed.send(error)));
+            let _done = done;
+            runtime.block_on(async {
+                tokio::select! {
+                    result = self.client.batch_execute(sql) => Ok(result?),
+                    Ok(error) = has_failed => Err(error),
+                }
+            })
+        })
     }
 
     pub(super) fn is_unconfirmed(&self) -> bool {

@@ -4,7 +4,7 @@
 mod lead;
 mod server;
 
-pub use lead::Vigil;
+pub use lead::LeaderWatch;
 pub use server::Server;
 
 use super::database::{Database, EachRow, Value};
@@ -26,7 +26,8 @@ use tokio_postgres::{
 };
 
 /// The schema version is the number of these that have run. Add to the end; never edit one.
-const MIGRATIONS: &[&str] = &[include_str!("001.sql"), include_str!("002.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("001.sql"), include_str!("002.sql"), include_str!("003.sql")];
 /// For each answer. The others would have replaced a leader that waited longer.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Statements that are sent without waiting for the answers between.
@@ -34,6 +35,7 @@ const PIPELINE: usize = 500;
 
 pub struct Postgres {
     client: Client,
+    server: Server,
     /// Present until it is dropped.
     runtime: Option<Runtime>,
     prepared: RefCell<HashMap<String, Statement>>,
@@ -54,6 +56,7 @@ impl Postgres {
         runtime.spawn(connection);
         let postgres = Self {
             client,
+            server: server.clone(),
             runtime: Some(runtime),
             prepared: RefCell::default(),
             unsent: RefCell::default(),
@@ -66,6 +69,11 @@ impl Postgres {
         )?;
         postgres.version()?;
         Ok(postgres)
+    }
+
+    pub fn connect_to_read(server: &Server) -> Result<Self> {
+        let postgres = Self::connect(server)?;
+        postgres.run("SET default_transaction_read_only = on").map(|()| postgres)
     }
 
     /// Whether waiting may mend it, as opposed to the server having refused.
@@ -100,7 +108,8 @@ impl Postgres {
 
     fn migrate(&self) -> Result<()> {
         for (index, sql) in MIGRATIONS.iter().enumerate().skip(self.version()?) {
-            self.run(&format!("BEGIN; {sql}; UPDATE ranq SET version = {}; COMMIT", index + 1))?;
+            let sql = format!("BEGIN; {sql}; UPDATE ranq SET version = {}; COMMIT", index + 1);
+            if index == 0 { self.run(&sql) } else { self.run_for_long(&sql) }?;
         }
         Ok(())
     }
@@ -169,6 +178,10 @@ impl Database for Postgres {
             each((0..row.len()).map(|column| row.try_get(column)).collect::<Result<_, _>>()?)?;
         }
         Ok(())
+    }
+
+    fn has_table(&self, name: &str) -> Result<bool> {
+        Ok(self.number(&format!("SELECT to_regclass('{name}') IS NOT NULL"))? == 1)
     }
 
     fn hold_still(&self) -> Result<()> {

@@ -109,8 +109,11 @@ fn read_roots(file: Option<&str>) -> Result<Vec<CertificateDer<'static>>> {
     let Some(file) = file.filter(|file| *file != "system") else {
         return Ok(rustls_native_certs::load_native_certs().certs);
     };
-    let read = CertificateDer::pem_file_iter(file).and_then(Iterator::collect);
-    read.with_context(|| format!("cannot read the sslrootcert {file}"))
+    let read = || {
+        let pem = ranq_spec::input::read_file(file.as_ref())?;
+        anyhow::Ok(CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>()?)
+    };
+    read().with_context(|| format!("cannot read the sslrootcert {file}"))
 }
 
 /// Checks as much as libpq does in the same `sslmode`.

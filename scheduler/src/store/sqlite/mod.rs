@@ -3,7 +3,7 @@
 mod wal;
 
 use super::database::{Database, EachRow, Value};
-use crate::data::Ballast;
+use crate::{core::model::StoreRoom, data::Ballast};
 use anyhow::{Result, ensure};
 use rusqlite::{
     Connection, OpenFlags, ToSql,
@@ -21,6 +21,7 @@ const MIGRATIONS: &[M<'_>] = &[
     M::up(include_str!("003.sql")),
     M::up(include_str!("004.sql")),
     M::up(include_str!("005.sql")),
+    M::up(include_str!("006.sql")),
 ];
 /// A check of more would hold up a restart. Damage there is named when it is read.
 const MOST_BYTES_CHECKED: u64 = 256 << 20;
@@ -38,11 +39,23 @@ impl Sqlite {
             sqlite.check()?;
         }
         sqlite.0.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+        if sqlite.version()? == 0 {
+            // Only a new file can be given this.
+            sqlite.0.pragma_update(None, "auto_vacuum", "INCREMENTAL")?;
+        }
         sqlite.0.pragma_update(None, "journal_mode", "WAL")?;
         sqlite.0.pragma_update(None, "synchronous", "FULL")?;
         Migrations::from_slice(MIGRATIONS).to_latest(&mut sqlite.0)?;
         sqlite.0.set_prepared_statement_cache_capacity(64);
         Ok(sqlite)
+    }
+
+    /// One more connection to a file that `open` has opened. It cannot write.
+    pub fn open_to_read(path: &Path) -> Result<Self> {
+        let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        connection.pragma_update(None, "query_only", true)?;
+        // SQLite opens its log only with the first query.
+        Ok(Self(connection, None)).and_then(|sqlite| sqlite.version().map(|_| sqlite))
     }
 
     /// Like `open`, but this and each commit draw on the ballast when the disk is full.
@@ -146,11 +159,16 @@ impl Database for Sqlite {
         self.run("COMMIT")
     }
 
-    fn is_short_of_room(&self) -> bool {
+    fn room(&self) -> StoreRoom {
         let pragma = |name| self.0.pragma_query_value(None, name, |row| row.get::<_, u32>(0));
         let number = |name| u64::from(pragma(name).unwrap_or(0));
         let reusable = || number("freelist_count") * number("page_size");
-        self.1.as_ref().is_some_and(|ballast| ballast.is_short(reusable))
+        self.1.as_ref().map(|ballast| ballast.room(reusable)).unwrap_or_default()
+    }
+
+    fn shrink(&self) -> Result<()> {
+        // It frees a page with each row that it returns. The limit keeps the commit short.
+        self.query("PRAGMA incremental_vacuum(1024)", Vec::new(), &mut |_| Ok(()))
     }
 
     fn make_room(&self, failure: &anyhow::Error, is_first_try: bool) -> bool {

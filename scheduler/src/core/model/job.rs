@@ -1,0 +1,272 @@
+//! A job, and what follows from its tasks.
+
+use super::{
+    Attempt, Class, JobId, Millis, Outcome, Position, Progress, Shape, Task, Time, spec::Spec,
+};
+use ranq_proto::{
+    count, sha256_hex,
+    v1::{Account, AttemptId, Blob, JobState},
+};
+use ranq_spec::StoragePath;
+use serde::{Deserialize, Serialize};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+const EXIT_HALTED: i32 = 125;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Job {
+    pub id: JobId,
+    pub user: String,
+    /// The account that its user had at its latest start.
+    pub account: Account,
+    pub spec: Spec,
+    pub inputs: Option<Blob>,
+    pub idempotency_key: Option<String>,
+    /// Each attempt's gang secret is derived from it.
+    pub secret: String,
+    pub submitted_at: Time,
+    pub cancelled_by: Option<String>,
+    /// Why the scheduler starts no more of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub halted: Option<Box<str>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub broken_nodes: Vec<BrokenNode>,
+    pub outcome: Option<Outcome>,
+    /// What `each_file` has matched.
+    #[serde(default)]
+    pub files: Vec<String>,
+    /// Its priority against other users' jobs.
+    #[serde(default)]
+    pub level: i32,
+    #[serde(default)]
+    pub level_by_admin: bool,
+    /// The jobs that it still waits for, and whether each must succeed.
+    #[serde(default)]
+    pub blockers: BTreeMap<JobId, bool>,
+    /// Only a job of many tasks has this, as a row of its own.
+    #[serde(skip)]
+    pub progress: Option<Box<Progress>>,
+    /// Each is a row of its own. With `progress`, only those that have started and not ended.
+    #[serde(skip)]
+    pub tasks: BTreeMap<u32, Box<Task>>,
+    #[serde(skip)]
+    pub live: LiveJob,
+}
+
+/// What is known of a job only while the scheduler runs.
+#[derive(Clone, Debug, Default)]
+pub struct LiveJob {
+    /// The tasks whose next attempt is due, each with the nodes that it avoids for now.
+    pub ready: BTreeMap<u32, BTreeSet<String>>,
+    /// How many tasks have an active attempt.
+    pub running: u32,
+    /// How many shares of it run unknown to a restored backup.
+    pub orphans: u32,
+    /// Where it stands in the queue, if it has a task that can start.
+    pub queued_as: Option<(Arc<Class>, Position)>,
+    /// Set while its tasks from this index on have yet to hear that it is cancelled or halted.
+    pub closing_from: Option<u32>,
+    pub suspicions: Vec<Suspicion>,
+    pub failed_on: BTreeSet<String>,
+    /// When one of its tasks last passed at the first try.
+    pub last_clean_pass: Time,
+}
+
+/// A node that failed a health check soon after one of the job's tasks had started there.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BrokenNode {
+    pub node: String,
+    pub task: u32,
+    pub check: String,
+    pub xid: Option<u64>,
+    /// How many of the job's tasks had succeeded by then.
+    pub succeeded: u32,
+}
+
+/// A task's failure that may turn out to have been its node's fault.
+#[derive(Clone, Debug)]
+pub struct Suspicion {
+    pub node: String,
+    pub task: u32,
+    pub started_at: Time,
+    pub failed_at: Time,
+    pub reason: String,
+    /// Another task of the job, which ran elsewhere at the same time, has passed.
+    pub has_healthy_peer: bool,
+    /// The task itself has since passed elsewhere, with no `ranq retry` between.
+    pub has_passed_elsewhere: bool,
+}
+
+/// A job that no one can see any more, and whose files and tasks are still being deleted.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Removal {
+    pub user: String,
+    pub claim_key: String,
+}
+
+/// Names a job's claims on blobs, before it has an id.
+pub fn claim_key(secret: &str) -> String {
+    sha256_hex(format!("claims {secret}").as_bytes())[..32].to_owned()
+}
+
+impl Job {
+    pub fn claim_key(&self) -> String {
+        claim_key(&self.secret)
+    }
+
+    /// The random part keeps another cluster's job of the same id from resuming from its files.
+    pub fn output_root(&self) -> Option<StoragePath> {
+        Some(self.spec.output_to.as_ref()?.join(&format!("{}-{}", self.id, &self.claim_key()[..6])))
+    }
+
+    pub fn output_folder(&self, task: u32) -> Option<StoragePath> {
+        let root = self.output_root()?;
+        Some(if self.progress.is_some() { root.join(&format!("task-{task}")) } else { root })
+    }
+
+    /// `None` for a task that is not in memory.
+    pub fn task(&self, index: u32) -> Option<&Task> {
+        self.tasks.get(&index).map(|task| &**task)
+    }
+
+    pub fn has_task(&self, index: u32) -> bool {
+        match &self.spec.array {
+            Some(array) => array.contains(index),
+            None => index < self.task_count(),
+        }
+    }
+
+    pub fn task_count(&self) -> u32 {
+        self.progress.as_ref().map_or(1, |progress| progress.total)
+    }
+
+    pub fn task_variables(&self, index: u32) -> BTreeMap<String, String> {
+        let file = self.files.get(index as usize).map(|it| ("RANQ_FILE_NAME".into(), it.clone()));
+        self.spec.sweep_values(index).into_iter().chain(file).collect()
+    }
+
+    pub fn active_attempt(&self, id: AttemptId) -> Option<&Attempt> {
+        self.task(id.task)?.active_attempt().filter(|attempt| attempt.id == id)
+    }
+
+    /// The jobs that it is `after`, and whether each must succeed.
+    pub fn dependencies(spec: &ranq_spec::Job) -> BTreeMap<JobId, bool> {
+        let must_end = spec.after_any.iter().map(|&other| (JobId(other), false));
+        must_end.chain(spec.after.iter().map(|&other| (JobId(other), true))).collect()
+    }
+
+    /// Takes note of another job's end. Returns how this one must end, if it can now never start.
+    pub fn unblock(&mut self, (other, state): (JobId, JobState), now: Time) -> Option<Outcome> {
+        if !*self.blockers.get(&other)? || state == JobState::Succeeded {
+            self.blockers.remove(&other);
+            return None;
+        }
+        // The other stays among the blockers, so that a retry knows of it.
+        let how = if state == JobState::Failed { "failed" } else { "was cancelled" };
+        let reason = format!("cancelled, since it was to run after job {other}, which {how}");
+        Some(Outcome::cancelled(reason, now))
+    }
+
+    /// Whether the task has ended, but a `ranq retry` has yet to come to it.
+    pub fn will_reopen(&self, task: &Task) -> bool {
+        let left = self.progress.as_ref().and_then(|progress| progress.reopening);
+        left.is_some_and(|left| task.index >= left.from && !self.is_closing())
+            && task.outcome.as_ref().is_some_and(|outcome| outcome.state != JobState::Succeeded)
+    }
+
+    /// Saves memory until its file is next looked at.
+    pub fn compact(&mut self) {
+        if self.live.running == 0 {
+            self.spec.compact();
+        }
+    }
+
+    /// Whether it is cancelled or halted, and so starts nothing more.
+    pub fn is_closing(&self) -> bool {
+        self.cancelled_by.is_some() || self.halted.is_some()
+    }
+
+    /// How the tasks that wait must end, if it is closing.
+    pub fn closing_outcome(&self, at: Time) -> Option<Outcome> {
+        let halted = |why: &str| Outcome {
+            state: JobState::Failed,
+            exit_code: EXIT_HALTED,
+            reason: why.into(),
+            at,
+        };
+        let cancelled = self.cancelled_by.as_ref().map(|by| Outcome::cancelled_by(by, at));
+        cancelled.or(self.halted.as_deref().map(halted))
+    }
+
+    /// How many tasks could start now, if there were room.
+    pub fn startable(&self) -> u32 {
+        let is_blocked = !self.blockers.is_empty() || self.live.orphans > 0;
+        if self.outcome.is_some() || self.is_closing() || is_blocked {
+            return 0;
+        }
+        // New tasks wait for a retry's last page, or those that failed would be in it too.
+        let progress = self.progress.as_ref().filter(|progress| progress.reopening.is_none());
+        let unstarted = progress.map_or(0, |progress| progress.total - progress.started);
+        let most = self.spec.most_at_once().unwrap_or(u32::MAX);
+        (self.live.ready.len() as u32 + unstarted).min(most.saturating_sub(self.live.running))
+    }
+
+    /// Retries come before the tasks that have never run.
+    pub fn next_task(&self) -> Option<u32> {
+        if self.startable() == 0 {
+            return None;
+        }
+        let unstarted = || Some(self.spec.task_index_at(self.progress.as_ref()?.started));
+        self.live.ready.keys().next().copied().or_else(unstarted)
+    }
+
+    /// What its next task needs, if one can start.
+    pub fn class(&self) -> Option<Class> {
+        let avoided = self.live.ready.get(&self.next_task()?).cloned().unwrap_or_default();
+        let longest = |limit: ranq_spec::Duration| Millis::from(limit) + self.spec.grace.into();
+        let shape = Shape { avoided, ..Shape::of(&self.spec) };
+        Some(Class { shape, longest: self.spec.time_limit.map(longest) })
+    }
+
+    pub fn position(&self) -> Position {
+        Position {
+            level: Reverse(self.level),
+            priority: Reverse(self.spec.priority.0),
+            job: self.id,
+        }
+    }
+
+    /// How it ends, once no task is left to run.
+    pub fn final_outcome(&self, at: Time) -> Option<Outcome> {
+        let Some(progress) = &self.progress else {
+            return Some(Outcome { at, ..self.task(0)?.outcome.clone()? });
+        };
+        let all = count(progress.total, "task");
+        let (state, exit_code, reason) = match progress.failures.first_key_value() {
+            _ if progress.open() > 0 => return None,
+            _ if progress.succeeded == progress.total => {
+                (JobState::Succeeded, 0, format!("{all} succeeded"))
+            }
+            _ if self.is_closing() => return self.closing_outcome(at),
+            _ if progress.started < progress.total || progress.reopening.is_some() => return None,
+            Some((index, (first, _))) => (
+                JobState::Failed,
+                first.exit_code,
+                format!("{} of {all} failed; task {index}: {}", progress.failed, first.reason),
+            ),
+            None => {
+                let passed = progress.succeeded;
+                (
+                    JobState::Failed,
+                    1,
+                    format!("{passed} of {all} succeeded; `ranq retry` runs the rest"),
+                )
+            }
+        };
+        Some(Outcome { state, exit_code, reason, at })
+    }
+}

@@ -1,0 +1,43 @@
+//! The data, with the methods that need nothing but that data.
+//!
+//! A type that derives `Serialize` is a stored format: a new field needs a default.
+
+mod attempt;
+mod cluster;
+mod error;
+mod features;
+mod ids;
+mod job;
+mod machine;
+mod meter;
+mod node;
+mod pool;
+mod progress;
+mod series;
+mod shape;
+mod spec;
+mod storage;
+mod task;
+mod time;
+mod timeline;
+mod usage;
+mod user;
+
+pub use attempt::{Attempt, AttemptState, Ending, Grant, Share, StoppedBy};
+pub use cluster::{Cluster, Orphan, Restoration, Settings, StoreRoom};
+pub use error::{Checked, Impossible, Refusal};
+pub use features::Features;
+pub use ids::{JobId, SessionId, TaskId};
+pub use job::{BrokenNode, Job, LiveJob, Removal, Suspicion, claim_key};
+pub use machine::{Machine, PowerCommand, PowerStep, PowerVerb};
+pub use meter::Meter;
+pub use node::{Extension, LiveNode, Node, Session};
+pub use pool::Pool;
+pub use progress::{Progress, Reopening};
+pub use shape::{Class, Position, Shape};
+pub use storage::{Secret, Storage};
+pub use task::{Outcome, Task};
+pub use time::{Millis, Time};
+pub use timeline::Timeline;
+pub use usage::{Held, Usage};
+pub use user::{Caller, StoredToken, TokenGrant, User};

@@ -1,0 +1,198 @@
+//! A node: what is stored of it, and what is known only while the scheduler runs.
+
+use super::{Features, Grant, Machine, Millis, PowerStep, SessionId, TaskId, Time};
+use ranq_proto::v1::{
+    AttemptId, EventKind, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort,
+    StorageFault,
+};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, net::IpAddr};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    pub name: String,
+    pub pool: String,
+    /// The hash of the key in its certificate, so that an older holder of the name is refused.
+    pub key_hash: String,
+    pub address: String,
+    /// Empty until its first connection.
+    pub boot_id: String,
+    pub machine: String,
+    /// The cluster's incarnation when it last connected.
+    pub incarnation: String,
+    pub agent_version: String,
+    pub features: Features,
+    pub http_address: String,
+    pub hardware: Hardware,
+    pub warnings: Vec<String>,
+    pub findings: Vec<Finding>,
+    /// The reason that an admin gave.
+    pub drained: Option<String>,
+    /// Counts `ranq node reprep`.
+    pub repreps: u64,
+    /// Counts `ranq node reset`.
+    pub resets: u64,
+    /// The length of a lease that it may hold from a clean stop, or from a longer `--lease`.
+    #[serde(rename = "long_lease_ms")]
+    pub long_lease: Millis,
+    /// The labels that its agent gave.
+    pub labels: BTreeMap<String, String>,
+    /// Why it is set aside, and until when.
+    pub set_aside: Option<(String, Time)>,
+    /// Set if its pool switches it on and off.
+    pub power: Option<Machine>,
+    /// While it is away: until when its disk may hold files that exist nowhere else.
+    pub files_until: Time,
+    /// Its last event, so that a restart repeats none.
+    pub last_told: Option<EventKind>,
+    #[serde(skip)]
+    pub live: LiveNode,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct LiveNode {
+    pub session: Option<Session>,
+    /// Whether it has connected since this scheduler started.
+    pub has_connected: bool,
+    /// Its machine's other addresses, if `address` is loopback.
+    pub outer_addresses: Vec<IpAddr>,
+    pub why_lost: &'static str,
+    pub last_heard: Time,
+    /// By the node's own clock, from which its leases count.
+    pub last_beat_sent_at: Option<u64>,
+    /// No lease that it can hold lasts beyond this.
+    pub lease_until: Time,
+    pub extension: Extension,
+    pub wanted_prep: String,
+    pub prep: Option<PrepStatus>,
+    pub wanted_rules: String,
+    /// The rules by which it last judged itself on this connection.
+    pub judged_by: Option<String>,
+    pub storage_faults: Vec<StorageFault>,
+    /// Its pool's labels, and its own.
+    pub labels: BTreeMap<String, String>,
+    pub holds_files: bool,
+    pub is_transferring: bool,
+    pub last_busy: Time,
+    pub last_success: Time,
+    /// The tasks whose failures since then are shown to be this node's fault.
+    pub strikes: Vec<TaskId>,
+    pub held: BTreeMap<AttemptId, Grant>,
+    /// A power command for it is under way.
+    pub is_commanded: bool,
+    /// Its pool is over its size, so it takes no more jobs.
+    pub is_retiring: bool,
+    /// It is kept on until then, since a user wants files that only it can give.
+    pub wanted_until: Time,
+}
+
+#[derive(Clone, Debug)]
+pub struct Session {
+    pub id: SessionId,
+    pub instance: String,
+}
+
+/// One more lease before a silent node is given up. Its jobs are paused meanwhile.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Extension {
+    #[default]
+    Undecided,
+    /// It holds the reason.
+    Granted(String),
+    /// The node is given up, whether or not it had an extension.
+    Over,
+}
+
+impl Node {
+    pub fn session(&self) -> Option<SessionId> {
+        Some(self.live.session.as_ref()?.id)
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.live.session.is_some()
+    }
+
+    pub fn current_prep(&self) -> Option<&PrepStatus> {
+        self.live.prep.as_ref().filter(|prep| prep.revision == self.live.wanted_prep)
+    }
+
+    /// Its state and what is being done to it, where its pool's power commands decide that.
+    pub fn power_state(&self) -> Option<(NodeState, &'static str)> {
+        self.power.as_ref()?.state(self.live.is_retiring)
+    }
+
+    pub fn state(&self) -> NodeState {
+        self.power_state().map_or_else(|| self.own_state(), |(state, _)| state)
+    }
+
+    /// Its state by its agent's word, whatever its pool's power commands are doing.
+    pub fn own_state(&self) -> NodeState {
+        match self.current_prep().map(PrepStatus::state) {
+            _ if self.boot_id.is_empty() => NodeState::Starting,
+            _ if !self.is_connected() => NodeState::Lost,
+            _ if self.drained.is_some() || self.eviction().is_some() => NodeState::Drained,
+            _ if self.set_aside.is_some() => NodeState::Unhealthy,
+            Some(PrepState::Failed) => NodeState::Unhealthy,
+            None if self.live.prep.is_none() => NodeState::Starting,
+            None | Some(PrepState::Running) => NodeState::Preparing,
+            Some(PrepState::Passed) if !self.findings.is_empty() => NodeState::Unhealthy,
+            Some(PrepState::Passed)
+                if self.live.judged_by.as_ref() != Some(&self.live.wanted_rules) =>
+            {
+                NodeState::Starting
+            }
+            Some(PrepState::Passed) => NodeState::Ready,
+        }
+    }
+
+    /// Whether it takes jobs, or soon will.
+    pub fn is_coming_or_fit(&self) -> bool {
+        use NodeState::{Preparing, Ready, Starting};
+        let is_fit = matches!(self.own_state(), Ready | Starting | Preparing);
+        let is_coming = |it: &Machine| it.is_serving() && (is_fit || it.step != PowerStep::On);
+        self.power.as_ref().map_or(is_fit, is_coming)
+    }
+
+    pub fn holds_files(&self, now: Time) -> bool {
+        if self.live.judged_by.is_some() && self.is_connected() {
+            self.live.holds_files
+        } else {
+            self.files_until > now
+        }
+    }
+
+    pub fn eviction(&self) -> Option<&Finding> {
+        self.findings.iter().find(|finding| finding.check == Finding::EVICTION)
+    }
+
+    /// False for a VM that has never been on, of whose hardware nothing is known.
+    pub fn is_known(&self) -> bool {
+        self.hardware.cpus > 0
+    }
+
+    pub fn gpu_count(&self) -> u32 {
+        self.hardware.offered_gpus().count() as u32
+    }
+
+    pub fn grants(&self) -> impl Iterator<Item = &Grant> + Clone {
+        self.live.held.values()
+    }
+
+    pub fn attempts(&self) -> Vec<AttemptId> {
+        self.live.held.keys().copied().collect()
+    }
+
+    pub fn cpus_used(&self) -> u32 {
+        self.grants().map(|grant| grant.cpus).sum()
+    }
+
+    pub fn gpus_used(&self) -> u32 {
+        self.grants().map(Grant::gpus_taken).sum()
+    }
+
+    /// The partition of its first active fabric port.
+    pub fn partition(&self) -> Option<u32> {
+        self.hardware.active_fabric_ports().next().map(RdmaPort::partition)
+    }
+}

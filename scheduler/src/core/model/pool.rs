@@ -1,0 +1,26 @@
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pool {
+    pub spec: ranq_spec::Pool,
+    /// Counts changes of the prep script.
+    pub prep_revision: u64,
+    /// The admin whose secrets its logins name.
+    #[serde(default)]
+    pub applied_by: String,
+    /// What `ranq pool resize` has set.
+    #[serde(default)]
+    pub size: Option<u32>,
+}
+
+impl Pool {
+    /// The least and the most of its VMs that are on, if it switches them.
+    pub fn size_range(&self) -> Option<(u32, u32)> {
+        let power = self.spec.power.as_ref()?;
+        Some(self.size.map_or_else(|| (power.min, power.most()), |size| (size, size)))
+    }
+
+    pub fn mounts(&self, storage: &str) -> bool {
+        self.spec.mounts.values().any(|mount| mount.place.storage == storage)
+    }
+}

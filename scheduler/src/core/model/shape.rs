@@ -1,0 +1,255 @@
+//! What a job asks of each node, and what that comes to on a given one.
+
+use super::{Features, Grant, Held, JobId, Millis, Node};
+use ranq_proto::{
+    Offered, count,
+    v1::{Hardware, StorageFault},
+};
+use ranq_spec::{Count, Fabric, RanksPerNode, Size};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
+
+/// Jobs of one class fit or fail alike, so a placement pass looks only at the first of each.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Class {
+    pub shape: Shape,
+    /// Its time limit and grace together.
+    pub longest: Option<Millis>,
+}
+
+/// A job's place in the order of its user's jobs. The lowest goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position {
+    pub level: Reverse<i32>,
+    pub priority: Reverse<i32>,
+    pub job: JobId,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Shape {
+    pub pool: String,
+    pub nodes: Count,
+    pub fabric: Fabric,
+    pub gpus: Count,
+    pub gpu_model: Option<String>,
+    pub gpu_memory: Option<Size>,
+    pub cpus: Option<u32>,
+    pub memory_bytes: u64,
+    pub exclusive: bool,
+    pub ranks_per_node: RanksPerNode,
+    pub ranks_per_socket: Option<u32>,
+    pub storage: BTreeSet<String>,
+    pub labels: BTreeMap<String, String>,
+    pub features: Features,
+    /// Nodes on which the task has just failed, or which would take its user over a limit.
+    pub avoided: BTreeSet<String>,
+}
+
+/// By whole words, so that `A10` is no `A100`.
+fn is_model(wanted: &str, name: &str) -> bool {
+    let words =
+        |text| str::split(text, |c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
+    words(wanted).all(|word| words(name).any(|other| other.eq_ignore_ascii_case(word)))
+}
+
+impl Shape {
+    pub fn of(spec: &ranq_spec::Job) -> Self {
+        Self {
+            pool: spec.pool.clone(),
+            nodes: spec.nodes,
+            fabric: spec.fabric,
+            gpus: spec.gpus,
+            gpu_model: spec.gpu_model.clone(),
+            gpu_memory: spec.gpu_memory,
+            cpus: spec.cpus,
+            memory_bytes: spec.memory.map_or(0, |size| size.0),
+            exclusive: spec.exclusive,
+            ranks_per_node: spec
+                .ranks_per_node
+                .unwrap_or(RanksPerNode::Exactly(spec.ranks_on(0).unwrap_or(1))),
+            ranks_per_socket: spec.ranks_per_socket,
+            storage: spec.storage_names(),
+            labels: spec.labels.clone(),
+            features: Features::needed_by(spec),
+            avoided: BTreeSet::new(),
+        }
+    }
+
+    pub fn ranks_on(&self, hardware: &Hardware) -> u32 {
+        match (self.ranks_per_socket, self.ranks_per_node) {
+            (Some(ranks), _) => ranks.saturating_mul(hardware.sockets.max(1)),
+            (_, RanksPerNode::Exactly(ranks)) => ranks,
+            (_, RanksPerNode::Gpus) => self.gpus_on(hardware).max(1),
+            (_, RanksPerNode::Cpus) => self.cpus.unwrap_or(hardware.cpus),
+        }
+    }
+
+    pub fn gpus_on(&self, hardware: &Hardware) -> u32 {
+        match self.gpus {
+            Count::Exactly(gpus) => gpus,
+            Count::All => {
+                let fit = hardware.offered_gpus().filter(|gpu| self.accepts(gpu)).count() as u32;
+                fit.max(self.is_particular_about_gpus().into())
+            }
+        }
+    }
+
+    pub fn cpus_on(&self, hardware: &Hardware) -> u32 {
+        // Pinned ranks spread over every core, so no other job may count on one.
+        if self.exclusive || self.ranks_per_socket.is_some() {
+            return hardware.cpus.max(self.cpus.unwrap_or(1));
+        }
+        self.cpus.unwrap_or_else(|| {
+            let gpus = self.gpus_on(hardware);
+            let wanted = match hardware.offered_gpus().count() as u64 {
+                all if gpus > 0 && all > 0 => u64::from(hardware.cpus) * u64::from(gpus) / all,
+                _ => self.ranks_on(hardware).max(1).into(),
+            };
+            wanted.min(hardware.cpus.into()) as u32
+        })
+    }
+
+    /// A process can use only one MIG instance, and NCCL cannot join them.
+    fn accepts(&self, gpu: &Offered<'_>) -> bool {
+        (!gpu.parent.mig_enabled
+            || (self.gpus, self.nodes) == (Count::Exactly(1), Count::Exactly(1)))
+            && self.gpu_model.as_ref().is_none_or(|model| is_model(model, gpu.parent.name()))
+            && self.gpu_memory.is_none_or(|least| gpu.memory_bytes >= Some(least.0))
+    }
+
+    /// What its user is charged for on such a node. An exclusive job is charged for all of it.
+    pub fn charge_on(&self, hardware: &Hardware) -> Held {
+        let blocked = if self.exclusive { hardware.offered_gpus().count() as u32 } else { 0 };
+        let (gpus, cpus) = (self.gpus_on(hardware).max(blocked), self.cpus_on(hardware).max(1));
+        Held { gpus: gpus.into(), cpus: cpus.into(), ..Held::default() }
+    }
+
+    /// Whether it could run on the node if that were idle.
+    pub fn suits(&self, node: &Node) -> bool {
+        self.suits_hardware(node) && node.features.includes(self.features)
+    }
+
+    /// The same, whatever the node's agent supports.
+    pub fn suits_hardware(&self, node: &Node) -> bool {
+        let hardware = &node.hardware;
+        node.pool == self.pool
+            && self.has_labels(node)
+            && hardware.cpus >= self.cpus_on(hardware).max(1)
+            && hardware.memory_bytes >= self.memory_bytes
+            && hardware.offered_gpus().filter(|gpu| self.accepts(gpu)).count()
+                >= self.gpus_on(hardware) as usize
+            && (self.fabric != Fabric::Ib || node.partition().is_some())
+    }
+
+    pub fn storage_fault_on<'a>(&self, node: &'a Node) -> Option<&'a StorageFault> {
+        node.live.storage_faults.iter().find(|fault| self.storage.contains(&fault.storage))
+    }
+
+    pub fn has_labels(&self, node: &Node) -> bool {
+        self.labels.iter().all(|(name, value)| node.live.labels.get(name) == Some(value))
+    }
+
+    /// Whether it suits, and nothing keeps it off the node for now.
+    pub fn may_use(&self, node: &Node) -> bool {
+        self.suits(node)
+            && self.storage_fault_on(node).is_none()
+            && !self.avoided.contains(&node.name)
+    }
+
+    fn free_gpus<'a>(
+        &self,
+        node: &'a Node,
+        held: impl Iterator<Item = &'a Grant> + Clone,
+    ) -> impl Iterator<Item = Offered<'a>> {
+        node.hardware.offered_gpus().filter(move |gpu| {
+            self.accepts(gpu) && !held.clone().any(|grant| grant.gpus.contains(gpu.uuid))
+        })
+    }
+
+    /// Whether it fits beside these shares of the node.
+    pub fn has_room_on<'a>(
+        &self,
+        node: &'a Node,
+        held: impl Iterator<Item = &'a Grant> + Clone,
+    ) -> bool {
+        let (hardware, gpus) = (&node.hardware, self.gpus_on(&node.hardware) as usize);
+        let (cpus, memory) = held
+            .clone()
+            .fold((0, 0), |(cpus, memory), grant| (cpus + grant.cpus, memory + grant.memory_bytes));
+        self.cpus_on(hardware) <= hardware.cpus.saturating_sub(cpus)
+            && self.memory_bytes <= hardware.memory_bytes.saturating_sub(memory)
+            && held.clone().all(|other| !other.exclusive && !self.exclusive)
+            && self.free_gpus(node, held).take(gpus).count() == gpus
+    }
+
+    /// What it would take of the node, if there is room.
+    pub fn grant_on<'a>(
+        &self,
+        node: &'a Node,
+        held: impl Iterator<Item = &'a Grant> + Clone,
+    ) -> Option<Grant> {
+        let (hardware, cpus) = (&node.hardware, self.cpus_on(&node.hardware));
+        let part = |taken: u32, all: u32| (1000 * u64::from(taken) / u64::from(all.max(1))) as u32;
+        self.has_room_on(node, held.clone()).then(|| Grant {
+            cpus,
+            memory_bytes: self.memory_bytes,
+            gpus: self
+                .free_gpus(node, held)
+                .take(self.gpus_on(hardware) as usize)
+                .map(|gpu| gpu.uuid.clone())
+                .collect(),
+            exclusive: self.exclusive,
+            node_thousandths: part(cpus, hardware.cpus)
+                .max(part(self.gpus_on(hardware), hardware.offered_gpus().count() as u32)),
+            ..Grant::default()
+        })
+    }
+
+    /// The first `size` of the nodes that share a partition; or any, unless it needs the fabric.
+    pub fn pick<'a>(
+        &self,
+        size: usize,
+        nodes: impl Iterator<Item = &'a Node>,
+    ) -> Option<Vec<&'a Node>> {
+        let (mut any, mut by_partition) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        for node in nodes {
+            any.extend((any.len() < size).then_some(node));
+            let uses_fabric =
+                self.fabric == Fabric::Ib || (self.fabric == Fabric::Auto && size > 1);
+            let together =
+                by_partition.entry(node.partition().filter(|_| uses_fabric)).or_default();
+            together.push(node);
+            if together.len() == size && (!uses_fabric || node.partition().is_some()) {
+                return Some(std::mem::take(together));
+            }
+        }
+        Some(any).filter(|any| any.len() == size && self.fabric != Fabric::Ib)
+    }
+
+    pub fn is_particular_about_gpus(&self) -> bool {
+        self.gpu_model.is_some() || self.gpu_memory.is_some()
+    }
+
+    /// Such as "2 nodes with 4 GPUs and 16GiB of memory".
+    pub fn describe(&self, nodes: usize) -> String {
+        let gpu = self.gpu_model.as_ref().map_or("GPU".into(), |model| format!("{model} GPU"));
+        let each = self.gpu_memory.map(|size| format!(" of {size}")).unwrap_or_default();
+        let parts: Vec<_> = [
+            match self.gpus {
+                Count::Exactly(gpus) => (gpus > 0).then(|| count(gpus, &gpu) + &each),
+                Count::All => self.is_particular_about_gpus().then(|| format!("{gpu}s{each}")),
+            },
+            self.cpus.map(|cpus| count(cpus, "CPU")),
+            (self.memory_bytes > 0).then(|| format!("{} of memory", Size(self.memory_bytes))),
+            (self.fabric == Fabric::Ib).then(|| "active fabric ports in one partition".into()),
+        ]
+        .into_iter()
+        .flatten()
+        .chain(self.labels.iter().map(|(name, value)| format!("the label {name}={value}")))
+        .collect();
+        let nodes = count(nodes, if self.exclusive { "whole node" } else { "node" });
+        if parts.is_empty() { nodes } else { format!("{nodes} with {}", parts.join(" and ")) }
+    }
+}

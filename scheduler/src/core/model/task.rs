@@ -1,0 +1,95 @@
+//! One unit of a job's work, with all of its attempts.
+
+use super::{Attempt, Refusal, Time};
+use ranq_proto::v1::{Collected, JobState, Outputs};
+use serde::{Deserialize, Serialize};
+
+const EXIT_CANCELLED: i32 = 130;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Task {
+    pub index: u32,
+    pub attempts: Vec<Attempt>,
+    /// The earliest time for the next attempt.
+    pub not_before: Time,
+    /// How many attempts it had had at the last `ranq retry`.
+    #[serde(default)]
+    pub round_start: u32,
+    pub outcome: Option<Outcome>,
+}
+
+/// How a job, a task or an attempt has ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    pub state: JobState,
+    pub exit_code: i32,
+    pub reason: String,
+    pub at: Time,
+}
+
+impl Outcome {
+    pub fn cancelled(reason: String, at: Time) -> Self {
+        Self { state: JobState::Cancelled, exit_code: EXIT_CANCELLED, reason, at }
+    }
+
+    pub fn cancelled_by(user: &str, at: Time) -> Self {
+        Self::cancelled(format!("cancelled by {user}"), at)
+    }
+}
+
+impl Task {
+    pub fn active_attempt(&self) -> Option<&Attempt> {
+        self.attempts.last().filter(|attempt| !attempt.has_ended())
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.outcome.is_none() && self.active_attempt().is_none()
+    }
+
+    /// The attempts since the last `ranq retry`.
+    pub fn this_round(&self) -> &[Attempt] {
+        self.attempts.get(self.round_start as usize..).unwrap_or_default()
+    }
+
+    /// Makes an ended task wait again, with its retries afresh.
+    pub fn reopen(&mut self, at: Time) {
+        (self.outcome, self.round_start, self.not_before) = (None, self.attempts.len() as u32, at);
+    }
+
+    pub fn attempt(&self, number: u32) -> Result<&Attempt, Refusal> {
+        self.attempts.iter().find(|attempt| attempt.id.number == number).ok_or_else(|| {
+            let attempts = ranq_proto::count(self.attempts.len(), "attempt");
+            Refusal::NotFound(format!("there is no attempt {number}; the job has had {attempts}"))
+        })
+    }
+
+    /// The last attempt before number `before` whose outputs were collected from any node.
+    pub fn last_collected(&self, before: u32) -> Option<&Attempt> {
+        let collected = |it: &Attempt| it.shares.iter().any(|it| it.report.collected.is_some());
+        self.attempts.iter().rfind(|attempt| attempt.id.number < before && collected(attempt))
+    }
+
+    pub fn outputs(&self) -> Outputs {
+        let shares = self.last_collected(u32::MAX).map_or(&[][..], |attempt| &attempt.shares);
+        let parts = || shares.iter().filter_map(|share| share.report.collected.as_ref());
+        let sum = |of: fn(&Collected) -> u64| parts().map(of).fold(0, u64::saturating_add);
+        Outputs {
+            files: sum(|part| part.files),
+            bytes: sum(|part| part.bytes),
+            files_on_nodes: sum(|part| part.files_on_node),
+            bytes_on_nodes: sum(|part| part.bytes_on_node),
+        }
+    }
+
+    /// Whether any node may hold files of it that the scheduler lacks.
+    pub fn has_left_files(&self) -> bool {
+        self.attempts.iter().flat_map(|attempt| &attempt.shares).any(|share| {
+            share.is_uncollected()
+                || share.report.collected.as_ref().is_some_and(|it| it.files_on_node > 0)
+        })
+    }
+
+    pub fn ran_on(&self, node: &str) -> bool {
+        self.attempts.iter().any(|attempt| attempt.node_rank(node).is_some())
+    }
+}

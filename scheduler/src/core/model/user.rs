@@ -1,0 +1,64 @@
+//! Users and tokens.
+
+use super::{JobId, Refusal, Time};
+use ranq_proto::v1::Account;
+use ranq_spec::Priority;
+use serde::{Deserialize, Serialize};
+
+const TOKEN_ID_LENGTH: usize = 12;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct User {
+    pub admin: bool,
+    pub account: Account,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TokenGrant {
+    Join { pool: String },
+    Login { user: String },
+}
+
+/// Keyed by the hash of its secret.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredToken {
+    pub grant: TokenGrant,
+    pub created_at: Time,
+    pub expires_at: Option<Time>,
+}
+
+impl StoredToken {
+    pub fn id(secret_hash: &str) -> &str {
+        secret_hash.get(..TOKEN_ID_LENGTH).unwrap_or(secret_hash)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub name: String,
+    pub admin: bool,
+}
+
+impl Caller {
+    pub fn require_admin(&self) -> Result<(), Refusal> {
+        if self.admin {
+            return Ok(());
+        }
+        Err(Refusal::Forbidden(format!("only an admin can do this, and {} is not one", self.name)))
+    }
+
+    pub fn require_access(&self, job: JobId, owner: &str) -> Result<(), Refusal> {
+        if self.admin || self.name == owner {
+            return Ok(());
+        }
+        Err(Refusal::Forbidden(format!(
+            "job {job} belongs to another user; `ranq jobs` lists yours"
+        )))
+    }
+
+    /// Anyone may step back behind other users, and only an admin may step ahead.
+    pub fn level(&self, priority: Priority) -> i32 {
+        if self.admin { priority.0 } else { priority.0.min(0) }
+    }
+}

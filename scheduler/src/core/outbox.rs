@@ -1,0 +1,72 @@
+//! What leaves the core: effects, which wait for the commit, and events, which are part of it.
+
+use super::{
+    model::{Checked, Impossible, JobId, Node, PowerCommand, SessionId, Time},
+    tables::Row,
+};
+use ranq_proto::v1::{Event, EventKind, to_agent::Body};
+
+const LONGEST_EVENT_TEXT: usize = 1000;
+
+#[derive(Debug)]
+pub enum Effect {
+    Send(SessionId, Body),
+    Close(SessionId),
+    /// Whoever watches the job should look again.
+    JobChanged(JobId),
+    /// It is to be answered with `on_power_result`.
+    Power(PowerCommand),
+    Log(String),
+    /// It is to be logged as an error, and to fail a test.
+    Refused(Impossible),
+}
+
+pub struct Outbox {
+    effects: Vec<Effect>,
+    events: Vec<(Time, Event)>,
+    last_event: u64,
+}
+
+impl Outbox {
+    pub fn new(last_event: u64) -> Self {
+        Self { effects: Vec::new(), events: Vec::new(), last_event }
+    }
+
+    pub fn push(&mut self, effect: Effect) {
+        self.effects.push(effect);
+    }
+
+    /// A node that is not connected needs no message: it gets a snapshot when it returns.
+    pub fn send(&mut self, node: &Node, body: Body) {
+        self.effects.extend(node.session().map(|session| Effect::Send(session, body)));
+    }
+
+    pub fn log(&mut self, text: String) {
+        self.push(Effect::Log(text));
+    }
+
+    pub fn report(&mut self, result: Checked) {
+        self.effects.extend(result.err().map(Effect::Refused));
+    }
+
+    pub fn record(&mut self, kind: EventKind, mut event: Event, now: Time) {
+        self.last_event += 1;
+        event.text.truncate(event.text.floor_char_boundary(LONGEST_EVENT_TEXT));
+        (event.id, event.kind) = (self.last_event, kind.into());
+        event.happened_at = Some(now.timestamp());
+        self.events.push((now, event));
+    }
+
+    pub fn last_event(&self) -> u64 {
+        self.last_event
+    }
+
+    pub fn events(&self) -> impl Iterator<Item = Row<'_>> {
+        self.events.iter().map(|(at, event)| Row::Event(*at, event))
+    }
+
+    pub fn committed(&mut self) -> Vec<Effect> {
+        self.events.clear();
+        std::mem::take(&mut self.effects)
+    }
+}

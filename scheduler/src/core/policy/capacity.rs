@@ -1,0 +1,88 @@
+//! Which nodes a task could have, and which it gets.
+
+use super::{blame, leases};
+use crate::core::{
+    model::{Grant, Job, Node, Pool, Shape, Time},
+    tables::{Reservation, Tables},
+};
+use ranq_proto::v1::{self, NodeState};
+use ranq_spec::{Count, Fabric};
+
+/// The most VMs that the pool may have on, if it switches them.
+pub fn most_on(t: &Tables, pool: &str) -> Option<usize> {
+    t.pools.get(pool).and_then(Pool::size_range).map(|(_, most)| most as usize)
+}
+
+pub fn gang_size(t: &Tables, shape: &Shape) -> usize {
+    if let Count::Exactly(nodes) = shape.nodes {
+        return nodes as usize;
+    }
+    let in_service = |node: &&Node| {
+        !matches!(node.state(), NodeState::Drained | NodeState::Unhealthy)
+            && !leases::is_over(t, node)
+    };
+    let members = t.nodes.in_pool(&shape.pool);
+    let members = members.filter(|node| shape.has_labels(node) && node.drained.is_none());
+    let switched = members.clone().filter(|node| node.power.is_some()).count();
+    let others = members.filter(|node| node.power.is_none()).filter(in_service).count();
+    (switched.min(most_on(t, &shape.pool).unwrap_or(0)) + others).max(1)
+}
+
+pub fn ready_for<'a>(t: &'a Tables, shape: &'a Shape) -> impl Iterator<Item = &'a Node> {
+    t.nodes.iter().filter(|node| shape.may_use(node) && node.state() == NodeState::Ready)
+}
+
+pub fn fits_when_idle(t: &Tables, shape: &Shape) -> bool {
+    shape.pick(gang_size(t, shape), ready_for(t, shape)).is_some()
+}
+
+/// Takes the fullest nodes that have room, so that whole ones stay free. A retry first takes
+/// other nodes than those on which it failed.
+pub fn find_gang(
+    t: &Tables,
+    job: &Job,
+    (shape, ends_at): (&Shape, Option<Time>),
+    reservation: Option<&Reservation>,
+) -> Option<Vec<(String, Grant)>> {
+    let open = t.nodes.iter().filter(|node| {
+        shape.has_room_on(node, node.grants())
+            && reservation.is_none_or(|kept| kept.admits(node, ends_at))
+            && shape.may_use(node)
+            && node.state() == NodeState::Ready
+    });
+    let mut open = Vec::from_iter(open);
+    let task = job.next_task().and_then(|index| job.task(index));
+    let failures = task.map(blame::failures_by_node).unwrap_or_default();
+    open.sort_by_cached_key(|node| {
+        (
+            failures.get(&*node.name),
+            node.gpu_count() > 0,
+            node.live.held.is_empty(),
+            node.gpu_count().saturating_sub(node.gpus_used()),
+            node.hardware.cpus.saturating_sub(node.cpus_used()),
+        )
+    });
+    let mut gang = shape.pick(gang_size(t, shape), open.into_iter())?;
+    gang.sort_by_key(|node| &node.name);
+    let grant = |node: &Node| {
+        let grant = shape.grant_on(node, node.grants())?;
+        Some((node.name.clone(), Grant { ends_at, preemptible: job.spec.preemptible, ..grant }))
+    };
+    gang.into_iter().map(grant).collect()
+}
+
+/// The fabric is on for every node of a gang or for none, since a mixed gang hangs.
+pub fn fabrics(wanted: Fabric, gang: &[&Node]) -> Vec<v1::Fabric> {
+    let shared = gang.first().and_then(|first| first.partition());
+    let shared = shared
+        .filter(|_| wanted != Fabric::Tcp && gang.iter().all(|node| node.partition() == shared));
+    let has_rdma = gang.iter().any(|node| !node.hardware.infiniband.is_empty());
+    let of_node = |node: &&Node| {
+        let ports = node.hardware.active_fabric_ports();
+        v1::Fabric {
+            ports: ports.filter(|port| Some(port.partition()) == shared).cloned().collect(),
+            force_tcp: wanted == Fabric::Tcp || (shared.is_none() && has_rdma),
+        }
+    };
+    gang.iter().map(of_node).collect()
+}

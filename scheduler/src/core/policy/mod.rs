@@ -1,0 +1,17 @@
+//! The rules. Each is a function from the tables to a decision, and changes nothing.
+
+pub mod access;
+pub mod addresses;
+pub mod blame;
+pub mod capacity;
+pub mod demand;
+pub mod fair_share;
+pub mod leases;
+pub mod limits;
+pub mod placement;
+pub mod power;
+pub mod provisions;
+pub mod reservation;
+pub mod retry;
+pub mod storage;
+pub mod verdict;

@@ -1,0 +1,99 @@
+//! Keeps nodes for the first job that has to wait, and takes them from jobs that must give way.
+
+use super::capacity::{gang_size, ready_for};
+use crate::core::{
+    model::{Job, JobId, Node, Shape, Time},
+    tables::{Reservation, Tables},
+};
+use ranq_proto::v1::AttemptId;
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
+
+/// A job that the ready nodes could not hold even when idle reserves nothing.
+pub fn by_waiting(
+    t: &Tables,
+    job: JobId,
+    shape: &Shape,
+    old: Option<&Reservation>,
+) -> Option<Reservation> {
+    let mut nodes = Vec::from_iter(ready_for(t, shape));
+    let free_at = BTreeMap::from_iter(nodes.iter().map(|it| (&it.name, free_at(t, shape, it))));
+    // Where no end is known it keeps to the same nodes, or none would ever empty.
+    nodes.sort_by_cached_key(|node| {
+        (
+            free_at[&node.name].unwrap_or(Time::MAX),
+            old.is_none_or(|old| !old.nodes.contains(&node.name)),
+            node.live.held.len(),
+        )
+    });
+    let nodes = shape.pick(gang_size(t, shape), nodes.into_iter())?;
+    let times = || nodes.iter().map(|node| free_at[&node.name]);
+    Some(Reservation {
+        job,
+        not_before: times().flatten().max().unwrap_or(t.now),
+        is_certain: times().all(|time| time.is_some()),
+        nodes: nodes.iter().map(|node| node.name.clone()).collect(),
+    })
+}
+
+/// When the node will have room, by its jobs' time limits.
+fn free_at(t: &Tables, shape: &Shape, node: &Node) -> Option<Time> {
+    let mut grants: Vec<_> = node.grants().collect();
+    grants.sort_by_key(|grant| grant.ends_at.unwrap_or(Time::MAX));
+    let has_room_after = |&ended: &usize| shape.has_room_on(node, grants[ended..].iter().copied());
+    match (0..=grants.len()).find(has_room_after)? {
+        0 => Some(t.now),
+        ended => Some(grants[ended - 1].ends_at?.max(t.now)),
+    }
+}
+
+/// Also returns the attempts to stop. It stops jobs only if that makes room for the whole gang.
+pub fn by_preempting(
+    t: &Tables,
+    job: &Job,
+    shape: &Shape,
+) -> Option<(Reservation, BTreeSet<AttemptId>)> {
+    ready_for(t, shape).find(|node| node.grants().any(|grant| grant.preemptible))?;
+    let victims: BTreeMap<_, _> = ready_for(t, shape)
+        .filter_map(|node| Some((&node.name, victims_on(t, node, job, shape)?)))
+        .collect();
+    let mut nodes = Vec::from_iter(ready_for(t, shape).filter(|it| victims.contains_key(&it.name)));
+    // The nodes of one gang come together, and the youngest job has the least to lose.
+    nodes.sort_by_key(|node| (victims[&node.name].len(), Reverse(victims[&node.name].first())));
+    let nodes = shape.pick(gang_size(t, shape), nodes.into_iter())?;
+    let stopped = nodes.iter().flat_map(|node| &victims[&node.name]).copied().collect();
+    let nodes = nodes.iter().map(|node| node.name.clone()).collect();
+    Some((Reservation { job: job.id, nodes, not_before: t.now, is_certain: true }, stopped))
+}
+
+fn gives_way(holder: &Job, to: &Job) -> bool {
+    let is_lower = holder.level < to.level
+        || (holder.level == to.level
+            && holder.user == to.user
+            && holder.spec.priority < to.spec.priority);
+    holder.spec.preemptible && is_lower
+}
+
+/// The fewest attempts to stop, beside those that are stopping already. `None` if that would not do.
+fn victims_on(t: &Tables, node: &Node, job: &Job, shape: &Shape) -> Option<Vec<AttemptId>> {
+    let (mut gone, mut candidates) = (BTreeSet::new(), Vec::new());
+    for (holder, attempt) in node.live.held.keys().filter_map(|&id| t.jobs.find_active(id)) {
+        if !attempt.can_be_stopped() {
+            gone.insert(attempt.id);
+        } else if gives_way(holder, job) {
+            candidates.push((holder.position(), attempt.started_at, attempt.id));
+        }
+    }
+    let has_room = |gone: &BTreeSet<_>| {
+        let staying = node.live.held.iter().filter(|(id, _)| !gone.contains(*id));
+        shape.has_room_on(node, staying.map(|(_, grant)| grant))
+    };
+    gone.extend(candidates.iter().map(|(.., id)| *id));
+    has_room(&gone).then_some(())?;
+    // The most important are spared first.
+    candidates.sort();
+    let is_needed = |id: &AttemptId| gone.remove(id) && !has_room(&gone) && gone.insert(*id);
+    Some(candidates.into_iter().map(|(.., id)| id).filter(is_needed).collect())
+}

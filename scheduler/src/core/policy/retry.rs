@@ -1,0 +1,85 @@
+//! What follows a failed attempt: who pays for it, and whether, when and where it is tried again.
+
+use super::{blame, capacity};
+use crate::core::{
+    model::{Attempt, Job, Millis, Outcome, Shape, Task},
+    tables::Tables,
+};
+use ranq_proto::v1::FailureKind;
+use ranq_spec::OnLost;
+use std::collections::BTreeSet;
+
+/// Retries that a task gets beside its own `retries`.
+const FOR_NODE_FAULTS: usize = 10;
+const FOR_GIVING_WAY: usize = 100;
+pub const LONGEST_BACK_OFF: Millis = Millis::minutes(1);
+/// How long a retry waits for other nodes than those on which it failed.
+pub const AVOID_FOR: Millis = Millis::seconds(30);
+
+pub enum Next {
+    End(Outcome),
+    RetryAfter(Millis),
+}
+
+/// The attempts since the last `ranq retry`, without the latest.
+fn earlier_attempts(task: &Task) -> &[Attempt] {
+    task.this_round().split_last().map_or(&[], |(_, earlier)| earlier)
+}
+
+/// The nodes on which the task has failed, or none if there are not enough others.
+pub fn nodes_to_avoid(t: &Tables, job: &Job, task: &Task) -> BTreeSet<String> {
+    let avoided = BTreeSet::from_iter(blame::failures_by_node(task).into_keys().map(String::from));
+    if avoided.is_empty() {
+        return avoided;
+    }
+    let shape = Shape { avoided, ..Shape::of(&job.spec) };
+    if capacity::fits_when_idle(t, &shape) { shape.avoided } else { BTreeSet::new() }
+}
+
+/// A stall, or a mount that fails, may well be the node's doing. So the first is free.
+pub fn spends_retry(t: &Tables, job: &Job, task: &Task, attempt: &Attempt) -> bool {
+    let is_first = earlier_attempts(task).iter().all(|it| it.failed_as() != attempt.failed_as());
+    match attempt.failed_as() {
+        Some(FailureKind::Stalled) => !is_first,
+        Some(FailureKind::Storage) => !is_first || nodes_to_avoid(t, job, task).is_empty(),
+        _ => !blame::is_excused(attempt),
+    }
+}
+
+/// `attempt` is the task's latest, and `outcome` and `spent_retry` are its own.
+pub fn after_failure(
+    job: &Job,
+    task: &Task,
+    attempt: &Attempt,
+    (outcome, spent_retry): (&Outcome, bool),
+) -> Next {
+    let gave_way = blame::gave_way(attempt);
+    let is_alike = |other: &&Attempt| {
+        other.ending().is_some_and(|ending| ending.spent_retry == spent_retry)
+            && blame::gave_way(other) == gave_way
+    };
+    let earlier = earlier_attempts(task).iter().filter(is_alike).count();
+    let give_up = |why: &str| {
+        Next::End(Outcome { reason: format!("{}{why}", outcome.reason), ..outcome.clone() })
+    };
+    let (free, free_for) = match gave_way {
+        true => (FOR_GIVING_WAY, "evictions and preemptions"),
+        false => (FOR_NODE_FAULTS, "faults of its nodes"),
+    };
+    // Running it again would not make the scheduler take its files.
+    if attempt.failed_as() == Some(FailureKind::Upload)
+        || (spent_retry && earlier >= job.spec.retries as usize)
+    {
+        give_up("")
+    } else if !spent_retry && earlier >= free {
+        give_up(&format!("; given up after {free} retries for {free_for}"))
+    } else if let Some(closing) = job.closing_outcome(outcome.at) {
+        Next::End(closing)
+    } else if job.spec.on_lost == OnLost::Keep && attempt.shares.iter().any(|it| it.written_off) {
+        give_up("; not retried, since with `on_lost: keep` it may still be running there")
+    } else if gave_way || (!spent_retry && earlier == 0) {
+        Next::RetryAfter(Millis::ZERO)
+    } else {
+        Next::RetryAfter(Millis::back_off(earlier, LONGEST_BACK_OFF))
+    }
+}

@@ -1,0 +1,76 @@
+//! How a path of a storage is mounted, and through which nodes a transfer goes.
+
+use super::provisions::unseal;
+use crate::core::{
+    model::{Caller, Machine, Node, Refusal},
+    tables::Tables,
+};
+use ranq_proto::v1::{self, NodeState};
+use ranq_spec::StoragePath;
+use std::collections::BTreeSet;
+
+/// How many nodes are tried for a transfer.
+const GATEWAYS: usize = 3;
+
+/// It holds the storage's key, so it is for nodes alone.
+pub fn mount(t: &Tables, place: &StoragePath, caller: &Caller) -> Result<v1::Mount, Refusal> {
+    let (name, storage) = (&place.storage, t.storage(&place.storage, caller)?);
+    let (source, path) = storage.spec.source.locate(&place.path);
+    if let Some(part) = source.missing_part() {
+        let why =
+            format!("storage {name} is a whole account; name a {part} in it, as in {name}/data");
+        return Err(Refusal::Invalid(why));
+    }
+    let key = storage.key.as_ref().map(|key| unseal(t, key, &format!("the key of storage {name}")));
+    let narrowed = ranq_spec::Storage { source, users: None, ..storage.spec.clone() };
+    let volume = Some(v1::Volume {
+        storage: serde_json::json!(narrowed).to_string(),
+        revision: storage.revision.clone(),
+        key: key.transpose()?,
+    });
+    Ok(v1::Mount { name: String::new(), volume, path: path.into(), read_only: narrowed.read_only })
+}
+
+pub fn writable_mount(
+    t: &Tables,
+    place: &StoragePath,
+    caller: &Caller,
+) -> Result<v1::Mount, Refusal> {
+    Some(mount(t, place, caller)?).filter(|mount| !mount.read_only).ok_or_else(|| {
+        let name = &place.storage;
+        Refusal::Forbidden(format!(
+            "storage {name} is read-only; `ranq storage list` shows the others"
+        ))
+    })
+}
+
+/// The nodes to try for a transfer, best first. Those in `known_good` have had it mounted.
+pub fn gateways(
+    t: &Tables,
+    storage: &str,
+    pool: &str,
+    known_good: &[String],
+) -> Result<Vec<String>, Refusal> {
+    if !pool.is_empty() {
+        t.pool(pool)?;
+    }
+    let is_up = |node: &&Node| {
+        matches!(node.own_state(), NodeState::Ready | NodeState::Drained | NodeState::Unhealthy)
+            && node.power.as_ref().is_none_or(Machine::is_serving)
+    };
+    let members = t.nodes.iter().filter(|node| pool.is_empty() || node.pool == pool);
+    let (mut nodes, known_good) =
+        (Vec::from_iter(members.filter(is_up)), BTreeSet::from_iter(known_good));
+    nodes.sort_by_cached_key(|node| {
+        (
+            node.live.storage_faults.iter().any(|fault| fault.storage == storage),
+            !known_good.contains(&node.name),
+            !t.pools.get(&node.pool).is_some_and(|pool| pool.mounts(storage)),
+            node.state() == NodeState::Unhealthy,
+        )
+    });
+    // Nodes of one pool are alike, so a second of them would most likely fail alike.
+    let mut pools = BTreeSet::new();
+    nodes.retain(|node| pools.insert(&node.pool));
+    Ok(nodes.iter().take(GATEWAYS).map(|node| node.name.clone()).collect())
+}

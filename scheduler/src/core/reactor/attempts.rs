@@ -1,0 +1,205 @@
+//! An attempt from start to end: its nodes' reports move its goal, and its end decides on a retry.
+
+use super::{blame, events, jobs};
+use crate::core::{
+    Core,
+    model::{
+        Attempt, AttemptState, Checked, Ending, Grant, Held, Impossible, JobId, Outcome, Shape,
+        Share, StoppedBy, Task, TaskId, Timeline,
+    },
+    policy::{
+        addresses, capacity,
+        retry::{self, Next},
+        verdict,
+    },
+    tables::Tables,
+    view,
+};
+use ranq_proto::v1::{
+    Advance, AttemptId, Failure, FailureKind, Goal, JobState, Phase, Report, to_agent::Body,
+};
+use ranq_spec::Launch;
+
+/// Starts the job's next task.
+pub(super) fn start(core: &mut Core, job_id: JobId, gang: Vec<(String, Grant)>) -> Checked {
+    let t = &mut core.tables;
+    let job = t.jobs.get(job_id)?;
+    let index =
+        job.next_task().ok_or_else(|| Impossible(format!("job {job_id} has no task to start")))?;
+    let (shares, is_new) = (shares(t, &job.spec, gang)?, job.task(index).is_none());
+    let (submitted_at, now) = (job.submitted_at, t.now);
+    // The job runs with the rights that its user has now, whatever they were at its submission.
+    if let Some(user) = t.users.get(&job.user).filter(|user| user.account != job.account) {
+        t.jobs.edit(job_id, |job| job.account = user.account.clone())?;
+    }
+    if is_new {
+        t.jobs.insert_task(job_id, Task { index, ..Task::default() })?;
+        t.jobs.edit_progress(job_id, |progress| {
+            progress.started += 1;
+            progress.started_at.get_or_insert(now);
+        })?;
+    }
+    let id = t.jobs.edit_task(job_id.task(index), |task| {
+        let id = job_id.task(index).attempt(task.attempts.len() as u32 + 1);
+        task.attempts.push(Attempt::new(id, shares, Timeline::begin(task, submitted_at, now), now));
+        id
+    })?;
+    hold(t, id)?;
+    events::attempt_started(core, id)?;
+    let (t, outbox) = (&core.tables, &mut core.outbox);
+    let (job, attempt) = t.jobs.get_active(id)?;
+    let assignments = view::assignment::Assignments::of(t, job, attempt);
+    for (node_rank, share) in attempt.shares.iter().enumerate() {
+        outbox
+            .send(t.nodes.get(&share.node)?, Body::Assign(assignments.for_node(node_rank).into()));
+    }
+    Ok(())
+}
+
+fn shares(t: &Tables, spec: &ranq_spec::Job, gang: Vec<(String, Grant)>) -> Checked<Vec<Share>> {
+    let nodes: Vec<_> = gang.iter().map(|(name, _)| t.nodes.get(name)).collect::<Checked<_>>()?;
+    let routes = capacity::fabrics(spec.fabric, &nodes).into_iter().zip(addresses::of_gang(&nodes));
+    let (shape, mut shares) = (Shape::of(spec), Vec::<Share>::new());
+    for (((name, grant), node), (fabric, address)) in gang.into_iter().zip(&nodes).zip(routes) {
+        let counted = spec.ranks_on(shares.len() as u32);
+        shares.push(Share {
+            node: name,
+            address,
+            boot_id: node.boot_id.clone(),
+            grant,
+            fabric,
+            first_rank: shares.last().map_or(0, |last| last.rank_range().end),
+            ranks: counted.unwrap_or_else(|| shape.ranks_on(&node.hardware)),
+            report: Report::default(),
+            written_off: false,
+        });
+    }
+    Ok(shares)
+}
+
+/// Books the attempt's open shares to their nodes and to its user.
+fn hold(t: &mut Tables, id: AttemptId) -> Checked {
+    let ((job, attempt), mut held) = (t.jobs.get_active(id)?, Held::TASK);
+    for share in attempt.open_shares() {
+        held = held + t.nodes.hold(&share.node, id, share.grant.clone())?.into();
+    }
+    t.ledger.charge(&job.spec.pool, &job.user, held);
+    Ok(())
+}
+
+/// Does that for the attempts that a job had when the last scheduler stopped.
+pub(super) fn hold_again(core: &mut Core, job: JobId) -> Checked {
+    let active = core.tables.jobs.get(job)?.tasks.values().filter_map(|task| task.active_attempt());
+    Vec::from_iter(active.map(|it| it.id)).into_iter().try_for_each(|id| hold(&mut core.tables, id))
+}
+
+pub(super) fn release(core: &mut Core, id: AttemptId, node: &str) -> Checked {
+    let t = &mut core.tables;
+    let (grant, job) = (t.nodes.release(node, id)?, t.jobs.get(id.into())?);
+    t.nodes.edit_quietly(node)?.last_busy = t.now;
+    t.ledger.charge(&job.spec.pool, &job.user, -Held::from(&grant));
+    core.outbox.send(t.nodes.get(node)?, Body::Release(id));
+    Ok(())
+}
+
+/// Stops a running attempt, which is then retried.
+pub(super) fn interrupt(
+    core: &mut Core,
+    id: AttemptId,
+    kind: FailureKind,
+    detail: String,
+) -> Checked {
+    let failure =
+        Failure { kind: kind.into(), at_unix_ms: core.tables.now.0, detail, ..Failure::default() };
+    core.tables.jobs.edit_attempt(id)?.stop(StoppedBy::Scheduler(failure.into()))?;
+    advance(core, id)
+}
+
+/// Moves the goal as far as the reports allow, and ends the attempt once all nodes are done.
+pub(super) fn advance(core: &mut Core, id: AttemptId) -> Checked {
+    let t = &mut core.tables;
+    t.jobs.note_phase(id)?;
+    let (job, attempt) = t.jobs.get_active(id)?;
+    if attempt.open_shares().next().is_none() {
+        return end(core, id);
+    }
+    let launch = job.spec.launch;
+    let goal = match next_goal(attempt, launch) {
+        Goal::Finish if job.cancelled_by.is_some() => Goal::GiveUp,
+        goal => goal,
+    };
+    if Some(goal) > attempt.goal() {
+        let attempt = t.jobs.edit_attempt(id)?;
+        attempt.move_to(goal.into())?;
+        let order = Advance { id: Some(id), goal: goal.into(), peers: attempt.peers(launch) };
+        for share in attempt.open_shares() {
+            core.outbox.send(t.nodes.get(&share.node)?, Body::Advance(order.clone()));
+        }
+    }
+    Ok(())
+}
+
+fn next_goal(attempt: &Attempt, launch: Launch) -> Goal {
+    let all = |phase| attempt.shares.iter().all(|share| share.has_reached(phase));
+    // mpirun or the leader's script lives on the first node, and the others serve it.
+    let leader_exited = launch != Launch::Ranks
+        && attempt.shares.first().is_some_and(|first| first.has_reached(Phase::Exited));
+    if all(Phase::Exited) {
+        Goal::Finish
+    } else if attempt.is_cancelled() || attempt.cause().is_some() {
+        Goal::Stop
+    } else if leader_exited {
+        Goal::Finish
+    } else if all(Phase::Prepared) {
+        Goal::Run
+    } else {
+        Goal::Prepare
+    }
+}
+
+fn end(core: &mut Core, id: AttemptId) -> Checked {
+    let task_id = TaskId::from(id);
+    let (outcome, spent_retry) = close(&mut core.tables, id)?;
+    blame::learn_from(core, id)?;
+    let (job, task) = core.tables.jobs.get_task(task_id)?;
+    let next = match task.attempts.last().filter(|_| outcome.state == JobState::Failed) {
+        Some(failed) => {
+            let next = retry::after_failure(job, task, failed, (&outcome, spent_retry));
+            events::attempt_failed(core, id, matches!(next, Next::RetryAfter(_)))?;
+            next
+        }
+        None => Next::End(outcome),
+    };
+    match next {
+        Next::End(outcome) => {
+            jobs::end_task(core, task_id, outcome)?;
+            jobs::end_if_over(core, task_id.job)
+        }
+        Next::RetryAfter(wait) => {
+            let due = core.tables.now + wait;
+            core.tables.jobs.edit_task(task_id, |task| task.not_before = due)?;
+            jobs::offer_task(core, task_id)
+        }
+    }
+}
+
+/// Gives the attempt its ending. Returns its outcome, and whether that costs the job a retry.
+fn close(t: &mut Tables, id: AttemptId) -> Checked<(Outcome, bool)> {
+    let (job, attempt) = t.jobs.get_active(id)?;
+    let ranks = attempt.followed_ranks(&job.spec);
+    t.jobs.edit_attempt(id)?.forget_needless_stop(ranks);
+    let ((job, attempt), (_, task)) = (t.jobs.get_active(id)?, t.jobs.get_task(id.into())?);
+    let outcome = match &job.cancelled_by {
+        Some(by) if attempt.is_cancelled() => Outcome::cancelled_by(by, t.now),
+        _ => verdict::outcome(&job.spec, attempt, t.now),
+    };
+    let spent_retry =
+        outcome.state == JobState::Failed && retry::spends_retry(t, job, task, attempt);
+    let ending =
+        Ending { outcome: outcome.clone(), spent_retry, resources: t.meters.close(attempt) };
+    t.ledger.charge(&job.spec.pool, &job.user, -Held::TASK);
+    t.jobs.edit_task(id.into(), |task| {
+        task.attempts.last_mut().map_or(Ok(()), |it| it.move_to(AttemptState::Ended(ending.into())))
+    })??;
+    Ok((outcome, spent_retry))
+}

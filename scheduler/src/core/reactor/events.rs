@@ -1,0 +1,163 @@
+//! Records what has happened to jobs and nodes. An event is committed with the change that it tells of.
+
+use super::for_each;
+use crate::core::{
+    Core,
+    model::{Checked, Extension, Impossible, JobId, Millis, Node},
+    tables::Tables,
+    view,
+};
+use ranq_proto::{
+    count,
+    v1::{AttemptId, Event, EventKind, JobState, NodeState},
+    word,
+};
+
+const FAILURES_TOLD: u32 = 20;
+/// After a scheduler's start every node is lost, and that is no news unless it stays so.
+const TIME_TO_RECONNECT: Millis = Millis::seconds(30);
+
+/// The webhook has dealt with the events up to this one. `None` means that there is no webhook.
+pub fn on_announced(core: &mut Core, event: Option<u64>) {
+    core.tables.cluster.edit().last_announced = event;
+}
+
+/// The text of `event` completes "job ID ...".
+fn of_job(core: &mut Core, id: JobId, kind: EventKind, event: Event) -> Checked {
+    let job = core.tables.jobs.get(id)?;
+    let event = Event {
+        text: format!("job {id} ({}) {}", job.spec.display_name(), event.text),
+        job: Some(id.0),
+        user: Some(job.user.clone()),
+        pool: job.spec.pool.clone(),
+        ..event
+    };
+    core.outbox.record(kind, event, core.tables.now);
+    Ok(())
+}
+
+pub(super) fn job_queued(core: &mut Core, id: JobId, kind: EventKind) -> Checked {
+    let text = match kind {
+        EventKind::JobRetried => "was queued again".into(),
+        _ => format!("was submitted by {}", core.tables.jobs.get(id)?.user),
+    };
+    of_job(core, id, kind, Event { text, ..Event::default() })
+}
+
+/// Of a job with many tasks, only the first start is told of.
+pub(super) fn attempt_started(core: &mut Core, id: AttemptId) -> Checked {
+    let (job, attempt) = core.tables.jobs.get_active(id)?;
+    let (text, attempt) = match (&job.progress, &attempt.shares[..]) {
+        (Some(progress), _) if progress.started == 1 && id.number == 1 => {
+            (format!("started the first of {}", count(progress.total, "task")), None)
+        }
+        (None, [first, others @ ..]) => {
+            let again = if id.number > 1 { " again" } else { "" };
+            let others = match others.len() {
+                0 => String::new(),
+                more => format!(" and {}", count(more, "more node")),
+            };
+            (format!("started{again} on {}{others}", first.node), Some(id.number))
+        }
+        _ => return Ok(()),
+    };
+    of_job(core, job.id, EventKind::JobStarted, Event { text, attempt, ..Event::default() })
+}
+
+/// The last failure of a job with one task is told of as the job's end.
+pub(super) fn attempt_failed(core: &mut Core, id: AttemptId, is_retried: bool) -> Checked {
+    let jobs = &mut core.tables.jobs;
+    let index = match &jobs.get(id.into())?.progress {
+        Some(progress) if progress.failures_told < FAILURES_TOLD => {
+            jobs.edit_progress(id.into(), |progress| progress.failures_told += 1)?;
+            Some(id.task)
+        }
+        None if is_retried => None,
+        _ => return Ok(()),
+    };
+    let attempt = jobs.get_task(id.into())?.1.attempts.last();
+    let text = format!(
+        "failed in {}attempt {}{}: {}",
+        index.map(|index| format!("task {index}, ")).unwrap_or_default(),
+        id.number,
+        if is_retried { ", and is retried" } else { "" },
+        attempt.and_then(|attempt| attempt.outcome()).map_or("", |outcome| &outcome.reason)
+    );
+    let node = attempt.and_then(|attempt| Some(attempt.share_of_cause()?.node.clone()));
+    let event = Event { text, task: index, attempt: Some(id.number), node, ..Event::default() };
+    of_job(core, id.into(), EventKind::AttemptFailed, event)
+}
+
+pub(super) fn job_ended(core: &mut Core, id: JobId) -> Checked {
+    let job = core.tables.jobs.get(id)?;
+    let outcome = job.outcome.as_ref();
+    let outcome = outcome.ok_or_else(|| Impossible(format!("job {id} has not ended")))?;
+    let (kind, text) = match outcome.state {
+        JobState::Succeeded => (EventKind::JobSucceeded, "succeeded".into()),
+        JobState::Cancelled => (EventKind::JobCancelled, format!("was {}", outcome.reason)),
+        _ => (EventKind::JobFailed, format!("failed: {}", outcome.reason)),
+    };
+    let last = job.task(0).filter(|_| job.progress.is_none()).and_then(|task| task.attempts.last());
+    let at_fault = last.filter(|_| kind == EventKind::JobFailed).and_then(|it| it.share_of_cause());
+    let event = Event {
+        text,
+        attempt: last.map(|attempt| attempt.id.number),
+        node: at_fault.map(|share| share.node.clone()),
+        exit_code: Some(outcome.exit_code),
+        ..Event::default()
+    };
+    of_job(core, id, kind, event)
+}
+
+/// `what` completes "node NAME ...".
+pub(super) fn of_node(core: &mut Core, name: &str, kind: EventKind, what: &str) -> Checked {
+    core.tables.nodes.set_last_told(name, kind)?;
+    let event = Event {
+        text: format!("node {name} {what}"),
+        node: Some(name.into()),
+        pool: core.tables.nodes.get(name)?.pool.clone(),
+        ..Event::default()
+    };
+    core.outbox.record(kind, event, core.tables.now);
+    Ok(())
+}
+
+/// The states that a node only passes through are no news.
+fn news_of(t: &Tables, node: &Node) -> Option<EventKind> {
+    let is_missed = node.live.has_connected || t.now - t.started_at >= TIME_TO_RECONNECT;
+    let kind = match node.state() {
+        NodeState::Ready => EventKind::NodeReady,
+        NodeState::Drained => EventKind::NodeDrained,
+        NodeState::Unhealthy => EventKind::NodeUnhealthy,
+        NodeState::Off if !node.key_hash.is_empty() => EventKind::NodeOff,
+        NodeState::Lost if node.live.extension == Extension::Over => EventKind::NodeGivenUp,
+        NodeState::Lost if is_missed && node.last_told != Some(EventKind::NodeGivenUp) => {
+            EventKind::NodeLost
+        }
+        _ => return None,
+    };
+    Some(kind).filter(|_| node.last_told != Some(kind))
+}
+
+/// Tells of the node's state, if the node is still there and that is news.
+pub(super) fn node_state(core: &mut Core, name: &str) -> Checked {
+    let node = core.tables.nodes.find(name);
+    let Some((node, kind)) = node.and_then(|node| Some((node, news_of(&core.tables, node)?)))
+    else {
+        return Ok(());
+    };
+    let (state, reason) = (word(node.state()), view::node::reason(node));
+    let what = match kind {
+        EventKind::NodeGivenUp => "is given up: it stayed lost for longer than its lease".into(),
+        _ if reason.is_empty() => format!("is {state}"),
+        _ if reason.starts_with(&state) => format!("is {reason}"),
+        _ => format!("is {state}: {reason}"),
+    };
+    of_node(core, name, kind, &what)
+}
+
+/// Some states come with time alone.
+pub(super) fn all_node_states(core: &mut Core) {
+    let names = core.tables.nodes.names_where(|node| news_of(&core.tables, node).is_some());
+    for_each(core, names, |core, name| node_state(core, &name));
+}

@@ -1,0 +1,58 @@
+//! A function for each thing that happens. This is the only code that changes the tables.
+//!
+//! What a node says may be late or repeated, and is then ignored. A change that the state rules
+//! out is `Impossible`: it is refused and reported, and the scheduler carries on.
+
+mod attempts;
+mod blame;
+mod cancel;
+mod events;
+mod health;
+mod jobs;
+mod leases;
+mod lifecycle;
+mod nodes;
+mod placement;
+mod pools;
+mod power;
+mod removal;
+mod reports;
+mod restore;
+mod storage;
+mod submit;
+mod users;
+
+pub use cancel::on_cancel;
+pub use events::on_announced;
+pub use health::{on_prep_status, on_status};
+pub use jobs::on_set_priority;
+pub use leases::on_heartbeat;
+pub use lifecycle::{on_room, on_start, on_stop, on_tick, on_turn_end};
+pub use nodes::{on_connect, on_disconnect, on_join, on_node_change};
+pub use pools::{on_apply_pool, on_remove_pool, on_resize_pool};
+pub use power::{on_power_result, on_transfer_wanted};
+pub use removal::{on_purge_tasks, on_remove, on_removed};
+pub use reports::{on_report, on_sample};
+pub use restore::{is_unheard_since_restore, on_unknown_node};
+pub use storage::{on_add_storage, on_remove_secret, on_remove_storage, on_set_secret};
+pub use submit::{Ended, Submission, on_retry, on_submit, on_tasks_loaded};
+pub use users::{
+    on_add_token, on_add_user, on_remove_user, on_revoke_token, on_usage_wanted, on_user_leaving,
+};
+
+use super::{Core, model::Checked};
+
+/// For work that has no caller to tell of an impossible change.
+fn reporting(core: &mut Core, work: impl FnOnce(&mut Core) -> Checked) {
+    let result = work(core);
+    core.outbox.report(result);
+}
+
+/// An impossible change to one item must not keep the others waiting.
+fn for_each<T>(
+    core: &mut Core,
+    items: impl IntoIterator<Item = T>,
+    mut work: impl FnMut(&mut Core, T) -> Checked,
+) {
+    items.into_iter().for_each(|item| reporting(core, |core| work(core, item)));
+}

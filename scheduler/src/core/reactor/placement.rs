@@ -1,0 +1,50 @@
+//! Carries out what the placement pass decides.
+
+use super::{attempts, for_each};
+use crate::core::{
+    Core,
+    model::Checked,
+    policy::placement::{Decision, Pass},
+};
+use ranq_proto::v1::FailureKind;
+
+/// Bounds a pass, so that heartbeats are not kept waiting.
+const STARTS_PER_PASS: usize = 256;
+
+pub(super) fn place(core: &mut Core) {
+    let queue = core.tables.jobs.queue();
+    if !queue.is_pass_due() || core.tables.cluster.awaits_nodes() {
+        return;
+    }
+    let (pools, mut is_cut_short) = (Vec::from_iter(queue.pools().keys().cloned()), false);
+    for_each(core, pools, |core, pool| {
+        is_cut_short |= place_in(core, &pool)? == STARTS_PER_PASS;
+        Ok(())
+    });
+    core.tables.jobs.queue_mut().set_pass_due(is_cut_short);
+}
+
+/// Returns how many tasks it started.
+fn place_in(core: &mut Core, pool: &str) -> Checked<usize> {
+    let (mut pass, mut started, now) = (Pass::new(&core.tables, pool), 0, core.tables.now);
+    while started < STARTS_PER_PASS
+        && let Some(decision) = pass.next(&core.tables)
+    {
+        match decision {
+            Decision::Start { job, gang, uses_turn } => {
+                attempts::start(core, job, gang)?;
+                started += 1;
+                if uses_turn {
+                    let user = core.tables.jobs.get(job)?.user.clone();
+                    core.tables.jobs.queue_mut().had_turn(pool, &user, now);
+                }
+            }
+            Decision::Preempt { job, victims } => for_each(core, victims, |core, id| {
+                attempts::interrupt(core, id, FailureKind::Preempted, format!("job {job}"))
+            }),
+            Decision::AtLimit { user } => core.tables.jobs.queue_mut().had_turn(pool, &user, now),
+        }
+    }
+    core.tables.jobs.queue_mut().set_reservation(pool, pass.finish());
+    Ok(started)
+}

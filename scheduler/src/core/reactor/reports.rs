@@ -1,0 +1,115 @@
+//! What a node says of its share of an attempt, and what follows when it can say no more.
+
+use super::{attempts, for_each, reporting, restore};
+use crate::core::{
+    Core,
+    model::{Attempt, Checked, Job, SessionId},
+    tables::Tables,
+};
+use ranq_proto::v1::{AttemptId, Failure, FailureKind, Phase, Report, Sample};
+
+/// The node's rank in the attempt, if it still has a say there. This is what fences late reports.
+fn open_share<'a>(
+    t: &'a Tables,
+    id: AttemptId,
+    node: &str,
+) -> Option<(&'a Job, &'a Attempt, usize)> {
+    let (job, attempt) = t.jobs.find_active(id)?;
+    let at = attempt.node_rank(node).filter(|&at| !attempt.shares[at].has_reached(Phase::Done))?;
+    Some((job, attempt, at))
+}
+
+pub fn on_report(core: &mut Core, node: &str, session: SessionId, report: Report) {
+    if let Some(id) = report.id.filter(|_| core.tables.nodes.on_session(node, session).is_some()) {
+        reporting(core, |core| take(core, id, node, report));
+    }
+}
+
+fn take(core: &mut Core, id: AttemptId, node: &str, mut report: Report) -> Checked {
+    let Some((_, attempt, at)) = open_share(&core.tables, id, node) else {
+        return restore::orphan_reported(core, node, id, &report);
+    };
+    let (old, ranks) = (&attempt.shares[at].report, attempt.shares[at].rank_range());
+    report.short_logs.retain(|log| log.stream.is_some_and(|it| it.belongs_to(at as u32, &ranks)));
+    if report.phase() < old.phase() || report == *old {
+        return Ok(());
+    }
+    // After a reboot a node knows less than it had told us.
+    if report.peer.is_none() && old.peer.is_some() {
+        let Report { peer, exits, short_logs, failure, .. } = old.clone();
+        let failure = failure.filter(|old| old.kind() != FailureKind::Launcher).or(report.failure);
+        report = Report { peer, exits, short_logs, failure, ..report };
+    }
+    let is_done = report.phase() == Phase::Done;
+    let must_store = is_done || report.failure != old.failure;
+    report.peer.take_if(|_| is_done);
+    let jobs = &mut core.tables.jobs;
+    let attempt = if must_store { jobs.edit_attempt(id) } else { jobs.edit_attempt_unsaved(id) };
+    attempt?.shares[at].report = report;
+    if is_done {
+        attempts::release(core, id, node)?;
+    }
+    attempts::advance(core, id)?;
+    match core.tables.jobs.find_active(id) {
+        Some((_, attempt)) if has_stalled(&core.tables, attempt) => {
+            attempts::interrupt(core, id, FailureKind::Stalled, String::new())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Often one rank alone logs, so a job has stalled only when all of its nodes are quiet.
+fn has_stalled(t: &Tables, attempt: &Attempt) -> bool {
+    let mut working = attempt.shares.iter().filter(|it| !it.has_reached(Phase::Exited)).peekable();
+    let is_connected = |name| t.nodes.find(name).is_some_and(|node| node.is_connected());
+    attempt.can_be_stopped()
+        && working.peek().is_some()
+        && working.all(|share| share.report.is_quiet && is_connected(&share.node))
+}
+
+pub fn on_sample(core: &mut Core, node: &str, session: SessionId, sample: Sample) {
+    let t = &mut core.tables;
+    if let Some(id) = sample.id.filter(|_| t.nodes.on_session(node, session).is_some())
+        && let Some((job, attempt)) = t.jobs.find_active(id)
+        && let Some(at) = attempt.busy_node_ranks().find(|&at| attempt.shares[at].node == node)
+    {
+        t.meters.add_sample((attempt, at), job.progress.is_some(), sample, t.now);
+    }
+}
+
+/// Gives up the node's shares in the jobs that `applies` picks. `what` completes "node NAME ...".
+pub(super) fn write_off(
+    core: &mut Core,
+    name: &str,
+    what: &str,
+    applies: impl Fn(&Job, AttemptId) -> bool,
+) {
+    let held = core.tables.nodes.find(name).map(|node| node.attempts()).unwrap_or_default();
+    for_each(core, held, |core, id| match open_share(&core.tables, id, name) {
+        Some((job, _, at)) if applies(job, id) => write_off_share(core, (id, at), name, what),
+        _ => Ok(()),
+    });
+}
+
+fn write_off_share(
+    core: &mut Core,
+    (id, at): (AttemptId, usize),
+    name: &str,
+    what: &str,
+) -> Checked {
+    let t = &mut core.tables;
+    let (node, share) = (t.nodes.edit(name)?, &mut t.jobs.edit_attempt(id)?.shares[at]);
+    node.files_until = t.now + t.settings.keep_on_node;
+    share.written_off = true;
+    if share.report.failure.as_ref().is_none_or(|it| it.kind() == FailureKind::Launcher) {
+        share.report.failure = Some(Failure {
+            kind: FailureKind::Node.into(),
+            // It fell silent before the others noticed, so it counts as the first to fail.
+            at_unix_ms: node.live.last_heard.0,
+            detail: what.to_owned(),
+            ..Failure::default()
+        });
+    }
+    attempts::release(core, id, name)?;
+    attempts::advance(core, id)
+}

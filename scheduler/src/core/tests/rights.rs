@@ -1,0 +1,32 @@
+//! A job runs with the rights that its user has when it starts.
+
+use super::*;
+use crate::core::policy::access;
+
+fn readmit(rig: &mut Rig, admin: bool, account: &str) {
+    let boss = rig.core.tables.caller(ADMIN).unwrap();
+    reactor::on_remove_user(&mut rig.core, "ada", &boss).unwrap();
+    reactor::on_add_user(&mut rig.core, "ada", admin, Some(account.into())).unwrap();
+    rig.settle();
+}
+
+#[test]
+fn a_retry_has_the_account_and_the_priority_that_its_user_has_now() {
+    let mut rig = Rig::new(1);
+    readmit(&mut rig, true, "root");
+    let job = rig.submit("priority: 9");
+    let rights = |rig: &Rig| {
+        let account = rig.held("n0", job).unwrap().0.account.clone().unwrap().name;
+        (account, rig.core.tables.jobs.find(job).unwrap().level)
+    };
+    assert_eq!(rights(&rig), ("root".into(), 9));
+    rig.end(rig.attempts_of(job)[0], 1);
+    readmit(&mut rig, false, "nobody");
+
+    let (t, ended) = (&rig.core.tables, rig.store.job(job).unwrap().unwrap());
+    let reader =
+        |user| access::reader_of_outputs(t, &ended, &t.caller(user).unwrap()).unwrap().name;
+    assert_eq!([reader("ada"), reader(ADMIN)], ["nobody", "root"]);
+    rig.retry(job).unwrap();
+    assert_eq!(rights(&rig), ("nobody".into(), 0));
+}

@@ -1,0 +1,135 @@
+//! Turns an attempt into what each of its nodes needs to know of it.
+
+use crate::core::{
+    model::{Attempt, Checked, Impossible, Job, Node},
+    policy::{addresses, provisions},
+    tables::Tables,
+};
+use ranq_proto::{
+    sha256_hex,
+    v1::{self, Assign, Assignment, AttemptId, Gang, Role},
+};
+use ranq_spec::{Launch, OnLost};
+
+/// This is for all of an attempt's nodes together, since these logs are part of its task's row.
+const SHORT_LOG_BYTES: u32 = 4096;
+const ORPHAN_GRACE_MS: u64 = 3_600_000;
+
+/// It works out once what is the same for all nodes.
+pub struct Assignments<'a> {
+    job: &'a Job,
+    attempt: &'a Attempt,
+    shared: Assignment,
+    peers: bytes::Bytes,
+}
+
+impl<'a> Assignments<'a> {
+    pub fn of(t: &Tables, job: &'a Job, attempt: &'a Attempt) -> Self {
+        let (spec, id, shares) = (&job.spec, attempt.id, &attempt.shares);
+        let mut gang = Gang::default();
+        shares.iter().for_each(|it| gang.add(&it.node, &it.address, it.ranks));
+        if shares.windows(2).any(|pair| pair[0].grant.gpus.len() != pair[1].grant.gpus.len()) {
+            gang.gpus = shares.iter().map(|it| it.grant.gpus.len() as u32).collect();
+        }
+        let launch = match spec.launch {
+            Launch::Ranks => v1::Launch::Ranks,
+            Launch::Mpi => v1::Launch::Mpi,
+            Launch::Leader => v1::Launch::Leader,
+        };
+        let mut provided = addresses::check(shares)
+            .and_then(|()| provisions::of_job(t, job, id.task))
+            .unwrap_or_else(|why| Assignment { refusal: why.to_string(), ..Assignment::default() });
+        provided.env.extend(spec.env.clone().into_iter().chain(spec.sweep_values(id.task)));
+        let has_earlier =
+            job.task(id.task).is_some_and(|it| it.last_collected(id.number).is_some());
+        let shared = Assignment {
+            id: Some(id),
+            account: Some(job.account.clone()),
+            gang: Some(gang),
+            cpus: spec.cpus,
+            ranks_per_socket: spec.ranks_per_socket.unwrap_or(0),
+            launch: launch.into(),
+            mpirun: spec.mpirun_words(),
+            is_interactive: spec.interactive,
+            prep: spec.prep.as_ref().map(command),
+            file: job.files.get(id.task as usize).cloned(),
+            task_count: job.task_count(),
+            stall_limit_ms: spec.stall_limit.map(ranq_spec::Duration::millis),
+            inputs: job.inputs.clone(),
+            fetch: spec.fetch.clone(),
+            restore_outputs: spec.output_to.is_none() && has_earlier,
+            time_limit_ms: spec.time_limit.map(ranq_spec::Duration::millis),
+            stop_signal: format!("SIG{}", spec.stop_signal),
+            grace_ms: spec.grace.millis(),
+            keep_when_lost: spec.on_lost == OnLost::Keep,
+            gang_secret: sha256_hex(format!("{id} {}", job.secret).as_bytes()),
+            log_limit_bytes: t.settings.log_limit(job, attempt),
+            short_log_bytes: SHORT_LOG_BYTES / shares.len() as u32,
+            work_limit_bytes: t.settings.work_limit_bytes,
+            keep_on_node_ms: t.settings.keep_on_node.to_wire(),
+            memory_limit_bytes: spec.memory.map(|size| size.0),
+            ..provided
+        };
+        Self { job, attempt, shared, peers: attempt.peers(spec.launch) }
+    }
+
+    pub fn for_node(&self, node_rank: usize) -> Assign {
+        let share = &self.attempt.shares[node_rank];
+        let assignment = Assignment {
+            boot_id: share.boot_id.clone(),
+            node_rank: node_rank as u32,
+            gpus: share.grant.gpus.clone(),
+            roles: roles(&self.job.spec, self.attempt, node_rank),
+            fabric: Some(share.fabric.clone()),
+            ..self.shared.clone()
+        };
+        let goal = self.attempt.goal().unwrap_or(v1::Goal::Finish).into();
+        Assign { assignment: Some(assignment), goal, peers: self.peers.clone() }
+    }
+}
+
+/// For a node that connects. Of an orphan it gets enough to adopt it, and never to start it.
+pub fn held_by(t: &Tables, node: &Node, id: AttemptId) -> Checked<Assign> {
+    if let Some((job, attempt)) = t.jobs.find_active(id)
+        && let Some(node_rank) = attempt.node_rank(&node.name)
+    {
+        return Ok(Assignments::of(t, job, attempt).for_node(node_rank));
+    }
+    let unknown = || Impossible(format!("node {} holds the unknown attempt {id}", node.name));
+    let goal = t.cluster.orphan(id).ok_or_else(unknown)?.goal.into();
+    let assignment = Assignment {
+        id: Some(id),
+        boot_id: node.boot_id.clone(),
+        refusal: "the scheduler's backup lacks it".into(),
+        grace_ms: ORPHAN_GRACE_MS,
+        ..Assignment::default()
+    };
+    Ok(Assign { assignment: Some(assignment), goal, ..Default::default() })
+}
+
+/// The roles of one node, where each role's ranks come in the file's order.
+fn roles(spec: &ranq_spec::Job, attempt: &Attempt, node: usize) -> Vec<Role> {
+    if spec.roles.is_empty() {
+        return vec![Role { command: Some(command(&spec.command)), ..Role::default() }];
+    }
+    let mut next_rank = attempt.shares[node].first_rank;
+    let here = |role: &ranq_spec::Role| {
+        let own = ranq_spec::spread(role.ranks, node as u32, attempt.shares.len() as u32);
+        next_rank += own.len() as u32;
+        Role {
+            first_rank: next_rank - own.len() as u32,
+            command: Some(command(&role.command)),
+            name: role.name.clone(),
+            first_role_rank: own.start,
+            is_service: role.service,
+        }
+    };
+    spec.roles.iter().map(here).collect()
+}
+
+pub(super) fn command(command: &ranq_spec::Command) -> v1::Command {
+    match command.clone() {
+        ranq_spec::Command::Script(script) => v1::Command { script, argv: Vec::new() },
+        ranq_spec::Command::Argv(argv) => v1::Command { script: String::new(), argv },
+    }
+}

@@ -1,0 +1,77 @@
+//! Users, tokens, pools, storage, secrets and usage.
+
+use crate::core::{
+    model::{Caller, Millis, Pool, Secret, Storage, StoredToken, Time, TokenGrant, Usage, User},
+    tables::Tables,
+};
+use ranq_proto::v1::{self, NodeState};
+
+pub fn user(name: &str, user: &User) -> v1::User {
+    v1::User { name: name.to_owned(), admin: user.admin, account: user.account.name.clone() }
+}
+
+pub fn tokens(t: &Tables) -> Vec<v1::Token> {
+    let mut tokens = Vec::from_iter(t.tokens.iter());
+    tokens.sort_by_key(|(_, token)| token.created_at);
+    let view = |(hash, token): (&String, &StoredToken)| {
+        let (pool, user) = match token.grant.clone() {
+            TokenGrant::Join { pool } => (Some(pool), None),
+            TokenGrant::Login { user } => (None, Some(user)),
+        };
+        let (created_at, expires_at) =
+            (Some(token.created_at.timestamp()), token.expires_at.map(Time::timestamp));
+        v1::Token { id: StoredToken::id(hash).to_owned(), pool, user, created_at, expires_at }
+    };
+    tokens.into_iter().map(view).collect()
+}
+
+fn for_admin(caller: &Caller, spec: &impl serde::Serialize) -> String {
+    if caller.admin { serde_json::json!(spec).to_string() } else { String::new() }
+}
+
+pub fn pool(t: &Tables, pool: &Pool, caller: &Caller) -> v1::Pool {
+    let (spec, members) = (&pool.spec, t.nodes.in_pool(&pool.spec.name));
+    v1::Pool {
+        name: spec.name.clone(),
+        node_count: members.clone().count() as u32,
+        nodes_ready: members.filter(|node| node.state() == NodeState::Ready).count() as u32,
+        size: pool.size,
+        mounts: spec.mounts.iter().map(|(name, mount)| (name.clone(), mount.to_string())).collect(),
+        spec: for_admin(caller, spec),
+    }
+}
+
+pub fn storage(storage: &Storage, caller: &Caller) -> v1::NamedStorage {
+    v1::NamedStorage {
+        name: storage.spec.name.clone(),
+        read_only: storage.spec.read_only,
+        has_key: storage.key.is_some(),
+        spec: for_admin(caller, &storage.spec),
+    }
+}
+
+pub fn secrets(t: &Tables, caller: &Caller) -> Vec<v1::Secret> {
+    let view = |(key, secret): (&String, &Secret)| {
+        let (owner, name) = key.split_once('/')?;
+        (caller.admin || owner.is_empty() || owner == caller.name).then(|| v1::Secret {
+            name: name.into(),
+            user: (!owner.is_empty()).then(|| owner.into()),
+            set_at: Some(secret.set_at.timestamp()),
+        })
+    };
+    t.secrets.iter().filter_map(view).collect()
+}
+
+pub fn usage(t: &Tables, caller: &Caller, period: Millis) -> Vec<v1::Usage> {
+    let view = |(pool, user, usage): (&str, &str, &Usage)| {
+        let hours = usage.since(t.now - period).filter(|_| caller.admin || user == caller.name)?;
+        Some(v1::Usage {
+            pool: pool.into(),
+            user: (!user.is_empty()).then(|| user.into()),
+            gpu_hours: hours.gpus,
+            cpu_hours: hours.cpus,
+            node_hours: hours.nodes,
+        })
+    };
+    t.ledger.iter().filter_map(view).collect()
+}

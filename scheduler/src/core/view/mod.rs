@@ -1,0 +1,11 @@
+//! The tables as users and agents see them. Each function builds a message of the API.
+
+pub mod assignment;
+pub mod attempt;
+pub mod cluster;
+pub mod explain;
+pub mod job;
+pub mod node;
+pub mod resources;
+pub mod wait;
+mod warnings;

@@ -1,0 +1,104 @@
+//! A node as users see it, and its pool's settings as its agent gets them.
+
+use super::assignment::command;
+use crate::core::{
+    model::{Extension, Node, Pool},
+    policy::provisions,
+    tables::Tables,
+};
+use ranq_proto::{
+    sha256_hex,
+    v1::{self, CheckScript, EvictionWatch, HealthRules, NodePrep, NodeState, PrepState},
+};
+use std::collections::BTreeSet;
+
+pub fn whole(node: &Node) -> v1::Node {
+    let is_missed = node.live.has_connected && !node.is_connected();
+    v1::Node {
+        name: node.name.clone(),
+        pool: node.pool.clone(),
+        state: node.state().into(),
+        reason: reason(node),
+        address: node.address.clone(),
+        agent_version: node.agent_version.clone(),
+        hardware: Some(node.hardware.clone()),
+        cpus_used: node.cpus_used(),
+        gpus_used: node.gpus_used(),
+        labels: node.live.labels.clone(),
+        memory_used_bytes: node.grants().map(|grant| grant.memory_bytes).sum(),
+        jobs: Vec::from_iter(BTreeSet::from_iter(node.live.held.keys().map(|id| id.job))),
+        warnings: node.warnings.clone(),
+        findings: node.findings.clone(),
+        storage_faults: node.live.storage_faults.clone(),
+        last_heard_at: is_missed.then(|| node.live.last_heard.timestamp()),
+    }
+}
+
+/// Why the node is in its state.
+pub fn reason(node: &Node) -> String {
+    if let Some((_, doing)) = node.power_state() {
+        let trouble = node.power.as_ref().and_then(|machine| machine.trouble.as_deref());
+        let parts = [Some(doing), node.drained.as_ref().map(|_| "drained"), trouble];
+        return Vec::from_iter(parts.into_iter().flatten().filter(|it| !it.is_empty())).join("; ");
+    }
+    match (node.state(), node.current_prep().filter(|prep| prep.state() != PrepState::Passed)) {
+        (NodeState::Starting, _) => "connecting, and checking its health".into(),
+        (NodeState::Lost, _) => {
+            format!("{}{}", node.live.why_lost, extension_remark(node).unwrap_or_default())
+        }
+        (NodeState::Drained, _) => {
+            let notice = node.eviction().map(|notice| &notice.detail);
+            node.drained.as_ref().or(notice).cloned().unwrap_or_default()
+        }
+        _ if let Some((why, _)) = &node.set_aside => why.clone(),
+        (_, Some(prep)) => prep.detail.clone(),
+        (NodeState::Preparing, None) => "the pool's prep is due".into(),
+        _ => Vec::from_iter(node.findings.iter().map(|finding| &*finding.detail)).join("; "),
+    }
+}
+
+/// It follows the words that say that the node is lost.
+pub(super) fn extension_remark(node: &Node) -> Option<String> {
+    match &node.live.extension {
+        Extension::Granted(why) if !node.live.held.is_empty() => {
+            Some(format!("; it gets one more lease, since {why}"))
+        }
+        _ => None,
+    }
+}
+
+pub fn prep(pool: &Pool, node: &Node) -> NodePrep {
+    NodePrep {
+        revision: format!("{}.{}", pool.prep_revision, node.repreps),
+        command: pool.spec.prep.as_ref().map(command),
+        time_limit_ms: pool.spec.prep_time_limit.millis(),
+        retries: pool.spec.prep_retries,
+    }
+}
+
+pub fn rules(t: &Tables, pool: &Pool, node: &Node) -> HealthRules {
+    let ((volumes, images), pool) = (provisions::of_pool(t, pool), &pool.spec);
+    let mounted = Vec::from_iter(volumes.iter().map(|volume| [&volume.storage, &volume.revision]));
+    let inputs = serde_json::json!([pool.expect, pool.roce, pool.checks, node.resets, mounted]);
+    let script = |check: &ranq_spec::Check| CheckScript {
+        name: check.name.clone(),
+        command: Some(command(&check.command)),
+        every_ms: check.every.map(ranq_spec::Duration::millis),
+        before_job: check.before.is_some(),
+        time_limit_ms: check.time_limit.millis(),
+    };
+    let eviction = pool.eviction.as_ref();
+    HealthRules {
+        revision: sha256_hex(inputs.to_string().as_bytes()),
+        expected_gpus: pool.expect.gpus,
+        expected_fabric_ports: pool.expect.fabric_ports,
+        expected_fabric_gbps: pool.expect.fabric_gbps,
+        roce: pool.roce,
+        scripts: pool.checks.iter().map(script).collect(),
+        resets: node.resets,
+        volumes,
+        images,
+        eviction: eviction
+            .map(|it| EvictionWatch { cloud: it.cloud.to_string(), url: it.url.clone() }),
+    }
+}

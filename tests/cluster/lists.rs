@@ -1,0 +1,49 @@
+//! Lists of jobs and of ids take one commit.
+
+use crate::support::*;
+use nix::sys::signal::{SIGCONT, SIGINT, SIGSTOP};
+use std::fs;
+
+fn list_of(cluster: &Cluster, jobs: impl IntoIterator<Item = String>) -> String {
+    cluster.write("list.yaml", format!("[{}]", Vec::from_iter(jobs).join(", ")))
+}
+
+#[test]
+fn no_queued_job_starts_in_the_room_that_a_cancelled_one_leaves() {
+    let cluster = Cluster::new(1);
+    cluster.add_user("ada");
+    let list = list_of(&cluster, (0..208).map(|_| "{command: 'echo up; exec sleep 600'}".into()));
+    let ids = cluster.ranq(&["submit", &list]).ok();
+    (1..=8).for_each(|job| drop(cluster.wait_lines(&job.to_string(), 1)));
+    cluster.ranq_as("ada", &["cancel", "1", "9"]).fails(125, "job 9 belongs to another user");
+
+    let ids = Vec::from_iter(ids.lines());
+    cluster.ranq(&[&["cancel", "999"], &ids[..]].concat()).fails(2, "there is no job 999");
+    cluster.ranq(&[&["wait"], &ids[..8]].concat()).exits(130);
+    let jobs = cluster.ranq(&["jobs", "--json"]).json();
+    let jobs = jobs.as_array().unwrap();
+    assert_eq!(jobs.iter().filter(|job| job["state"] == "cancelled").count(), 208);
+    assert_eq!(jobs.iter().filter(|job| !job["started_at"].is_null()).count(), 8);
+}
+
+#[test]
+fn a_list_is_queued_whole_or_not_at_all() {
+    let cluster = Cluster::new(0);
+    let job = |pool: &str| format!("{{command: x, pool: {pool}}}");
+    let list = list_of(&cluster, ["default", "default", "nowhere"].map(job));
+    cluster.ranq(&["submit", &list]).fails(2, "there is no pool \"nowhere\"");
+    assert_eq!(cluster.ranq(&["jobs", "--json"]).json(), serde_json::json!([]));
+
+    let list = list_of(&cluster, ["default"; 300].map(job));
+    cluster.scheduler().signal(SIGSTOP);
+    let submit = cluster.start(&["submit", &list]);
+    wait_until("the submission to begin", || {
+        let status = fs::read_to_string(format!("/proc/{}/status", submit.pid())).unwrap();
+        let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+        u64::from_str_radix(caught.trim(), 16).unwrap() >> (SIGINT as u8 - 1) & 1 == 1
+    });
+    submit.signal(SIGINT);
+    cluster.scheduler().signal(SIGCONT);
+    assert_eq!(submit.finish().ok().lines().count(), 300);
+    assert_eq!(cluster.ranq(&["jobs", "--json"]).json().as_array().unwrap().len(), 300);
+}

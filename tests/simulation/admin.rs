@@ -1,0 +1,60 @@
+//! An admin's orders that change no job's course, but write the other kinds of row.
+
+use ranq_proto::v1::SecretName;
+use ranq_scheduler::core::{
+    Core,
+    model::{Caller, Millis, Refusal, Storage, TokenGrant},
+    reactor,
+};
+use ranq_spec::Document;
+
+const GUEST: &str = "guest";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Order {
+    AddGuest,
+    /// With their token and their secret.
+    RemoveGuest,
+    AddStorage,
+    RemoveStorage,
+    LabelPool(u8),
+}
+
+impl Order {
+    pub fn any(random: &mut fastrand::Rng) -> Self {
+        use Order::*;
+        let label = LabelPool(random.u8(..));
+        random.choice([AddGuest, RemoveGuest, AddStorage, RemoveStorage, label]).unwrap()
+    }
+
+    /// It may be given twice, and may then be refused.
+    pub fn give(self, core: &mut Core) {
+        let refusal = self.try_to_give(core).err();
+        assert!(!matches!(refusal, Some(Refusal::Impossible(_))), "{refusal:?}");
+    }
+
+    fn try_to_give(self, core: &mut Core) -> Result<(), Refusal> {
+        let admin = Caller { name: "admin".into(), admin: true };
+        let read = |text: &str| Document::from_bytes("file", text.as_bytes()).unwrap();
+        match self {
+            Self::AddGuest => {
+                reactor::on_add_user(core, GUEST, false, None)?;
+                let grant = TokenGrant::Login { user: GUEST.into() };
+                reactor::on_add_token(core, "hash".into(), grant, Some(Millis::minutes(1)))?;
+                let (t, name) = (core.tables(), SecretName { name: "KEY".into(), owner: None });
+                let (value, guest) = (t.settings.vault.seal("value").unwrap(), t.caller(GUEST)?);
+                reactor::on_set_secret(core, &name, value, &guest)
+            }
+            Self::RemoveGuest => reactor::on_remove_user(core, GUEST, &admin),
+            Self::AddStorage => {
+                let spec = read("{name: data, source: /data}").parse().unwrap();
+                reactor::on_add_storage(core, Storage { spec, key: None, revision: "1".into() })
+            }
+            Self::RemoveStorage => reactor::on_remove_storage(core, "data", &admin),
+            Self::LabelPool(rack) => {
+                let spec = read(&format!("{{name: default, labels: {{rack: r{rack}}}}}")).parse();
+                reactor::on_apply_pool(core, spec.unwrap(), &admin)
+            }
+        }
+    }
+}

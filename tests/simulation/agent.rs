@@ -1,0 +1,189 @@
+//! An agent process: the real reconciler, in a model of `main_loop`, `session` and `Runners`.
+
+use crate::Time;
+use crate::{
+    machine::{CPUS, Disowned, GPUS, MEMORY_BYTES, Machine},
+    network::{Down, Stream, Up},
+    runner::Runner,
+    world::{Flaw, Scene},
+};
+use ranq_agent::reconcile::{Action, Reconciler};
+use ranq_proto::v1::{
+    AttemptId, Gpu, Hardware, Heartbeat, Hello, NodeStatus, PrepState, PrepStatus, Sample,
+    from_agent::Body,
+};
+use std::{collections::BTreeMap, rc::Rc};
+
+const SILENCE_MS: Time = 10_000;
+
+#[derive(Default)]
+pub struct Agent {
+    instance: String,
+    reconciler: Reconciler,
+    pub stream: Option<Rc<Stream>>,
+    /// The scheduler has accepted the stream.
+    is_connected: bool,
+    /// When to give the stream up, or without one to dial.
+    deadline: Time,
+    beat_every_ms: Time,
+    next_beat: Time,
+    runners: BTreeMap<AttemptId, Runner>,
+    /// When the processes of each retired attempt will be gone.
+    killing: BTreeMap<AttemptId, Time>,
+    pub frozen_until: Time,
+}
+
+impl Agent {
+    pub fn new(machine: &mut Machine, scene: &mut Scene) -> Self {
+        if scene.has(Flaw::AgentDoesNotAdopt) {
+            machine.records.clear();
+        }
+        Self {
+            instance: scene.now.to_string(),
+            reconciler: Reconciler::new(machine.records.keys().copied()),
+            beat_every_ms: 2_000,
+            ..Self::default()
+        }
+    }
+
+    pub fn step(
+        &mut self,
+        machine: &mut Machine,
+        scene: &mut Scene,
+        can_upload: bool,
+    ) -> Result<(), Disowned> {
+        let now = scene.now;
+        if now < self.frozen_until {
+            return Ok(());
+        }
+        self.listen(machine, scene)?;
+        if now >= self.deadline {
+            if self.stream.is_some() { self.hang_up(now) } else { self.dial(machine, scene) }
+        }
+        if self.is_connected && now >= self.next_beat {
+            self.beat(machine, now);
+            // The scheduler has to sort out those of attempts that have ended.
+            for &id in machine.records.keys() {
+                self.send(now, Body::Sample(Sample { id: Some(id), ..Sample::default() }.into()));
+            }
+        }
+        for (id, _) in self.killing.extract_if(.., |_, gone_at| now >= *gone_at) {
+            machine.records.remove(&id).iter_mut().for_each(|left| left.kill_processes(scene));
+        }
+        let may_start = self.killing.is_empty() || scene.has(Flaw::StartsBesideStaleAttempts);
+        let runners = self.runners.values_mut();
+        let reports =
+            runners.filter_map(|runner| runner.step(machine, scene, may_start, can_upload));
+        for report in Vec::from_iter(reports) {
+            if let Some(action) = self.reconciler.reported(report) {
+                self.act(action, machine, scene);
+            }
+        }
+        Ok(())
+    }
+
+    fn listen(&mut self, machine: &mut Machine, scene: &mut Scene) -> Result<(), Disowned> {
+        let now = scene.now;
+        while let Some(message) = self.stream.as_ref().and_then(|stream| stream.down.receive(now)) {
+            self.deadline = now + SILENCE_MS;
+            match message {
+                Down::Opened if !self.is_connected => {
+                    (self.is_connected, machine.has_joined) = (true, true);
+                    self.reconciler.connected();
+                    self.beat(machine, now);
+                }
+                Down::Said(message) if self.is_connected => match self.reconciler.hear(message) {
+                    Ok(mut actions) => {
+                        if scene.has(Flaw::ReportsAreNotRepeated) {
+                            actions.retain(|action| !matches!(action, Action::Report(_)));
+                        }
+                        actions.into_iter().for_each(|action| self.act(action, machine, scene))
+                    }
+                    Err(why) => {
+                        trace!(scene, "{}: {why}", machine.name);
+                        self.hang_up(now);
+                    }
+                },
+                Down::Disowned => return Err(Disowned),
+                _ => self.hang_up(now),
+            }
+        }
+        Ok(())
+    }
+
+    fn dial(&mut self, machine: &Machine, scene: &mut Scene) {
+        self.deadline = scene.after(100..3_000);
+        let Some(backlog) = scene.random.choice(scene.listeners.values_mut()) else { return };
+        let key = machine.generation.to_string();
+        let hello = Hello {
+            instance: self.instance.clone(),
+            boot_id: machine.boot_id.clone(),
+            address: "127.0.0.2".into(),
+            machine: key.clone(),
+            ..Hello::default()
+        };
+        let stream = Stream::new(&machine.name, &machine.route);
+        let joins = !machine.has_joined;
+        stream.up.send(scene.now, Up::Hello { hello: hello.into(), key, joins });
+        backlog.push(stream.clone());
+        (self.stream, self.deadline) = (Some(stream), scene.now + 3 * SILENCE_MS);
+    }
+
+    pub fn hang_up(&mut self, now: Time) {
+        self.stream.take().inspect(|stream| stream.up.send(now, Up::Closed));
+        (self.is_connected, self.deadline) = (false, now + 100);
+    }
+
+    fn send(&self, now: Time, body: Body) {
+        if let Some(stream) = self.stream.as_ref().filter(|_| self.is_connected) {
+            stream.up.send(now, Up::Said(body));
+        }
+    }
+
+    fn beat(&mut self, machine: &Machine, now: Time) {
+        self.next_beat = now + self.beat_every_ms;
+        let sent_at_ms = machine.clocks(now).boot_ms;
+        let lease_left_ms = self.reconciler.lease_left_ms(sent_at_ms);
+        self.send(now, Body::Heartbeat(Heartbeat { sent_at_ms, lease_left_ms }));
+    }
+
+    fn act(&mut self, action: Action, machine: &Machine, scene: &mut Scene) {
+        let (now, name) = (scene.now, &machine.name);
+        match action {
+            Action::Run(assignment, orders) => {
+                let id = assignment.id.unwrap();
+                trace!(scene, "{name}: takes {id} with GPUs {:?}", assignment.gpus);
+                self.runners.insert(id, Runner::new(*assignment, orders, scene));
+            }
+            Action::Update(id, orders) => self.runners.get_mut(&id).unwrap().orders = orders,
+            Action::Retire(id) => {
+                trace!(scene, "{name}: retires {id}");
+                self.runners.remove(&id);
+                let is_slow = scene.one_in(4);
+                self.killing.insert(id, scene.after(0..if is_slow { 5_000 } else { 100 }));
+            }
+            Action::Report(report) => self.send(now, Body::Report(report)),
+            Action::BeatEvery(millis) => {
+                self.beat_every_ms = millis as Time;
+                self.next_beat = self.next_beat.min(now + self.beat_every_ms);
+            }
+            Action::Prepare(prep) => {
+                let (revision, state) = (prep.revision, PrepState::Passed.into());
+                self.send(now, Body::Prep(PrepStatus { revision, state, detail: String::new() }));
+            }
+            Action::Judge(rules) => {
+                let gpu = |index: u32| Gpu { uuid: index.to_string(), ..Gpu::default() };
+                let hardware = Some(Hardware {
+                    cpus: CPUS,
+                    memory_bytes: MEMORY_BYTES,
+                    gpus: (0..GPUS).map(gpu).collect(),
+                    ..Hardware::default()
+                });
+                let status =
+                    NodeStatus { hardware, rules_revision: rules.revision, ..Default::default() };
+                self.send(now, Body::Status(status.into()));
+            }
+            Action::Answer(_) => {}
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! A node's VM: its clocks, its disk, and the processes on it.
+
+use crate::Time;
+use crate::{
+    agent::Agent,
+    network::Route,
+    supervisor::Supervisor,
+    world::{Scene, WALL_START},
+};
+use ranq_proto::v1::AttemptId;
+use std::collections::BTreeMap;
+
+pub const CPUS: u32 = 8;
+pub const GPUS: u32 = 4;
+pub const MEMORY_BYTES: u64 = 64 << 30;
+
+#[derive(Default)]
+pub struct Machine {
+    pub name: String,
+    pub route: Route,
+    /// Counts wipes, each of which makes a new machine with a new key.
+    pub generation: u32,
+    pub has_joined: bool,
+    pub boot_id: String,
+    booted_at: Time,
+    pub wall_offset: Time,
+    pub suspended_until: Time,
+    pub agent: Option<Agent>,
+    agent_starts_at: Time,
+    /// The attempts that were started here and are not retired. They outlast a reboot.
+    pub records: BTreeMap<AttemptId, Supervisor>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Clocks {
+    pub boot_ms: u64,
+    pub unix_ms: Time,
+}
+
+impl Machine {
+    pub fn new(index: usize) -> Self {
+        Self { name: format!("n{index}"), boot_id: "first".into(), ..Self::default() }
+    }
+
+    pub fn clocks(&self, now: Time) -> Clocks {
+        let boot_ms = (now - self.booted_at) as u64;
+        Clocks { boot_ms, unix_ms: WALL_START + now + self.wall_offset }
+    }
+
+    pub fn step(&mut self, scene: &mut Scene, scheduler_serves: bool) {
+        if scene.now < self.suspended_until {
+            return self.records.values_mut().for_each(|supervisor| supervisor.is_running = false);
+        }
+        if self.agent.is_none() && scene.now >= self.agent_starts_at {
+            trace!(scene, "{}: an agent starts", self.name);
+            self.agent = Some(Agent::new(self, scene));
+        }
+        if let Some(mut agent) = self.agent.take() {
+            let can_upload = scheduler_serves && self.route.is_open(scene.now);
+            match agent.step(self, scene, can_upload) {
+                Ok(()) => self.agent = Some(agent),
+                Err(Disowned) => self.wipe(scene, scene.now),
+            }
+        }
+        let clocks = self.clocks(scene.now);
+        self.records.values_mut().for_each(|supervisor| supervisor.step(scene, clocks));
+    }
+
+    pub fn kill_agent(&mut self, now: Time, back_at: Time) {
+        self.agent.take().into_iter().for_each(|mut agent| agent.hang_up(now));
+        self.agent_starts_at = back_at;
+    }
+
+    /// A hard reset, of which the scheduler is not told.
+    pub fn reboot(&mut self, scene: &mut Scene, back_at: Time) {
+        for supervisor in self.records.values_mut() {
+            supervisor.die(scene);
+            supervisor.kill_processes(scene);
+        }
+        (self.agent, self.agent_starts_at, self.suspended_until) = (None, back_at, 0);
+        (self.boot_id, self.booted_at) = (format!("at {}", scene.now), scene.now);
+    }
+
+    pub fn wipe(&mut self, scene: &mut Scene, back_at: Time) {
+        self.reboot(scene, back_at);
+        self.records.clear();
+        (self.generation, self.has_joined) = (self.generation + 1, false);
+    }
+}
+
+/// The node was removed from the cluster, so its VM is made anew.
+pub struct Disowned;

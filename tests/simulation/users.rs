@@ -1,0 +1,178 @@
+//! The load. Each request is sent again until it is answered, as the client does.
+
+use crate::admin;
+use crate::{
+    disk::{Disk, as_loaded},
+    world::Scene,
+};
+use ranq_proto::v1::NodeChange;
+use ranq_scheduler::core::{
+    Core,
+    model::{Job, JobId, Removal},
+    reactor::{self, Ended, Submission},
+};
+use ranq_spec::Document;
+use std::sync::LazyLock;
+
+const MOST_JOBS: u32 = 8;
+
+/// `supervisor` gives the commands their meaning.
+static SPECS: LazyLock<Vec<ranq_spec::Job>> = LazyLock::new(|| {
+    let read = |fields| {
+        let text = format!("{{grace: 2s, {fields}}}");
+        let document = Document::from_bytes("job", text.as_bytes()).unwrap();
+        document.parse_checked(ranq_spec::Job::check).unwrap()
+    };
+    let fields = [
+        "command: pass, gpus: 3",
+        "command: pass, nodes: 2, gpus: 3, prep: x",
+        "command: pass, nodes: 3, launch: mpi, ranks_per_node: 2",
+        "command: flaky, nodes: 2, launch: mpi, gpus: 2, retries: 2",
+        "command: flaky, gpus: 1, retries: 1",
+        "command: pass, exclusive: true, env: {EXCLUSIVE: 1}",
+        "command: pass, memory: 40G",
+        "command: pass, nodes: all, cpus: 5",
+        "command: flaky, array: 0-3%2, gpus: 2, retries: 1",
+        "command: pass, array: 1-3, cpus: 4",
+        "command: pass, preemptible: true, priority: -1, nodes: 2, gpus: 4",
+        "command: hang, time_limit: 8s, gpus: 2",
+        "command: pass, on_lost: keep, gpus: 2",
+        "command: pass, on_lost: keep, nodes: 2, cpus: 4",
+    ];
+    fields.map(read).into()
+});
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Request {
+    Submit { key: u32, user: &'static str, spec: usize, after: Option<(JobId, bool)> },
+    Cancel(JobId),
+    Retry(JobId),
+    Remove(JobId),
+    RemoveNode(String),
+    Admin(admin::Order),
+}
+
+/// With the job's id, for a submission.
+pub type Answer = (Request, Option<JobId>);
+
+#[derive(Default)]
+pub struct Users {
+    unanswered: Vec<Request>,
+    submitted: u32,
+    known_jobs: Vec<JobId>,
+}
+
+impl Users {
+    pub const NAMES: [&str; 2] = ["ada", "bob"];
+
+    pub fn is_waiting(&self) -> bool {
+        !self.unanswered.is_empty()
+    }
+
+    pub fn act(&mut self, scene: &mut Scene, disk: &Disk, nodes: usize) {
+        let random = &mut scene.random;
+        let job = random.choice(&self.known_jobs).copied();
+        let has_ended = |id| disk.job(id).is_some_and(|job| job.outcome.is_some());
+        let request = match (random.u32(..200), job) {
+            (..16, _) if self.submitted < MOST_JOBS => {
+                self.submitted += 1;
+                Request::Submit {
+                    key: self.submitted,
+                    user: random.choice(Self::NAMES).unwrap(),
+                    spec: random.usize(..SPECS.len()),
+                    after: job.filter(|_| random.u8(..5) == 0).map(|job| (job, random.bool())),
+                }
+            }
+            (16..18, Some(job)) => Request::Cancel(job),
+            (18..22, Some(job)) if has_ended(job) => Request::Retry(job),
+            (22, _) if random.u8(..4) == 0 => {
+                Request::RemoveNode(format!("n{}", random.usize(..nodes)))
+            }
+            (23..25, Some(job)) if has_ended(job) => Request::Remove(job),
+            (25..33, _) => Request::Admin(admin::Order::any(random)),
+            _ => return,
+        };
+        trace!(scene, "a user asks: {request:?}");
+        self.unanswered.push(request);
+    }
+
+    /// Each arrives once, twice or not at all.
+    pub fn send_requests(&self, scene: &mut Scene, core: &mut Core, disk: &Disk) -> Vec<Answer> {
+        let mut answers = Vec::new();
+        for request in &self.unanswered {
+            for _ in 0..scene.random.u8(..3) {
+                answers.push((request.clone(), serve(request, scene, core, disk)));
+            }
+        }
+        answers
+    }
+
+    /// Some answers are lost.
+    pub fn hear(&mut self, scene: &mut Scene, answers: &[Answer]) {
+        for (request, job) in answers {
+            if scene.one_in(4) {
+                continue;
+            }
+            self.unanswered.retain(|other| other != request);
+            if let (Request::Submit { key, .. }, &Some(job)) = (request, job) {
+                trace!(scene, "submission {key} is acknowledged as job {job}");
+                scene.witness.acknowledged(key.to_string(), job);
+                self.known_jobs.push(job);
+            }
+        }
+    }
+}
+
+/// What `services::submit` and its kin do within the engine.
+fn serve(request: &Request, scene: &mut Scene, core: &mut Core, disk: &Disk) -> Option<JobId> {
+    match *request {
+        Request::Submit { key, user, spec, after } => {
+            let key = key.to_string();
+            let stored = disk.jobs().find(|job| job.idempotency_key.as_ref() == Some(&key));
+            let uncommitted = core.tables().jobs.uncommitted_with_key(user, &key);
+            return stored.map(|job| job.id).or(uncommitted).or_else(|| {
+                let mut spec = SPECS[spec].clone();
+                if let Some((job, must_succeed)) = after {
+                    if must_succeed { &mut spec.after } else { &mut spec.after_any }.push(job.0);
+                }
+                let ended = ended_before(&spec, core, disk);
+                let submission =
+                    Submission { spec, idempotency_key: Some(key), ..Submission::default() };
+                // It is refused if the job that it is after has been removed.
+                reactor::on_submit(core, user, vec![submission], &ended).ok()?.pop()
+            });
+        }
+        Request::Cancel(job) => reactor::on_cancel(core, job, "its owner"),
+        Request::Retry(id) => {
+            let job = as_loaded(disk.job(id)?);
+            let (ended, is_single) = (ended_before(&job.spec, core, disk), job.progress.is_none());
+            reactor::on_retry(core, job, &ended).ok()?;
+            is_single.then(|| scene.witness.asked_again((id, 0)));
+        }
+        Request::Remove(id) => {
+            let job = disk.job(id)?;
+            reactor::on_remove(
+                core,
+                id,
+                Removal { user: job.user.clone(), claim_key: job.claim_key() },
+            )
+            .ok()?;
+            scene.witness.asked_to_remove(id);
+        }
+        Request::RemoveNode(ref name) => {
+            reactor::on_node_change(core, name, NodeChange::Remove, String::new()).ok()?
+        }
+        Request::Admin(order) => order.give(core),
+    }
+    None
+}
+
+fn ended_before(spec: &ranq_spec::Job, core: &Core, disk: &Disk) -> Ended {
+    let t = core.tables();
+    let end = |id| Some((id, disk.job(id)?.outcome.as_ref()?.state));
+    let others = Job::dependencies(spec).into_keys();
+    others
+        .filter(|&id| t.jobs.find(id).is_none() && !t.removals.contains_key(&id))
+        .filter_map(end)
+        .collect()
+}
