@@ -40,9 +40,9 @@ class Ranq(System):
 
     name = "ranq"
 
-    def __init__(self, machine: Machine, nodes: list[str]) -> None:
+    def __init__(self, machine: Machine, nodes: list[str], *more_flags: str) -> None:
         super().__init__()
-        self.machine, self.folder = machine, machine.folder / "ranq"
+        self.machine, self.folder, self.more_flags = machine, machine.folder / "ranq", more_flags
         shutil.rmtree(self.folder, ignore_errors=True)
         os.environ["RANQ_CONFIG"] = str(self.folder / "scheduler/admin.yaml")
         self.start_scheduler()
@@ -56,7 +56,7 @@ class Ranq(System):
         wait_until("ranq's nodes", lambda: self.ready_nodes() == len(nodes))
 
     def start_scheduler(self) -> None:
-        flags = [f"--state={self.folder}/scheduler", f"--listen={HUB}:7400"]
+        flags = [f"--state={self.folder}/scheduler", f"--listen={HUB}:7400", *self.more_flags]
         self.daemons[:1] = [self.machine.start("scheduler", RANQ, "scheduler", "run", *flags)]
         wait_until("the scheduler", self.pools, pause=0.01)
 
