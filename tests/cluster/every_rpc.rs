@@ -25,7 +25,7 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
     let owner = || Some(v1::secret_name::Owner::User("ada".into()));
     let secret = Some(v1::SecretName { name: "KEY".into(), owner: owner() });
     let after = format!("{{command: x, after: {job}}}");
-    let list = vec![v1::SubmitJobRequest { job_file: after.clone(), ..Default::default() }];
+    let only = Some(v1::SubmitJobRequest { job_file: after.clone(), ..Default::default() });
     let target = v1::tunnel_input::Body::Target(v1::TunnelTarget { job, ..Default::default() });
     vec![
         ("Agents/Join", Joiner, vec![]),
@@ -75,7 +75,7 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
         ("Tunnels/OpenTunnel", Owner, message!(TunnelInput { body: Some(target) })),
         ("Jobs/ListJobs", AnyUser, vec![]),
         ("Jobs/SubmitJob", Owner, message!(SubmitJobRequest { job_file: after })),
-        ("Jobs/SubmitJobs", Owner, message!(SubmitJobsRequest { jobs: list })),
+        ("Jobs/SubmitJobs", Owner, message!(SubmitJobsRequest { job: only, is_last: true })),
         // It refuses each id by itself, which `lists` tests.
         ("Jobs/CancelJobs", AnyUser, vec![]),
         ("Jobs/GetJob", Owner, message!(GetJobRequest { job })),

@@ -1,7 +1,9 @@
 //! Lists of jobs and of ids take one commit.
 
-use crate::support::*;
+use crate::{grpc::*, support::*};
+use futures_util::{StreamExt, stream};
 use nix::sys::signal::{SIGCONT, SIGINT, SIGSTOP};
+use ranq_proto::{MAX_MESSAGE_BYTES, v1};
 use std::fs;
 
 fn list_of(cluster: &Cluster, jobs: impl IntoIterator<Item = String>) -> String {
@@ -46,4 +48,38 @@ fn a_list_is_queued_whole_or_not_at_all() {
     cluster.scheduler().signal(SIGCONT);
     assert_eq!(submit.finish().ok().lines().count(), 300);
     assert_eq!(cluster.ranq(&["jobs", "--json"]).json().as_array().unwrap().len(), 300);
+}
+
+#[test]
+fn a_list_that_breaks_off_is_not_queued() {
+    let cluster = Cluster::new(0);
+    let job = Some(v1::SubmitJobRequest { job_file: "command: x".into(), ..Default::default() });
+    let first = message!(SubmitJobsRequest { job });
+    let refusal = block_on(async { Caller::admin(&cluster).call("Jobs/SubmitJobs", first).await });
+    assert_has(refusal.unwrap_err().message(), "none of it is queued");
+    assert_eq!(cluster.ranq(&["jobs", "--json"]).json(), serde_json::json!([]));
+}
+
+#[test]
+fn a_list_may_be_larger_than_a_message() {
+    let cluster = Cluster::new(0);
+    let job_file = format!("{{command: x, env: {{LONG: {}}}}}", "x".repeat(100_000));
+    let count = MAX_MESSAGE_BYTES / job_file.len() + 1;
+    let part = |at: usize| v1::SubmitJobsRequest {
+        job: Some(v1::SubmitJobRequest {
+            job_file: job_file.clone(),
+            idempotency_key: at.to_string(),
+            inputs: None,
+        }),
+        is_last: at == count,
+    };
+    // The second time, the keys find the same jobs.
+    for _ in 0..2 {
+        let ids: Vec<_> = block_on(async {
+            let list = stream::iter(Vec::from_iter((1..=count).map(part)));
+            let answer = Caller::admin(&cluster).connection.jobs().submit_jobs(list).await.unwrap();
+            answer.into_inner().map(|job| job.unwrap().id).collect().await
+        });
+        assert_eq!(ids, Vec::from_iter(1..=count as u64));
+    }
 }

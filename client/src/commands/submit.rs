@@ -8,6 +8,7 @@ use crate::{
     terminal::{Format, Indicator, print, print_bytes, print_json, say, warn},
 };
 use anyhow::Result;
+use futures_util::{TryStreamExt, stream};
 use ranq_files::Remote;
 use ranq_proto::{
     random_hex,
@@ -118,11 +119,11 @@ pub async fn enqueue(
         Ok(match &list[..] {
             [only] => vec![service.submit_job(only.clone()).await?.into_inner()],
             _ => {
-                service
-                    .submit_jobs(SubmitJobsRequest { jobs: list.clone() })
-                    .await?
-                    .into_inner()
-                    .jobs
+                let last = list.len().saturating_sub(1);
+                let part =
+                    move |(at, job)| SubmitJobsRequest { job: Some(job), is_last: at == last };
+                let parts = stream::iter(list.clone().into_iter().enumerate().map(part));
+                service.submit_jobs(parts).await?.into_inner().try_collect().await?
             }
         })
     };

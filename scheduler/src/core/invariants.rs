@@ -25,6 +25,10 @@ pub fn check_invariants(t: &Tables) -> Verdict {
             .and_then(|()| check_job(t, job))
             .map_err(|it| format!("job {} {it}", job.id))?;
     }
+    for id in t.jobs.awaited() {
+        let is_open = t.jobs.find(id).is_some_and(|job| job.outcome.is_none());
+        require!(is_open, "job {id} has ended, and still has a list of those that wait for it");
+    }
     for meter in t.meters.iter().filter(|meter| meter.is_active()) {
         require!(t.jobs.find_active(meter.id).is_some(), "the meter of {} outlives it", meter.id);
     }

@@ -4,24 +4,25 @@
 //! commits its mark and then only checks that the lock is free: any later backup will have the mark.
 
 use std::{
-    fs::{File, Permissions, TryLockError},
+    fs::{File, TryLockError},
     io,
-    os::unix::fs::PermissionsExt,
     path::Path,
 };
 
 const NAME: &str = "backup.lock";
 
+/// The scheduler makes the file, so that it stays its own when root makes a backup.
+pub fn create(data: &Path) -> io::Result<()> {
+    File::options().create(true).append(true).open(data.join(NAME)).map(drop)
+}
+
 /// It is held until the file is dropped. Where nothing can be deleted, none is needed.
 pub fn hold_for_backup(data: &Path) -> io::Result<Option<File>> {
     use io::ErrorKind::{NotFound, ReadOnlyFilesystem};
-    let file = match File::options().create(true).append(true).open(data.join(NAME)) {
-        Err(error) if matches!(error.kind(), NotFound | ReadOnlyFilesystem) => return Ok(None),
-        file => file?,
-    };
-    // Root may make the backup, and the scheduler must then still be able to open the file.
-    file.set_permissions(Permissions::from_mode(0o644))?;
-    file.lock().map(|()| Some(file))
+    match File::options().append(true).open(data.join(NAME)) {
+        Err(error) if matches!(error.kind(), NotFound | ReadOnlyFilesystem) => Ok(None),
+        file => file.and_then(|file| file.lock().map(|()| Some(file))),
+    }
 }
 
 pub fn is_backup_running(data: &Path) -> io::Result<bool> {

@@ -65,6 +65,7 @@ impl Data {
     /// Call it after the first commit: the folder of claims shows that a cluster has lived here.
     pub fn open(path: &Path, has_quota: bool) -> io::Result<Self> {
         let (folder, room) = (Folder::open(path)?, Room::new(path.into()));
+        backup_lock::create(path)?;
         let blobs = Blobs::new(folder.clone(), room.clone(), has_quota);
         Ok(Self {
             logs: Logs::new(folder.clone(), room.clone()),
@@ -93,7 +94,7 @@ impl Data {
             self.retrieved.remove(job).await?;
             freed += self.logs.remove(job).await?;
         }
-        self.room.forget(owner);
+        self.room.forget(owner, freed);
         Ok(freed)
     }
 

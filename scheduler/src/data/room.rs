@@ -94,12 +94,13 @@ impl Room {
         lock(&self.state).last_refused.get(&job).is_some_and(is_recent)
     }
 
-    /// Gives the user back what a removed job had taken of the margin.
-    pub(super) fn forget(&self, owner: &Owner) {
+    /// Gives the user back what a removed job had taken of the margin. The files that it sent were
+    /// taken before it had an id, so they show only in what is `freed`.
+    pub(super) fn forget(&self, owner: &Owner, freed: u64) {
         let mut state = lock(&self.state);
         let taken = owner.job.and_then(|job| state.jobs.remove(&job)).unwrap_or(0);
         if let Some(held) = state.users.get_mut(&owner.user) {
-            *held = held.saturating_sub(taken);
+            *held = held.saturating_sub(taken.max(freed));
         }
         state.last_refused.retain(|&job, _| Some(job) != owner.job);
     }
@@ -216,6 +217,17 @@ mod tests {
             flood(&mut State::default(), &mut disk, &owner("ada", job), BLOCK_BYTES);
         }
         assert!(disk.free >= disk.reserve());
+    }
+
+    #[test]
+    fn removing_a_job_gives_back_the_margin_that_its_sent_files_took() {
+        let (room, mut disk) = (Room::new(PathBuf::new()), disk(200 * MIB));
+        flood(&mut lock(&room.state), &mut disk, &owner("bob", 1), MIB);
+        let sender = Owner::user("ada".into());
+        let sent = flood(&mut lock(&room.state), &mut disk, &sender, MIB);
+        room.forget(&owner("ada", 2), sent);
+        disk.free += sent;
+        assert_eq!(lock(&room.state).fit(disk, &sender, sent), Some(Fit::InMargin));
     }
 
     #[test]

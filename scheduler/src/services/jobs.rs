@@ -1,7 +1,9 @@
 use super::{
     Replies, Reply, Services,
     credential::{Credential, open},
-    produce,
+    list, produce,
+    removal::Remover,
+    submit::receive_list,
 };
 use crate::{
     core::{
@@ -18,10 +20,10 @@ use ranq_proto::v1::{
     GetResourceUseRequest, Job, ListFilesRequest, ListJobsRequest, ListJobsResponse,
     ListTasksRequest, ListTasksResponse, LogChunk, Manifest, ReadLogsRequest, RemoveJobRequest,
     RemoveJobResponse, ResourceUse, RetrieveFilesResponse, RetryJobRequest, SetPriorityRequest,
-    SubmitJobRequest, SubmitJobsRequest, SubmitJobsResponse, jobs_server::Jobs,
+    SubmitJobRequest, SubmitJobsRequest, jobs_server::Jobs,
 };
 use std::time::{Duration, Instant};
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 /// Why a job waits changes with the other jobs and nodes, and nothing announces that.
 const RECHECK: Duration = Duration::from_secs(2);
@@ -57,9 +59,14 @@ impl Jobs for Services {
         job.map(Response::new).ok_or_else(|| Status::internal("the job was lost"))
     }
 
-    async fn submit_jobs(&self, request: Request<SubmitJobsRequest>) -> Reply<SubmitJobsResponse> {
-        let (credential, request) = open(request);
-        Ok(Response::new(SubmitJobsResponse { jobs: self.submit(credential, request.jobs).await? }))
+    type SubmitJobsStream = Replies<Job>;
+
+    async fn submit_jobs(
+        &self,
+        request: Request<Streaming<SubmitJobsRequest>>,
+    ) -> Reply<Replies<Job>> {
+        let (credential, stream) = open(request);
+        list(self.submit(credential, receive_list(stream).await?).await?)
     }
 
     async fn retry_job(&self, request: Request<RetryJobRequest>) -> Reply<Job> {
@@ -104,7 +111,9 @@ impl Jobs for Services {
 
     async fn remove_job(&self, request: Request<RemoveJobRequest>) -> Reply<RemoveJobResponse> {
         let (credential, request) = open(request);
-        self.remove(Some(credential), JobId(request.job), request.force).await.map(Response::new)
+        self.remove(Remover::User(credential), JobId(request.job), request.force)
+            .await
+            .map(Response::new)
     }
 
     async fn get_job(&self, request: Request<GetJobRequest>) -> Reply<Job> {

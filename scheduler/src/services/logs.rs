@@ -3,7 +3,12 @@
 use super::{
     Replies, Reply, Services, Sink, credential::Credential, disk_failed, produce, rest_after,
 };
-use crate::{core::model::JobId, data::log_dir, history, watchers::Interest};
+use crate::{
+    core::model::{JobId, Outcome},
+    data::log_dir,
+    history,
+    watchers::Interest,
+};
 use ranq_files::log::{self, Log};
 use ranq_proto::v1::{AttemptId, LogChunk, LogSource, LogStream, ReadLogsRequest, ShortLog};
 use std::{
@@ -173,7 +178,10 @@ impl Services {
                 "job {id} has no rank {rank}; its last is {last}"
             )));
         }
-        Ok((target, task.outcome.is_some()))
+        // The job is as it was at its retry, so only the time shows which tasks have run again.
+        let retried_at = job.progress.as_ref().and_then(|it| Some(it.reopening?.asked_at));
+        let is_final = |end: &Outcome| !job.will_reopen(&task) || Some(end.at) > retried_at;
+        Ok((target, task.outcome.as_ref().is_some_and(is_final)))
     }
 
     /// The streams asked for, each with its node's place.

@@ -6,7 +6,7 @@
 use super::{Services, credential::Credential, disk_failed};
 use crate::{
     core::{
-        model::{Job, JobId, Refusal, Removal},
+        model::{Job, JobId, Refusal, Removal, Time},
         reactor,
     },
     data::Owner,
@@ -45,18 +45,34 @@ impl Drop for Claim {
     }
 }
 
+#[derive(Clone)]
+pub(super) enum Remover {
+    User(Credential),
+    /// `--keep-jobs`, which is for the jobs that ended before this time.
+    Age(Time),
+}
+
+fn has_run_again(id: JobId) -> Status {
+    Status::failed_precondition(format!("job {id} has run again meanwhile, and is kept"))
+}
+
 impl Services {
-    /// With no credential it is the scheduler's own doing.
     pub(super) async fn remove(
         &self,
-        credential: Option<Credential>,
+        by: Remover,
         id: JobId,
         force: bool,
     ) -> Result<RemoveJobResponse, Status> {
         let ended_at = move |state: &State| -> Result<_, Status> {
-            let job = credential.as_ref().map_or_else(|| state.job(id), |it| it.job(state, id))?;
+            let job = match &by {
+                Remover::User(credential) => credential.job(state, id)?,
+                Remover::Age(_) => state.job(id)?,
+            };
             let running = || Refusal::not_ended(id, &format!("`ranq cancel {id}` first"));
-            Ok(job.outcome.as_ref().ok_or_else(running)?.at)
+            match (job.outcome.as_ref().ok_or_else(running)?.at, &by) {
+                (at, Remover::Age(before)) if at >= *before => Err(has_run_again(id)),
+                (at, _) => Ok(at),
+            }
         };
         let look = ended_at.clone();
         let checked = self.engine.ask(move |state| look(state)).await?;
@@ -68,9 +84,7 @@ impl Services {
         let (marked, under_way) = (removal.clone(), self.removals.clone());
         let mark = move |state: &mut State| {
             if ended_at(state)? != checked {
-                return Err(Status::failed_precondition(format!(
-                    "job {id} has run again meanwhile, and is kept"
-                )));
+                return Err(has_run_again(id));
             }
             reactor::on_remove(&mut state.core, id, marked.clone())?;
             Ok(under_way.claim(id))

@@ -1,6 +1,6 @@
 //! How much the scheduler keeps, and for how long: each user's quota, and jobs past their time.
 
-use super::{Services, disk_failed};
+use super::{Services, disk_failed, removal::Remover};
 use crate::core::{
     model::{JobId, Millis},
     view::wait::NO_ROOM,
@@ -105,7 +105,7 @@ impl Services {
         let Some(keep) = self.retention.keep_jobs else { return Ok(()) };
         let ended_before = self.clock.now() - Millis::from(keep);
         for id in self.history.read(move |store| store.jobs_ended_before(ended_before)).await? {
-            match self.remove(None, id, false).await {
+            match self.remove(Remover::Age(ended_before), id, false).await {
                 Ok(_) => tracing::info!("job {id} is removed, having ended more than {keep} ago"),
                 Err(status) => tracing::debug!("job {id} is kept: {}", status.message()),
             }

@@ -14,15 +14,42 @@ use crate::{
 use ranq_files::path_of;
 use ranq_proto::{
     random_hex,
-    v1::{Blob, FileKind, Job, ListFolderRequest, Place, SubmitJobRequest, errand::Work},
+    v1::{
+        Blob, FileKind, Job, ListFolderRequest, Place, SubmitJobRequest, SubmitJobsRequest,
+        errand::Work,
+    },
 };
-use ranq_spec::Document;
+use ranq_spec::{Document, Size};
 use std::collections::BTreeSet;
-use tonic::{Code, Status};
+use tonic::{Code, Status, Streaming};
 
 const LONGEST_KEY: usize = 200;
 /// The list is part of the job's row.
 const MOST_FILES: usize = 100_000;
+const MOST_JOBS_OF_LIST: usize = 100_000;
+const MOST_TEXT_OF_LIST: Size = Size(256 << 20);
+
+pub(super) async fn receive_list(
+    mut stream: Streaming<SubmitJobsRequest>,
+) -> Result<Vec<SubmitJobRequest>, Status> {
+    let (mut list, mut bytes) = (Vec::new(), 0);
+    while let Some(SubmitJobsRequest { job, is_last }) = stream.message().await? {
+        let job = job.unwrap_or_default();
+        let digest = job.inputs.as_ref().map_or(0, |inputs| inputs.sha256.len());
+        bytes += (job.job_file.len() + job.idempotency_key.len() + digest) as u64;
+        list.push(job);
+        if list.len() > MOST_JOBS_OF_LIST || bytes > MOST_TEXT_OF_LIST.0 {
+            return Err(Status::invalid_argument(format!(
+                "a list may have {MOST_JOBS_OF_LIST} jobs and {MOST_TEXT_OF_LIST} of text; split it, or use an `array`"
+            )));
+        } else if is_last {
+            return Ok(list);
+        }
+    }
+    Err(Status::invalid_argument(
+        "the list ended before a job with `is_last`, so none of it is queued",
+    ))
+}
 
 /// A long one is read where it holds up no other call.
 async fn read_job_file(text: String) -> Result<ranq_spec::Job, Status> {
@@ -64,16 +91,20 @@ fn already_queued(
     user: &str,
     list: &[Submission],
 ) -> Result<Option<Vec<JobId>>, Status> {
-    let (mut ids, mut keys) = (Vec::new(), BTreeSet::new());
-    for key in list.iter().filter_map(|submission| submission.idempotency_key.as_ref()) {
-        if !keys.insert(key) {
+    let given = || list.iter().filter_map(|submission| submission.idempotency_key.as_ref());
+    let mut keys = BTreeSet::new();
+    for key in given() {
+        if !keys.insert(key.as_str()) {
             return Err(Status::invalid_argument(
                 "each job of a list needs its own `idempotency_key`",
             ));
         }
-        let stored = state.store.job_with_key(user, key).map_err(store_failed)?;
-        ids.extend(stored.or_else(|| state.tables().jobs.uncommitted_with_key(user, key)));
     }
+    let stored = state.store.jobs_with_keys(user, &Vec::from_iter(keys)).map_err(store_failed)?;
+    let id_of = |key: &String| {
+        stored.get(key).copied().or_else(|| state.tables().jobs.uncommitted_with_key(user, key))
+    };
+    let ids = Vec::from_iter(given().filter_map(id_of));
     match ids.first() {
         Some(id) if ids.len() < list.len() => Err(Status::invalid_argument(format!(
             "job {id} has an `idempotency_key` of this list, but not all of the list was submitted with it"
@@ -95,23 +126,37 @@ impl Services {
         credential: Credential,
         requests: Vec<SubmitJobRequest>,
     ) -> Result<Vec<Job>, Status> {
+        // It goes on if the caller leaves, or the claims that it had made would stay for ever.
+        let services = self.clone();
+        let submit =
+            tokio::spawn(async move { services.claim_and_queue(credential, requests).await });
+        submit.await.map_err(std::io::Error::from)?
+    }
+
+    async fn claim_and_queue(
+        &self,
+        credential: Credential,
+        requests: Vec<SubmitJobRequest>,
+    ) -> Result<Vec<Job>, Status> {
         let caller = credential.clone();
-        let (user, mut claims) =
-            (self.engine.call(move |state| caller.user(state)).await?.name, Vec::new());
+        let user = self.engine.call(move |state| caller.user(state)).await?.name;
+        let (mut claims, mut is_prepared) = (Vec::new(), false);
         let submit = async {
             let mut list = Vec::new();
             for request in requests {
                 list.push(self.prepare(&credential, &user, request, &mut claims).await?);
             }
+            is_prepared = true;
             self.enqueue(credential.clone(), list).await
         };
         let submitted = submit.await;
-        // After any other failure the jobs may have been stored.
-        let are_unneeded = match &submitted {
-            Ok((_, are_new, _)) => !are_new,
-            Err(status) => ![Code::Unavailable, Code::Internal].contains(&status.code()),
+        let may_be_stored = match &submitted {
+            Ok((_, are_new, _)) => *are_new,
+            Err(status) => {
+                is_prepared && [Code::Unavailable, Code::Internal].contains(&status.code())
+            }
         };
-        for owner in claims.iter().filter(|_| are_unneeded) {
+        for owner in claims.iter().filter(|_| !may_be_stored) {
             let _ = self.data.claims.withdraw(owner).await;
         }
         let (ids, _, view) = submitted?;

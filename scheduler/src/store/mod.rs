@@ -18,6 +18,7 @@ use crate::core::{
 };
 use anyhow::Result;
 use ranq_proto::v1::{AttemptId, Event};
+use std::collections::BTreeMap;
 
 pub struct JobFilter {
     /// `None` is everyone.
@@ -59,7 +60,8 @@ pub trait Store: Database {
     fn job_ids(&self, filter: &JobFilter) -> Result<Vec<(JobId, bool)>>;
 
     fn jobs_ended_before(&self, time: Time) -> Result<Vec<JobId>>;
-    fn job_with_key(&self, user: &str, idempotency_key: &str) -> Result<Option<JobId>>;
+    /// The user's jobs that have these idempotency keys.
+    fn jobs_with_keys(&self, user: &str, keys: &[&str]) -> Result<BTreeMap<String, JobId>>;
 
     fn meter(&self, attempt: AttemptId) -> Result<Option<Meter>>;
     fn events(&self, filter: &EventFilter) -> Result<Vec<Event>>;

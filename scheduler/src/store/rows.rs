@@ -13,6 +13,7 @@ use std::{collections::BTreeMap, str::FromStr};
 const CLUSTER_ROW: &str = "cluster";
 /// A leader shows that it lives between pages.
 const PAGE_LENGTH: u32 = 2000;
+const KEYS_PER_QUERY: usize = 250;
 
 macro_rules! values {
     ($($value:expr),*) => { vec![$(Value::from($value)),*] };
@@ -278,9 +279,18 @@ impl<D: Database> Store for D {
         job_ids(self, "SELECT id FROM jobs WHERE ended_at < ?1", values![time])
     }
 
-    fn job_with_key(&self, user: &str, idempotency_key: &str) -> Result<Option<JobId>> {
-        let sql = r#"SELECT id FROM jobs WHERE "user" = ?1 AND idempotency_key = ?2"#;
-        Ok(job_ids(self, sql, values![user, idempotency_key])?.pop())
+    fn jobs_with_keys(&self, user: &str, keys: &[&str]) -> Result<BTreeMap<String, JobId>> {
+        let mut found = BTreeMap::new();
+        for page in keys.chunks(KEYS_PER_QUERY) {
+            let places = Vec::from_iter((2..page.len() + 2).map(|at| format!("?{at}"))).join(", ");
+            let sql = format!(
+                r#"SELECT idempotency_key, id FROM jobs WHERE "user" = ?1 AND idempotency_key IN ({places})"#
+            );
+            let values = Vec::from_iter([user].iter().chain(page).map(|&text| Value::from(text)));
+            let read = |row: &[Value]| Ok((row[0].text()?.to_owned(), row[1].job()?));
+            found.append(&mut collect(self, &sql, values, read)?);
+        }
+        Ok(found)
     }
 
     fn meter(&self, id: AttemptId) -> Result<Option<Meter>> {

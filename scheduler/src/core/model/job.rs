@@ -83,7 +83,8 @@ pub struct BrokenNode {
     pub task: u32,
     pub check: String,
     pub xid: Option<u64>,
-    /// How many of the job's tasks had succeeded by then.
+    pub at: Time,
+    /// How many of the job's tasks had succeeded by then, with this one.
     pub succeeded: u32,
 }
 

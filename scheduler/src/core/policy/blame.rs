@@ -1,10 +1,10 @@
 //! Whose fault a failure is: the job's, a node's, or nobody's.
 
 use crate::core::{
-    model::{Attempt, BrokenNode, Job, Millis, Suspicion, Task, Time},
+    model::{Attempt, BrokenNode, Job, Millis, Share, Suspicion, Task, Time},
     tables::Tables,
 };
-use ranq_proto::v1::{Failure, FailureKind};
+use ranq_proto::v1::{Failure, FailureKind, JobState};
 use std::collections::BTreeMap;
 
 /// A collective that was waiting on a paused node can time out this long after it resumes.
@@ -110,8 +110,10 @@ pub fn may_set_aside(t: &Tables, pool: &str) -> bool {
 
 /// The node that broke under this attempt, if that came soon after its start.
 pub fn broken_node(job: &Job, attempt: &Attempt) -> Option<BrokenNode> {
-    let share =
-        attempt.share_of_cause().filter(|_| attempt.failed_as() == Some(FailureKind::Node))?;
+    let cause = attempt.share_of_cause().filter(|_| attempt.failed_as() == Some(FailureKind::Node));
+    // A task may raise an Xid as it ends, and pass.
+    let has_xid = |share: &&Share| share.report.finding.as_ref().is_some_and(|it| it.xid.is_some());
+    let (share, outcome) = (cause.or(attempt.shares.iter().find(has_xid))?, attempt.outcome()?);
     let finding =
         share.report.finding.as_ref().filter(|_| attempt.launched && !ran_long(attempt))?;
     Some(BrokenNode {
@@ -119,8 +121,13 @@ pub fn broken_node(job: &Job, attempt: &Attempt) -> Option<BrokenNode> {
         task: attempt.id.task,
         check: finding.check.clone(),
         xid: finding.xid,
-        succeeded: job.progress.as_ref().map_or(0, |progress| progress.succeeded),
+        at: outcome.at,
+        succeeded: succeeded(job) + u32::from(outcome.state == JobState::Succeeded),
     })
+}
+
+fn succeeded(job: &Job) -> u32 {
+    job.progress.as_ref().map_or(0, |progress| progress.succeeded)
 }
 
 pub fn ran_long(attempt: &Attempt) -> bool {
@@ -129,10 +136,16 @@ pub fn ran_long(attempt: &Attempt) -> bool {
 
 /// An earlier node that the job broke in the same way. Another task's counts only if no task has
 /// succeeded since, or any large array would meet two such faults by chance.
-pub fn broken_alike<'a>(job: &'a Job, new: &BrokenNode) -> Option<&'a BrokenNode> {
+pub fn broken_alike<'a>(
+    job: &'a Job,
+    attempt: &Attempt,
+    new: &BrokenNode,
+) -> Option<&'a BrokenNode> {
     job.broken_nodes.iter().find(|old| {
+        // An outage of a switch or a server fails one check on many nodes at once, but raises no Xid.
+        let is_no_outage = new.xid.is_some() || attempt.started_at > old.at;
         old.node != new.node
             && (&old.check, old.xid) == (&new.check, new.xid)
-            && (old.task == new.task || old.succeeded == new.succeeded)
+            && (old.task == new.task || (old.succeeded == succeeded(job) && is_no_outage))
     })
 }

@@ -82,8 +82,11 @@ pub fn wanted_nodes(t: &Tables, pool: &str, least: u32, most: u32) -> BTreeSet<S
     let mut held = BTreeMap::new();
     let mut has_waiting_gang = false;
     for (class, jobs) in waiting_classes(t, pool) {
-        let (shape, size, mut from) = (&class.shape, capacity::gang_size(t, &class.shape), 0);
-        let needs = limits::needs(t, shape);
+        let mut jobs = jobs.filter(|job| t.store_room.admits(job)).peekable();
+        let Some(first) = jobs.peek() else { continue };
+        let (shape, needs) =
+            (&limits::within(t, first, &class.shape), limits::needs(t, &class.shape));
+        let (size, mut from) = (capacity::gang_size(t, shape), 0);
         'class: for job in jobs {
             let held = held.entry(&job.user).or_insert_with(|| t.ledger.held(pool, &job.user));
             for _ in 0..job.startable() {
@@ -113,7 +116,7 @@ pub fn wanted_nodes(t: &Tables, pool: &str, least: u32, most: u32) -> BTreeSet<S
         .collect()
 }
 
-/// Each class with its jobs, the most urgent first.
+/// Each class of each user with its jobs, the most urgent first.
 fn waiting_classes<'a>(
     t: &'a Tables,
     pool: &str,

@@ -69,11 +69,26 @@ fn over(limits: Limits, held: Held, needed: Held) -> Option<Excess> {
     kinds.into_iter().filter_map(excess).max_by_key(Excess::is_hopeless)
 }
 
+/// Whether only what its user holds keeps it from a pool that is otherwise idle.
+pub fn holds_back(t: &Tables, job: &Job, shape: &Shape) -> bool {
+    let fits = |held| capacity::fits_when_idle(t, &within_holding(t, job, shape, held));
+    of(t, job).is_some()
+        && match excess(t, job, shape) {
+            Some(excess) => !excess.is_hopeless(),
+            None => !fits(t.ledger.held(&shape.pool, &job.user)),
+        }
+        && fits(Held::default())
+}
+
 /// The shape, kept off the nodes that are so large that it would be over a limit on them.
 pub fn within<'a>(t: &Tables, job: &Job, shape: &'a Shape) -> Cow<'a, Shape> {
+    within_holding(t, job, shape, t.ledger.held(&shape.pool, &job.user))
+}
+
+fn within_holding<'a>(t: &Tables, job: &Job, shape: &'a Shape, held: Held) -> Cow<'a, Shape> {
     let mut within = Cow::Borrowed(shape);
     if let Some(limits) = of(t, job) {
-        let (held, size) = (t.ledger.held(&shape.pool, &job.user), capacity::gang_size(t, shape));
+        let size = capacity::gang_size(t, shape);
         let is_too_large = |node: &&Node| {
             shape.suits(node)
                 && over(limits, held, for_gang(shape.charge_on(&node.hardware), size)).is_some()

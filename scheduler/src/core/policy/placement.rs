@@ -5,13 +5,14 @@
 
 use super::{capacity, fair_share, limits, reservation};
 use crate::core::{
-    model::{Class, Grant, Job, JobId, Millis, Position, Shape},
+    model::{Class, Grant, Job, JobId, Millis, Position, Shape, StoreRoom},
     tables::{Reservation, Tables},
 };
 use ranq_proto::v1::AttemptId;
 use std::{
     cmp::{Ordering, Reverse},
     collections::{BTreeMap, BTreeSet, BinaryHeap},
+    ops::Bound,
     sync::Arc,
 };
 
@@ -39,6 +40,8 @@ pub struct Pass {
     is_old_pending: bool,
     /// For each shape that found no room, the shortest time limit with which it was tried.
     failed: BTreeMap<Shape, Millis>,
+    /// No class before this one may fit.
+    first_hopeful: Bound<Arc<Class>>,
 }
 
 /// A user's place in the pass. The least goes first.
@@ -109,6 +112,7 @@ impl Pass {
             old,
             new: None,
             failed: BTreeMap::new(),
+            first_hopeful: Bound::Unbounded,
         }
     }
 
@@ -152,11 +156,13 @@ impl Pass {
         class: &Class,
     ) -> Option<Decision> {
         if !t.store_room.admits(job) {
+            self.pass_over(t, turn, job, class);
             return None;
-        } else if let Some(excess) = limits::excess(t, job, &class.shape) {
+        } else if limits::holds_back(t, job, &class.shape) {
             // Their turn ends, or their small jobs could keep their large one over the limit for ever.
-            let could_run = !excess.is_hopeless() && capacity::fits_when_idle(t, &class.shape);
-            return could_run.then(|| Decision::AtLimit { user: turn.user.clone() });
+            return Some(Decision::AtLimit { user: turn.user.clone() });
+        } else if limits::excess(t, job, &class.shape).is_some() {
+            return None;
         }
         let (shape, mut decision) = (limits::within(t, job, &class.shape), None);
         if self.may_fit(&shape, class.longest) {
@@ -172,6 +178,16 @@ impl Pass {
         turn.is_held_up =
             turn.is_held_up || (self.new.is_some() && capacity::fits_when_idle(t, &shape));
         decision
+    }
+
+    /// A small job of the class may have the room that a large one lacks.
+    fn pass_over(&self, t: &Tables, turn: &mut Turn, job: &Job, class: &Class) {
+        let queue = t.jobs.queue().of_user(&self.pool, &turn.user);
+        let jobs =
+            queue.filter(|_| t.store_room != StoreRoom::None).and_then(|it| it.classes.get(class));
+        if let Some(&next) = jobs.and_then(|jobs| jobs.range(job.position()..).nth(1)) {
+            self.add_head(turn, next);
+        }
     }
 
     fn may_fit(&self, shape: &Shape, longest: Option<Millis>) -> bool {
@@ -193,10 +209,14 @@ impl Pass {
     /// On a full pool this keeps a pass short, however many users wait.
     fn end_if_nothing_fits(&mut self, t: &Tables) {
         let queue = t.jobs.queue().pools().get(&self.pool);
-        let mut classes = queue.into_iter().flat_map(|queue| queue.classes.keys());
-        if !classes.any(|class| self.may_fit(&class.shape, class.longest)) {
-            self.turns.clear();
-            self.is_old_pending = false;
+        let rest = (self.first_hopeful.clone(), Bound::Unbounded);
+        let mut classes = queue.map(|queue| queue.classes.range(rest)).into_iter().flatten();
+        match classes.find(|(class, _)| self.may_fit(&class.shape, class.longest)) {
+            Some((class, _)) => self.first_hopeful = Bound::Included(class.clone()),
+            None => {
+                self.turns.clear();
+                self.is_old_pending = false;
+            }
         }
     }
 
@@ -216,6 +236,7 @@ impl Pass {
     /// After a start the user has a new score, and the class may have a new first job.
     fn follow_start(&mut self, t: &Tables) {
         let Some((mut turn, job, class)) = self.started.take() else { return };
+        self.first_hopeful = Bound::Unbounded;
         let Some(queue) = t.jobs.queue().of_user(&self.pool, &turn.user) else { return };
         let used = fair_share::recent_use(t, &self.pool, &turn.user);
         turn.score = fair_share::score(t, used / self.total_use, queue);

@@ -47,14 +47,19 @@ fn count_broken_nodes(core: &mut Core, id: AttemptId) -> Checked {
         }
         return Ok(());
     };
-    if let Some(old) = blame::broken_alike(job, &new).filter(|_| !job.is_closing()) {
+    if let Some(old) = blame::broken_alike(job, attempt, &new).filter(|_| !job.is_closing()) {
+        let mut findings = attempt
+            .shares
+            .iter()
+            .filter(|it| it.node == new.node)
+            .flat_map(|it| &it.report.finding);
         let why = format!(
             "stopped, since it seems to break its nodes: {} and then {} failed the check {} soon \
              after it had started there ({}); `ranq retry {}` runs it again",
             old.node,
             new.node,
             new.check,
-            attempt.outcome().map_or("", |outcome| &outcome.reason),
+            findings.next().map_or("", |finding| &finding.detail),
             job.id,
         );
         return cancel::halt(core, job.id, why);

@@ -156,8 +156,10 @@ fn open(core: &mut Core, mut job: Job, ended: &Ended, how: EventKind) -> Checked
         None => ended.get(&other).copied(),
     };
     let over = Vec::from_iter(job.blockers.keys().filter_map(|&it| Some((it, state_of(it)?))));
-    let in_vain = over.into_iter().find_map(|it| job.unblock(it, core.tables.now));
+    let in_vain = over.iter().find_map(|&it| job.unblock(it, core.tables.now));
     core.tables.jobs.insert(job);
+    // Nothing else would clear the lists of jobs that have ended already.
+    over.iter().for_each(|(other, _)| drop(core.tables.jobs.take_dependents(*other)));
     events::job_queued(core, id, how)?;
     match in_vain {
         Some(outcome) => jobs::end(core, id, outcome),

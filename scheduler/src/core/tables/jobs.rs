@@ -182,6 +182,11 @@ impl Jobs {
         self.dependents.get(&id)
     }
 
+    /// The jobs that others wait for.
+    pub fn awaited(&self) -> impl Iterator<Item = JobId> {
+        self.dependents.keys().copied()
+    }
+
     pub fn timers(&self) -> impl Iterator<Item = TaskId> {
         self.timers.iter().map(|(_, task)| *task)
     }

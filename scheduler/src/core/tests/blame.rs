@@ -34,22 +34,30 @@ impl Rig {
 
     /// The attempt runs for a while, and then its node's GPU fails.
     fn raise_xid(&mut self, id: AttemptId, after_ms: i64, xid: u64) {
-        let node = self.node_of(id);
-        self.report_on(&node, id, Phase::Running, None);
+        self.report_on(&self.node_of(id), id, Phase::Running, None);
         self.pass(after_ms);
+        self.end_unwell(id, ("gpu_xid", Some(xid)), true);
+    }
+
+    fn end_unwell(&mut self, id: AttemptId, (check, xid): (&str, Option<u64>), has_failed: bool) {
+        let node = self.node_of(id);
+        let exit = RankExit { exit: Some(Exit::with_code(0)), ..RankExit::default() };
         let report = Report {
             id: Some(id),
             phase: Phase::Done.into(),
-            failure: Some(Failure { detail: format!("broke: Xid {xid}"), ..Failure::default() }),
-            finding: Some(Finding {
-                check: "gpu_xid".into(),
-                xid: Some(xid),
-                ..Finding::default()
-            }),
+            failure: has_failed.then(|| Failure { detail: "broke".into(), ..Failure::default() }),
+            exits: Vec::from_iter((!has_failed).then_some(exit)),
+            finding: Some(Finding { check: check.into(), xid, ..Finding::default() }),
             ..Report::default()
         };
         reactor::on_report(&mut self.core, &node, self.agents[&node].session.unwrap(), report);
         self.settle();
+    }
+
+    fn launch(&mut self, job: JobId) -> Vec<AttemptId> {
+        let attempts = self.attempts_of(job);
+        attempts.iter().for_each(|&id| self.report_on(&self.node_of(id), id, Phase::Running, None));
+        attempts
     }
 
     /// It waits out the back-off of a retry first.
@@ -169,4 +177,28 @@ fn an_array_that_breaks_nodes_starts_no_more_tasks_unless_others_succeed() {
     let (view, passed) = (rig.view(job), 1 + still_running.len() as u32);
     assert_eq!((view.state(), view.tasks.unwrap().succeeded), (JobState::Failed, passed));
     assert!(passed > 1 && rig.attempts().is_empty());
+}
+
+#[test]
+fn an_outage_that_fails_many_nodes_at_once_stops_no_job() {
+    let mut rig = Rig::new(4);
+    let job = rig.submit("array: 0-9, gpus: 4");
+    for id in rig.launch(job) {
+        rig.end_unwell(id, ("script:home", None), true);
+    }
+    rig.run(job, |_, _| false);
+    assert_eq!(rig.state(job), JobState::Succeeded);
+}
+
+#[test]
+fn tasks_that_pass_but_break_their_nodes_are_stopped_too() {
+    let mut rig = Rig::new(2);
+    let job = rig.submit("array: 0-99, gpus: 4");
+    for id in rig.launch(job) {
+        rig.end_unwell(id, ("gpu_xid", Some(119)), false);
+    }
+    rig.run(job, |_, _| false);
+    let view = rig.view(job);
+    assert!(view.reason.contains("it seems to break its nodes"), "{}", view.reason);
+    assert_eq!(view.tasks.unwrap().succeeded, 3);
 }

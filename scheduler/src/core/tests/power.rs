@@ -159,3 +159,27 @@ fn a_size_set_by_hand_holds_and_cuts_no_job_short() {
     rig.pass(2000);
     assert_eq!(rig.ordered(), ["unmake n0"]);
 }
+
+#[test]
+fn no_node_is_started_for_a_job_that_waits_for_disk() {
+    let mut rig = Rig::powered(SWITCHED);
+    rig.submit("");
+    reactor::on_room(&mut rig.core, StoreRoom::None);
+    rig.obey_for(2 * IDLE_MS);
+    assert_eq!(rig.nodes_on(), 0);
+}
+
+#[test]
+fn the_node_that_is_started_is_one_that_the_users_limit_allows() {
+    let mut rig = Rig::new(0);
+    rig.set_pool(&format!("limits: {{gpus: 2}}, power: {{nodes: 'n[0-1]', idle: 1m, {SWITCHED}}}"));
+    reactor::on_resize_pool(&mut rig.core, "default", Some(2)).unwrap();
+    rig.obey_for(4000);
+    rig.connect_with("n1", 2, &[]);
+    reactor::on_resize_pool(&mut rig.core, "default", None).unwrap();
+    rig.obey_for(3 * IDLE_MS);
+    assert_eq!(rig.nodes_on(), 0);
+    rig.submit("exclusive: true");
+    rig.pass(2000);
+    assert_eq!(rig.ordered(), ["up n1"]);
+}

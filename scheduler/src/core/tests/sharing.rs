@@ -168,3 +168,26 @@ fn under_a_limit_an_exclusive_job_keeps_to_the_nodes_that_it_can_afford() {
     rig.finish(first);
     assert_eq!(rig.nodes_of(second), ["n1"]);
 }
+
+#[test]
+fn small_jobs_do_not_keep_their_users_job_off_the_only_nodes_in_service() {
+    let mut rig = Rig::new(3);
+    rig.connect_with("n2", 0, &[]);
+    rig.core.tables.nodes.edit("n2").unwrap().drained = Some("repair".into());
+    rig.set_pool("limits: {gpus: 4}");
+    let [small, whole, later] = ["gpus: 1", "exclusive: true", "gpus: 1"].map(|it| rig.submit(it));
+    assert!(rig.why(later).reason.starts_with("it is behind job 2"), "{:?}", rig.why(later));
+    rig.finish(small);
+    assert_eq!([whole, later].map(|job| rig.is_running(job)), [true, false]);
+}
+
+#[test]
+fn a_small_job_passes_its_users_array_that_waits_for_disk() {
+    let mut rig = Rig::new(1);
+    reactor::on_room(&mut rig.core, StoreRoom::ForSmallJobs);
+    let array = rig.submit("array: 1-200");
+    order_of_runs(&mut rig);
+    assert_eq!(rig.view(array).wait_cause(), WaitCause::SchedulerDisk);
+    let small = rig.submit("");
+    assert!(rig.is_running(small));
+}

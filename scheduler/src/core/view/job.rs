@@ -59,12 +59,13 @@ fn bare(job: &Job, outcome: Option<&Outcome>, standing: Standing, detail: Detail
 
 /// One task, as if it were the whole job.
 pub fn of_task(t: &Tables, job: &Job, task: &Task, detail: Detail) -> v1::Job {
-    let latest = task.attempts.last();
+    let (latest, outcome) =
+        (task.attempts.last(), task.outcome.as_ref().filter(|_| !job.will_reopen(task)));
     let mut view = v1::Job {
         started_at: task.attempts.first().map(|first| first.started_at.timestamp()),
         node_count: latest.map(|attempt| attempt.shares.len() as u32),
         output_folder: job.output_folder(task.index).map(|folder| folder.to_string()),
-        ..bare(job, task.outcome.as_ref(), standing(t, job, task), detail)
+        ..bare(job, outcome, standing(t, job, task), detail)
     };
     if detail == Detail::Full {
         view.warnings = warnings::of(t, job, Some(task), view.state());

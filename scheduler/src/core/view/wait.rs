@@ -98,11 +98,8 @@ fn over_limit(job: &Job, excess: Excess) -> Wait {
 fn held_back_before(t: &Tables, job: &Job) -> Option<JobId> {
     limits::of(t, job)?;
     let heads = t.jobs.queue().of_user(&job.spec.pool, &job.user)?.heads();
-    let held = heads.filter(|(class, at)| {
-        *at < job.position()
-            && limits::excess(t, job, &class.shape).is_some_and(|excess| !excess.is_hopeless())
-            && capacity::fits_when_idle(t, &class.shape)
-    });
+    let held = heads
+        .filter(|(class, at)| *at < job.position() && limits::holds_back(t, job, &class.shape));
     held.map(|(_, at)| at.job).min()
 }
 
