@@ -167,7 +167,8 @@ fn an_array_whose_rows_fill_the_disk_waits_alone_and_frees_them() {
         shown["tasks"]["started"].as_u64().filter(|_| is_waiting)
     };
     let before = wait_for("the array to wait", started_when_waiting);
-    cluster.on_scheduler_disk("truncate --size=-1M filler");
+    // SQLite moves its log into the database 4 MiB at a time, so it may be that far past the mark.
+    cluster.on_scheduler_disk("truncate --size=-6M filler");
     wait_until("it to go on, and wait again", || started_when_waiting() > Some(before));
     cluster.add_user("ada");
     run_small_job(&cluster, "ada");

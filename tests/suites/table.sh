@@ -58,6 +58,7 @@ suite_postgres() {
 # A full disk under `--files`. The `hosts` suite has the same on SQLite.
 suite_postgres_room() {
     need_postgres
+    # shellcheck disable=SC2034 # `on_hosts` reads it.
     local under=(tests/parts/with-postgres "$parts/postgres/usr")
     on_hosts room::
 }
