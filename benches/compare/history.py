@@ -101,8 +101,8 @@ def users(machine: Machine) -> Iterator[Row]:
                 profile = machine.folder / "profile.yaml"
                 profile.write_text("token: " + run(RANQ, "user", "add", f"user{index}"))
                 run("env", f"RANQ_CONFIG={profile}", RANQ, "submit", "--exclusive", "--", "true")
-            known, tasks = waiting, [RANQ, "run", "--priority=1", "--array=1-1000", "--", "true"]
-            costs[f"at {waiting:,}"] = median(seconds(*tasks) for _ in range(3))
+            known, tasks = waiting, ["run", "--priority=1", "--array=1-1000", "--", "true"]
+            costs[f"at {waiting:,}"] = median(seconds(RANQ, *tasks) for _ in range(3))
         run(RANQ, "node", "drain", NODES[0])
         run(RANQ, "cancel", holder)
     yield Row("A task with users waiting", "ms", costs).ratio("at 1,000", "at 100", most=2)
