@@ -12,7 +12,7 @@ const STORED: &str = "Hardware Gpu MigInstance GpuReadings RdmaPort PartitionKey
     Event ResourceSummary IdleGpu";
 /// Messages that `--json` prints.
 const PRINTED: &str = "Job Cause Task TaskCounts Explanation Usage Attempt Rank Node Pool User Token Secret StorageFault NamedStorage \
-    PhaseTime ResourceUse NodeUse GpuUse UsePoint Readings";
+    SavePoint PhaseTime ResourceUse NodeUse GpuUse UsePoint Readings";
 
 /// Enum fields, which are numbers in Rust and words in JSON.
 const ENUM_FIELDS: [(&str, &str); 16] = [
@@ -38,7 +38,7 @@ const ENUMS: &str = "JobState RankState Fault NodeState Phase FailureKind Goal F
 const TIMES: &str = "Job.submitted_at Job.started_at Job.ended_at Attempt.started_at Attempt.ended_at \
                      Token.created_at Token.expires_at Secret.set_at Explanation.estimated_start_at \
                      PhaseTime.started_at NodeUse.sampled_at UsePoint.started_at Event.happened_at \
-                     Node.last_heard_at";
+                     Node.last_heard_at SavePoint.taken_at";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=ranq");
@@ -64,6 +64,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(path("ToAgent.body.rules"))
         .boxed(path("Question.topic.storage"))
         .boxed(path("Question.topic.tunnel"))
+        .boxed(path("Answer.result.save"))
         .boxed(path("ToAgent.body.assign"))
         .boxed(path("FromAgent.body.report"))
         .boxed(path("FromAgent.body.hello"))
@@ -93,8 +94,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         let attribute = "#[serde(skip_serializing_if = \"crate::json::is_unspecified\")]";
         builder = builder.field_attribute(path(&format!("{message}.wait_cause")), attribute);
     }
-    for field in ["Report.finding", "Finding.xid"] {
+    for field in ["Report.finding", "Finding.xid", "Job.save_point"] {
         let attribute = "#[serde(skip_serializing_if = \"Option::is_none\")]";
+        builder = builder.field_attribute(path(field), attribute);
+    }
+    for field in ["Collected.is_after_reboot", "Collected.lacks_outputs"] {
+        let attribute = "#[serde(skip_serializing_if = \"std::ops::Not::not\")]";
         builder = builder.field_attribute(path(field), attribute);
     }
     for field in TIMES.split_whitespace() {

@@ -133,6 +133,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         images: Images::new(state.images()),
         portable: Default::default(),
         seats: Default::default(),
+        savers: Default::default(),
         transfers: Default::default(),
         legacy_unit,
         closed_ancestor: state.closed_ancestor().map(PathBuf::from),

@@ -220,7 +220,8 @@ fn warnings(node: &Node, hardware: &Hardware, hidden_gpus: usize) -> Vec<String>
 }
 
 async fn answer(node: Arc<Node>, question: v1::Question, outbox: mpsc::Sender<Body>) {
-    let _transferring = node.transfers.subscribe();
+    let is_for_a_user = !matches!(question.topic, Some(Topic::Save(_)));
+    let _transferring = is_for_a_user.then(|| node.transfers.subscribe());
     let result = match question.topic {
         Some(Topic::PrepLog(_)) => {
             node_prep::read_log(&node.state).await.map(answer::Result::PrepLog)
@@ -233,6 +234,9 @@ async fn answer(node: Arc<Node>, question: v1::Question, outbox: mpsc::Sender<Bo
         }
         Some(Topic::Tunnel(wanted)) => {
             attempt::serve_tunnel(&node, *wanted).await.map(|()| answer::Result::Done(v1::Done {}))
+        }
+        Some(Topic::Save(step)) => {
+            node.savers.answer(step).await.map(|answer| answer::Result::Save(answer.into()))
         }
         Some(Topic::Discard(id)) => {
             attempt::discard(&node.state, id).map(|()| answer::Result::Done(v1::Done {}))

@@ -15,7 +15,7 @@ use std::{
 
 const HELPER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/ranq-helper"));
 /// Of everything in the folder. An agent refuses a higher one.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 /// Others may pass through, but not look.
 const PASSAGE: u32 = 0o711;
 
@@ -36,15 +36,19 @@ impl StateDir {
             );
         };
         let format_file = state.0.join("format");
-        match fs::read_to_string(&format_file) {
-            Ok(format) => ensure!(
-                format.trim().parse().is_ok_and(|format: u32| format <= FORMAT),
+        let format = fs::read_to_string(&format_file).unwrap_or("0".into());
+        let Some(format) = format.trim().parse().ok().filter(|format: &u32| *format <= FORMAT)
+        else {
+            bail!(
                 "{}: it has format {:?}, and this ranq knows up to {FORMAT}; run the ranq that wrote it",
                 cannot_use(),
                 format.trim()
-            ),
-            Err(_) => write_readable(&format_file, format!("{FORMAT}\n").as_bytes())
-                .with_context(cannot_use)?,
+            );
+        };
+        // Format 2 only adds to format 1: an attempt may be in its task's folder.
+        if format < FORMAT {
+            write_readable(&format_file, format!("{FORMAT}\n").as_bytes())
+                .with_context(cannot_use)?;
         }
         state.make_folders().with_context(cannot_use)?;
         Ok((state, lock))
@@ -156,10 +160,6 @@ impl StateDir {
 
     pub fn record(&self, id: AttemptId) -> PathBuf {
         self.records().join(id.to_string())
-    }
-
-    pub fn job(&self, id: AttemptId) -> PathBuf {
-        self.jobs().join(id.to_string())
     }
 
     pub fn has_records(&self) -> bool {

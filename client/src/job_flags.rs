@@ -4,7 +4,7 @@ use crate::Usage;
 use anyhow::Result;
 use ranq_spec::{
     Array, Command, Count, Duration, Fabric, Image, Job, Launch, Mount, OnLost, Priority, Pull,
-    RanksPerNode, Size, StopSignal, StoragePath, SweepMode, in_order,
+    RanksPerNode, Restore, Size, StopSignal, StoragePath, SweepMode, in_order,
 };
 
 #[derive(clap::Args, Clone)]
@@ -120,6 +120,9 @@ pub struct Flags {
     /// How often to try again after the job's own failure [default: 0]
     #[arg(long, value_name = "N")]
     retries: Option<u32>,
+    /// What a retry gets back: `all` files, only the `outputs`, or `nothing` [default: all]
+    #[arg(long, value_name = "WHAT")]
+    restore: Option<Restore>,
     /// `pause` or `keep` running, on a node that has lost the scheduler [default: pause]
     #[arg(long, value_name = "MODE")]
     on_lost: Option<OnLost>,
@@ -220,6 +223,7 @@ impl Flags {
             stop_signal,
             grace,
             retries,
+            restore,
             on_lost,
             image,
             pull,

@@ -34,5 +34,6 @@ pub use {
     commands::{Command, LocalRun, Run},
     error::{Usage, report},
     profile::{local_cluster_dir, profile_in_use},
+    stops::EXIT_CANCELLED,
     terminal::{print_bytes, print_facts, print_json, say},
 };

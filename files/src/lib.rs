@@ -4,6 +4,7 @@
 
 mod blob;
 mod blob_store;
+mod contents;
 pub mod copy;
 mod folder;
 pub mod log;
@@ -13,12 +14,16 @@ mod tree;
 
 pub use blob::{blob_of_bytes, blob_of_manifest, blob_of_reader, check_blob};
 pub use blob_store::{Accounting, BlobStore};
+pub use contents::Contents;
 pub use folder::{
     Folder, create_private_dir, lock_dir, open_regular, write_private, write_readable,
 };
 pub use pieces::{Origin, Source, read_pieces};
 pub use remote::{Progress, Remote, TransferError};
-pub use tree::{Found, Skipped, blob_of, is_within, link_stays_inside, path_of, selects, walk};
+pub use tree::{
+    Found, Skipped, blob_of, is_within, link_stays_inside, path_of, selects, top_of, walk,
+    walk_only,
+};
 
 /// The largest manifest that is read into memory.
 pub const MAX_MANIFEST_BYTES: u64 = 256 << 20;

@@ -1,10 +1,16 @@
 //! Cuts blobs into batches of pieces, so that small files share a message and large ones use little memory.
 
-use crate::{Folder, open_regular};
+use crate::{Contents, Folder, open_regular};
 use bytes::Bytes;
 use futures_util::{Stream, stream};
 use ranq_proto::v1::{Blob, Piece};
-use std::{collections::VecDeque, io, os::unix::fs::FileExt, path::PathBuf};
+use std::{
+    collections::VecDeque,
+    io::{self, Read},
+    os::unix::fs::FileExt,
+    path::PathBuf,
+    sync::Arc,
+};
 
 pub(crate) const BATCH_BYTES: u64 = 1 << 20;
 /// Charged for each piece, which bounds the number of files in a batch.
@@ -13,6 +19,7 @@ pub(crate) const PIECE_COST: u64 = 4 << 10;
 #[derive(Clone)]
 pub enum Origin {
     File(Folder, PathBuf),
+    Open(Arc<Contents>),
     Memory(Bytes),
 }
 
@@ -28,6 +35,10 @@ impl Source {
     fn read(&self, length: usize) -> io::Result<Bytes> {
         match &self.origin {
             Origin::Memory(bytes) => Ok(bytes.slice(self.offset as usize..).slice(..length)),
+            Origin::Open(contents) => {
+                let mut data = vec![0; length];
+                contents.read_from(self.offset).read_exact(&mut data).map(|()| data.into())
+            }
             Origin::File(folder, path) => {
                 let mut data = vec![0; length];
                 folder

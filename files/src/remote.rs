@@ -65,13 +65,18 @@ impl Progress for () {}
 pub struct Remote {
     connection: Connection,
     job: u64,
+    save_point_of_task: Option<u32>,
     progress: Arc<dyn Progress>,
 }
 
 impl Remote {
     /// The store of that job's owner, or with 0 the caller's own.
     pub fn new(connection: Connection, job: u64) -> Self {
-        Self { connection, job, progress: Arc::new(()) }
+        Self { connection, job, save_point_of_task: None, progress: Arc::new(()) }
+    }
+
+    pub fn for_save_point_of(self, task: u32) -> Self {
+        Self { save_point_of_task: Some(task), ..self }
     }
 
     pub fn with_progress(self, progress: Arc<dyn Progress>) -> Self {
@@ -114,7 +119,8 @@ impl Remote {
         let blobs: Vec<_> = by_digest.values().map(|source| source.blob.clone()).collect();
         let mut missing = Vec::new();
         for page in blobs.chunks(BLOBS_PER_CALL) {
-            let request = FindMissingRequest { job: self.job, blobs: page.to_vec() };
+            let Self { job, save_point_of_task, .. } = *self;
+            let request = FindMissingRequest { job, blobs: page.to_vec(), save_point_of_task };
             for range in self.connection.blobs().find_missing(request).await?.into_inner().missing {
                 if let Some(&source) = by_digest.get(range.blob.unwrap_or_default().sha256.as_str())
                 {

@@ -1,6 +1,6 @@
 //! From a folder to a manifest's entries, and back. One odd file never stops the rest.
 
-use crate::{BlobStore, blob_of_reader, open_regular};
+use crate::{BlobStore, blob_of_reader, contents::spread, open_regular};
 use cap_std::fs::{Dir, Metadata, MetadataExt};
 use ranq_proto::v1::{Blob, File, FileKind};
 use std::{
@@ -17,11 +17,16 @@ use std::{
 pub struct Skipped {
     pub path: PathBuf,
     pub why: String,
+    pub kind: io::ErrorKind,
 }
 
 impl Skipped {
     pub fn new(path: impl Into<PathBuf>, why: impl fmt::Display) -> Self {
-        Self { path: path.into(), why: why.to_string() }
+        Self { path: path.into(), why: why.to_string(), kind: io::ErrorKind::Other }
+    }
+
+    pub fn unreadable(path: impl Into<PathBuf>, error: &io::Error) -> Self {
+        Self { kind: error.kind(), ..Self::new(path, error) }
     }
 }
 
@@ -69,13 +74,26 @@ pub(crate) fn modified_unix_ns(metadata: &Metadata) -> i64 {
 /// Everything beneath `root`, in order of path. Links are not followed, and a folder is
 /// listed only if it is empty.
 pub fn walk(dir: &Dir, root: &Path, skipped: &mut Vec<Skipped>) -> Vec<Found> {
+    walk_only(dir, root, skipped, |_, _| true)
+}
+
+/// `is_wanted` hears of each path and whether it is a folder. One that it refuses is not entered.
+pub fn walk_only(
+    dir: &Dir,
+    root: &Path,
+    skipped: &mut Vec<Skipped>,
+    mut is_wanted: impl FnMut(&Path, bool) -> bool,
+) -> Vec<Found> {
     let mut found = Vec::new();
     let mut pending = vec![(PathBuf::new(), None)];
     while let Some((folder, metadata)) = pending.pop() {
         let entries =
             dir.read_dir(root.join(&folder)).and_then(Iterator::collect::<io::Result<Vec<_>>>);
         match (entries, metadata) {
-            (Err(error), _) => skipped.push(Skipped::new(root.join(folder), error)),
+            (Err(error), _) => {
+                let path = PathBuf::from_iter(root.join(folder).components());
+                skipped.push(Skipped::unreadable(path, &error))
+            }
             (Ok(entries), Some(metadata)) if entries.is_empty() => {
                 found.push(Found { path: folder, metadata })
             }
@@ -83,9 +101,10 @@ pub fn walk(dir: &Dir, root: &Path, skipped: &mut Vec<Skipped>) -> Vec<Found> {
                 for entry in entries {
                     let path = folder.join(entry.file_name());
                     match entry.metadata() {
+                        Ok(metadata) if !is_wanted(&path, metadata.is_dir()) => {}
                         Ok(metadata) if metadata.is_dir() => pending.push((path, Some(metadata))),
                         Ok(metadata) => found.push(Found { path, metadata }),
-                        Err(error) => skipped.push(Skipped::new(root.join(path), error)),
+                        Err(error) => skipped.push(Skipped::unreadable(root.join(path), &error)),
                     }
                 }
             }
@@ -99,10 +118,17 @@ pub fn path_of(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
+/// The first part of its path.
+pub fn top_of(file: &File) -> &Path {
+    Path::new(path_of(&file.path).iter().next().unwrap_or_default())
+}
+
 /// The contents that an entry refers to, if it has any on the scheduler.
 pub fn blob_of(file: &File) -> Option<Blob> {
     let has_contents = file.kind() == FileKind::File && !file.on_node && !file.on_storage;
-    has_contents.then(|| Blob { sha256: file.sha256.clone(), size: file.size })
+    let of_extents = file.extents.iter().map(|extent| extent.size).reduce(u64::saturating_add);
+    has_contents
+        .then(|| Blob { sha256: file.sha256.clone(), size: of_extents.unwrap_or(file.size) })
 }
 
 /// Whether a path names something beneath a folder, with no `..` or root in it.
@@ -128,7 +154,7 @@ pub fn link_stays_inside(path: &Path, target: &Path) -> bool {
 
 pub(crate) fn is_in_place(dir: &Dir, root: &str, file: &File) -> bool {
     let path = Path::new(root).join(path_of(&file.path));
-    blob_of(file).is_some_and(|blob| {
+    blob_of(file).filter(|_| file.extents.is_empty()).is_some_and(|blob| {
         dir.symlink_metadata(&path).is_ok_and(|there| there.is_file() && there.len() == blob.size)
             && open_regular(dir, &path).and_then(blob_of_reader).is_ok_and(|there| there == blob)
     })
@@ -160,7 +186,13 @@ fn place(
     let path = make_room(dir, root, file)?;
     let Some(blob) = blob_of(file) else { return place_without_contents(dir, &path, file) };
     let mut staged = staging.whole(&blob);
-    if !is_last_use {
+    if !file.extents.is_empty() {
+        let sparse = staging.temporary();
+        let (data, to) = (open_regular(dir, &staged)?, dir.create(&sparse)?.into_std());
+        spread(&data, &to, &file.extents, file.size)?;
+        is_last_use.then(|| dir.remove_file(&staged)).transpose()?;
+        staged = sparse;
+    } else if !is_last_use {
         let copy = staging.temporary();
         dir.copy(&staged, dir, &copy)?;
         staged = copy;

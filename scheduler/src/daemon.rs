@@ -5,7 +5,7 @@ use crate::{
     authority::Authority,
     clock::Clock,
     core::{
-        model::{PowerCommand, Settings},
+        model::{PowerCommand, Settings, TaskId},
         reactor,
     },
     data::Data,
@@ -36,6 +36,7 @@ use tokio::{
 };
 
 /// The commands of a whole pool fit, so that the engine need not wait.
+const SAVE_QUEUE_LENGTH: usize = 16_384;
 const POWER_QUEUE_LENGTH: usize = 16_384;
 const TICK: time::Duration = time::Duration::from_millis(250);
 /// For the extended leases to reach the agents. Followers' streams would never close by themselves.
@@ -61,7 +62,7 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = log_limit)]
     log_limit: Size,
     /// Most that is collected from a job's working folder on each node
-    #[arg(long, value_name = "SIZE", default_value = "1GiB")]
+    #[arg(long, value_name = "SIZE", default_value = "32GiB")]
     work_limit: Size,
     /// How long nodes keep the files that were not collected
     #[arg(long, value_name = "TIME", default_value = "7d")]
@@ -135,6 +136,7 @@ pub struct Scheduler {
     listener: TcpListener,
     http: Http,
     engine_ended: oneshot::Receiver<Result<()>>,
+    tasks_to_save: mpsc::Receiver<TaskId>,
     power_commands: mpsc::Receiver<PowerCommand>,
     webhook: Option<webhook::Receiver>,
     admin_token: Token,
@@ -182,7 +184,8 @@ impl Scheduler {
         let history = spawn_blocking(|| History::open(move || location.open_to_read())).await??;
         let (links, missed) = (Links::default(), Default::default());
         let state = State { core, store, history: history.clone(), links, stopped: false, missed };
-        let outlets = Outlets { watchers: watchers.clone(), power };
+        let (changed_files, tasks_to_save) = mpsc::channel(SAVE_QUEUE_LENGTH);
+        let outlets = Outlets { watchers: watchers.clone(), power, changed_files };
         let (engine, engine_ended) = Engine::start(state, clock, outlets)?;
         // The CA and the admin's token are durable before any file speaks of them.
         if engine.call(|_| Ok(())).await.is_err() {
@@ -197,6 +200,7 @@ impl Scheduler {
             removals: Default::default(),
             retention: Retention { keep_jobs: options.keep_jobs, quota: options.quota },
             tickets: Arc::default(),
+            save_points: Arc::default(),
             settings: settings.into(),
             engine,
             watchers,
@@ -217,6 +221,7 @@ impl Scheduler {
             http,
             engine_ended,
             power_commands,
+            tasks_to_save,
             webhook,
             admin_token,
             own_addresses,
@@ -256,6 +261,7 @@ impl Scheduler {
             () = self.services.keep_house() => {}
             () = self.state_dir.ballast.keep_filled() => {}
             () = self.services.resume_removals() => {}
+            () = self.services.make_save_points(self.tasks_to_save) => {}
             () = self.services.history.keep_cache_small() => {}
             () = crate::power::run_commands(&self.services.engine, self.power_commands) => {}
             () = webhook::announce(self.webhook, &self.services) => {}

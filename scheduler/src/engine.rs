@@ -6,7 +6,12 @@
 
 use crate::{
     clock::Clock,
-    core::{Effect, model::PowerCommand, reactor, tables::Jobs},
+    core::{
+        Effect,
+        model::{PowerCommand, TaskId},
+        reactor,
+        tables::Jobs,
+    },
     history::History,
     state::State,
     store::TaskKind,
@@ -46,6 +51,7 @@ pub struct Engine {
 pub struct Outlets {
     pub watchers: Arc<Watchers>,
     pub power: mpsc::Sender<PowerCommand>,
+    pub changed_files: mpsc::Sender<TaskId>,
 }
 
 impl Engine {
@@ -216,6 +222,8 @@ fn commit(state: &mut State, outlets: &Outlets) -> anyhow::Result<()> {
             Effect::JobChanged(id) => outlets.watchers.job_changed(id),
             // It waits only until the commands before it have been given tasks of their own.
             Effect::Power(command) => drop(outlets.power.blocking_send(command)),
+            // If this is lost, a node asks again, or the blobs go when their job does.
+            Effect::FilesChanged(task) => drop(outlets.changed_files.try_send(task)),
             Effect::Log(text) => tracing::info!("{text}"),
             Effect::Refused(impossible) => tracing::error!("{impossible}"),
         }

@@ -117,6 +117,9 @@ pub struct Job {
     /// More attempts after the job's own failures.
     #[serde(deserialize_with = "scalar::whole")]
     pub retries: u32,
+    /// What a retry gets back: `all` files, as by default, only the `outputs`, or `nothing`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restore: Option<Restore>,
     /// Whether ranks `pause` or `keep` running on a node that has lost the scheduler.
     pub on_lost: OnLost,
     /// From -1000 to 1000. The higher goes first among your jobs.
@@ -198,6 +201,7 @@ impl Default for Job {
             stop_signal: StopSignal::default(),
             grace: Duration::from_secs(10),
             retries: 0,
+            restore: None,
             on_lost: OnLost::default(),
             stall_limit: None,
             priority: Priority(0),
@@ -227,6 +231,11 @@ words! {
 words! {
     /// What a node's ranks do when it cannot reach the scheduler for a whole lease.
     OnLost { #[default] Pause = "pause", Keep = "keep" }
+}
+
+words! {
+    /// Which of an earlier attempt's files a retry starts with.
+    Restore { #[default] All = "all", Outputs = "outputs", Nothing = "nothing" }
 }
 
 words! {

@@ -31,7 +31,7 @@ pub use array::Array;
 pub use command::Command;
 pub use container::{Containers, Image, Pull, Runtime};
 pub use counts::{Count, Priority, RanksPerNode};
-pub use job::{Fabric, Job, Launch, OnLost, StopSignal, is_set_by_ranq};
+pub use job::{Fabric, Job, Launch, OnLost, Restore, StopSignal, is_set_by_ranq};
 pub use key::key_settings;
 pub use names::{check_labels, check_name, check_secret_name, check_user_name, did_you_mean};
 pub use pattern::Pattern;

@@ -4,7 +4,7 @@
 use super::local::{LocalCluster, wait_until};
 use anyhow::{Context, Result, anyhow};
 use clap::Parser;
-use ranq_client::{Client, LocalRun, Run, Usage};
+use ranq_client::{Client, EXIT_CANCELLED, LocalRun, Run, Usage, say};
 use ranq_scheduler::Scheduler;
 use std::{ffi::OsString, fs, os::unix::fs::PermissionsExt};
 
@@ -19,21 +19,19 @@ pub fn run_local(run: Run, nodes: u16) -> Result<u8> {
         let dir = dir.context("cannot make a folder for the cluster; set TMPDIR")?;
         let cluster = LocalCluster { dir: dir.path().to_owned(), nodes };
         let result = run_on(&cluster, run).await;
+        let mut uncollected = Vec::new();
         for name in cluster.names() {
-            ranq_agent::end_all_jobs(&cluster.dir.join(name)).await?;
+            uncollected.extend(ranq_agent::end_all_jobs(&cluster.dir.join(name)).await?);
         }
-        let has_results = cluster.dir.join("scheduler/data/blobs").exists();
-        match result {
-            Err(error) if has_results && !error.is::<Usage>() => {
-                let dir = dir.keep();
-                ranq_client::say(&format!(
-                    "the job's files are kept; `ranq up --dir {}` opens them",
-                    dir.display()
-                ));
-                Err(error)
-            }
-            result => result,
+        let has_files =
+            !uncollected.is_empty() || cluster.dir.join("scheduler/data/blobs").exists();
+        let is_settled = result.as_ref().map_or_else(|it| it.is::<Usage>(), Option::is_some);
+        if has_files && !is_settled {
+            let dir = dir.keep();
+            say(&format!("the job's files are kept; `ranq up --dir {}` opens them", dir.display()));
+            uncollected.iter().for_each(|it| say(&format!("a node's are in {}", it.display())));
         }
+        Ok(result?.unwrap_or(EXIT_CANCELLED))
     })
 }
 
@@ -43,7 +41,7 @@ fn options<T: Parser>(flags: Vec<OsString>, more: &[&str]) -> Result<T> {
     )?)
 }
 
-async fn run_on(cluster: &LocalCluster, run: LocalRun) -> Result<u8> {
+async fn run_on(cluster: &LocalCluster, run: LocalRun) -> Result<Option<u8>> {
     // No file may stay behind on a node that is about to vanish.
     let scheduler =
         Scheduler::open(options(cluster.scheduler_flags(), &["--work-limit", "1024PiB"])?).await?;

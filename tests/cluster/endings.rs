@@ -159,7 +159,7 @@ fn a_job_that_signals_its_supervisor_or_litters_its_folder_ends_once_and_harms_n
         cluster.ranq(&["wait", &job]).ok();
         assert_eq!(cluster.ranq(&["logs", &job, "--attempt", "1"]).ok(), "done\n");
         assert_eq!(cluster.show(&job)["attempts"].as_array().unwrap().len(), 1, "{script}");
-        wait_until("the folder to go", || !cluster.path(&format!("n0/jobs/{job}.0.1")).exists());
+        wait_until("the folder to go", || !cluster.path(&format!("n0/records/{job}.0.1")).exists());
     }
 }
 

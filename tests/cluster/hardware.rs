@@ -170,7 +170,7 @@ fn ranks_get_the_highest_memlock_and_a_low_one_is_warned_of() {
         "(memlock) is limited to 64.0 KiB",
     );
     assert_eq!(cluster.run("", "ulimit -l").ok(), "64\n");
-    wait_until("the node to tidy up", || !cluster.path("n0/jobs/1.0.1").exists());
+    wait_until("the node to tidy up", || !cluster.path("n0/records/1.0.1").exists());
 }
 
 #[test]

@@ -44,6 +44,33 @@ fn a_local_run_that_is_interrupted_keeps_its_outputs_and_one_that_is_killed_leav
 }
 
 #[test]
+fn a_second_interrupt_keeps_a_local_runs_files_and_says_where() {
+    let sandbox = Sandbox::new();
+    let mut run = sandbox.command(RANQ);
+    let script = "trap '' TERM; echo so far >$RANQ_OUTPUT/model; echo up; sleep 600";
+    let args = ["run", "--local=1", "--grace=10m", "--command", script];
+    let run = Started::new(run.env("TMPDIR", sandbox.path("")).args(args));
+    wait_until("the job", || run.stdout() == "up\n");
+    run.signal(SIGINT);
+    wait_until("the offer", || run.stderr().contains("Ctrl-C again"));
+    run.signal(SIGINT);
+    let said = run.finish().exits(130).stderr;
+    let folder = said.split_once("a node's are in ").unwrap().1.trim();
+    assert_eq!(sandbox.read(&format!("{folder}/output/model")), "so far\n");
+
+    let dir = said.split_once("--dir ").unwrap().1.split('`').next().unwrap();
+    sandbox.ranq(&["up", "--dir", dir]).ok();
+    let ranq = |args: &[&str]| {
+        let mut command = sandbox.command(RANQ);
+        Started::new(command.env("RANQ_CONFIG", format!("{dir}/admin.yaml")).args(args)).finish()
+    };
+    ranq(&["wait", "1"]).exits(130);
+    ranq(&["get", "1"]).ok();
+    sandbox.ranq(&["down", "--dir", dir]).ok();
+    assert_eq!(sandbox.read("ranq-out/1/model"), "so far\n");
+}
+
+#[test]
 fn a_local_job_that_cannot_fit_is_refused_at_once() {
     let sandbox = Sandbox::new();
     sandbox.ranq(&["run", "--local=1", "-N3", "--", "true"]).fails(2, "give --local 3, or -N 1");

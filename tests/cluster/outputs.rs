@@ -1,5 +1,12 @@
 use crate::support::*;
-use std::{ffi::OsStr, fs, os::unix::ffi::OsStrExt};
+use std::{
+    ffi::OsStr,
+    fs,
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{FileExt, MetadataExt},
+    },
+};
 
 #[test]
 fn outputs_and_new_working_files_come_back_from_every_node_of_a_failed_job() {
@@ -65,7 +72,7 @@ fn odd_files_block_nothing_and_links_never_lead_out() {
     );
     assert_eq!(cluster.read("got/latest"), "2\n");
     assert!(cluster.path("got/empty").is_dir());
-    wait_until("the read-only folder to go", || !cluster.path("n0/jobs/1.0.1").exists());
+    wait_until("the read-only folder to go", || !cluster.path("n0/records/1.0.1").exists());
     assert_eq!(cluster.read("private/secret"), "secret");
 
     let swapped =
@@ -189,9 +196,83 @@ fn a_cancel_ends_an_upload_that_cannot_pass_and_the_files_can_be_had_later() {
 fn an_earlier_attempts_working_files_are_not_lost() {
     let script = "[ $RANQ_ATTEMPT = 2 ] || { echo model >checkpoint.h5; exit 1; }";
     let sandbox = Sandbox::new();
-    sandbox.ranq(&["run", "--local=1", "--retries=1", "--command", script]).ok();
+    sandbox
+        .ranq(&["run", "--local=1", "--retries=1", "--restore=outputs", "--command", script])
+        .ok();
     assert_eq!(sandbox.read("ranq-out/.attempts/1/work/checkpoint.h5"), "model\n");
     Cluster::new(1)
-        .run("--retries 1", script)
+        .run("--retries 1 --restore outputs", script)
         .fails(0, "attempt 1 left 1 working file; see `ranq get 1 --attempt 1`");
+}
+
+#[test]
+fn a_sparse_file_stays_sparse() {
+    let cluster = Cluster::new(1);
+    let script = "cd $RANQ_OUTPUT; [ $RANQ_ATTEMPT = 1 ] || exec stat -c %s disk holes
+        truncate -s 1T disk holes; echo middle | dd of=disk bs=1G seek=512 conv=notrunc status=none; exit 1";
+    assert_eq!(
+        cluster.run("--retries 1 --to got", script).ok(),
+        format!("{}\n", 1u64 << 40).repeat(2)
+    );
+    let (file, mut middle) = (fs::File::open(cluster.path("got/disk")).unwrap(), [1; 8]);
+    file.read_exact_at(&mut middle, (512 << 30) - 1).unwrap();
+    let found = file.metadata().unwrap();
+    assert_eq!((&middle, found.len()), (b"\0middle\n", 1 << 40));
+    assert!(found.blocks() < 1 << 12);
+}
+
+/// The node cannot read a file named `flaky` while `failing` exists.
+fn with_failing_reads() -> Cluster {
+    let mut cluster = Cluster::new(1);
+    let source = in_project("tests/parts/failing_reads.c");
+    Started::new(cluster.command("cc").args([
+        "-shared",
+        "-fPIC",
+        "-o",
+        "failing.so",
+        &source,
+        "-ldl",
+    ]))
+    .finish()
+    .ok();
+    cluster.kill_agent(0);
+    let variables =
+        [("LD_PRELOAD", cluster.at("failing.so")), ("FAIL_READS", cluster.write("failing", ""))];
+    cluster.start_agent_with(0, &variables);
+    cluster
+}
+
+#[test]
+fn an_output_that_cannot_be_read_for_a_moment_is_tried_again() {
+    let cluster = with_failing_reads();
+    let job = cluster.submit("", "echo model >$RANQ_OUTPUT/flaky");
+    wait_until("a read to fail", || !cluster.read("failing").is_empty());
+    fs::remove_file(cluster.path("failing")).unwrap();
+    cluster.ranq(&["wait", &job]).ok();
+    assert_eq!(cluster.files(&job), ["flaky"]);
+}
+
+#[test]
+fn an_output_that_cannot_be_read_fails_its_job_and_is_kept() {
+    let cluster = with_failing_reads();
+    let ran = cluster.run("", "cd $RANQ_OUTPUT; echo model >flaky; echo 1 >other");
+    ran.fails(125, "are still on n0: cannot read output/flaky (Input/output error");
+    cluster.ranq(&["get", "1"]).fails(125, "1 file could not be fetched");
+    assert_eq!(cluster.read("ranq-out/1/other"), "1\n");
+    cluster.ranq(&["rm", "1"]).fails(125, "has files on n0 that were never collected");
+    fs::remove_file(cluster.path("failing")).unwrap();
+    cluster.ranq(&["get", "1"]).ok();
+    assert_eq!(cluster.read("ranq-out/1/flaky"), "model\n");
+}
+
+#[test]
+fn a_cancel_ends_the_collecting_and_the_files_stay() {
+    let cluster = with_failing_reads();
+    let job = cluster.submit("", "echo model >$RANQ_OUTPUT/flaky");
+    wait_until("a read to fail", || !cluster.read("failing").is_empty());
+    cluster.ranq(&["cancel", &job]).ok();
+    cluster.ranq(&["wait", &job]).fails(125, "cancelled while they were being collected");
+    fs::remove_file(cluster.path("failing")).unwrap();
+    wait_until("the node to hand them over", || cluster.ranq(&["get", &job]).code == 0);
+    assert_eq!(cluster.read("ranq-out/1/flaky"), "model\n");
 }

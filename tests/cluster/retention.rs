@@ -41,7 +41,7 @@ fn jobs_expire_but_not_with_files_that_were_never_collected() {
     cluster.submit("", "true");
     wait_until("job 2 to expire", || cluster.ranq(&["show", "2"]).code == 2);
     cluster.ranq(&["rm", "1"]).fails(125, "has files on n0 that were never collected");
-    assert!(cluster.path("n0/jobs/1.0.1/work/big").exists());
+    wait_until("the node to keep them", || cluster.path("n0/jobs/1.0.1/work/big").exists());
     cluster.ranq(&["rm", "1", "--force"]).ok();
     wait_until("the node to remove them", || !cluster.path("n0/jobs/1.0.1").exists());
 }

@@ -16,7 +16,7 @@ fn two_users_on_one_node_cannot_read_each_others_files_or_use_each_others_socket
     // An admin, too, is there as the job's account.
     assert_eq!(cluster.ranq(&["exec", "1", "--rank", "1", "id", "-un"]).ok(), "ranq-ada\n");
 
-    let theirs = "/srv/ranq/jobs/1.0.1";
+    let theirs = "/srv/ranq/jobs/1.0";
     let as_bob =
         |script: &str| cluster.ranq_as("bob", &["run", "--launch=leader", "--command", script]);
     let files = ["work/secret", "output/secret", "tmp/secret", "logs/rank-0.stdout.0"]
@@ -60,7 +60,7 @@ fn a_named_account_is_used_and_a_missing_one_fails_only_that_job() {
 
     let ran = cluster
         .run("--to out", "cd $RANQ_OUTPUT; echo 1 >open; echo 2 >sealed; chmod 0 sealed")
-        .exits(0);
+        .exits(125);
     assert_has(
         ran.stderr,
         "unreadable on n0, and kept in /srv/ranq/jobs/5.0.1 for 7d: output/sealed",

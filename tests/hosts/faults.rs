@@ -66,6 +66,32 @@ fn a_gang_moves_off_a_host_that_is_cut_off() {
     wait_until("the old rank to be killed", || process_state(&cut_off).is_none());
 }
 
+/// All that a reboot changes for ranq: the processes and their cgroup are gone, and the boot id is new.
+fn reboot(cluster: &mut Cluster, attempt: &str, pids: &str, damage: &str) {
+    cluster.kill_agent(0);
+    cluster.on_host(0, &format!("kill -9 {pids}"));
+    wait_until("the processes to end", || {
+        pids.split_whitespace().all(|pid| process_state(pid).is_none())
+    });
+    let remove_cgroup = format!(
+        "note=/srv/ranq/records/{attempt}/cgroup; [ ! -e $note ] || rmdir $(cut -d' ' -f2 $note) || true"
+    );
+    cluster.on_host(0, &format!("{remove_cgroup}; {damage}; echo second >/srv/boot; mount --bind /srv/boot /proc/sys/kernel/random/boot_id"));
+    cluster.start_agent(0);
+}
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn a_restored_file_that_a_power_cut_has_emptied_does_not_replace_the_good_one() {
+    let mut cluster = Builder::on_hosts().start(1);
+    let script = "cd $RANQ_OUTPUT; case $RANQ_ATTEMPT in 1) echo good >ck; exit 1;; 2) echo $PPID $$; exec sleep 600;; 3) cat ck; esac";
+    let job = cluster.submit("--retries 1", script);
+    let pids = cluster.wait_lines(&job, 1);
+    reboot(&mut cluster, "1.0.2", &pids, "truncate -s 0 /srv/ranq/jobs/1.0/output/ck");
+    cluster.ranq(&["wait", &job]).ok();
+    assert_eq!(cluster.ranq(&["logs", &job]).ok(), "good\n");
+}
+
 #[test]
 #[ignore = "needs root; tests/run runs it"]
 fn after_a_reboot_prep_runs_again_and_the_job_resumes_from_its_outputs() {
@@ -81,16 +107,7 @@ fn after_a_reboot_prep_runs_again_and_the_job_resumes_from_its_outputs() {
     let job = cluster.submit("", script);
     let pids = cluster.wait_lines(&job, 1);
 
-    // All that a reboot changes for ranq: the processes and their cgroup are gone, and the boot id is new.
-    cluster.kill_agent(0);
-    cluster.on_host(0, &format!("kill -9 {pids}"));
-    wait_until("the processes to end", || {
-        pids.split_whitespace().all(|pid| process_state(pid).is_none())
-    });
-    let remove_cgroup = "note=/srv/ranq/records/1.0.1/cgroup; [ ! -e $note ] || rmdir $(cut -d' ' -f2 $note) || true";
-    cluster.on_host(0, &format!("{remove_cgroup}; echo second >/srv/boot; mount --bind /srv/boot /proc/sys/kernel/random/boot_id"));
-    cluster.start_agent(0);
-
+    reboot(&mut cluster, "1.0.1", &pids, "true");
     cluster.ranq(&["wait", &job]).ok();
     assert_eq!(cluster.show(&job)["attempts"][0]["reason"], "node n0 was rebooted");
     cluster.ranq(&["get", &job]).ok();

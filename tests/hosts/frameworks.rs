@@ -19,7 +19,7 @@ impl Site {
 
     fn with_gpus(gpus: [u32; 2], more_of_pool: &str) -> Self {
         let _devices = gpus.map(Devices::new);
-        let cluster = Rig::hosts().devices(&_devices).start(2);
+        let cluster = Rig::hosts().scheduler(&["--lease=15s"]).devices(&_devices).start(2);
         let pool = format!(
             "{{name: default, {more_of_pool} env: {{PATH: '{}:/usr/bin:/bin', HF_HOME: {}, \
              HF_HUB_OFFLINE: 1, HF_HUB_DISABLE_TELEMETRY: 1, DS_ACCELERATOR: cpu, OMP_NUM_THREADS: 1}}}}",
@@ -368,4 +368,45 @@ fn the_hugging_face_example_lowers_its_loss_and_its_model_loads() {
     let mut python = cluster.hub_command(&part("frameworks/bin/python"));
     let loaded = Started::new(python.env("HF_HUB_OFFLINE", "1").args(["-c", load])).finish().ok();
     assert!((loaded.trim().parse::<f64>().unwrap() - weights[0]).abs() < 0.1, "{loaded}");
+}
+
+/// Cuts off each host in turn, once the attempt has a save point with a checkpoint in it.
+fn resumes_to_the_same_weights(arguments: &str, checkpoint: &str) {
+    let Site { cluster, _devices } = Site::with_gpus([0, 0], "");
+    let flags = format!("-N 2 --send {}", in_project("tests/parts/frameworks/resume.py"));
+    let command = format!("python resume.py {arguments}");
+    let undisturbed = cluster.run(&flags, &command).ok();
+    let on_both = |script| (0..2).for_each(|host| drop(cluster.on_host(host, script)));
+
+    on_both("touch /srv/slow");
+    let job = cluster.submit(&flags, &command);
+    for (attempt, host) in [(1, 0), (2, 1)] {
+        wait_until("the attempt", || cluster.show(&job)["state"] == "running");
+        wait_until("a saved checkpoint", || {
+            cluster.show(&job)["save_point"]["attempt"] == attempt
+                && cluster.files(&job).iter().any(|path| path.ends_with(checkpoint))
+        });
+        cluster.on_hub(&format!("ip link set n{host} down"));
+        wait_until("the attempt to end", || cluster.show(&job)["state"] == "queued");
+        cluster.on_hub(&format!("ip link set n{host} up"));
+    }
+    on_both("rm /srv/slow");
+    cluster.ranq(&["wait", &job]).ok();
+    let log = cluster.ranq(&["logs", &job]).ok();
+    assert_eq!((results(&log).len(), results(&log)), (2, results(&undisturbed)));
+    assert!(undisturbed.contains("FROM 0") && !log.contains("FROM 0"), "{log}");
+}
+
+#[test]
+#[ignore = "needs root and the frameworks; tests/run --full runs it"]
+fn hugging_faces_trainer_loses_each_node_and_ends_with_the_same_weights() {
+    for folder in ["$RANQ_OUTPUT", "checkpoints"] {
+        resumes_to_the_same_weights(&format!("trainer {folder}"), "trainer_state.json");
+    }
+}
+
+#[test]
+#[ignore = "needs root and the frameworks; tests/run --full runs it"]
+fn lightning_loses_each_node_and_ends_with_the_same_weights() {
+    resumes_to_the_same_weights("lightning $RANQ_OUTPUT", "last.ckpt");
 }

@@ -276,6 +276,10 @@ impl Cluster {
     }
 
     pub fn start_agent(&mut self, index: usize) {
+        self.start_agent_with(index, &[]);
+    }
+
+    pub fn start_agent_with(&mut self, index: usize, variables: &[(&str, String)]) {
         let name = format!("n{index}");
         let mut command = self.agent_command(
             index,
@@ -296,7 +300,7 @@ impl Cluster {
                 &nix::unistd::geteuid().to_string(),
             ]);
         }
-        self.agents.insert(index, Started::new(&mut command));
+        self.agents.insert(index, Started::new(command.envs(variables.iter().cloned())));
     }
 
     pub fn take_agent(&mut self, index: usize) -> Started {

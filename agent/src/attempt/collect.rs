@@ -1,43 +1,47 @@
-//! Uploads what a job wrote: all of `$RANQ_OUTPUT`, and its new working files up to a limit.
+//! Uploads what a job wrote, once its processes are gone.
 
 use super::{
     Node,
+    hashing::{Hasher, in_background},
+    listing::{Listing, MOST_WORK_FILES, examples, place_of, totals},
     record::{Note, Record},
-    setup::earlier_outputs,
+    restored::Restored,
 };
 use crate::supervisor::{OUTPUT, WORK, baseline::Baseline};
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use cap_std::fs::Dir;
-use ranq_files::{
-    Folder, Found, Origin, Remote, Skipped, Source, TransferError, blob_of, blob_of_reader,
-    link_stays_inside, open_regular, path_of, walk,
-};
+use ranq_files::{Contents, Remote, Skipped, Source, TransferError, blob_of, open_regular};
 use ranq_proto::{
     count,
     v1::{Assignment, Blob, Collected, File, FileKind, Manifest, RetrieveQuestion},
 };
-use std::{
-    collections::HashMap,
-    io,
-    path::{Component, Path, PathBuf},
-};
+use std::{io, sync::Arc, time::Duration};
 
-/// So that a job which unpacks a data set does not flood the scheduler with small files.
-const MOST_WORK_FILES: usize = 10_000;
-const EXAMPLES: usize = 3;
+/// How long to wait before each new try at files that could not be read.
+const PAUSES: [Duration; 4] = [
+    Duration::from_secs(1),
+    Duration::from_secs(2),
+    Duration::from_secs(4),
+    Duration::from_secs(8),
+];
 
 /// The files to report, hashed once however often the upload is tried.
 #[derive(Default)]
 pub struct Scan {
     files: Vec<File>,
-    /// Nothing that could be kept: sockets, and links that lead away.
+    sources: Vec<Source>,
+    /// The working files that are past the limit.
+    held_back: Vec<File>,
     odd: Vec<Skipped>,
     unreadable: Vec<Skipped>,
 }
 
-fn place_of(file: &File) -> PathBuf {
-    Path::new(if file.from_work { WORK } else { OUTPUT }).join(path_of(&file.path))
+pub struct Uploaded {
+    pub collected: Collected,
+    pub warnings: Vec<String>,
+    /// Names the outputs that could not be read, if there are any.
+    pub failure: Option<String>,
 }
 
 pub async fn collect(
@@ -45,60 +49,59 @@ pub async fn collect(
     record: &Record,
     assignment: &Assignment,
     scanned: &mut Option<Scan>,
-) -> Result<(Collected, Vec<String>), TransferError> {
-    let folder = record.folder()?;
+) -> Result<Uploaded, TransferError> {
     let scan = match scanned {
         Some(scan) => scan,
-        None => {
-            let earlier = earlier_outputs(node, assignment).await?;
-            let (job_dir, limit) = (record.job_dir.clone(), assignment.work_limit_bytes);
-            scanned
-                .insert(folder.run(move |dir| Ok(Scan::of(dir, &job_dir, limit, &earlier))).await?)
-        }
+        None => scanned.insert(scan_patiently(node, record, assignment).await?),
     };
-    let manifest = if scan.files.is_empty() {
-        None
-    } else {
-        Some(upload(node, record, &folder, scan.files.clone()).await?)
+    let manifest =
+        if scan.files.is_empty() { None } else { Some(scan.upload(node, record).await?) };
+    let lost = Vec::from_iter(scan.unreadable.iter().filter(|it| it.path.starts_with(OUTPUT)));
+    let collected = Collected {
+        manifest,
+        is_after_reboot: assignment.boot_id != node.boot_id,
+        lacks_outputs: !lost.is_empty(),
+        ..totals(&scan.files)
     };
-    let total = |on_node: bool| {
-        let files = scan
-            .files
-            .iter()
-            .filter(|file| file.kind() != FileKind::Folder && file.on_node == on_node);
-        files.fold((0, 0u64), |(count, bytes), file| (count + 1, bytes.saturating_add(file.size)))
-    };
-    let ((files, bytes), (files_on_node, bytes_on_node)) = (total(false), total(true));
-    let working_files = scan.files.iter().filter(|file| file.from_work).count() as u64;
-    let collected =
-        Collected { manifest, files, bytes, files_on_node, bytes_on_node, working_files };
-    // Without these notes the folder is merely kept for a while, so a full disk is no failure.
-    for (root, note, held) in
-        [(OUTPUT, Note::OutputCollected, 0), (WORK, Note::WorkCollected, files_on_node)]
-    {
-        if held == 0 && !scan.unreadable.iter().any(|file| file.path.starts_with(root)) {
-            let _ = record.write(note, "");
+    for (from_work, note) in [(false, Note::OutputCollected), (true, Note::WorkCollected)] {
+        let is_whole = !scan.files.iter().any(|file| file.from_work == from_work && file.on_node);
+        // Without its note a folder is merely kept, so a full disk is no failure.
+        if is_whole && let Err(error) = record.write(note, "") {
+            tracing::warn!("attempt {} keeps files that it has sent: {error}", record.id);
         }
     }
-    let warnings = scan.warnings(record, assignment, &collected);
-    Ok((collected, warnings))
+    Ok(Uploaded {
+        collected,
+        warnings: scan.warnings(record, assignment),
+        failure: (!lost.is_empty()).then(|| format!("cannot read {}", examples(&lost))),
+    })
 }
 
-async fn upload(
+/// A disk may fail a read for a moment. A file's mode will not change by itself.
+async fn scan_patiently(
     node: &Node,
     record: &Record,
-    folder: &Folder,
-    files: Vec<File>,
-) -> Result<Blob, TransferError> {
-    let source = |file: &File| {
-        Some(Source {
-            blob: blob_of(file)?,
-            origin: Origin::File(folder.clone(), place_of(file)),
-            offset: 0,
-        })
-    };
-    let sources: Vec<_> = files.iter().filter_map(source).collect();
-    Remote::new(node.data.clone(), record.id.job).upload_tree(&Manifest { files }, &sources).await
+    assignment: &Assignment,
+) -> Result<Scan, TransferError> {
+    let restored = Arc::new(Restored::load(node, record, assignment).await?);
+    let (folder, limit, mut pauses) =
+        (record.folder()?, assignment.work_limit_bytes, PAUSES.iter());
+    loop {
+        let (record, restored) = (record.clone(), restored.clone());
+        let scan = in_background(&folder, move |dir, hasher| {
+            let mut listing = Listing::take(dir, &record, Baseline::load(dir).as_ref());
+            listing.hold_back_beyond(limit, &restored);
+            let mut scan = Scan::of(listing).hashed(dir, hasher);
+            scan.files.iter_mut().for_each(|file| restored.mark(file));
+            scan
+        });
+        let scan = scan.await?;
+        let may_pass = scan.unreadable.iter().any(|it| it.kind != io::ErrorKind::PermissionDenied);
+        match pauses.next().filter(|_| may_pass) {
+            Some(pause) => tokio::time::sleep(*pause).await,
+            None => return Ok(scan),
+        }
+    }
 }
 
 /// Uploads files that were left on the node, and returns their manifest.
@@ -110,110 +113,86 @@ pub async fn retrieve(node: &Node, question: RetrieveQuestion) -> anyhow::Result
         .context("the files were kept for a time, and have now been removed")?;
     let scan = match question.wanted {
         Some(wanted) => {
-            let wanted = Remote::new(node.data.clone(), record.id.job)
-                .download_manifest(&wanted)
-                .await?
-                .files;
+            let remote = Remote::new(node.data.clone(), record.id.job);
+            let wanted = remote.download_manifest(&wanted).await?.files;
             let files = wanted.into_iter().map(|file| File { on_node: false, ..file }).collect();
-            folder.run(move |dir| Ok(Scan { files, ..Scan::default() }.hashed(dir))).await?
+            let scan = Scan { files, ..Scan::default() };
+            in_background(&folder, |dir, hasher| scan.hashed(dir, hasher)).await?
         }
         None => {
             ensure!(
                 record.read(Note::KeptUntil).is_some(),
                 "the attempt is still being stopped; try again shortly"
             );
-            let job_dir = record.job_dir.clone();
-            folder.run(move |dir| Ok(Scan::of(dir, &job_dir, u64::MAX, &[]))).await?
+            let record = record.clone();
+            let scan = in_background(&folder, move |dir, hasher| {
+                Scan::of(Listing::take(dir, &record, Baseline::load(dir).as_ref()))
+                    .hashed(dir, hasher)
+            });
+            scan.await?
         }
     };
     ensure!(
-        !scan.files.is_empty() || scan.unreadable.is_empty(),
+        scan.files.iter().any(|file| !file.on_node) || scan.unreadable.is_empty(),
         "cannot read {}",
         examples(&scan.unreadable)
     );
-    Ok(upload(node, &record, &folder, scan.files).await?)
+    Ok(scan.upload(node, &record).await?)
 }
 
 impl Scan {
-    fn of(dir: &Dir, job_dir: &Path, work_limit: u64, earlier: &[File]) -> Self {
-        let mut scan = Self::default();
-        for found in walk(dir, Path::new(OUTPUT), &mut scan.unreadable) {
-            scan.add(dir, job_dir, OUTPUT, &found);
-        }
-        // Without a baseline the command never started.
-        if let Some(baseline) = Baseline::load(dir) {
-            for found in walk(dir, Path::new(WORK), &mut scan.unreadable) {
-                let is_cache =
-                    found.path.components().any(|part| part.as_os_str() == "__pycache__");
-                if !is_cache && !found.metadata.is_dir() && !baseline.has(&found) {
-                    scan.add(dir, job_dir, WORK, &found);
+    fn of(Listing { entries, odd, unreadable }: Listing) -> Self {
+        let mut files = Vec::from_iter(entries.into_values().map(|entry| entry.file));
+        let held_back = files.iter().filter(|file| file.on_node).cloned().collect();
+        // A folder that is `on_node` stands for whatever it holds.
+        files.extend(unreadable.iter().map(|skipped| {
+            let path = Some(skipped.path.iter().skip(1).collect::<std::path::PathBuf>());
+            let path = path.filter(|it| it.file_name().is_some()).unwrap_or(".unreadable".into());
+            File {
+                path: path.into_os_string().into_encoded_bytes(),
+                kind: FileKind::Folder.into(),
+                from_work: skipped.path.starts_with(WORK),
+                on_node: true,
+                ..File::default()
+            }
+        }));
+        Self { files, held_back, odd, unreadable, ..Self::default() }
+    }
+
+    fn hashed(mut self, dir: &Dir, hasher: &Hasher<'_>) -> Self {
+        for file in self.files.iter_mut().filter(|file| blob_of(file).is_some()) {
+            let mut hash = || {
+                let opened = open_regular(dir, place_of(file))?;
+                file.size = opened.metadata()?.len();
+                hasher.hash(file, Contents::of(opened, file.size)?.into(), false)
+            };
+            match hash() {
+                Ok(source) => self.sources.push(source),
+                Err(error) => {
+                    file.on_node = true;
+                    self.unreadable.push(Skipped::unreadable(place_of(file), &error));
                 }
             }
         }
-        scan.hold_back_beyond(work_limit);
-        let mut scan = scan.hashed(dir);
-        let earlier: HashMap<_, _> = earlier
-            .iter()
-            .map(|file| (&file.path, (file.kind, &file.sha256, &file.link_target)))
-            .collect();
-        for file in scan.files.iter_mut().filter(|file| !file.from_work) {
-            file.inherited =
-                earlier.get(&file.path) == Some(&(file.kind, &file.sha256, &file.link_target));
-        }
-        scan
-    }
-
-    fn add(&mut self, dir: &Dir, job_dir: &Path, root: &str, found: &Found) {
-        let at = Path::new(root).join(&found.path);
-        let described =
-            found.describe(dir, &at).map(|file| File { from_work: root == WORK, ..file });
-        match described.and_then(|file| settle_link(job_dir, root, file)) {
-            Ok(file) => self.files.push(file),
-            Err(error) => self.odd.push(Skipped::new(at, error)),
-        }
-    }
-
-    /// The smallest go first, so that one large file does not keep back many small ones.
-    fn hold_back_beyond(&mut self, limit: u64) {
-        let is_work = |file: &&mut File| file.from_work && file.kind() == FileKind::File;
-        let mut work: Vec<_> = self.files.iter_mut().filter(is_work).collect();
-        work.sort_by_key(|file| file.size);
-        let mut total = 0u64;
-        for (index, file) in work.into_iter().enumerate() {
-            total = total.saturating_add(file.size);
-            file.on_node = total > limit || index >= MOST_WORK_FILES;
-        }
-    }
-
-    fn hashed(mut self, dir: &Dir) -> Self {
-        self.files.retain_mut(|file| {
-            if blob_of(file).is_none() {
-                return true;
-            }
-            let read = open_regular(dir, place_of(file)).and_then(blob_of_reader);
-            let read = read.map(|blob| (file.sha256, file.size) = (blob.sha256, blob.size));
-            read.map_err(|error| self.unreadable.push(Skipped::new(place_of(file), error))).is_ok()
-        });
         self
     }
 
-    fn warnings(
-        &self,
-        record: &Record,
-        assignment: &Assignment,
-        collected: &Collected,
-    ) -> Vec<String> {
+    async fn upload(&self, node: &Node, record: &Record) -> Result<Blob, TransferError> {
+        let manifest = Manifest { files: self.files.clone() };
+        Remote::new(node.data.clone(), record.id.job).upload_tree(&manifest, &self.sources).await
+    }
+
+    fn warnings(&self, record: &Record, assignment: &Assignment) -> Vec<String> {
         let node = assignment.node_name();
         let keep = ranq_spec::Duration::from_millis(assignment.keep_on_node_ms);
         let mut warnings = Vec::new();
-        if let Some(largest) =
-            self.files.iter().filter(|file| file.on_node).max_by_key(|file| file.size)
-        {
+        if let Some(largest) = self.held_back.iter().max_by_key(|file| file.size) {
+            let held = totals(&self.held_back);
             warnings.push(format!(
                 "{} ({}, such as {}) went past the limit of {} or {MOST_WORK_FILES} files, and stayed on {node}; \
                  `ranq get {}` fetches them for {keep}. Whatever is saved under $RANQ_OUTPUT always comes back",
-                count(collected.files_on_node, "working file"),
-                ByteSize(collected.bytes_on_node),
+                count(held.files_on_node, "working file"),
+                ByteSize(held.bytes_on_node),
                 place_of(largest).display(),
                 ranq_spec::Size(assignment.work_limit_bytes),
                 record.id.job,
@@ -223,37 +202,12 @@ impl Scan {
             warnings.push(format!("not collected from {node}: {}", examples(&self.odd)));
         }
         if !self.unreadable.is_empty() {
-            let folder = record.job_dir.display();
             warnings.push(format!(
-                "unreadable on {node}, and kept in {folder} for {keep}: {}",
+                "unreadable on {node}, and kept in {} for {keep}: {}",
+                record.own_dir.display(),
                 examples(&self.unreadable)
             ));
         }
         warnings
-    }
-}
-
-/// Makes a link within its own tree relative, and refuses any other.
-fn settle_link(job_dir: &Path, root: &str, mut file: File) -> io::Result<File> {
-    if file.kind() != FileKind::Link {
-        return Ok(file);
-    }
-    let (path, mut target) = (path_of(&file.path), path_of(&file.link_target).to_owned());
-    if let Ok(within) = target.strip_prefix(job_dir.join(root)) {
-        let up = std::iter::repeat_n(Component::ParentDir, path.components().count() - 1);
-        target = [Component::CurDir].into_iter().chain(up).chain(within.components()).collect();
-    }
-    if link_stays_inside(path, &target) {
-        file.link_target = target.into_os_string().into_encoded_bytes();
-        return Ok(file);
-    }
-    Err(io::Error::other(format!("a link that leads out, to {}", target.display())))
-}
-
-fn examples(skipped: &[Skipped]) -> String {
-    let named: Vec<_> = skipped.iter().take(EXAMPLES).map(Skipped::to_string).collect();
-    match skipped.len() - named.len() {
-        0 => named.join(", "),
-        more => format!("{} and {more} more", named.join(", ")),
     }
 }

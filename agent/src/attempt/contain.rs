@@ -75,7 +75,7 @@ pub async fn start(
     });
     let image = match &image {
         Image::File(path) => on_mount
-            .unwrap_or_else(|| record.job_dir.join(WORK).join(path))
+            .unwrap_or_else(|| record.job_dir().join(WORK).join(path))
             .to_string_lossy()
             .into(),
         _ => node.images.fetch(&runtime, &wanted, tell).await?,
@@ -87,7 +87,7 @@ pub async fn start(
 
     let same_path =
         |path: &Path, read_only| Bind { source: path.into(), target: path.into(), read_only };
-    let mut binds = vec![same_path(&record.job_dir, false), same_path(&node.python_hook, true)];
+    let mut binds = vec![same_path(record.job_dir(), false), same_path(&node.python_hook, true)];
     for mount in attached {
         if !binds.iter().any(|bind| bind.target == mount.seen_at) {
             binds.push(Bind {
@@ -100,7 +100,7 @@ pub async fn start(
     let mut launch = Launch {
         kind: runtime.kind,
         name: format!("ranq-{}-{}", record.id, ranq_proto::random_hex(4)?),
-        scratch: record.job_dir.join(SCRATCH),
+        scratch: record.job_dir().join(SCRATCH),
         node_memory_bytes: node
             .health
             .latest()
@@ -136,7 +136,7 @@ pub async fn start(
     command.args(launch.arguments(portable.entry().to_str()));
     command
         .args(["agent", "supervise", &record.id.to_string(), "--in-container"])
-        .arg(&record.job_dir);
+        .arg(record.job_dir());
     if let Some(cgroup) = choose_cgroup(node, record)? {
         let limits =
             limits::of(node, record, assignment).filter(|_| runtime.kind == Kind::Apptainer);

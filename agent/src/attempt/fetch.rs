@@ -16,7 +16,7 @@ pub async fn fetch(
     url: &str,
 ) -> Result<(), SetupError> {
     let mut curl = tool::command("curl");
-    let work = record.job_dir.join(WORK);
+    let work = record.job_dir().join(WORK);
     run_as_account(&mut curl, run_as, &work);
     curl.args(FLAGS.split_whitespace()).arg("--output").arg(work.join(path)).args(["--url", url]);
     let fetched = tool::run(curl, LIMIT).await;

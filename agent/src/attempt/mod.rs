@@ -6,15 +6,20 @@ mod collect;
 mod contain;
 mod fetch;
 mod guard;
+mod hashing;
 mod limits;
+mod listing;
 mod mounts;
 mod record;
+mod restored;
 mod retire;
 mod runner;
 mod sampler;
+mod save_points;
 mod seats;
 mod setup;
 mod ship;
+mod task_dir;
 mod tunnel;
 
 pub use collect::retrieve;
@@ -50,6 +55,7 @@ pub struct Node {
     pub volumes: Volumes,
     pub images: Images,
     pub seats: seats::Seats,
+    pub savers: save_points::Savers,
     /// Each transfer for a user holds a receiver.
     pub transfers: watch::Sender<()>,
     pub portable: tokio::sync::OnceCell<Portable>,

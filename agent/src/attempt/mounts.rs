@@ -269,7 +269,7 @@ async fn attach_one(
 /// Stops the uploads of the attempt's `$RANQ_OUTPUT`. What had not gone is moved among the
 /// outputs in its folder, to be collected from there. Returns how many files that is.
 pub async fn set_output_aside(record: &Record) -> Result<usize> {
-    record.output_volume.close(&record.job_dir, Path::new(OUTPUT).join(UNSENT)).await
+    record.output_volume.close(record.job_dir(), Path::new(OUTPUT).join(UNSENT)).await
 }
 
 /// It removes only empty folders and links, so it cannot delete a share's files.

@@ -12,7 +12,7 @@ use ranq_proto::v1::AttemptId;
 use std::{
     fs, io,
     os::{unix::fs::MetadataExt, unix::net::UnixListener},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 use tokio::net::UnixStream;
 
@@ -39,6 +39,10 @@ pub enum Note {
     Warnings,
     /// The supervisor's process.
     Supervisor,
+    /// Present while its folder may be the task's.
+    InTaskDir,
+    /// The manifest of the files that it started with.
+    Restored,
     /// For how many milliseconds uncollected files are to be kept.
     KeepFor,
     /// Present once the scheduler has everything under `output`.
@@ -53,7 +57,9 @@ pub enum Note {
 pub struct Record {
     pub id: AttemptId,
     pub dir: PathBuf,
-    pub job_dir: PathBuf,
+    /// Where its folder is while it runs, and where it is afterwards. See `task_dir`.
+    pub task_dir: PathBuf,
+    pub own_dir: PathBuf,
     pub views: PathBuf,
     pub output_volume: VolumeDir,
 }
@@ -63,7 +69,8 @@ impl Record {
         Self {
             id,
             dir: state.record(id),
-            job_dir: state.job(id),
+            task_dir: state.jobs().join(format!("{}.{}", id.job, id.task)),
+            own_dir: state.jobs().join(id.to_string()),
             views: state.views(id),
             output_volume: VolumeDir(state.volumes().join(id.to_string())),
         }
@@ -80,6 +87,8 @@ impl Record {
             Note::Warnings => "warnings",
             Note::RunAs => "run-as",
             Note::Supervisor => "supervisor.pid",
+            Note::InTaskDir => "in-task-dir",
+            Note::Restored => "restored",
             Note::KeepFor => "keep-for",
             Note::OutputCollected => "output-collected",
             Note::WorkCollected => "work-collected",
@@ -88,7 +97,26 @@ impl Record {
     }
 
     pub fn write(&self, note: Note, text: impl ToString) -> io::Result<()> {
-        fs::write(self.path(note), text.to_string())
+        self.write_bytes(note, text.to_string().as_bytes())
+    }
+
+    /// A full disk or a crash leaves the note as it was, and never a part of it.
+    pub fn write_bytes(&self, note: Note, bytes: &[u8]) -> io::Result<()> {
+        let path = self.path(note);
+        if bytes.is_empty() {
+            return fs::write(path, bytes);
+        }
+        let new = path.with_extension("new");
+        fs::write(&new, bytes).and_then(|()| fs::rename(new, path))
+    }
+
+    pub fn has(&self, note: Note) -> bool {
+        self.path(note).exists()
+    }
+
+    pub fn job_dir(&self) -> &Path {
+        let is_moved = !self.has(Note::InTaskDir) || self.own_dir.exists();
+        if is_moved { &self.own_dir } else { &self.task_dir }
     }
 
     pub fn read(&self, note: Note) -> Option<String> {
@@ -122,8 +150,9 @@ impl Record {
 
     /// The job's folder, with no more rights than its owner has.
     pub fn folder(&self) -> io::Result<Folder> {
-        let owner = fs::symlink_metadata(&self.job_dir)?;
-        Ok(Folder::open(&self.job_dir)?.as_account(owner.uid(), owner.gid()))
+        let path = self.job_dir();
+        let owner = fs::symlink_metadata(path)?;
+        Ok(Folder::open(path)?.as_account(owner.uid(), owner.gid()))
     }
 
     pub fn was_started(&self) -> bool {

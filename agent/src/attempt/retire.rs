@@ -1,8 +1,11 @@
 //! The end of an attempt on a node: no process is left, and no uncollected file is removed early.
 
 use super::{
-    contain, mounts,
+    contain,
+    listing::Listing,
+    mounts,
     record::{Note, Record},
+    task_dir,
 };
 use crate::{
     clock, mount_table,
@@ -11,6 +14,7 @@ use crate::{
     storage,
     supervisor::{
         LOGS, OUTPUT, TMP, WORK,
+        baseline::Baseline,
         protocol::{self, Order, Status},
         short_path,
     },
@@ -36,11 +40,21 @@ pub fn unretired(state: &StateDir) -> Vec<AttemptId> {
     attempts
 }
 
-/// Kills every job of an agent that has stopped.
-pub async fn end_all_jobs(state: &Path) -> anyhow::Result<()> {
+/// Kills every job of an agent that has stopped. Returns the folders with files that were not collected.
+pub async fn end_all_jobs(state: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let (state, _lock) = StateDir::open(state)?;
     end_all(&state).await;
-    Ok(())
+    let has_files = |record: &Record| {
+        let list = |dir: &Dir| Listing::take(dir, record, Baseline::load(dir).as_ref());
+        let listing = record.folder().map(|folder| folder.enter(list)).unwrap_or_default();
+        !is_collected(record) && (listing.entries.len() + listing.unreadable.len() > 0)
+    };
+    let records = state.recorded_attempts().into_iter().map(|id| Record::new(&state, id));
+    Ok(records.filter(has_files).map(|record| record.job_dir().to_owned()).collect())
+}
+
+fn is_collected(record: &Record) -> bool {
+    record.has(Note::OutputCollected) && record.has(Note::WorkCollected)
 }
 
 pub async fn end_all(state: &StateDir) {
@@ -52,7 +66,7 @@ pub async fn end_all(state: &StateDir) {
 /// Ends every job, and removes its files whether or not they were collected.
 pub async fn discard_all(state: &StateDir) -> anyhow::Result<()> {
     end_all(state).await;
-    state.recorded_attempts().into_iter().for_each(|id| remove(&Record::new(state, id)));
+    state.recorded_attempts().into_iter().try_for_each(|id| remove(&Record::new(state, id)))?;
     anyhow::ensure!(
         state.recorded_attempts().is_empty(),
         "cannot empty {}; is something mounted there?",
@@ -66,7 +80,7 @@ pub async fn release(record: &Record) -> Vec<Process> {
     // First: a retry may be writing already, and a process that waits on a paused mount cannot die.
     let set_aside = mounts::set_output_aside(record).await;
     let survivors = kill(record).await;
-    short_path::remove(&record.job_dir);
+    short_path::remove(record.job_dir());
     if let Err(error) = set_aside.and(mounts::detach(record).await) {
         tracing::warn!("attempt {}: {error:#}", record.id);
     }
@@ -85,7 +99,7 @@ pub async fn kill(record: &Record) -> Vec<Process> {
     loop {
         let mut strays = Vec::new();
         if !tidy {
-            strays = Process::of_job(&record.job_dir);
+            strays = Process::of_job(record.job_dir());
             strays.extend(record.supervisor());
         }
         strays.iter().for_each(|process| process.signal(Signal::SIGKILL));
@@ -114,27 +128,32 @@ async fn abort_supervisor(record: &Record) -> bool {
 
 /// Removes the folder, or keeps for a time what the scheduler does not have of it.
 pub async fn put_away(record: Record) {
-    let _ = tokio::task::spawn_blocking(move || {
-        let has = |note| record.read(note).is_some();
-        let is_collected = has(Note::OutputCollected) && has(Note::WorkCollected);
-        if !record.was_started() || is_collected || holds_nothing(&record) {
-            return remove(&record);
-        }
-        if has(Note::OutputCollected) {
-            let _ = empty_out(&record, |name| {
-                [OUTPUT, LOGS, TMP].iter().any(|done| name == Path::new(done))
-            });
-        }
-        let keep_ms =
-            record.read(Note::KeepFor).and_then(|text| text.parse().ok()).unwrap_or(USUAL_KEEP_MS);
-        let _ = record.write(Note::KeptUntil, clock::unix_ms().saturating_add(keep_ms));
-        tracing::info!(
-            "keeping the uncollected files of attempt {} in {}",
-            record.id,
-            record.job_dir.display()
-        );
-    })
-    .await;
+    loop {
+        let own = record.clone();
+        let tried = tokio::task::spawn_blocking(move || try_to_put_away(&own)).await;
+        let Ok(Err(error)) = tried else { return };
+        tracing::warn!("cannot put attempt {} away, and will try again: {error}", record.id);
+        sleep(PATIENCE).await;
+    }
+}
+
+fn try_to_put_away(record: &Record) -> io::Result<()> {
+    // A full disk may refuse the move, and must not keep a folder from being removed.
+    let moved = task_dir::move_out(record);
+    if !record.was_started() || is_collected(record) || holds_nothing(record) {
+        return remove(record);
+    }
+    if record.has(Note::OutputCollected) {
+        let _ =
+            empty_out(record, |name| [OUTPUT, LOGS, TMP].iter().any(|it| name == Path::new(it)));
+    }
+    moved?;
+    let keep_ms =
+        record.read(Note::KeepFor).and_then(|text| text.parse().ok()).unwrap_or(USUAL_KEEP_MS);
+    record.write(Note::KeptUntil, clock::unix_ms().saturating_add(keep_ms))?;
+    let folder = record.own_dir.display();
+    tracing::info!("keeping the uncollected files of attempt {} in {folder}", record.id);
+    Ok(())
 }
 
 fn holds_nothing(record: &Record) -> bool {
@@ -175,15 +194,16 @@ pub fn discard(state: &StateDir, id: AttemptId) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn remove(record: &Record) {
-    let removed = empty_out(record, |_| true).and_then(|()| fs::remove_dir(&record.job_dir));
+/// What will not go is left to `tidy_retired`. It fails only if even that cannot be noted.
+fn remove(record: &Record) -> io::Result<()> {
+    let removed = empty_out(record, |_| true).and_then(|()| fs::remove_dir(record.job_dir()));
     match removed {
-        Err(error) if record.job_dir.exists() => {
+        Err(error) if record.job_dir().exists() => {
             tracing::warn!(
                 "cannot remove {}, and will try again in an hour: {error}",
-                record.job_dir.display()
+                record.job_dir().display()
             );
-            let _ = record.write(Note::KeptUntil, clock::unix_ms() + 3_600_000);
+            record.write(Note::KeptUntil, clock::unix_ms() + 3_600_000)
         }
         // The record is all that knows of a container that is still there.
         _ if matches!(
@@ -191,19 +211,20 @@ fn remove(record: &Record) {
             Some(contain::Contained::Whole { .. })
         ) =>
         {
-            drop(record.write(Note::KeptUntil, 0))
+            record.write(Note::KeptUntil, 0)
         }
-        _ => drop(fs::remove_dir_all(&record.dir)),
+        _ if record.dir.exists() => fs::remove_dir_all(&record.dir),
+        _ => Ok(()),
     }
 }
 
 /// Deletes the chosen entries of the job's folder. It follows no link, and touches nothing
 /// while anything is mounted there, since that may be a share.
 fn empty_out(record: &Record, chosen: impl Fn(&Path) -> bool) -> io::Result<()> {
-    if !mount_table::beneath(&record.job_dir)?.is_empty() {
+    if !mount_table::beneath(record.job_dir())?.is_empty() {
         return Err(io::Error::other("something is mounted beneath it"));
     }
-    let dir = Dir::open_ambient_dir(&record.job_dir, cap_std::ambient_authority())?;
+    let dir = Dir::open_ambient_dir(record.job_dir(), cap_std::ambient_authority())?;
     let names: io::Result<Vec<_>> =
         dir.entries()?.map(|entry| Ok(PathBuf::from(entry?.file_name()))).collect();
     let mut pending: Vec<_> = names?.into_iter().filter(|name| chosen(name)).collect();

@@ -75,7 +75,7 @@ impl Seats {
 
 /// The record goes last, since it is what says that the heir has started.
 fn hand_over(from: &Record, to: &Record) -> io::Result<()> {
-    short_path::remove(&from.job_dir);
-    fs::rename(&from.job_dir, &to.job_dir)?;
+    short_path::remove(&from.task_dir);
+    fs::rename(&from.task_dir, &to.task_dir)?;
     fs::rename(&from.dir, &to.dir)
 }

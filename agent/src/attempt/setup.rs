@@ -3,19 +3,21 @@
 use super::{
     Node,
     record::{Note, Record},
+    restored::Restored,
+    task_dir,
 };
 use crate::{
     account::RunAs,
     cgroup::Cgroup,
     process::Process,
-    supervisor::{OUTPUT, WORK},
+    supervisor::{OUTPUT, RESTORED, WORK},
     tool,
 };
 use anyhow::{Context, anyhow};
 use ranq_files::{Remote, TransferError, create_private_dir};
 use ranq_proto::{
     Backoff,
-    v1::{Assignment, FailureKind, File},
+    v1::{Assignment, FailureKind},
 };
 use std::{fs, io, os::fd::OwnedFd, process::Stdio};
 
@@ -61,8 +63,8 @@ pub async fn lay_out(
     create_private_dir(&record.dir)?;
     record.write(Note::KeepFor, assignment.keep_on_node_ms)?;
     record.write_json(Note::RunAs, run_as)?;
-    create_private_dir(&record.job_dir)?;
-    std::os::unix::fs::chown(&record.job_dir, Some(run_as.uid), Some(run_as.gid))?;
+    task_dir::move_in(&node.state, record).await?;
+    std::os::unix::fs::chown(record.job_dir(), Some(run_as.uid), Some(run_as.gid))?;
     record
         .folder()?
         .run(|dir| [WORK, OUTPUT].into_iter().try_for_each(|name| dir.create_dir_all(name)))
@@ -98,25 +100,15 @@ async fn download(
         );
     }
     if assignment.restore_outputs {
-        skipped.extend(
-            remote.download_tree(earlier_outputs(node, assignment).await?, &folder, OUTPUT).await?,
-        );
+        let restored = Restored::load(node, record, assignment).await?;
+        for (from_work, root) in [(false, OUTPUT), (true, RESTORED)] {
+            skipped.extend(remote.download_tree(restored.files(from_work), &folder, root).await?);
+        }
     }
     Ok(skipped.into_iter().next())
 }
 
-pub async fn earlier_outputs(
-    node: &Node,
-    assignment: &Assignment,
-) -> Result<Vec<File>, TransferError> {
-    let Some(id) = assignment.id.filter(|_| assignment.restore_outputs) else {
-        return Ok(Vec::new());
-    };
-    let manifest = node.data.agents().get_earlier_outputs(id).await?.into_inner();
-    Ok(Remote::new(node.data.clone(), id.job).download_manifest(&manifest).await?.files)
-}
-
-/// It is not made yet.
+/// Only names the cgroup. The supervisor or its container makes it.
 pub fn choose_cgroup(node: &Node, record: &Record) -> io::Result<Option<Cgroup>> {
     let Some(parent) = &node.cgroup else { return Ok(None) };
     let cgroup = parent.child_for(record.id)?;

@@ -76,20 +76,18 @@ impl Health {
         let mut saved = None;
         loop {
             let memory = self.read(|inputs| inputs.memory.clone());
-            let unsaved = Some(memory.clone()).filter(|_| saved.replace(memory) != saved);
+            let is_saved = saved.as_ref() == Some(&memory);
             let (sysfs, jobs, file) = (
                 self.settings.inspect.sysfs.clone(),
                 self.settings.jobs_dir.clone(),
                 self.settings.memory_file.clone(),
             );
             let mut scanning = tokio::task::spawn_blocking(move || {
-                if let Some(memory) = unsaved {
-                    let _ = ranq_files::write_private(
-                        &file,
-                        serde_json::json!(memory).to_string().as_bytes(),
-                    );
-                }
-                hardware::scan(&sysfs, &jobs)
+                let text = || serde_json::json!(memory).to_string();
+                // After a failure, such as a full disk, it is written again at the next look.
+                let is_saved =
+                    is_saved || ranq_files::write_private(&file, text().as_bytes()).is_ok();
+                (hardware::scan(&sysfs, &jobs), is_saved.then_some(memory))
             });
             let scan = match timeout(self.probe_timeout(), &mut scanning).await {
                 Ok(scan) => scan,
@@ -101,8 +99,10 @@ impl Health {
                     scanning.await
                 }
             };
+            let (scan, written) = scan.unwrap_or_default();
+            saved = written;
             self.update(|inputs| {
-                (inputs.scan, inputs.scan_hangs) = (Some(scan.unwrap_or_default()), false);
+                (inputs.scan, inputs.scan_hangs) = (Some(scan), false);
                 inputs.scanned_at_ms = crate::clock::boot_ms();
                 inputs.looks[0] += 1;
             });

@@ -48,6 +48,8 @@ use tokio::{net::UnixListener, task::LocalSet};
 // The folders within a job's folder that the agent also uses.
 pub const WORK: &str = "work";
 pub const OUTPUT: &str = "output";
+/// An earlier attempt's working files wait here until prep is over.
+pub const RESTORED: &str = "restored";
 pub const LOGS: &str = "logs";
 pub const TMP: &str = "tmp";
 /// Within `run`.

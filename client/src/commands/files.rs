@@ -2,7 +2,7 @@
 
 use crate::{
     Client, Usage,
-    error::describe,
+    error::{describe, status_in},
     terminal::{Format, Indicator, remark, say, size, warn},
     transfer,
 };
@@ -17,11 +17,14 @@ use std::{
     collections::BTreeMap,
     path::{Component, Path, PathBuf},
 };
+use tonic::Code;
+
+const TRIES: u32 = 3;
 
 #[derive(clap::Args)]
 struct Selection {
     job: u64,
-    /// Files or folders, as `ranq files` lists them [default: all]
+    /// Files, folders or patterns, as `ranq files` lists them [default: all]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Only this task of an array or a sweep [default: each, under task-N/]
@@ -136,10 +139,7 @@ async fn why_none(client: &Client, id: u64) -> Result<(String, bool)> {
         _ if job.output_folder.is_some() => {
             (format!("job {id} has no files on its storage yet"), false)
         }
-        state => (
-            format!("job {id} is {}, and its outputs are collected when it ends", word(state)),
-            false,
-        ),
+        state => (format!("job {id} is {}, and has no save point yet", word(state)), false),
     })
 }
 
@@ -211,7 +211,14 @@ pub async fn fetch_all(
 ) -> Result<()> {
     let mut fetched = Fetched::default();
     for (folder, request) in by_task(client, job, &request).await? {
-        fetch_one(client, request, &to.join(folder), &mut fetched).await?;
+        let (to, mut tries) = (to.join(folder), 1);
+        // A running job's next save point may replace the one that was listed.
+        while let Err(error) = fetch_one(client, request.clone(), &to, &mut fetched).await {
+            tries += 1;
+            if tries > TRIES || status_in(&error).is_none_or(|it| it.code() != Code::NotFound) {
+                return Err(error);
+            }
+        }
     }
     if fetched.files.is_empty() && fetched.failure.is_none() {
         let (why, has_ended) = why_none(client, request.job).await?;

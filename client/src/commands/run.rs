@@ -52,7 +52,7 @@ impl Run {
                 say(&format!("job {0} goes on; `ranq cancel {0}` stops it", job.id))
             });
         }
-        ended
+        Ok(ended?.unwrap_or(EXIT_CANCELLED))
     }
 
     /// The job gets all `nodes` of the cluster unless it asks for a number.
@@ -81,8 +81,11 @@ impl Run {
 }
 
 impl LocalRun {
-    /// `ready` gives the client once the nodes are up.
-    pub async fn execute(mut self, ready: impl Future<Output = Result<Client>>) -> Result<u8> {
+    /// `ready` gives the client once the nodes are up. `None` is as from `see_out`.
+    pub async fn execute(
+        mut self,
+        ready: impl Future<Output = Result<Client>>,
+    ) -> Result<Option<u8>> {
         let start = async {
             let client = ready.await?;
             let inputs = submit::prepare(&client, &mut self.job).await?;
@@ -90,7 +93,7 @@ impl LocalRun {
         };
         let (queued, client) = tokio::select! {
             started = start => started?,
-            () = self.stops.next() => return Ok(EXIT_CANCELLED),
+            () = self.stops.next() => return Ok(None),
         };
         if let Some(job) = queued.iter().find(|job| job.wait_cause() == WaitCause::NoSuchNodes) {
             Err(Usage(format!("this machine cannot run the job: it {}", job.reason)))?;
@@ -106,34 +109,35 @@ impl LocalRun {
                             .await?
                             .max(code);
                 }
-                Ok(code)
+                Ok(Some(code))
             }
             ended => ended,
         }
     }
 }
 
-/// Follows one job after another, and returns the code of the first that failed.
+/// Follows one job after another, and returns the code of the first that failed. `None` if the
+/// user would not wait for their end, so that their files are not fetched.
 async fn see_out(
     client: &Client,
     jobs: &[Job],
     to: Option<&Path>,
     stops: &mut Stops,
-) -> Result<u8> {
+) -> Result<Option<u8>> {
     let mut first_failure = None;
     for (at, job) in jobs.iter().enumerate() {
         if jobs.len() > 1 {
             say(&format!("job {}, {}:", job.id, ranq_proto::printable(&job.name)));
         }
         let Some(ended) = attend(client, job, &jobs[at + 1..], stops).await? else {
-            return Ok(EXIT_CANCELLED);
+            return Ok(None);
         };
         let code =
             conclude(client, &ended, to.map(|to| folder_for(job, jobs, to)).as_deref(), stops)
                 .await?;
         first_failure = first_failure.or((code != 0).then_some(code));
     }
-    Ok(first_failure.unwrap_or(0))
+    Ok(Some(first_failure.unwrap_or(0)))
 }
 
 fn folder_for(job: &Job, all: &[Job], to: &Path) -> PathBuf {

@@ -63,6 +63,10 @@ fn facts(job: &Job) -> Vec<(&'static str, String)> {
             job.id
         )
     });
+    let save_point = job.save_point.as_ref().map(|point| {
+        let (age, files) = (elapsed(point.taken_at, None), count(point.files, "file"));
+        format!("{age} ago, in attempt {}: {files}, {}", point.attempt, size(point.bytes))
+    });
     let mut facts = vec![
         ("job", job.id.to_string()),
         ("name", job.name.clone()),
@@ -99,6 +103,7 @@ fn facts(job: &Job) -> Vec<(&'static str, String)> {
     let resources = job.attempts.last().and_then(|attempt| attempt.resources.as_ref());
     facts.extend(resources.into_iter().flat_map(|it| resource_facts(it, job.state().has_ended())));
     facts.extend([
+        ("save point", save_point.unwrap_or_default()),
         ("outputs", outputs.unwrap_or_default()),
         ("output folder", job.output_folder.clone().unwrap_or_default()),
     ]);

@@ -1,7 +1,7 @@
 //! What leaves the core: effects, which wait for the commit, and events, which are part of it.
 
 use super::{
-    model::{Checked, Impossible, JobId, Node, PowerCommand, SessionId, Time},
+    model::{Checked, Impossible, JobId, Node, PowerCommand, SessionId, TaskId, Time},
     tables::Row,
 };
 use ranq_proto::v1::{Event, EventKind, to_agent::Body};
@@ -14,6 +14,8 @@ pub enum Effect {
     Close(SessionId),
     /// Whoever watches the job should look again.
     JobChanged(JobId),
+    /// The task needs a new save point, or no longer needs its last one.
+    FilesChanged(TaskId),
     /// It is to be answered with `on_power_result`.
     Power(PowerCommand),
     Log(String),

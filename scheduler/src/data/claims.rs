@@ -3,6 +3,7 @@
 //! Jobs of one user share equal blobs. Whoever is about to rely on some first claims them, as
 //! a list in `claims/USER/JOB_KEY/`, and only then looks whether they are there. The lists are
 //! the truth. An index of them is built in memory, so that a removal reads only its own job's.
+//! A save point's lists are in a folder beneath its job's, so that they can go sooner.
 
 use super::{
     Owner, Room, absent_is_empty,
@@ -113,19 +114,34 @@ impl Claims {
         mut unclaimed: impl FnMut(&str) -> io::Result<()>,
     ) -> io::Result<()> {
         let Some(dir) = lists_of(owner) else { return Ok(()) };
-        each_name(root, &dir, |name| {
+        let remove_list = |path: PathBuf| {
             // Read outside the lock, which gives the user's uploads a turn.
-            let path = dir.join(name);
             let list = absent_is_empty(root.read(&path))?;
             self.with_index(root, &owner.user, |index| {
                 index.remove(&path, &list);
                 digests(&list).filter(|it| !index.claims(it)).try_for_each(&mut unclaimed)?;
                 absent_is_empty(root.remove_file(path))
             })
-        })?;
+        };
         let index = self.index_of(&owner.user);
-        let _no_claiming = lock(&index);
-        absent_is_empty(root.remove_dir(dir))
+        let remove_folder = |folder: &Path| {
+            let _no_claiming = lock(&index);
+            absent_is_empty(root.remove_dir(folder))
+        };
+        each_list(root, &dir, &mut { remove_list }, &remove_folder)
+    }
+
+    /// The names that `Owner::for_save_point` has been given for this task.
+    pub async fn of_save_points(&self, job: &Owner, task: u32) -> io::Result<Vec<String>> {
+        let (dir, mut names) = (lists_of(&job.for_save_point(task, "")), Vec::new());
+        let list = move |root: &Dir| {
+            let note = |name: &str| {
+                names.push(name.to_owned());
+                Ok(())
+            };
+            dir.map_or(Ok(()), |dir| each_name(root, &dir, note)).map(|()| names)
+        };
+        self.folder.run(list).await
     }
 
     /// Deletes the old files that no job claims, and old partial uploads.
@@ -175,6 +191,20 @@ fn lists_of(owner: &Owner) -> Option<PathBuf> {
     Some(Path::new(CLAIMS).join(&owner.user).join(owner.claim_key.as_ref()?))
 }
 
+/// Visits the lists beneath a folder, and each folder after what it holds.
+fn each_list(
+    root: &Dir,
+    folder: &Path,
+    on_list: &mut dyn FnMut(PathBuf) -> io::Result<()>,
+    on_folder: &dyn Fn(&Path) -> io::Result<()>,
+) -> io::Result<()> {
+    each_name(root, folder, |name| match folder.join(name) {
+        path if root.is_dir(&path) => each_list(root, &path, on_list, on_folder),
+        path => on_list(path),
+    })?;
+    on_folder(folder)
+}
+
 /// A power cut can leave a list torn.
 fn digests(list: &[u8]) -> impl Iterator<Item = &str> {
     let is_digest = |line: &&[u8]| line.len() == 64 && line.iter().all(u8::is_ascii_hexdigit);
@@ -192,13 +222,9 @@ struct Index {
 
 impl Index {
     fn read(root: &Dir, user: &str) -> io::Result<Self> {
-        let (mut index, jobs) = (Self::default(), Path::new(CLAIMS).join(user));
-        each_name(root, &jobs, |key| {
-            each_name(root, &jobs.join(key), |name| {
-                let path = jobs.join(key).join(name);
-                root.read(&path).map(|list| index.insert(&path, &list))
-            })
-        })?;
+        let mut index = Self::default();
+        let mut count = |path: PathBuf| root.read(&path).map(|list| index.insert(&path, &list));
+        each_list(root, &Path::new(CLAIMS).join(user), &mut count, &|_| Ok(()))?;
         Ok(index)
     }
 

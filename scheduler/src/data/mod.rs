@@ -59,6 +59,12 @@ impl Owner {
     pub fn user(user: String) -> Self {
         Self { user, job: None, claim_key: None }
     }
+
+    /// Its claims lie within the job's, and so go with those at the latest.
+    pub fn for_save_point(&self, task: u32, claim: &str) -> Self {
+        let claim_key = self.claim_key.as_ref().map(|job| format!("{job}/task-{task}/{claim}"));
+        Self { claim_key, ..self.clone() }
+    }
 }
 
 impl Data {
@@ -96,6 +102,11 @@ impl Data {
         }
         self.room.forget(owner, freed);
         Ok(freed)
+    }
+
+    /// Deletes the blobs that only a save point needed.
+    pub async fn free(&self, save_point: &Owner) -> io::Result<()> {
+        self.claims.release(save_point).await.map(|freed| self.room.give_back(save_point, freed))
     }
 
     /// Stores a manifest that the scheduler has made. It goes when its job does.

@@ -1,7 +1,8 @@
 //! Merges the manifests of an attempt's nodes into the one tree that users see.
 
-use ranq_files::path_of;
-use ranq_proto::v1::{File, FileKind};
+use crate::core::policy::resume::Restoring;
+use ranq_files::{blob_of, path_of, top_of};
+use ranq_proto::v1::{Blob, File, FileKind};
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     ops::Bound,
@@ -46,36 +47,78 @@ pub fn merge(nodes: Vec<NodeFiles>) -> Vec<Merged> {
     tree.into_values().collect()
 }
 
-/// What one node's `$RANQ_OUTPUT` starts with in a retry: everyone's outputs, its own winning.
-pub fn for_retry(nodes: Vec<NodeFiles>, own_rank: usize) -> Vec<File> {
-    let mut files = current_files(nodes);
+/// What one node starts with in a retry: everyone's files, as on a shared disk, with its own winning.
+/// If the working files of all nodes are past `work_limit` together, it gets only its own of those.
+pub fn for_retry(
+    nodes: Vec<NodeFiles>,
+    own_rank: usize,
+    restoring: Restoring,
+    work_limit: u64,
+) -> Vec<File> {
+    let (work, outputs): (Vec<_>, Vec<_>) =
+        current_files(nodes).into_iter().partition(|(_, file)| file.from_work);
+    let mut files = Vec::new();
+    if restoring.outputs {
+        files.extend(one_tree(outputs, own_rank));
+    }
+    if restoring.working_files {
+        // A part of a folder could pass for the whole.
+        let partial = work.iter().filter(|(_, file)| file.on_node);
+        let partial = HashSet::<_>::from_iter(partial.map(|(_, file)| top_of(file).to_owned()));
+        let mut work =
+            Vec::from_iter(work.into_iter().filter(|(_, it)| !partial.contains(top_of(it))));
+        let sizes = HashMap::<_, _>::from_iter(work.iter().map(|(_, it)| (&it.path, blob_of(it))));
+        let bytes = sizes.into_values().flatten().map(|it| it.size).fold(0, u64::saturating_add);
+        if bytes > work_limit {
+            work.retain(|(node_rank, _)| *node_rank == own_rank);
+            files.extend(work.into_iter().map(|(_, file)| File { is_own: true, ..file }));
+        } else {
+            files.extend(one_tree(work, own_rank));
+        }
+    }
+    files
+}
+
+/// A path that several nodes have written is each one's own, so that none of them outdates another's.
+fn one_tree(mut files: Vec<(usize, File)>, own_rank: usize) -> impl Iterator<Item = File> {
+    let mut writers = HashMap::<Vec<u8>, usize>::new();
+    for (_, file) in files.iter().filter(|(_, file)| !file.inherited) {
+        *writers.entry(file.path.clone()).or_default() += 1;
+    }
     files.sort_by_key(|(node_rank, _)| (*node_rank != own_rank, *node_rank));
     let mut tree = BTreeMap::new();
-    for (node_rank, file) in files.into_iter().filter(|(_, file)| !file.from_work) {
+    for (node_rank, mut file) in files {
         let path = path_of(&file.path).to_owned();
+        file.is_own = node_rank == own_rank && writers.get(&file.path) > Some(&1);
         if claim(&tree, &path, &file) == Claim::Free {
             tree.insert(path, Merged { file, node_rank, path_on_node: Vec::new() });
         }
     }
-    tree.into_values().map(|merged| merged.file).collect()
+    tree.into_values().map(|merged| merged.file)
+}
+
+/// Those that a retry or a user could ask for, each once.
+pub fn blobs_in_use(nodes: Vec<NodeFiles>) -> Vec<Blob> {
+    let blobs = current_files(nodes).into_iter().filter_map(|(_, file)| blob_of(&file));
+    HashSet::<_>::from_iter(blobs).into_iter().collect()
 }
 
 /// Every node of a retry starts with a copy of each earlier file. If one node then rewrites
 /// or deletes it, the untouched copies on the others are stale.
 fn current_files(nodes: Vec<NodeFiles>) -> Vec<(usize, File)> {
-    let mut untouched = HashMap::<&[u8], usize>::new();
+    let mut untouched = HashMap::<(bool, &[u8]), usize>::new();
     for file in nodes.iter().flat_map(|node| &node.files).filter(|file| file.inherited) {
-        *untouched.entry(&file.path).or_default() += 1;
+        *untouched.entry((file.from_work, &file.path)).or_default() += 1;
     }
     let kept = untouched.into_iter().filter(|(_, copies)| *copies == nodes.len());
-    let kept: HashSet<_> = kept.map(|(path, _)| path.to_vec()).collect();
+    let kept: HashSet<_> = kept.map(|((from_work, path), _)| (from_work, path.to_vec())).collect();
     let files = nodes
         .into_iter()
         .flat_map(|node| node.files.into_iter().map(move |file| (node.node_rank, file)));
     files
         .filter(|(_, file)| {
             ranq_files::is_within(path_of(&file.path))
-                && (!file.inherited || kept.contains(&file.path))
+                && (!file.inherited || kept.contains(&(file.from_work, file.path.clone())))
         })
         .collect()
 }
@@ -90,8 +133,8 @@ enum Claim {
 fn claim(tree: &BTreeMap<PathBuf, Merged>, path: &Path, file: &File) -> Claim {
     let is_folder = |file: &File| file.kind() == FileKind::Folder;
     let same = |there: &File| {
-        (there.kind, &there.sha256, &there.link_target)
-            == (file.kind, &file.sha256, &file.link_target)
+        (there.kind, there.size, &there.sha256, &there.extents, &there.link_target)
+            == (file.kind, file.size, &file.sha256, &file.extents, &file.link_target)
             && !file.on_node
             && !there.on_storage
     };
@@ -166,11 +209,26 @@ mod tests {
         );
     }
 
+    fn retry(nodes: Vec<NodeFiles>, own_rank: usize, work_limit: u64) -> Vec<File> {
+        for_retry(nodes, own_rank, Restoring { outputs: true, working_files: true }, work_limit)
+    }
+
     #[test]
-    fn a_retry_gets_all_outputs_and_its_own_version() {
-        assert_eq!(
-            show(for_retry(nodes(&["model=0 state=0 w:junk=0", "state=1"]), 1)),
-            "model=0 state=1"
-        );
+    fn a_retry_gets_all_files_and_its_own_version() {
+        let files = retry(nodes(&["model=0 state=0 w:last=0", "state=1"]), 1, 9);
+        assert_eq!(Vec::from_iter(files.iter().map(|file| file.is_own)), [false, true, false]);
+        assert_eq!(show(files), "model=0 state=1 last=0");
+    }
+
+    #[test]
+    fn a_retry_gets_no_part_of_a_folder_and_past_the_limit_only_its_own_working_files() {
+        let gang = || {
+            let mut gang = nodes(&["w:d/a=0 w:d/b=0 w:first=0", "w:d/c=1 w:second=1"]);
+            gang[0].files[0].on_node = true;
+            gang.iter_mut().flat_map(|node| &mut node.files).for_each(|file| file.size = 1);
+            gang
+        };
+        assert_eq!(show(retry(gang(), 1, 2)), "first=0 second=1");
+        assert_eq!(show(retry(gang(), 1, 1)), "second=1");
     }
 }

@@ -105,6 +105,14 @@ impl Room {
         state.last_refused.retain(|&job, _| Some(job) != owner.job);
     }
 
+    pub(super) fn give_back(&self, owner: &Owner, freed: u64) {
+        let State { users, jobs, .. } = &mut *lock(&self.state);
+        let of_job = owner.job.and_then(|job| jobs.get_mut(&job));
+        for held in users.get_mut(&owner.user).into_iter().chain(of_job) {
+            *held = held.saturating_sub(freed);
+        }
+    }
+
     pub async fn describe(&self, sheet: &mut Sheet) {
         if let Some(disk) = self.disk().await.ok().filter(|disk| disk.size < u64::MAX) {
             let mut add = |name, help, bytes: u64| sheet.add(name, help, &[], bytes as f64);

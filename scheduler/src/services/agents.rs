@@ -6,7 +6,8 @@ use super::{
 };
 use crate::{
     core::{
-        model::{Job, SessionId, Task},
+        model::{Job, Saved, SessionId, Task},
+        policy::resume,
         reactor,
     },
     data::{Owner, log_dir, outputs},
@@ -119,8 +120,18 @@ impl Agents for Services {
     async fn get_earlier_outputs(&self, request: Request<AttemptId>) -> Reply<Blob> {
         let (credential, id) = open(request);
         let (job, task, node_rank) = self.part_in(&credential, id).await?;
-        let (owner, earlier) = (Owner::of(&job), task.last_collected(id.number));
-        let files = outputs::for_retry(self.manifests(&owner.user, earlier).await?, node_rank);
+        let look = self.engine.call(move |state| {
+            let active = state.tables().jobs.find_active(id);
+            let (job, attempt) =
+                active.ok_or_else(|| Status::failed_precondition("the attempt has ended"))?;
+            Ok(resume::of(state.tables(), job, attempt))
+        });
+        let (restoring, owner) = (look.await?, Owner::of(&job));
+        let parts = task.start_of(id.number).map(Saved::parts).unwrap_or_default();
+        let (nodes, limit) =
+            (self.manifests(&owner.user, parts).await?, self.settings.work_limit_bytes);
+        let choose = move || outputs::for_retry(nodes, node_rank, restoring, limit);
+        let files = tokio::task::spawn_blocking(choose).await.map_err(std::io::Error::from)?;
         match self.data.write_manifest(&owner, &Manifest { files }).await.map_err(disk_failed) {
             // An agent that is setting an attempt up waits for this code, and fails it for others.
             Err(full) if full.code() == Code::ResourceExhausted => {
@@ -212,6 +223,7 @@ async fn listen(
             Some(Body::Sample(sample)) => {
                 reactor::on_sample(&mut state.core, &node, session, *sample)
             }
+            Some(Body::Unsaved(id)) => reactor::on_unsaved(&mut state.core, &node, session, id),
             Some(Body::Answer(answer)) => state.links.answered(session, answer),
             // A newer agent may say things that this scheduler has no use for.
             Some(Body::Hello(_)) | None => {}

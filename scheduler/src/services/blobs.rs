@@ -65,7 +65,11 @@ impl Blobs for Services {
             self.data.room.check(&owner, bytes).await.map_err(disk_failed)
         };
         let (blobs, user) = (&self.data.blobs, &owner.user);
-        self.data.claims.add(&owner, &request.blobs).await.map_err(disk_failed)?;
+        let claimant = match request.save_point_of_task.filter(|_| credential.is_node()) {
+            Some(task) => owner.for_save_point(task, "sending"),
+            None => owner.clone(),
+        };
+        self.data.claims.add(&claimant, &request.blobs).await.map_err(disk_failed)?;
         // A node that waits for room asks again and again, so this comes before any blob is read.
         check(&blobs.reader(user).missing(request.blobs.clone()).await.map_err(disk_failed)?)
             .await?;
@@ -100,6 +104,8 @@ impl Blobs for Services {
             .into_iter()
             .map(|range| store.source(range.blob.unwrap_or_default(), range.offset));
         let batches = read_pieces(sources.collect::<Result<_, _>>().map_err(disk_failed)?);
+        let (save_points, job) = (self.save_points.clone(), JobId(request.job));
+        let batches = batches.inspect(move |_| save_points.note_download(job));
         Ok(Response::new(Box::pin(
             batches.map_ok(|pieces| DownloadResponse { pieces }).map_err(disk_failed),
         )))

@@ -4,7 +4,7 @@ use super::{
     Replies, Reply, Services, credential::Credential, disk_failed, produce, storage_relay::Access,
 };
 use crate::{
-    core::model::{Attempt, JobId},
+    core::model::{Attempt, JobId, Saved},
     data::{
         Owner,
         outputs::{Merged, NodeFiles, merge},
@@ -12,9 +12,11 @@ use crate::{
 };
 use ranq_files::{link_stays_inside, path_of, selects};
 use ranq_proto::v1::{
-    File, FileKind, ListFilesRequest, ListFolderRequest, Manifest, Place, RetrieveQuestion, answer,
-    errand::Work, question::Topic,
+    Collected, File, FileKind, ListFilesRequest, ListFolderRequest, Manifest, Place,
+    RetrieveQuestion, answer, errand::Work, question::Topic,
 };
+use ranq_spec::Pattern;
+use std::collections::HashSet;
 use tonic::{Code, Status};
 
 const FILES_PER_MESSAGE: usize = 1000;
@@ -27,18 +29,57 @@ struct Selection {
     storage_failure: Option<Status>,
 }
 
+/// A folder that could not be read no longer stands for its files once they are listed.
+fn drop_read_folders(files: &mut Vec<File>) {
+    let is_placeholder = |file: &File| file.on_node && file.kind() == FileKind::Folder;
+    let read = files.iter().filter(|file| !file.on_node);
+    let above =
+        read.flat_map(|it| path_of(&it.path).ancestors().map(|at| (it.from_work, at.to_owned())));
+    let above = HashSet::<_>::from_iter(above);
+    files.retain(|it| {
+        !is_placeholder(it) || !above.contains(&(it.from_work, path_of(&it.path).into()))
+    });
+}
+
+/// Keeps the files that the paths name. One with a wildcard is a pattern, and a plain name too.
+/// Returns a path that names none.
+fn keep_named(files: &mut Vec<Merged>, paths: &[Vec<u8>]) -> Option<Vec<u8>> {
+    let mut is_named = vec![paths.is_empty(); files.len()];
+    for path in paths {
+        let pattern = str::from_utf8(path).ok().and_then(|text| Pattern::parse(text).ok()?);
+        let matches = |file: &File| {
+            let Some(pattern) = &pattern else { return false };
+            let rest = path_of(&file.path).strip_prefix(pattern.fixed.trim_start_matches("./"));
+            rest.is_ok_and(|rest| pattern.selects(rest))
+        };
+        let mut names_any = false;
+        for (Merged { file, .. }, is_named) in files.iter().zip(&mut is_named) {
+            // A placeholder may stand for any path.
+            if selects(path, file)
+                || matches(file)
+                || (file.on_node && file.kind() == FileKind::Folder)
+            {
+                (*is_named, names_any) = (true, true);
+            }
+        }
+        if !names_any {
+            return Some(path.clone());
+        }
+    }
+    let mut is_named = is_named.into_iter();
+    files.retain(|_| is_named.next() == Some(true));
+    None
+}
+
 impl Services {
-    /// What was collected when the attempt ended.
+    /// `parts` is as from `Saved::parts`.
     pub(super) async fn manifests(
         &self,
         user: &str,
-        attempt: Option<&Attempt>,
+        parts: Vec<(usize, &Collected)>,
     ) -> Result<Vec<NodeFiles>, Status> {
         let mut nodes = Vec::new();
-        for (node_rank, share) in
-            attempt.map_or(&[][..], |attempt| &attempt.shares).iter().enumerate()
-        {
-            let Some(collected) = &share.report.collected else { continue };
+        for (node_rank, collected) in parts {
             let files = match collected.manifest.clone() {
                 Some(blob) => {
                     self.data
@@ -62,7 +103,7 @@ impl Services {
         user: &str,
         attempt: &Attempt,
     ) -> Result<Vec<NodeFiles>, Status> {
-        let mut nodes = self.manifests(user, Some(attempt)).await?;
+        let mut nodes = self.manifests(user, Saved::End(attempt).parts()).await?;
         for (node_rank, share) in attempt.shares.iter().enumerate() {
             if share.is_uncollected() && attempt.has_ended() {
                 nodes.push(NodeFiles { node_rank, files: Vec::new() });
@@ -93,6 +134,7 @@ impl Services {
                     (a.from_work, &a.path, a.on_node).cmp(&(b.from_work, &b.path, b.on_node))
                 });
                 files.dedup_by(|a, b| (a.from_work, &a.path) == (b.from_work, &b.path));
+                drop_read_folders(files);
             }
             files.iter_mut().for_each(|file| file.node.clone_from(&share.node));
         }
@@ -140,16 +182,35 @@ impl Services {
         let look = self.engine.ask(move |state| {
             let job = caller.job(state, JobId(id))?;
             let task = state.task(&job, task)?;
-            let latest = task.last_collected(u32::MAX).or(task.attempts.last());
             let is_current = attempt == 0 || attempt as usize == task.attempts.len();
-            let on_storage = job.spec.output_to.is_some() && is_current && latest.is_some();
-            let attempt = if attempt == 0 { latest } else { Some(task.attempt(attempt)?) };
-            Ok((Owner::of(&job), attempt.cloned(), on_storage))
+            let on_storage =
+                job.spec.output_to.is_some() && is_current && !task.attempts.is_empty();
+            let saved = match (attempt, task.save_point.as_deref()) {
+                (0, _) => task.latest_files(),
+                (_, Some(point))
+                    if point.attempt == attempt
+                        && task.active_attempt().is_some()
+                        && is_current =>
+                {
+                    Some(Saved::Point(point))
+                }
+                _ => Some(Saved::End(task.attempt(attempt)?)),
+            };
+            let attempt = saved.map(|saved| task.attempt(saved.attempt())).transpose()?;
+            let point = task.save_point.clone().filter(|_| matches!(saved, Some(Saved::Point(_))));
+            Ok((Owner::of(&job), attempt.cloned(), point, on_storage))
         });
-        let (owner, attempt, on_storage) = look.await?;
-        let mut nodes = match &attempt {
-            Some(attempt) => self.current_manifests(&owner.user, attempt).await?,
-            None => Vec::new(),
+        let (owner, attempt, point, on_storage) = look.await?;
+        let mut nodes = match (&attempt, point) {
+            (Some(attempt), Some(point)) => {
+                let mut nodes = self.manifests(&owner.user, Saved::Point(&point).parts()).await?;
+                for (node, share) in nodes.iter_mut().zip(&attempt.shares) {
+                    node.files.iter_mut().for_each(|file| file.node.clone_from(&share.node));
+                }
+                nodes
+            }
+            (Some(attempt), None) => self.current_manifests(&owner.user, attempt).await?,
+            (None, _) => Vec::new(),
         };
         let mut storage_failure = None;
         if on_storage {
@@ -158,31 +219,26 @@ impl Services {
                 Err(status) => storage_failure = Some(status),
             }
         }
-        let mut files =
-            tokio::task::spawn_blocking(|| merge(nodes)).await.map_err(std::io::Error::from)?;
-        // A placeholder may stand for any path.
-        let is_wanted = |path: &Vec<u8>, file: &File| {
-            selects(path, file) || (file.on_node && file.kind() == FileKind::Folder)
-        };
-        if let Some(absent) =
-            paths.iter().find(|path| !files.iter().any(|merged| is_wanted(path, &merged.file)))
-        {
-            let absent = path_of(absent).display();
+        let wants_all = paths.is_empty();
+        let choose = tokio::task::spawn_blocking(move || {
+            let mut files = merge(nodes);
+            (keep_named(&mut files, &paths), files)
+        });
+        let (absent, files) = choose.await.map_err(std::io::Error::from)?;
+        if let Some(absent) = absent {
+            let absent = path_of(&absent).display();
             return Err(storage_failure.unwrap_or_else(|| {
                 Status::not_found(format!(
                     "job {id} has no output `{absent}`; `ranq files {id}` lists them"
                 ))
             }));
         }
-        files.retain(|merged| {
-            paths.is_empty() || paths.iter().any(|path| is_wanted(path, &merged.file))
-        });
         // The files that are named may all be among those that the scheduler has.
         Ok(Selection {
             owner,
             attempt,
             files,
-            storage_failure: storage_failure.filter(|_| paths.is_empty()),
+            storage_failure: storage_failure.filter(|_| wants_all),
         })
     }
 
@@ -229,10 +285,10 @@ impl Services {
         node_rank: usize,
         files: Vec<File>,
     ) -> Result<(), Status> {
-        let wanted = match files.first().map(File::kind) {
-            None => return Ok(()),
-            Some(FileKind::Folder) => None,
-            Some(_) => Some(
+        let wanted = match files.iter().any(|file| file.kind() == FileKind::Folder) {
+            _ if files.is_empty() => return Ok(()),
+            true => None,
+            false => Some(
                 self.data.write_manifest(owner, &Manifest { files }).await.map_err(disk_failed)?,
             ),
         };

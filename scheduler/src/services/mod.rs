@@ -13,6 +13,7 @@ mod listing;
 mod logs;
 mod removal;
 mod retention;
+mod save_points;
 mod server;
 mod storage;
 mod storage_relay;
@@ -56,6 +57,7 @@ pub struct Services {
     pub settings: Arc<Settings>,
     pub removals: removal::UnderWay,
     pub retention: Retention,
+    pub save_points: Arc<save_points::SavePoints>,
     pub tickets: Arc<tickets::Tickets>,
     pub authority: Arc<Authority>,
     pub addresses: tokio::sync::watch::Receiver<Vec<String>>,

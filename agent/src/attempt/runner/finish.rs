@@ -16,6 +16,8 @@ use tokio::sync::watch;
 use tonic::Code;
 
 const LOG_PATIENCE: Duration = Duration::from_secs(5);
+/// A cancel that comes just as a job ends should not leave its few files behind.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
 
 impl Runner {
     /// Waits for cached writes to reach their storage. Only a cancel ends that, and only while it fails.
@@ -56,6 +58,24 @@ impl Runner {
     /// Keeps trying while the scheduler is away or short of disk, unless the job is cancelled.
     pub(super) async fn collect(&mut self, shipper: &mut Shipper) {
         self.report.set_phase(Phase::Collecting);
+        // A job that a cancel has stopped is still to give up its files.
+        let was_stopped = self.orders.borrow().goal == Goal::GiveUp
+            || self.report.exits.iter().any(|rank| rank.stopped);
+        let mut orders = self.orders.clone();
+        let cancelled = async {
+            drop(orders.wait_for(|orders| orders.goal == Goal::GiveUp).await);
+            tokio::time::sleep(CANCEL_PATIENCE).await;
+        };
+        tokio::select! {
+            () = self.upload(shipper) => {}
+            () = cancelled, if !was_stopped => {
+                let why = "the job was cancelled while they were being collected";
+                self.fail(FailureKind::Upload, why.into(), clock::unix_ms());
+            }
+        }
+    }
+
+    async fn upload(&mut self, shipper: &mut Shipper) {
         let (mut backoff, mut final_failures, mut scan) = (Backoff::default(), 0, None);
         loop {
             let attempt = async {
@@ -63,7 +83,10 @@ impl Runner {
                 collect::collect(&self.node, &self.record, &self.assignment, &mut scan).await
             };
             let error = match attempt.await {
-                Ok((collected, warnings)) => {
+                Ok(collect::Uploaded { collected, warnings, failure }) => {
+                    if let Some(why) = failure {
+                        self.fail(FailureKind::Upload, why, clock::unix_ms());
+                    }
                     self.report.collected = Some(collected);
                     return self.report.warnings.extend(warnings);
                 }

@@ -12,6 +12,7 @@ use super::{
     record::{Note, Record},
     retire,
     sampler::Sampler,
+    save_points::Saver,
     seats::{self, Seat},
     setup::SetupError,
     ship::Shipper,
@@ -174,12 +175,19 @@ impl Runner {
         let watchdog =
             guard::until_stuck(self.record.clone(), self.orders.clone(), self.assignment.grace_ms);
         let sampler = Sampler::new(self.node.clone(), &self.assignment, self.outbox.clone());
+        let saver = Saver::new(
+            self.node.clone(),
+            self.record.clone(),
+            &self.assignment,
+            self.outbox.clone(),
+        );
         let attended = tokio::select! {
             // An earlier agent may have found it dead, and killed its ranks, long before now.
             attended = self.converse(&logs_grew) => attended.map_err(|_| ("lost the job's supervisor, which was killed", 0)),
             () = watchdog => Err(("killed the job's supervisor, which was stuck", clock::unix_ms())),
             never = shipper.follow(&logs_grew) => match never {},
             never = sampler.run() => match never {},
+            never = saver.run() => match never {},
         };
         if let Err((what, at_unix_ms)) = attended {
             self.fail(FailureKind::Node, what.into(), at_unix_ms);

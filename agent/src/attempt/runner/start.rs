@@ -104,7 +104,7 @@ impl Runner {
         };
         let plan = Plan {
             run_as: Some(self.run_as.clone().or_else(|| self.record.read_json(Note::RunAs))?),
-            job_dir: self.record.job_dir.to_str()?.into(),
+            job_dir: self.record.job_dir().to_str()?.into(),
             helper: self.node.helper.to_str()?.into(),
             python_hook: self.node.python_hook.to_str()?.into(),
             end_with_agent: self.node.end_jobs_on_exit,

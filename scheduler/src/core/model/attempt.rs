@@ -21,6 +21,9 @@ pub struct Attempt {
     pub shares: Vec<Share>,
     #[serde(default)]
     pub timeline: Timeline,
+    /// Why its save points fail, or what they leave out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub save_trouble: Option<String>,
 }
 
 /// It only moves down this list, and may skip any. Each but the last is a `Goal` for its nodes.
@@ -124,7 +127,16 @@ impl Attempt {
         // One node has no others to wait for, which saves a round trip.
         let state = if shares.len() == 1 { AttemptState::Running } else { AttemptState::Preparing };
         let stopped_by = StoppedBy::Nobody;
-        Self { id, started_at: now, state, stopped_by, launched: false, shares, timeline }
+        Self {
+            id,
+            started_at: now,
+            state,
+            stopped_by,
+            launched: false,
+            shares,
+            timeline,
+            save_trouble: None,
+        }
     }
 
     pub fn state(&self) -> &AttemptState {
@@ -263,8 +275,9 @@ impl Share {
 
     /// Whether the node may hold files of which the scheduler has no list.
     pub fn is_uncollected(&self) -> bool {
+        let has_run = self.report.phase() == Phase::Done && !self.report.exits.is_empty();
         self.report.collected.is_none()
-            && (self.written_off || self.has_failed_as(FailureKind::Upload))
+            && (self.written_off || has_run || self.has_failed_as(FailureKind::Upload))
     }
 
     /// When it vanished is unknown: a node may be last heard, or first missed, long after its

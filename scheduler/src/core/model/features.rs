@@ -33,6 +33,10 @@ impl Features {
         Self(numbers.into_iter().map(bit).fold(0, |all, bit| all | bit))
     }
 
+    pub fn of(feature: Feature) -> Self {
+        Self::from_numbers([feature as i32])
+    }
+
     pub fn listed(numbers: &[i32]) -> Self {
         if numbers.is_empty() {
             Self::default()
@@ -53,7 +57,7 @@ impl Features {
     /// The names of those that `supported` lacks.
     pub fn missing_from(self, supported: Self) -> impl Iterator<Item = &'static str> {
         let missing = Self(self.0 & !supported.0);
-        let is_missing = move |feature| missing.includes(Self::from_numbers([feature as i32]));
+        let is_missing = move |feature| missing.includes(Self::of(feature));
         FEATURES.into_iter().filter(move |(it, ..)| is_missing(*it)).map(|(_, name, _)| name)
     }
 }

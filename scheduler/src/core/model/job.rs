@@ -70,6 +70,8 @@ pub struct LiveJob {
     pub queued_as: Option<(Arc<Class>, Position)>,
     /// Set while its tasks from this index on have yet to hear that it is cancelled or halted.
     pub closing_from: Option<u32>,
+    /// An event has said that some task has no whole save point.
+    pub has_told_unsaved: bool,
     pub suspicions: Vec<Suspicion>,
     pub failed_on: BTreeSet<String>,
     /// When one of its tasks last passed at the first try.

@@ -1,7 +1,7 @@
 //! One unit of a job's work, with all of its attempts.
 
-use super::{Attempt, Refusal, Time};
-use ranq_proto::v1::{Collected, JobState, Outputs};
+use super::{Attempt, Refusal, SavePoint, Time};
+use ranq_proto::v1::JobState;
 use serde::{Deserialize, Serialize};
 
 const EXIT_CANCELLED: i32 = 130;
@@ -16,6 +16,9 @@ pub struct Task {
     #[serde(default)]
     pub round_start: u32,
     pub outcome: Option<Outcome>,
+    /// The last one, unless an attempt has ended whole since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub save_point: Option<Box<SavePoint>>,
 }
 
 /// How a job, a task or an attempt has ended.
@@ -61,24 +64,6 @@ impl Task {
             let attempts = ranq_proto::count(self.attempts.len(), "attempt");
             Refusal::NotFound(format!("there is no attempt {number}; the job has had {attempts}"))
         })
-    }
-
-    /// The last attempt before number `before` whose outputs were collected from any node.
-    pub fn last_collected(&self, before: u32) -> Option<&Attempt> {
-        let collected = |it: &Attempt| it.shares.iter().any(|it| it.report.collected.is_some());
-        self.attempts.iter().rfind(|attempt| attempt.id.number < before && collected(attempt))
-    }
-
-    pub fn outputs(&self) -> Outputs {
-        let shares = self.last_collected(u32::MAX).map_or(&[][..], |attempt| &attempt.shares);
-        let parts = || shares.iter().filter_map(|share| share.report.collected.as_ref());
-        let sum = |of: fn(&Collected) -> u64| parts().map(of).fold(0, u64::saturating_add);
-        Outputs {
-            files: sum(|part| part.files),
-            bytes: sum(|part| part.bytes),
-            files_on_nodes: sum(|part| part.files_on_node),
-            bytes_on_nodes: sum(|part| part.bytes_on_node),
-        }
     }
 
     /// Whether any node may hold files of it that the scheduler lacks.

@@ -12,6 +12,7 @@ pub mod placement;
 pub mod power;
 pub mod provisions;
 pub mod reservation;
+pub mod resume;
 pub mod retry;
 pub mod storage;
 pub mod verdict;

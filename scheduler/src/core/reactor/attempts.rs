@@ -1,6 +1,6 @@
 //! An attempt from start to end: its nodes' reports move its goal, and its end decides on a retry.
 
-use super::{blame, events, jobs};
+use super::{blame, events, jobs, save_points};
 use crate::core::{
     Core,
     model::{
@@ -160,6 +160,7 @@ fn next_goal(attempt: &Attempt, launch: Launch) -> Goal {
 fn end(core: &mut Core, id: AttemptId) -> Checked {
     let task_id = TaskId::from(id);
     let (outcome, spent_retry) = close(&mut core.tables, id)?;
+    save_points::after_attempt(core, task_id)?;
     blame::learn_from(core, id)?;
     let (job, task) = core.tables.jobs.get_task(task_id)?;
     let next = match task.attempts.last().filter(|_| outcome.state == JobState::Failed) {

@@ -88,6 +88,20 @@ pub(super) fn attempt_failed(core: &mut Core, id: AttemptId, is_retried: bool) -
     of_job(core, id.into(), EventKind::AttemptFailed, event)
 }
 
+/// Of a job with many tasks, only the first such trouble is told of.
+pub(super) fn job_unsaved(core: &mut Core, id: AttemptId, why: &str) -> Checked {
+    let jobs = &mut core.tables.jobs;
+    let task = jobs.get(id.into())?.progress.as_ref().map(|_| id.task);
+    let was_told =
+        jobs.edit_live(id.into(), |it| std::mem::replace(&mut it.has_told_unsaved, true))?;
+    if was_told && task.is_some() {
+        return Ok(());
+    }
+    let text = format!("runs on, but {why}");
+    let event = Event { text, task, attempt: Some(id.number), ..Event::default() };
+    of_job(core, id.into(), EventKind::JobUnsaved, event)
+}
+
 pub(super) fn job_ended(core: &mut Core, id: JobId) -> Checked {
     let job = core.tables.jobs.get(id)?;
     let outcome = job.outcome.as_ref();

@@ -2,7 +2,7 @@
 
 use crate::core::{
     model::{Attempt, Checked, Impossible, Job, Node},
-    policy::{addresses, provisions},
+    policy::{addresses, provisions, resume},
     tables::Tables,
 };
 use ranq_proto::{
@@ -40,8 +40,13 @@ impl<'a> Assignments<'a> {
             .and_then(|()| provisions::of_job(t, job, id.task))
             .unwrap_or_else(|why| Assignment { refusal: why.to_string(), ..Assignment::default() });
         provided.env.extend(spec.env.clone().into_iter().chain(spec.sweep_values(id.task)));
-        let has_earlier =
-            job.task(id.task).is_some_and(|it| it.last_collected(id.number).is_some());
+        let restore_outputs =
+            job.task(id.task).and_then(|it| it.start_of(id.number)).is_some_and(|saved| {
+                let restoring = resume::of(t, job, attempt);
+                let has_working_files =
+                    saved.parts().iter().any(|(_, part)| part.working_files > 0);
+                restoring.outputs || (restoring.working_files && has_working_files)
+            });
         let shared = Assignment {
             id: Some(id),
             account: Some(job.account.clone()),
@@ -57,7 +62,7 @@ impl<'a> Assignments<'a> {
             stall_limit_ms: spec.stall_limit.map(ranq_spec::Duration::millis),
             inputs: job.inputs.clone(),
             fetch: spec.fetch.clone(),
-            restore_outputs: spec.output_to.is_none() && has_earlier,
+            restore_outputs,
             time_limit_ms: spec.time_limit.map(ranq_spec::Duration::millis),
             stop_signal: format!("SIG{}", spec.stop_signal),
             grace_ms: spec.grace.millis(),

@@ -3,7 +3,7 @@
 use super::{node, resources};
 use crate::core::{
     model::{Attempt, AttemptState, Job, Share, Task},
-    policy::{blame, verdict},
+    policy::{blame, resume, verdict},
     tables::Tables,
 };
 use ranq_proto::v1::{
@@ -60,6 +60,9 @@ pub(super) fn whole(t: &Tables, job: &Job, attempt: &Attempt) -> v1::Attempt {
     let ranks = ranks.take(attempt.followed_ranks(&job.spec) as usize);
     let culprit = attempt.cause().and_then(|(_, failure)| Some((failure.rank?, failure.exit)));
     let collected = shares.iter().filter_map(|share| share.report.collected.as_ref());
+    let is_carried_over = attempt.has_ended_whole() && resume::of(t, job, attempt).working_files;
+    let left_behind =
+        |it: &v1::Collected| if is_carried_over { it.files_on_node } else { it.working_files };
     v1::Attempt {
         task: attempt.id.task,
         number: attempt.id.number,
@@ -68,7 +71,7 @@ pub(super) fn whole(t: &Tables, job: &Job, attempt: &Attempt) -> v1::Attempt {
         nodes: shares.iter().map(|share| share.node.clone()).collect(),
         started_at: Some(attempt.started_at.timestamp()),
         ended_at: attempt.outcome().map(|outcome| outcome.at.timestamp()),
-        working_files: collected.map(|it| it.working_files).fold(0, u64::saturating_add),
+        working_files: collected.map(left_behind).fold(0, u64::saturating_add),
         ranks: ranks.map(|(share, at)| rank(attempt, share, at, culprit)).collect(),
         phases: attempt.phase_times(),
         resources: resources::summary(t, attempt),

@@ -2,7 +2,7 @@
 
 use super::{attempt, wait, warnings};
 use crate::core::{
-    model::{Job, Outcome, Progress, Task, Time},
+    model::{Job, Outcome, Progress, Saved, Task, Time},
     tables::Tables,
 };
 use ranq_proto::v1::{self, JobState, TaskCounts, WaitCause};
@@ -71,6 +71,11 @@ pub fn of_task(t: &Tables, job: &Job, task: &Task, detail: Detail) -> v1::Job {
         view.warnings = warnings::of(t, job, Some(task), view.state());
         view.cause = latest.and_then(attempt::cause);
         view.outputs = Some(task.outputs());
+        view.save_point = task.save_point.as_deref().map(|point| {
+            let v1::Outputs { files, bytes, .. } = Saved::Point(point).outputs();
+            let taken_at = Some(point.taken_at.timestamp());
+            v1::SavePoint { attempt: point.attempt, taken_at, files, bytes }
+        });
         view.attempts = task.attempts.iter().map(|it| attempt::whole(t, job, it)).collect();
     }
     view

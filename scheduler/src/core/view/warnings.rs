@@ -21,6 +21,7 @@ pub(super) fn of(t: &Tables, job: &Job, task: Option<&Task>, state: JobState) ->
     warnings.extend(attempts.iter().filter_map(|attempt| uncollected(t, job, attempt)));
     if let Some(attempt) = attempts.last() {
         warnings.extend(unused_fabric(t, job, attempt).into_iter().chain(unconnected(attempt)));
+        warnings.extend(attempt.save_trouble.clone().filter(|_| !attempt.has_ended()));
         let reports = attempt.shares.iter().map(|share| &share.report);
         let (said, mut seen) =
             (reports.flat_map(|it| it.warnings.iter().chain(&it.notes)), BTreeSet::new());
