@@ -4,18 +4,19 @@ use prost::Message;
 use std::{env, error::Error, fs, path::PathBuf};
 
 const FILES: &str =
-    "agents attempt blobs cluster dashboard events hardware jobs resources storage tunnels";
+    "agents attempt blobs cluster dashboard events hardware jobs resources stacks storage tunnels";
 
 /// Messages that the scheduler stores, or that a command reads back as JSON.
 const STORED: &str = "Hardware Gpu MigInstance GpuReadings RdmaPort PartitionKey Finding Fabric \
     Blob AttemptId Account Peer Report Exit RankExit Failure Collected Outputs ShortLog LogStream \
-    Event ResourceSummary IdleGpu";
+    Event ResourceSummary IdleGpu StackGroup ProcessStack ThreadStack StackFrame";
 /// Messages that `--json` prints.
 const PRINTED: &str = "Job Cause Task TaskCounts Explanation Usage Attempt Rank Node Pool User Token Secret StorageFault NamedStorage \
-    SavePoint PhaseTime ResourceUse NodeUse GpuUse UsePoint Readings";
+    SavePoint PhaseTime ResourceUse NodeUse GpuUse UsePoint Readings RankUse Stacks";
 
 /// Enum fields, which are numbers in Rust and words in JSON.
-const ENUM_FIELDS: [(&str, &str); 16] = [
+const ENUM_FIELDS: [(&str, &str); 17] = [
+    ("Failure.onset", "Onset"),
     ("Job.wait_cause", "WaitCause"),
     ("Task.wait_cause", "WaitCause"),
     ("Explanation.wait_cause", "WaitCause"),
@@ -34,11 +35,11 @@ const ENUM_FIELDS: [(&str, &str); 16] = [
     ("Event.kind", "EventKind"),
 ];
 const ENUMS: &str = "JobState RankState Fault NodeState Phase FailureKind Goal FileKind LogSource JobPhase \
-    EventKind WaitCause Feature";
+    EventKind WaitCause Feature Onset";
 const TIMES: &str = "Job.submitted_at Job.started_at Job.ended_at Attempt.started_at Attempt.ended_at \
                      Token.created_at Token.expires_at Secret.set_at Explanation.estimated_start_at \
                      PhaseTime.started_at NodeUse.sampled_at UsePoint.started_at Event.happened_at \
-                     Node.last_heard_at SavePoint.taken_at";
+                     Node.last_heard_at SavePoint.taken_at Stacks.taken_at";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=ranq");
@@ -64,6 +65,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(path("ToAgent.body.rules"))
         .boxed(path("Question.topic.storage"))
         .boxed(path("Question.topic.tunnel"))
+        .boxed(path("Question.topic.prefetch"))
         .boxed(path("Answer.result.save"))
         .boxed(path("ToAgent.body.assign"))
         .boxed(path("FromAgent.body.report"))
@@ -90,15 +92,20 @@ fn main() -> Result<(), Box<dyn Error>> {
         let attribute = format!("#[serde(with = \"crate::json::Word::<{kind}>\")]");
         builder = builder.field_attribute(path(field), attribute);
     }
-    for message in ["Job", "Task", "Explanation"] {
+    for field in ["Job.wait_cause", "Task.wait_cause", "Explanation.wait_cause", "Failure.onset"] {
         let attribute = "#[serde(skip_serializing_if = \"crate::json::is_unspecified\")]";
-        builder = builder.field_attribute(path(&format!("{message}.wait_cause")), attribute);
+        builder = builder.field_attribute(path(field), attribute);
     }
     for field in ["Report.finding", "Finding.xid", "Job.save_point"] {
         let attribute = "#[serde(skip_serializing_if = \"Option::is_none\")]";
         builder = builder.field_attribute(path(field), attribute);
     }
-    for field in ["Collected.is_after_reboot", "Collected.lacks_outputs"] {
+    for field in [
+        "Collected.is_after_reboot",
+        "Collected.lacks_outputs",
+        "Report.is_near_time_limit",
+        "Report.is_idle",
+    ] {
         let attribute = "#[serde(skip_serializing_if = \"std::ops::Not::not\")]";
         builder = builder.field_attribute(path(field), attribute);
     }

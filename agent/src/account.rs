@@ -1,7 +1,7 @@
 //! Which Linux account runs a job, and making `ranq-NAME` where it is missing.
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::unistd::{Gid, Group, Uid, User};
+use nix::unistd::{self, Gid, Group, Uid, User};
 use ranq_proto::v1::Account;
 use std::{
     fs,
@@ -39,10 +39,21 @@ impl RunAs {
         Self { name: "root".into(), uid: 0, gid: 0, home: "/root".into() }
     }
 
+    /// Makes it this process's account for good.
+    pub fn assume(&self) -> nix::Result<()> {
+        let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
+        if uid != Uid::effective() {
+            unistd::setgroups(&self.groups())?;
+            unistd::setresgid(gid, gid, gid)?;
+            unistd::setresuid(uid, uid, uid)?;
+        }
+        Ok(())
+    }
+
     pub fn groups(&self) -> Vec<Gid> {
         let own = Gid::from_raw(self.gid);
         let name = std::ffi::CString::new(self.name.as_str()).unwrap_or_default();
-        nix::unistd::getgrouplist(&name, own).unwrap_or_else(|_| vec![own])
+        unistd::getgrouplist(&name, own).unwrap_or_else(|_| vec![own])
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::{
     account,
-    attempt::{self, Node},
+    attempt::{self, Registry},
     cgroup::{Cgroup, Parent},
     clock,
     container::Images,
@@ -10,8 +10,9 @@ use crate::{
     health::{self, Health},
     http,
     identity::{self, Identity},
-    main_loop::{self, Shared},
-    network, node_prep, session,
+    main_loop, network,
+    node::{Node, Shared},
+    node_prep, session,
     state_dir::StateDir,
     storage::{self, Volumes},
 };
@@ -98,9 +99,10 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         .or_else(Parent::own);
     cgroup.iter().for_each(Parent::remove_abandoned);
     let http = Http::bind(options.http.as_deref(), "127.0.0.1:7402").await?;
+    let (token_file, name) = (options.token_file.as_deref(), options.name.as_deref());
     let identity = tokio::select! {
-    identity = Identity::load_or_join(&state, options.token_file.as_deref(), options.name.as_deref()) => identity?,
-    () = &mut stop => return Ok(()),
+        identity = Identity::load_or_join(&state, token_file, name, attempt::end_all(&state)) => identity?,
+        () = &mut stop => return Ok(()),
     };
     let boot_id = clock::boot_id()?;
     let hello = Hello {
@@ -132,8 +134,6 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         volumes: Volumes::restore(state.clone(), volumes).await,
         images: Images::new(state.images()),
         portable: Default::default(),
-        seats: Default::default(),
-        savers: Default::default(),
         transfers: Default::default(),
         legacy_unit,
         closed_ancestor: state.closed_ancestor().map(PathBuf::from),
@@ -149,6 +149,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     });
 
     let ((events, heard), shared) = (mpsc::channel(64), Shared::default());
+    let registry = Arc::new(Registry::new(&node.state));
     let sources = http::Sources {
         health: node.health.clone(),
         connected: shared.connected.subscribe(),
@@ -156,13 +157,13 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     };
     let work = async {
         tokio::join!(
-            main_loop::serve(node.clone(), &shared, heard),
+            main_loop::serve(node.clone(), registry.clone(), &shared, heard),
             node_prep::keep_prepared(&node, &node.identity.name, &shared),
             node.volumes.keep_watch(&node.health),
             node.images.pull_ahead(&node.health),
             node.health.keep_watch(),
             http.serve(http::routes(sources)),
-            keep_house(&node.state),
+            keep_house(&node.state, &registry),
         )
     };
     let refusal = tokio::select! {
@@ -205,8 +206,9 @@ fn health_settings(options: &Options, state: &StateDir, identity: &Identity) -> 
     }
 }
 
-async fn keep_house(state: &StateDir) {
+async fn keep_house(state: &StateDir, registry: &Registry) {
     loop {
+        registry.prefetches.remove_expired();
         attempt::tidy_retired(state).await;
         tokio::time::sleep(HOUSEKEEPING).await;
     }

@@ -1,17 +1,14 @@
 //! Trades a join token for a certificate, once. The key never leaves the node.
 
-use crate::{NodeFiles, attempt, state_dir::StateDir};
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use crate::state_dir::StateDir;
+use anyhow::{Context, Result, anyhow, bail};
 use ranq_files::write_private;
 use ranq_proto::{
     Backoff, Connection, NodeCredential, Token, TokenKind, describe, is_transient, v1::JoinRequest,
 };
 use rcgen::{CertificateParams, KeyPair};
 use serde::{Deserialize, Serialize};
-use std::{
-    fs, io,
-    path::{Path, PathBuf},
-};
+use std::{fs, io, path::Path};
 use tonic::Code;
 
 const NODE_FILE: &str = "node.json";
@@ -50,10 +47,12 @@ impl Identity {
         store(&state.identity().join(NODE_FILE), &serde_json::to_vec_pretty(self)?)
     }
 
+    /// After a join it awaits `end_old_jobs`, since those belong to the identity before.
     pub async fn load_or_join(
         state: &StateDir,
         token_file: Option<&Path>,
         given_name: Option<&str>,
+        end_old_jobs: impl Future<Output = ()>,
     ) -> Result<Self> {
         let (name, machine) =
             (given_name.map_or_else(crate::network::host_name, String::from), state.machine());
@@ -79,7 +78,7 @@ impl Identity {
             ranq_spec::check_name("node", &name).map_err(|why| anyhow!("{why}; give --name"))?;
             let identity =
                 join(&token?, name, machine, &state.identity().join(NEW_KEY_FILE)).await?;
-            attempt::end_all(state).await;
+            end_old_jobs.await;
             state.set_jobs_aside()?;
             store(&state.identity().join(KEY_FILE), identity.key_pem.as_bytes())?;
             identity.save(state)?;
@@ -126,28 +125,6 @@ fn store(file: &Path, contents: &[u8]) -> Result<()> {
 
 pub fn way_out(state: &StateDir) -> String {
     format!("to join afresh, delete {}", state.identity().display())
-}
-
-/// Removes all that belongs to this one machine, before its disk is captured as an image.
-/// Returns what it removed.
-pub async fn generalize(files: &NodeFiles, discard_jobs: bool) -> Result<Vec<PathBuf>> {
-    let mut removed = Vec::new();
-    if files.state.exists() {
-        let (state, _lock) = StateDir::open(&files.state).context("stop the agent first")?;
-        let jobs = state.recorded_attempts().len();
-        ensure!(
-            jobs == 0 || discard_jobs,
-            "{jobs} jobs still have processes or uncollected files here; give --discard-jobs to lose them"
-        );
-        attempt::discard_all(&state).await?;
-        removed = state.remove_own_files()?;
-    }
-    if files.token_file.exists() {
-        fs::remove_file(&files.token_file)
-            .with_context(|| format!("cannot remove {}", files.token_file.display()))?;
-        removed.push(files.token_file.clone());
-    }
-    Ok(removed)
 }
 
 pub fn read_token(file: &Path) -> Result<Token> {

@@ -1,37 +1,27 @@
 //! Carries out what the reconciler decides, and tells the scheduler what happens here.
 
 use crate::{
-    attempt::{self, Node, Runners},
+    attempt::{self, Registry, Runners},
     cgroup::Parent,
-    clock, doctor, node_prep,
+    clock, doctor,
+    node::{Node, Shared},
+    questions,
     reconcile::{Action, Reconciler},
     session::Event,
-    storage,
 };
-use ranq_proto::v1::{
-    self, Answer, Finding, FromAgent, Hardware, Heartbeat, NodePrep, NodeStatus, PrepStatus,
-    answer, from_agent::Body, question::Topic,
-};
+use ranq_proto::v1::{Finding, FromAgent, Hardware, Heartbeat, NodeStatus, from_agent::Body};
 use std::{sync::Arc, time::Duration};
 use tokio::{
-    sync::{mpsc, watch},
+    sync::mpsc,
     time::{Instant, sleep_until},
 };
 
 /// For values that change all the time, such as free disk and GPU use.
 const READINGS_GAP: Duration = Duration::from_secs(60);
 
-/// What the loop shares with the agent's other tasks.
-#[derive(Default)]
-pub struct Shared {
-    pub connected: watch::Sender<bool>,
-    pub attempts: watch::Sender<usize>,
-    pub wanted_prep: watch::Sender<Option<NodePrep>>,
-    pub prep_status: watch::Sender<Option<PrepStatus>>,
-}
-
 struct Agent<'a> {
     node: Arc<Node>,
+    registry: Arc<Registry>,
     shared: &'a Shared,
     reconciler: Reconciler,
     runners: Runners,
@@ -45,19 +35,25 @@ struct Agent<'a> {
 }
 
 /// Never returns.
-pub async fn serve(node: Arc<Node>, shared: &Shared, mut heard: mpsc::Receiver<Event>) {
+pub async fn serve(
+    node: Arc<Node>,
+    registry: Arc<Registry>,
+    shared: &Shared,
+    mut heard: mpsc::Receiver<Event>,
+) {
     let (outbox, mut messages) = mpsc::channel(256);
     let (mut prep_status, mut health) =
         (shared.prep_status.subscribe(), node.health.view.subscribe());
     let volumes = node.volumes.settings.clone();
     let mut agent = Agent {
         reconciler: Reconciler::new(attempt::unretired(&node.state)),
-        runners: Runners::new(node.clone(), outbox.clone()),
+        runners: Runners::new(node.clone(), registry.clone(), outbox.clone()),
         link: None,
         beat_every: Duration::from_secs(2),
         next_beat: Instant::now(),
         last_status: None,
         node,
+        registry,
         shared,
         outbox,
     };
@@ -126,7 +122,8 @@ impl Agent<'_> {
             }
             Action::Prepare(prep) => drop(self.shared.wanted_prep.send_replace(Some(prep))),
             Action::Answer(question) => {
-                drop(tokio::spawn(answer(self.node.clone(), question, self.outbox.clone())))
+                let (node, registry) = (self.node.clone(), self.registry.clone());
+                tokio::spawn(questions::answer(node, registry, question, self.outbox.clone()));
             }
         }
     }
@@ -217,32 +214,4 @@ fn warnings(node: &Node, hardware: &Hardware, hidden_gpus: usize) -> Vec<String>
         .chain(node.volumes.warnings())
         .chain(node.images.warnings())
         .collect()
-}
-
-async fn answer(node: Arc<Node>, question: v1::Question, outbox: mpsc::Sender<Body>) {
-    let is_for_a_user = !matches!(question.topic, Some(Topic::Save(_)));
-    let _transferring = is_for_a_user.then(|| node.transfers.subscribe());
-    let result = match question.topic {
-        Some(Topic::PrepLog(_)) => {
-            node_prep::read_log(&node.state).await.map(answer::Result::PrepLog)
-        }
-        Some(Topic::Retrieve(wanted)) => {
-            attempt::retrieve(&node, wanted).await.map(answer::Result::Retrieved)
-        }
-        Some(Topic::Storage(wanted)) => {
-            storage::serve_errands(&node, *wanted).await.map(|()| answer::Result::Done(v1::Done {}))
-        }
-        Some(Topic::Tunnel(wanted)) => {
-            attempt::serve_tunnel(&node, *wanted).await.map(|()| answer::Result::Done(v1::Done {}))
-        }
-        Some(Topic::Save(step)) => {
-            node.savers.answer(step).await.map(|answer| answer::Result::Save(answer.into()))
-        }
-        Some(Topic::Discard(id)) => {
-            attempt::discard(&node.state, id).map(|()| answer::Result::Done(v1::Done {}))
-        }
-        None => Err(anyhow::anyhow!("its agent is too old for this")),
-    };
-    let result = result.unwrap_or_else(|error| answer::Result::Error(format!("{error:#}")));
-    let _ = outbox.send(Body::Answer(Answer { id: question.id, result: Some(result) })).await;
 }

@@ -1,9 +1,8 @@
 //! Runs the pool's prep script: once per boot, and again when it changes or an admin asks.
 
 use crate::{
-    attempt::Node,
     health::Prep,
-    main_loop::Shared,
+    node::{Node, Shared},
     process::Process,
     shell::{KillGroup, argv, exit_of},
     state_dir::StateDir,

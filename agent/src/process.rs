@@ -11,6 +11,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
+/// As /proc names them, cut to 15 bytes.
+const LAUNCHERS: &str = "mpirun mpiexec mpirun.openmpi mpiexec.openmpi mpirun.mpich mpiexec.mpich mpiexec.hydra \
+                         orterun orted prterun prte prted hydra_pmi_proxy hydra_bstrap_pr ranq-ssh ranq-rank ssh";
+
+/// Whether a process of this name only starts ranks, or stands between them and their launcher.
+pub fn is_launcher(name: &str) -> bool {
+    LAUNCHERS.split_whitespace().any(|launcher| launcher == name)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Process {
     pub pid: i32,
@@ -25,6 +34,7 @@ struct Stat {
     stopped: bool,
     /// Its own, and those of the children that it has waited for.
     cpu_ticks: u64,
+    resident_pages: u64,
 }
 
 fn stat(pid: i32) -> Option<Stat> {
@@ -40,6 +50,7 @@ fn stat(pid: i32) -> Option<Stat> {
         ended: matches!(fields[0], "Z" | "X") && *fields.get(17)? == "1",
         stopped: fields[0] == "T",
         cpu_ticks: fields.get(11..15)?.iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),
+        resident_pages: fields.get(21)?.parse().ok()?,
     })
 }
 
@@ -103,6 +114,10 @@ impl Process {
     /// /proc counts in hundredths of a second, whatever the kernel's own tick.
     pub(crate) fn cpu_micros(self) -> u64 {
         self.stat().map_or(0, |stat| stat.cpu_ticks * 10_000)
+    }
+
+    pub(crate) fn resident_bytes(self) -> u64 {
+        self.stat().map_or(0, |stat| stat.resident_pages * rustix::param::page_size() as u64)
     }
 
     pub(crate) fn name(self) -> String {
@@ -172,7 +187,7 @@ impl Family {
         self.with_descendants(self.children(pid).collect())
     }
 
-    fn children(&self, pid: i32) -> impl Iterator<Item = Process> {
+    pub fn children(&self, pid: i32) -> impl Iterator<Item = Process> {
         self.0.get(&pid).into_iter().flatten().copied()
     }
 

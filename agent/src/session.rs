@@ -1,10 +1,6 @@
 //! Keeps the control stream to the scheduler open, for ever.
 
-use crate::{
-    attempt::{self, Node},
-    identity::Identity,
-    network,
-};
+use crate::{attempt, identity::Identity, network, node::Node};
 use anyhow::{Result, anyhow};
 use ranq_proto::{
     Backoff, describe,
@@ -40,10 +36,11 @@ pub async fn keep_open(
     loop {
         let mut heard = 0;
         let hello = Hello { attempts: attempt::unretired(&node.state), ..hello.clone() };
-        let ended = match attend(&node.identity, hello, address, &events, &mut heard).await {
-            Ok(()) => anyhow!("the scheduler closed the connection"),
-            Err(error) => error,
-        };
+        let ended =
+            match hold_one_session(&node.identity, hello, address, &events, &mut heard).await {
+                Ok(()) => anyhow!("the scheduler closed the connection"),
+                Err(error) => error,
+            };
         let complaint = match ended.downcast::<Status>() {
             Ok(status) if status.code() == Code::Unauthenticated => return Ok(status),
             Ok(status) => describe(&status),
@@ -62,7 +59,7 @@ pub async fn keep_open(
     }
 }
 
-async fn attend(
+async fn hold_one_session(
     identity: &Identity,
     mut hello: Hello,
     address: Option<IpAddr>,

@@ -42,6 +42,11 @@ pub fn scratch() -> io::Result<File> {
     Ok(memfd_create("ranq", MFdFlags::MFD_CLOEXEC)?.into())
 }
 
+pub fn read_all(file: &File) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; file.metadata()?.len() as usize];
+    file.read_exact_at(&mut bytes, 0).map(|()| bytes)
+}
+
 pub fn tail(file: &File) -> String {
     let length = file.metadata().map_or(0, |file| file.len());
     let mut bytes = vec![0; length.min(TAIL_BYTES) as usize];

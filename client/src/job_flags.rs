@@ -90,7 +90,7 @@ pub struct Flags {
     /// Storage to find at $RANQ_MOUNT_NAME; may be repeated
     #[arg(long = "mount", alias = "mounts", value_name = "NAME=STORAGE[/PATH][:ro]", value_parser = mount)]
     mounts: Vec<(String, Mount)>,
-    /// Make $RANQ_OUTPUT a new folder here [default: the scheduler keeps the outputs]
+    /// Make $RANQ_OUTPUT a new folder here [default: the pool's, or else the scheduler keeps the outputs]
     #[arg(long, value_name = "STORAGE[/PATH]")]
     output_to: Option<StoragePath>,
     /// A secret to get as a variable; may be repeated
@@ -120,6 +120,9 @@ pub struct Flags {
     /// How often to try again after the job's own failure [default: 0]
     #[arg(long, value_name = "N")]
     retries: Option<u32>,
+    /// How often to go on from its files at --time-limit, without spending retries [default: 0]
+    #[arg(long, value_name = "N")]
+    continuations: Option<u32>,
     /// What a retry gets back: `all` files, only the `outputs`, or `nothing` [default: all]
     #[arg(long, value_name = "WHAT")]
     restore: Option<Restore>,
@@ -223,6 +226,7 @@ impl Flags {
             stop_signal,
             grace,
             retries,
+            continuations,
             restore,
             on_lost,
             image,

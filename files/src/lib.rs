@@ -19,7 +19,7 @@ pub use folder::{
     Folder, create_private_dir, lock_dir, open_regular, write_private, write_readable,
 };
 pub use pieces::{Origin, Source, read_pieces};
-pub use remote::{Progress, Remote, TransferError};
+pub use remote::{Progress, Remote, STAGING, TransferError};
 pub use tree::{
     Found, Skipped, blob_of, is_within, link_stays_inside, path_of, selects, top_of, walk,
     walk_only,

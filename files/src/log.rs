@@ -78,6 +78,11 @@ impl Log {
         self.segments.last().map_or(0, |segment| segment.end)
     }
 
+    /// Of the file that was last written to.
+    pub fn last_file(&self, dir: &Dir) -> Option<cap_std::fs::Metadata> {
+        dir.metadata(self.file_name(*self.segments.last()?)).ok()
+    }
+
     fn file_name(&self, segment: Segment) -> String {
         format!("{}.{}", self.stream, segment.start)
     }

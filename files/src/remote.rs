@@ -20,6 +20,8 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
+/// Within the folder that is downloaded to. Files wait there under their digests.
+pub const STAGING: &str = ".ranq-partial";
 const BLOBS_PER_CALL: usize = 4096;
 
 #[derive(Debug, thiserror::Error)]
@@ -169,14 +171,24 @@ impl Remote {
         folder: &Folder,
         root: &'static str,
     ) -> Result<Vec<Skipped>, TransferError> {
-        let staging = BlobStore::staging(folder.clone(), ".ranq-partial");
+        let staging = BlobStore::staging(folder.clone(), STAGING);
         let still_wanted = move |dir: &_| {
             Ok(files.into_iter().filter(|file| !is_in_place(dir, root, file)).collect())
         };
         let files: Vec<File> = folder.run(still_wanted).await?;
-        let blobs: BTreeMap<_, _> =
-            files.iter().filter_map(|file| Some((&file.sha256, blob_of(file)?))).collect();
-        let missing = staging.missing(blobs.into_values().collect()).await?;
+        self.stage(files.iter().filter_map(blob_of).collect(), &staging).await?;
+        Ok(folder.run(move |dir| Ok(lay_out(dir, root, &staging, &files))).await?)
+    }
+
+    /// Downloads what the store lacks of these.
+    pub async fn stage(
+        &self,
+        mut blobs: Vec<Blob>,
+        staging: &BlobStore,
+    ) -> Result<(), TransferError> {
+        blobs.sort_by(|a, b| a.sha256.cmp(&b.sha256));
+        blobs.dedup();
+        let missing = staging.missing(blobs).await?;
         let left =
             |range: &BlobRange| range.blob.as_ref().map_or(0, |blob| blob.size - range.offset);
         self.progress.start(missing.iter().map(left).sum());
@@ -188,7 +200,7 @@ impl Remote {
                 .receive(batches.inspect_ok(|pieces| self.progress.advance(bytes_in(pieces))))
                 .await?;
         }
-        Ok(folder.run(move |dir| Ok(lay_out(dir, root, &staging, &files))).await?)
+        Ok(())
     }
 }
 

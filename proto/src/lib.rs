@@ -10,6 +10,7 @@ mod json;
 mod page;
 mod readings;
 mod retry;
+mod stacks;
 mod token;
 mod tunnels;
 
@@ -23,6 +24,7 @@ pub use hardware::Offered;
 pub use json::word;
 pub use page::{page_headers, refusal_page};
 pub use retry::Backoff;
+pub use stacks::{group_stacks, number_ranges};
 pub use token::{Profile, Token, TokenError, TokenKind, random_hex, sha256_hex};
 
 pub mod v1 {

@@ -5,7 +5,7 @@ use crate::{
     authority::Authority,
     clock::Clock,
     core::{
-        model::{PowerCommand, Settings, TaskId},
+        model::{Millis, PowerCommand, Settings, TaskId},
         reactor,
     },
     data::Data,
@@ -64,9 +64,9 @@ pub struct Options {
     /// Most that is collected from a job's working folder on each node
     #[arg(long, value_name = "SIZE", default_value = "32GiB")]
     work_limit: Size,
-    /// How long nodes keep the files that were not collected
-    #[arg(long, value_name = "TIME", default_value = "7d")]
-    keep_on_node: Duration,
+    /// How long nodes keep the files that were not collected [default: until they are fetched or removed]
+    #[arg(long, value_name = "TIME")]
+    keep_on_node: Option<Duration>,
     /// Remove each job, with its logs and files, this long after its end [default: only `ranq rm` does]
     #[arg(long, value_name = "TIME")]
     keep_jobs: Option<Duration>,
@@ -137,6 +137,7 @@ pub struct Scheduler {
     http: Http,
     engine_ended: oneshot::Receiver<Result<()>>,
     tasks_to_save: mpsc::Receiver<TaskId>,
+    stacks_to_take: mpsc::Receiver<ranq_proto::v1::AttemptId>,
     power_commands: mpsc::Receiver<PowerCommand>,
     webhook: Option<webhook::Receiver>,
     admin_token: Token,
@@ -170,7 +171,7 @@ impl Scheduler {
             lease: options.lease.into(),
             log_limit_bytes: options.log_limit.0,
             work_limit_bytes: options.work_limit.0,
-            keep_on_node: options.keep_on_node.into(),
+            keep_on_node: options.keep_on_node.map_or(Millis::MAX, Millis::from),
         };
         let clock = Clock::start();
         let mut core = reactor::on_start(settings.clone(), snapshot, clock.now());
@@ -185,7 +186,8 @@ impl Scheduler {
         let (links, missed) = (Links::default(), Default::default());
         let state = State { core, store, history: history.clone(), links, stopped: false, missed };
         let (changed_files, tasks_to_save) = mpsc::channel(SAVE_QUEUE_LENGTH);
-        let outlets = Outlets { watchers: watchers.clone(), power, changed_files };
+        let (wanted_stacks, stacks_to_take) = mpsc::channel(SAVE_QUEUE_LENGTH);
+        let outlets = Outlets { watchers: watchers.clone(), power, changed_files, wanted_stacks };
         let (engine, engine_ended) = Engine::start(state, clock, outlets)?;
         // The CA and the admin's token are durable before any file speaks of them.
         if engine.call(|_| Ok(())).await.is_err() {
@@ -222,6 +224,7 @@ impl Scheduler {
             engine_ended,
             power_commands,
             tasks_to_save,
+            stacks_to_take,
             webhook,
             admin_token,
             own_addresses,
@@ -262,6 +265,7 @@ impl Scheduler {
             () = self.state_dir.ballast.keep_filled() => {}
             () = self.services.resume_removals() => {}
             () = self.services.make_save_points(self.tasks_to_save) => {}
+            () = self.services.take_last_stacks(self.stacks_to_take) => {}
             () = self.services.history.keep_cache_small() => {}
             () = crate::power::run_commands(&self.services.engine, self.power_commands) => {}
             () = webhook::announce(self.webhook, &self.services) => {}

@@ -52,6 +52,7 @@ pub struct Outlets {
     pub watchers: Arc<Watchers>,
     pub power: mpsc::Sender<PowerCommand>,
     pub changed_files: mpsc::Sender<TaskId>,
+    pub wanted_stacks: mpsc::Sender<ranq_proto::v1::AttemptId>,
 }
 
 impl Engine {
@@ -224,6 +225,7 @@ fn commit(state: &mut State, outlets: &Outlets) -> anyhow::Result<()> {
             Effect::Power(command) => drop(outlets.power.blocking_send(command)),
             // If this is lost, a node asks again, or the blobs go when their job does.
             Effect::FilesChanged(task) => drop(outlets.changed_files.try_send(task)),
+            Effect::TakeStacks(id) => drop(outlets.wanted_stacks.blocking_send(id)),
             Effect::Log(text) => tracing::info!("{text}"),
             Effect::Refused(impossible) => tracing::error!("{impossible}"),
         }

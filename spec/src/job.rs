@@ -101,7 +101,7 @@ pub struct Job {
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "Command")]
     pub secrets: Vec<String>,
-    /// `STORAGE[/PATH]` to make `$RANQ_OUTPUT` beneath. By default the scheduler keeps outputs.
+    /// `STORAGE[/PATH]` to make `$RANQ_OUTPUT` beneath. By default the pool's, or else the scheduler keeps outputs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_to: Option<StoragePath>,
     /// Stop each attempt this long after its `prep` starts, such as 90m or 1:30:00.
@@ -117,6 +117,9 @@ pub struct Job {
     /// More attempts after the job's own failures.
     #[serde(deserialize_with = "scalar::whole")]
     pub retries: u32,
+    /// How often to go on from its files at its `time_limit`, without spending `retries`.
+    #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
+    pub continuations: Option<u32>,
     /// What a retry gets back: `all` files, as by default, only the `outputs`, or `nothing`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restore: Option<Restore>,
@@ -201,6 +204,7 @@ impl Default for Job {
             stop_signal: StopSignal::default(),
             grace: Duration::from_secs(10),
             retries: 0,
+            continuations: None,
             restore: None,
             on_lost: OnLost::default(),
             stall_limit: None,

@@ -190,6 +190,12 @@ impl Job {
                 "must be at least 1s",
             ),
             (self.retries > 1000, "retries", "must be at most 1000"),
+            (self.continuations > Some(1000), "continuations", "must be at most 1000"),
+            (
+                self.continuations > Some(0) && self.time_limit.is_none(),
+                "continuations",
+                "needs a `time_limit` at which to go on",
+            ),
         ]
     }
 

@@ -45,4 +45,4 @@ pub use several::in_order;
 pub use storage::{Mounter, Source, Storage};
 pub use sweep::{Sweep, SweepMode};
 pub use tasks::FILES_MOUNT;
-pub use units::{Duration, Size};
+pub use units::{Duration, Size, kept_for};

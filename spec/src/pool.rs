@@ -1,6 +1,6 @@
 use crate::{
-    Command, Containers, Duration, Eviction, Invalid, Mount, Power, check_labels, check_name,
-    check_user_name,
+    Command, Containers, Duration, Eviction, Invalid, Mount, Power, StoragePath, check_labels,
+    check_name, check_user_name,
     place::check_mounts,
     scalar::{self, words},
 };
@@ -36,6 +36,9 @@ pub struct Pool {
     /// `NAME: STORAGE[/PATH][:ro]`, for all its jobs.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub mounts: BTreeMap<String, Mount>,
+    /// `STORAGE[/PATH]`, for its jobs that name no `output_to` of their own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_to: Option<StoragePath>,
     /// Variables for all its jobs. A job's own `env` wins.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
@@ -121,6 +124,7 @@ impl Default for Pool {
             expect: Expect::default(),
             checks: Vec::new(),
             mounts: BTreeMap::new(),
+            output_to: None,
             env: BTreeMap::new(),
             containers: Containers::default(),
             labels: BTreeMap::new(),
@@ -167,6 +171,8 @@ impl Pool {
             ));
         }
         check_mounts(&self.mounts).map_err(|why| Invalid::new("mounts", why))?;
+        let output_to = self.output_to.iter().try_for_each(StoragePath::check_mountable);
+        output_to.map_err(|why| Invalid::new("output_to", why))?;
         crate::env::check(&self.env).map_err(|why| Invalid::new("env", why))?;
         if let Some(name) = self.env.keys().find(|name| crate::is_set_by_ranq(name)) {
             let why = format!("has {name}, which ranq sets for each rank; remove it");

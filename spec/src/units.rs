@@ -136,6 +136,14 @@ impl fmt::Display for Duration {
 
 serde_as_text!(Size, Duration);
 
+/// Completes "the files are kept ...". The largest `i64` means that no time is set.
+pub fn kept_for(millis: u64) -> String {
+    match millis < i64::MAX as u64 {
+        true => format!("for {}", Duration::from_millis(millis)),
+        false => "until they are fetched or removed".into(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

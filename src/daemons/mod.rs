@@ -95,10 +95,12 @@ pub enum AgentCommand {
         in_container: Option<PathBuf>,
     },
     #[command(hide = true)]
-    Clerk { task: String },
+    StorageWorker { task: String },
     #[command(hide = true)]
-    KeepToLease {
-        lease_file: PathBuf,
+    Stacks { request: String },
+    #[command(hide = true)]
+    Fence {
+        leases: PathBuf,
         #[arg(last = true)]
         daemon: Vec<std::ffi::OsString>,
     },
@@ -147,9 +149,12 @@ impl Command {
             Self::Agent(AgentCommand::Supervise { in_container, .. }) => {
                 ranq_agent::supervise(in_container.as_deref())
             }
-            Self::Agent(AgentCommand::Clerk { task }) => return Ok(ranq_agent::clerk(&task)),
-            Self::Agent(AgentCommand::KeepToLease { lease_file, daemon }) => {
-                return ranq_agent::keep_to_lease(&lease_file, &daemon);
+            Self::Agent(AgentCommand::StorageWorker { task }) => {
+                return Ok(ranq_agent::run_worker(&task));
+            }
+            Self::Agent(AgentCommand::Stacks { request }) => ranq_agent::print_stacks(&request),
+            Self::Agent(AgentCommand::Fence { leases, daemon }) => {
+                return ranq_agent::run_fenced(&leases, &daemon);
             }
         }
         .map(|()| 0)

@@ -41,7 +41,6 @@ mod revocation;
 mod rust_client;
 mod save_points;
 mod schemas;
-mod seats;
 mod secrets;
 mod send;
 mod shell;
@@ -49,6 +48,7 @@ mod shipyard;
 mod slips;
 mod spot;
 mod storage;
+mod supervisor_reuse;
 #[path = "../support/mod.rs"]
 mod support;
 mod tasks;

@@ -2,6 +2,7 @@
 
 use crate::Time;
 use crate::{
+    disk::Disk,
     machine::{CPUS, Disowned, GPUS, MEMORY_BYTES, Machine},
     network::{Down, Stream, Up},
     runner::Runner,
@@ -10,7 +11,7 @@ use crate::{
 use ranq_agent::reconcile::{Action, Reconciler};
 use ranq_proto::v1::{
     AttemptId, Gpu, Hardware, Heartbeat, Hello, NodeStatus, PrepState, PrepStatus, Sample,
-    from_agent::Body,
+    from_agent::Body, question::Topic,
 };
 use std::{collections::BTreeMap, rc::Rc};
 
@@ -30,6 +31,8 @@ pub struct Agent {
     runners: BTreeMap<AttemptId, Runner>,
     /// When the processes of each retired attempt will be gone.
     killing: BTreeMap<AttemptId, Time>,
+    /// As it was last sent on this stream.
+    status: Option<NodeStatus>,
     pub frozen_until: Time,
 }
 
@@ -50,7 +53,7 @@ impl Agent {
         &mut self,
         machine: &mut Machine,
         scene: &mut Scene,
-        can_upload: bool,
+        scheduler: Option<&Disk>,
     ) -> Result<(), Disowned> {
         let now = scene.now;
         if now < self.frozen_until {
@@ -70,10 +73,11 @@ impl Agent {
         for (id, _) in self.killing.extract_if(.., |_, gone_at| now >= *gone_at) {
             machine.records.remove(&id).iter_mut().for_each(|left| left.kill_processes(scene));
         }
+        self.send_status(machine, scene, false);
         let may_start = self.killing.is_empty() || scene.has(Flaw::StartsBesideStaleAttempts);
         let runners = self.runners.values_mut();
         let reports =
-            runners.filter_map(|runner| runner.step(machine, scene, may_start, can_upload));
+            runners.filter_map(|runner| runner.step(machine, scene, may_start, scheduler));
         for report in Vec::from_iter(reports) {
             if let Some(action) = self.reconciler.reported(report) {
                 self.act(action, machine, scene);
@@ -90,6 +94,7 @@ impl Agent {
                 Down::Opened if !self.is_connected => {
                     (self.is_connected, machine.has_joined) = (true, true);
                     self.reconciler.connected();
+                    self.status = None;
                     self.beat(machine, now);
                 }
                 Down::Said(message) if self.is_connected => match self.reconciler.hear(message) {
@@ -153,7 +158,7 @@ impl Agent {
             Action::Run(assignment, orders) => {
                 let id = assignment.id.unwrap();
                 trace!(scene, "{name}: takes {id} with GPUs {:?}", assignment.gpus);
-                self.runners.insert(id, Runner::new(*assignment, orders, scene));
+                self.runners.insert(id, Runner::new(*assignment, orders, machine, scene));
             }
             Action::Update(id, orders) => self.runners.get_mut(&id).unwrap().orders = orders,
             Action::Retire(id) => {
@@ -181,9 +186,29 @@ impl Agent {
                 });
                 let status =
                     NodeStatus { hardware, rules_revision: rules.revision, ..Default::default() };
-                self.send(now, Body::Status(status.into()));
+                self.status = Some(status);
+                self.send_status(machine, scene, true);
             }
-            Action::Answer(_) => {}
+            Action::Answer(question) => {
+                if let Some(Topic::Discard(wanted)) = question.topic {
+                    let is_meant = |id: AttemptId| {
+                        id == wanted || (wanted.number == 0 && wanted.job == id.job)
+                    };
+                    scene.witness.delete_files(name, is_meant, "discarded");
+                }
+            }
+        }
+    }
+
+    fn send_status(&mut self, machine: &Machine, scene: &Scene, is_news: bool) {
+        let mut copies = scene.witness.files.only_copies.iter();
+        let has_kept = copies.any(|(node, _)| *node == machine.name)
+            && !scene.has(Flaw::KeptFilesAreNotReported);
+        let holds_files = has_kept || self.reconciler.attempts() > 0;
+        let Some(status) = &mut self.status else { return };
+        if std::mem::replace(&mut status.holds_files, holds_files) != holds_files || is_news {
+            let status = status.clone();
+            self.send(scene.now, Body::Status(status.into()));
         }
     }
 }

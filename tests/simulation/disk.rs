@@ -163,8 +163,8 @@ impl Disk {
         tasks.filter(has_failed).take(most as usize).map(reread).collect()
     }
 
-    pub fn first_task(&self, job: JobId) -> Option<u32> {
-        self.rows.jobs[&job].tasks.keys().next().copied()
+    pub fn first_task(&self, job: JobId) -> Option<&Task> {
+        self.rows.jobs[&job].tasks.values().next().map(|task| &**task)
     }
 
     pub fn is_removing(&self) -> bool {

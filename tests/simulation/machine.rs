@@ -3,10 +3,12 @@
 use crate::Time;
 use crate::{
     agent::Agent,
+    disk::Disk,
     network::Route,
     supervisor::Supervisor,
     world::{Scene, WALL_START},
 };
+use ranq_agent::lifecycle::Clocks;
 use ranq_proto::v1::AttemptId;
 use std::collections::BTreeMap;
 
@@ -31,12 +33,6 @@ pub struct Machine {
     pub records: BTreeMap<AttemptId, Supervisor>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Clocks {
-    pub boot_ms: u64,
-    pub unix_ms: Time,
-}
-
 impl Machine {
     pub fn new(index: usize) -> Self {
         Self { name: format!("n{index}"), boot_id: "first".into(), ..Self::default() }
@@ -47,7 +43,7 @@ impl Machine {
         Clocks { boot_ms, unix_ms: WALL_START + now + self.wall_offset }
     }
 
-    pub fn step(&mut self, scene: &mut Scene, scheduler_serves: bool) {
+    pub fn step(&mut self, scene: &mut Scene, scheduler: Option<&Disk>) {
         if scene.now < self.suspended_until {
             return self.records.values_mut().for_each(|supervisor| supervisor.is_running = false);
         }
@@ -56,8 +52,8 @@ impl Machine {
             self.agent = Some(Agent::new(self, scene));
         }
         if let Some(mut agent) = self.agent.take() {
-            let can_upload = scheduler_serves && self.route.is_open(scene.now);
-            match agent.step(self, scene, can_upload) {
+            let scheduler = scheduler.filter(|_| self.route.is_open(scene.now));
+            match agent.step(self, scene, scheduler) {
                 Ok(()) => self.agent = Some(agent),
                 Err(Disowned) => self.wipe(scene, scene.now),
             }
@@ -76,6 +72,7 @@ impl Machine {
         for supervisor in self.records.values_mut() {
             supervisor.die(scene);
             supervisor.kill_processes(scene);
+            supervisor.version = scene.witness.files.damage(&supervisor.assignment);
         }
         (self.agent, self.agent_starts_at, self.suspended_until) = (None, back_at, 0);
         (self.boot_id, self.booted_at) = (format!("at {}", scene.now), scene.now);
@@ -84,6 +81,7 @@ impl Machine {
     pub fn wipe(&mut self, scene: &mut Scene, back_at: Time) {
         self.reboot(scene, back_at);
         self.records.clear();
+        scene.witness.files.only_copies.retain(|(node, _)| *node != self.name);
         (self.generation, self.has_joined) = (self.generation + 1, false);
     }
 }

@@ -1,7 +1,7 @@
-//! The real core and the agent's real reconciler, through seeded histories of faults.
+//! The real core and the agent's real decisions, through seeded histories of faults.
 //!
-//! Around those two stand models of the engine, the network, the agent's runners, the
-//! supervisors and the users. `witness` judges by what the jobs' processes did.
+//! Around those stand models of the engine, the network, the jobs' processes and files, and the
+//! users. `witness` judges by what the jobs' processes did.
 //!
 //! `tests/simulate` runs 100,000 histories. With `SEEDS=7`, `promises_hold` traces that one.
 #![cfg(feature = "daemons")]
@@ -19,6 +19,7 @@ mod admin;
 mod agent;
 mod disk;
 mod faults;
+mod files;
 mod machine;
 mod network;
 mod runner;
@@ -73,14 +74,17 @@ fn run_all(seeds: Range<u64>, setup: Setup) -> BTreeMap<u64, History> {
 fn promises_hold() {
     let seeds = wanted_seeds();
     let setup = Setup { is_traced: seeds.clone().count() == 1, ..Setup::default() };
-    let (mut faults, mut attempts, mut failures) = (0, 0, BTreeMap::new());
+    let (mut faults, mut attempts, mut resumes, mut failures) = (0, 0, 0, BTreeMap::new());
     for (seed, history) in run_all(seeds.clone(), setup) {
         (faults, attempts) = (faults + history.faults, attempts + history.attempts);
+        resumes += history.resumes;
         if let Some((promise, how)) = history.broken {
             failures.entry(promise).or_insert_with(Vec::new).push(format!("SEEDS={seed}: {how}"));
         }
     }
-    println!("seeds {seeds:?}: {faults} faults over {attempts} attempts");
+    println!(
+        "seeds {seeds:?}: {faults} faults over {attempts} attempts; {resumes} starts from a save point"
+    );
     for (promise, histories) in &failures {
         println!("{promise:?} is broken in {} of them:", histories.len());
         histories.iter().take(5).for_each(|history| println!("  {history}"));
@@ -111,14 +115,17 @@ fn each_check_catches_a_planted_flaw() {
     // The number is where the search for a seed begins, which only saves time.
     let cases: [(_, &[_], _, _); _] = [
         (AnswersBeforeCommit, &[Scheduler(Ending::BeforeCommit)], NoJobIsLost, 0),
-        (AgentDoesNotAdopt, &[AgentCrash], NothingFinishedRunsAgain, 1),
-        (SupervisorNeverPauses, &[Partition], OneAttemptAtATime, 3),
-        (DeposedLeaderRenewsLeases, &[Takeover], OneAttemptAtATime, 3793),
-        (StartsBesideStaleAttempts, &[AgentFreeze], NoResourceIsGivenTwice, 154),
-        (RebootIsDatedLate, &[Reboot], FaultsCostNoRetry, 12),
-        (LostSupervisorIsDatedLate, UNREPORTED_DEATH, FaultsCostNoRetry, 1498),
+        (AgentDoesNotAdopt, &[AgentCrash], NothingFinishedRunsAgain, 0),
+        (SupervisorNeverPauses, &[Partition], OneAttemptAtATime, 0),
+        (DeposedLeaderRenewsLeases, &[Takeover], OneAttemptAtATime, 0),
+        (StartsBesideStaleAttempts, &[AgentFreeze], NoResourceIsGivenTwice, 0),
+        (OnsetIsLeftOut, &[Reboot], FaultsCostNoRetry, 0),
+        (OnsetIsLeftOut, UNREPORTED_DEATH, FaultsCostNoRetry, 0),
+        (ListingsAreNotConfirmed, &[Wipe], RetriesStartFromAStateThatExisted, 0),
+        (FilesAreTrustedAfterAReboot, &[Reboot], RetriesStartFromAStateThatExisted, 0),
+        (KeptFilesAreNotReported, &[Partition], NoOnlyCopyIsDeleted, 0),
         (ChangesOfPoolsAreNotStored, &[Scheduler(Ending::AfterCommit)], StoreMatchesMemory, 0),
-        (ReportsAreNotRepeated, &[HalfOpenStream], EverythingEnds, 3),
+        (ReportsAreNotRepeated, &[HalfOpenStream], EverythingEnds, 0),
     ];
     for (flaw, faults, promise, first) in cases {
         let setup = Setup { flaw: Some(flaw), faults, ..Setup::default() };

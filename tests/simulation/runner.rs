@@ -1,110 +1,111 @@
-//! A model of the agent's `attempt::runner`: start or adopt a supervisor, attend it, and collect.
+//! The real `Progress`, with a model of the work that each of its stages takes.
 
 use crate::Time;
 use crate::{
+    disk::Disk,
     machine::Machine,
     supervisor::Supervisor,
     world::{Flaw, Scene},
 };
-use ranq_agent::reconcile::Orders;
-use ranq_proto::v1::{Assignment, Collected, Failure, FailureKind, Goal, Phase, Report};
+use ranq_agent::{
+    cause::Cause,
+    progress::{Evidence, Outcome, Progress, Stage},
+    reconcile::Orders,
+};
+use ranq_proto::v1::{Assignment, Collected, Goal, Onset, Phase, Report};
 use std::rc::Rc;
-
-#[derive(Clone, Copy)]
-enum Stage {
-    Starting,
-    Attending,
-    Collecting,
-    Done,
-}
 
 pub struct Runner {
     assignment: Rc<Assignment>,
     pub orders: Orders,
-    report: Report,
-    stage: Stage,
+    progress: Progress,
+    sent: Report,
     /// The end of the set-up, or of the upload.
     busy_until: Time,
 }
 
 impl Runner {
-    pub fn new(assignment: Assignment, orders: Orders, scene: &mut Scene) -> Self {
-        let report = Report { id: assignment.id, ..Report::default() };
-        let busy_until = scene.after(0..1_000);
-        Self { assignment: assignment.into(), orders, report, stage: Stage::Starting, busy_until }
+    pub fn new(
+        assignment: Assignment,
+        orders: Orders,
+        machine: &Machine,
+        scene: &mut Scene,
+    ) -> Self {
+        let was_started = machine.records.contains_key(&assignment.id.unwrap());
+        let unix_ms = machine.clocks(scene.now).unix_ms;
+        Self {
+            progress: Progress::new(&assignment, &machine.boot_id, was_started, unix_ms),
+            sent: Report { id: assignment.id, ..Report::default() },
+            busy_until: scene.after(0..1_000),
+            assignment: assignment.into(),
+            orders,
+        }
     }
 
-    /// Returns the report, if it is news.
+    /// Returns the report, if it is news. `scheduler` is its store, if it is in reach.
     pub fn step(
         &mut self,
         machine: &mut Machine,
         scene: &mut Scene,
         may_start: bool,
-        can_upload: bool,
+        scheduler: Option<&Disk>,
     ) -> Option<Report> {
-        let id = self.assignment.id?;
-        let (clocks, is_ready) = (machine.clocks(scene.now), scene.now >= self.busy_until);
-        match (self.stage, machine.records.get_mut(&id)) {
-            (Stage::Starting, record) if self.assignment.boot_id != machine.boot_id => {
-                let is_late = scene.has(Flaw::RebootIsDatedLate);
-                self.fail("was rebooted", if is_late { clocks.unix_ms } else { 0 });
-                if record.is_none() {
-                    return self.done();
-                }
-                self.collect(scene);
-            }
-            (Stage::Starting, Some(adopted)) => {
-                adopted.obey(&self.orders);
-                self.stage = Stage::Attending;
-            }
-            (Stage::Starting, None) if self.orders.goal >= Goal::Stop => return self.done(),
-            (Stage::Starting, None) if is_ready && may_start => {
-                machine.records.insert(id, Supervisor::new(self.assignment.clone()));
-                self.stage = Stage::Attending;
-            }
-            (Stage::Attending, Some(supervisor)) if !supervisor.is_alive => {
-                let is_late = scene.has(Flaw::LostSupervisorIsDatedLate);
-                self.fail("lost the job's supervisor", if is_late { clocks.unix_ms } else { 0 });
-                supervisor.kill_processes(scene);
-                self.collect(scene);
-                return Some(self.report.clone());
-            }
-            (Stage::Attending, Some(supervisor)) => {
-                supervisor.obey(&self.orders);
-                if supervisor.report != self.report {
-                    self.report = supervisor.report.clone();
-                    if self.report.phase() == Phase::Collecting {
-                        self.collect(scene);
-                    }
-                    return Some(self.report.clone());
-                }
-            }
-            (Stage::Collecting, _) if is_ready && can_upload => {
-                self.report.collected = Some(Collected::default());
-                return self.done();
-            }
-            _ => {}
+        if let Some(outcome) = self.work(machine, scene, may_start, scheduler) {
+            self.progress.end_stage(outcome, machine.clocks(scene.now).unix_ms);
+            self.busy_until = scene.after(0..1_500);
         }
-        None
+        let report = &mut self.progress.report;
+        if scene.has(Flaw::OnsetIsLeftOut) {
+            report.failure.iter_mut().for_each(|failure| failure.set_onset(Onset::AsTimed));
+        }
+        (*report != self.sent).then(|| {
+            self.sent = report.clone();
+            report.clone()
+        })
     }
 
-    fn fail(&mut self, detail: &str, at_unix_ms: Time) {
-        let (kind, detail) = (FailureKind::Node.into(), detail.into());
-        self.report.failure.get_or_insert(Failure {
-            kind,
-            at_unix_ms,
-            detail,
-            ..Failure::default()
-        });
-    }
-
-    fn collect(&mut self, scene: &mut Scene) {
-        (self.stage, self.busy_until) = (Stage::Collecting, scene.after(0..1_500));
-    }
-
-    fn done(&mut self) -> Option<Report> {
-        self.stage = Stage::Done;
-        self.report.set_phase(Phase::Done);
-        Some(self.report.clone())
+    fn work(
+        &mut self,
+        machine: &mut Machine,
+        scene: &mut Scene,
+        may_start: bool,
+        scheduler: Option<&Disk>,
+    ) -> Option<Outcome> {
+        let (id, clocks) = (self.assignment.id?, machine.clocks(scene.now));
+        let is_ready = scene.now >= self.busy_until;
+        match (self.progress.stage(), machine.records.get_mut(&id)) {
+            (Stage::Start, _) if self.orders.goal >= Goal::Stop => {
+                Some(Outcome::Started { has_supervisor: false })
+            }
+            (Stage::Start, _) if is_ready && may_start => {
+                let version = match self.assignment.restore_outputs {
+                    true => scene.witness.restore(&self.assignment, Some(scheduler?))?,
+                    false => scene.witness.restore(&self.assignment, None)?,
+                };
+                let supervisor = Supervisor::new(self.assignment.clone(), version, scene, clocks);
+                machine.records.insert(id, supervisor);
+                Some(Outcome::Started { has_supervisor: true })
+            }
+            (Stage::Monitor, Some(supervisor)) if !supervisor.is_alive => {
+                self.progress.fail(Cause::SupervisorKilled, clocks.unix_ms);
+                supervisor.kill_processes(scene);
+                Some(Outcome::Monitored)
+            }
+            (Stage::Monitor, Some(supervisor)) => {
+                supervisor.obey(&self.orders);
+                self.progress.hear(supervisor.report.clone());
+                (supervisor.report.phase() == Phase::Collecting).then_some(Outcome::Monitored)
+            }
+            (Stage::Judge, _) => Some(Outcome::Judged(Evidence::default())),
+            (Stage::Collect, Some(supervisor)) if is_ready && scheduler.is_some() => {
+                let is_after_reboot = self.assignment.boot_id != machine.boot_id
+                    && !scene.has(Flaw::FilesAreTrustedAfterAReboot);
+                let collected = crate::files::as_collected(supervisor.version);
+                self.progress.report.collected = Some(Collected { is_after_reboot, ..collected });
+                scene.witness.files.only_copies.remove(&(machine.name.clone(), id));
+                Some(Outcome::Collected)
+            }
+            _ => None,
+        }
     }
 }

@@ -3,11 +3,13 @@
 use crate::{Time, witness::Promise};
 use crate::{
     disk::Disk,
+    files::Rounds,
+    machine::Machine,
     network::{Down, Stream, Up},
     users::Users,
     world::{Flaw, Scene, WALL_START},
 };
-use ranq_proto::v1::{ToAgent, from_agent, to_agent};
+use ranq_proto::v1::{AttemptId, ToAgent, from_agent, to_agent};
 use ranq_scheduler::{
     core::{
         Core, Effect, check_invariants,
@@ -50,6 +52,8 @@ pub struct Process {
     number: u32,
     core: Core,
     links: Vec<Link>,
+    rounds: Rounds,
+    wanted_stacks: Vec<AttemptId>,
     wall_offset: Time,
     started_at: Time,
     deposed_at: Option<Time>,
@@ -91,7 +95,7 @@ impl Schedulers {
             lease: Millis(lease_ms),
             log_limit_bytes: 1 << 20,
             work_limit_bytes: 1 << 20,
-            keep_on_node: Millis(1),
+            keep_on_node: Millis::MAX,
             vault: Vault::new(&"00".repeat(32)).unwrap(),
         };
         let wall = model::Time(WALL_START + scene.now + wall_offset);
@@ -107,6 +111,8 @@ impl Schedulers {
             number: self.started,
             core,
             links: Vec::new(),
+            rounds: Rounds::default(),
+            wanted_stacks: Vec::new(),
             wall_offset,
             started_at: scene.now,
             deposed_at: None,
@@ -120,6 +126,12 @@ impl Schedulers {
     pub fn depose(&mut self, now: Time) {
         self.start_at = now;
         self.deposed.extend(self.leader.take().map(|old| Process { deposed_at: Some(now), ..old }));
+    }
+
+    pub fn make_save_points(&mut self, machines: &[Machine], scene: &mut Scene) {
+        if let Some(leader) = self.leader.as_mut().filter(|it| scene.now >= it.frozen_until) {
+            leader.rounds.step(&mut leader.core, machines, scene);
+        }
     }
 
     pub fn is_serving(&self, now: Time) -> bool {
@@ -201,17 +213,27 @@ impl Process {
         ending.is_none() || self.exit(scene, "after its commit")
     }
 
-    /// What the engine does for a retry, and `services::removal` for a job that is marked.
+    /// What the engine does for a retry, and what the services do for stacks and for a removal.
     fn do_chores(&mut self, scene: &mut Scene, disk: &Disk) {
         for next in Vec::from_iter(self.core.tables().jobs.wanting_tasks()) {
             let tasks = disk.unsuccessful_tasks(next, Jobs::REOPENED_AT_ONCE);
             tasks.iter().for_each(|task| scene.witness.asked_again((next.job, task.index)));
             reactor::on_tasks_loaded(&mut self.core, next.job, tasks);
         }
+        for id in self.wanted_stacks.extract_if(.., |_| scene.one_in(3)) {
+            reactor::on_stacks(&mut self.core, id, Vec::new(), Vec::new());
+        }
         let marked = self.core.tables().removals.keys().next().copied();
         if let Some(job) = marked.filter(|_| scene.one_in(3)) {
             match disk.first_task(job) {
-                Some(index) => reactor::on_purge_tasks(&mut self.core, job, index..=index).unwrap(),
+                Some(task) => {
+                    for attempt in &task.attempts {
+                        for share in attempt.shares.iter().filter(|share| share.has_left_files()) {
+                            reactor::on_discard(&mut self.core, &share.node, attempt.id);
+                        }
+                    }
+                    reactor::on_purge_tasks(&mut self.core, job, task.index..=task.index).unwrap()
+                }
                 None => reactor::on_removed(&mut self.core, job),
             }
         }
@@ -274,6 +296,7 @@ impl Process {
         let session = match &effect {
             Effect::Send(session, _) | Effect::Close(session) => Some(*session),
             Effect::Log(text) => return trace!(scene, "scheduler {}: {text}", self.number),
+            Effect::TakeStacks(id) => return self.wanted_stacks.push(*id),
             _ => return,
         };
         let is_fenced = self.deposed_at.is_some_and(|at| scene.now > at + FENCE_MS)

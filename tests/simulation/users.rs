@@ -36,6 +36,7 @@ static SPECS: LazyLock<Vec<ranq_spec::Job>> = LazyLock::new(|| {
         "command: pass, array: 1-3, cpus: 4",
         "command: pass, preemptible: true, priority: -1, nodes: 2, gpus: 4",
         "command: hang, time_limit: 8s, gpus: 2",
+        "command: hang, time_limit: 6s, continuations: 2, nodes: 2",
         "command: pass, on_lost: keep, gpus: 2",
         "command: pass, on_lost: keep, nodes: 2, cpus: 4",
     ];
@@ -48,7 +49,7 @@ pub enum Request {
     Cancel(JobId),
     Retry(JobId),
     Remove(JobId),
-    RemoveNode(String),
+    RemoveNode(String, NodeChange),
     Admin(admin::Order),
 }
 
@@ -85,8 +86,9 @@ impl Users {
             }
             (16..18, Some(job)) => Request::Cancel(job),
             (18..22, Some(job)) if has_ended(job) => Request::Retry(job),
-            (22, _) if random.u8(..4) == 0 => {
-                Request::RemoveNode(format!("n{}", random.usize(..nodes)))
+            (22, _) if random.bool() => {
+                let change = random.choice([NodeChange::Remove, NodeChange::ForceRemove]).unwrap();
+                Request::RemoveNode(format!("n{}", random.usize(..nodes)), change)
             }
             (23..25, Some(job)) if has_ended(job) => Request::Remove(job),
             (25..33, _) => Request::Admin(admin::Order::any(random)),
@@ -159,8 +161,14 @@ fn serve(request: &Request, scene: &mut Scene, core: &mut Core, disk: &Disk) -> 
             .ok()?;
             scene.witness.asked_to_remove(id);
         }
-        Request::RemoveNode(ref name) => {
-            reactor::on_node_change(core, name, NodeChange::Remove, String::new()).ok()?
+        Request::RemoveNode(ref name, change) => {
+            reactor::on_node_change(core, name, change, String::new()).ok()?;
+            match change {
+                NodeChange::Remove => {
+                    scene.witness.delete_files(name, |_| true, "removed with their node")
+                }
+                _ => scene.witness.files.only_copies.retain(|(node, _)| node != name),
+            }
         }
         Request::Admin(order) => order.give(core),
     }

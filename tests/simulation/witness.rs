@@ -3,11 +3,12 @@
 use crate::Time;
 use crate::{
     disk::Disk,
+    files::{Files, state_of},
     machine::{CPUS, MEMORY_BYTES, Machine},
 };
 use ranq_proto::v1::{Assignment, AttemptId, JobState};
 use ranq_scheduler::core::{
-    model::{Job, JobId},
+    model::{Job, JobId, Saved},
     tables::Row,
 };
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,6 +23,9 @@ pub enum Promise {
     OneAttemptAtATime,
     NoResourceIsGivenTwice,
     FaultsCostNoRetry,
+    /// It is one state of the whole gang, and no older than the last save point.
+    RetriesStartFromAStateThatExisted,
+    NoOnlyCopyIsDeleted,
     EverythingEnds,
     /// The core's invariants hold, and it meets no impossible change.
     CoreIsConsistent,
@@ -56,6 +60,7 @@ pub struct Witness {
     pub broken: Option<(Promise, String)>,
     /// Blame goes by the nodes' clocks, so it is promised only while they agree.
     pub clocks_disagree: bool,
+    pub files: Files,
     gangs: BTreeMap<AttemptId, Gang>,
     acknowledged: BTreeMap<String, JobId>,
     /// As a user could have read it.
@@ -106,6 +111,30 @@ impl Witness {
         self.gangs.range_mut(attempts_of(task)).for_each(|(_, gang)| gang.is_excused = true);
     }
 
+    /// Returns the version that a node starts with, or `None` if the scheduler refuses to say.
+    pub fn restore(&mut self, assignment: &Assignment, scheduler: Option<&Disk>) -> Option<u64> {
+        let (id, mut given) = (assignment.id?, Vec::new());
+        if let Some(disk) = scheduler {
+            let task = disk.job(id.into())?.task(id.task)?;
+            task.active_attempt().filter(|attempt| attempt.id == id)?;
+            given = task.start_of(id.number).map(state_of).unwrap_or_default();
+        }
+        let restored = self.files.restore(assignment, given);
+        restored.map_err(|how| self.accuse(Promise::RetriesStartFromAStateThatExisted, how)).ok()
+    }
+
+    /// Only the removal of their job allows it.
+    pub fn delete_files(&mut self, node: &str, is_meant: impl Fn(AttemptId) -> bool, how: &str) {
+        let deleted = self.files.only_copies.extract_if(.., |(at, id)| at == node && is_meant(*id));
+        let unasked = deleted.filter(|&(_, id)| !self.asked_to_remove.contains(&id.into())).last();
+        if let Some((_, id)) = unasked {
+            self.accuse(
+                Promise::NoOnlyCopyIsDeleted,
+                format!("the files of {id} on {node} are {how}"),
+            );
+        }
+    }
+
     /// The first process of an attempt on one node has started.
     pub fn began(&mut self, assignment: &Assignment) {
         let id = assignment.id.unwrap();
@@ -129,6 +158,9 @@ impl Witness {
             if self.ended.get(&key).is_some_and(|known| Some(*known) != state) {
                 let how = format!("task {key:?} had ended, and is now {state:?}");
                 self.accuse(Promise::NothingFinishedRunsAgain, how);
+            }
+            if let Some(point) = &task.save_point {
+                self.files.saved.insert(job.task(task.index), state_of(Saved::Point(point)));
             }
             let Some(outcome) = &task.outcome else { continue };
             self.ended.insert(key, outcome.state);

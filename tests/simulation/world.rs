@@ -25,8 +25,10 @@ pub enum Flaw {
     SupervisorNeverPauses,
     DeposedLeaderRenewsLeases,
     StartsBesideStaleAttempts,
-    RebootIsDatedLate,
-    LostSupervisorIsDatedLate,
+    OnsetIsLeftOut,
+    ListingsAreNotConfirmed,
+    FilesAreTrustedAfterAReboot,
+    KeptFilesAreNotReported,
     ReportsAreNotRepeated,
     ChangesOfPoolsAreNotStored,
 }
@@ -70,6 +72,8 @@ impl Scene {
 pub struct History {
     pub faults: u64,
     pub attempts: usize,
+    /// How often a node started from a save point.
+    pub resumes: usize,
     pub ended_at: Time,
     pub rows_written: BTreeSet<&'static str>,
     pub broken: Option<(Promise, String)>,
@@ -125,6 +129,7 @@ impl World {
             rows_written,
             faults,
             attempts: witness.attempts(),
+            resumes: witness.files.resumes,
             ended_at: now,
             broken: witness.broken,
         }
@@ -138,8 +143,10 @@ impl World {
             if self.schedulers.may_give_up(&machine.name, scene.now) {
                 machine.records.keys().for_each(|&id| scene.witness.excuse(id));
             }
-            machine.step(scene, self.schedulers.is_serving(scene.now));
+            let is_serving = self.schedulers.is_serving(scene.now);
+            machine.step(scene, is_serving.then_some(&self.schedulers.disk));
         }
+        self.schedulers.make_save_points(&self.machines, scene);
         scene.witness.check_processes(&self.machines);
         scene.witness.check_jobs(&self.schedulers.disk);
     }

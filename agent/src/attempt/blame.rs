@@ -1,9 +1,9 @@
 //! What the node's health means for one attempt.
 
-use crate::health::{View, xid};
+use crate::health::{Check, View, xid};
 use ranq_proto::{
     count,
-    v1::{Assignment, Failure, FailureKind, Finding, RdmaPort},
+    v1::{Assignment, Finding, RdmaPort},
 };
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -43,11 +43,20 @@ impl Blame {
 
     /// The failing check that bears on it the most.
     pub fn finding<'a>(&self, view: &'a View) -> Option<&'a Finding> {
-        let is_suspect = |finding: &&Finding| match finding.check.split('_').next() {
-            Some("gpu") => !self.gpus.is_empty() && finding.check == "gpu_driver",
-            Some("fabric") => !self.ports.is_empty() && finding.check != "fabric_slow",
+        let is_suspect = |finding: &&Finding| match Check::of(finding) {
+            Some(Check::GpuDriver) => !self.gpus.is_empty(),
+            Some(Check::FabricDown | Check::FabricFlapping) => !self.ports.is_empty(),
+            // These bear on a job only if they name one of its own devices.
+            Some(
+                Check::GpuMissing
+                | Check::GpuLost
+                | Check::GpuXid
+                | Check::GpuEcc
+                | Check::GpuRowRemap,
+            ) => false,
             // A job may have filled the disk itself, and would then fill one node's after another.
-            _ => !["unkillable", "disk_full"].contains(&&*finding.check),
+            Some(Check::FabricSlow | Check::Unkillable | Check::DiskFull) => false,
+            Some(Check::ScanHung | Check::Eviction) | None => true,
         };
         self.broken(view).or(view.findings.iter().find(is_suspect))
     }
@@ -71,18 +80,5 @@ impl Blame {
             })
         };
         view.xids.iter().filter_map(note).collect()
-    }
-}
-
-/// A job that could not be started for lack of room is not at fault. By the words, since they
-/// may be a runtime's or a mount helper's.
-pub fn excuse_full_disk(failure: &mut Failure) {
-    use FailureKind::{Launcher, Prep, Rank, Setup, Storage};
-    if matches!(failure.kind(), Setup | Storage | Prep | Rank | Launcher)
-        && failure.detail.to_lowercase().contains("no space left on device")
-    {
-        failure.set_kind(FailureKind::Node);
-        failure.detail = format!("could not set the job up: {}", failure.detail);
-        (failure.rank, failure.exit) = (None, None);
     }
 }

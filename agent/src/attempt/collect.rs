@@ -1,12 +1,12 @@
 //! Uploads what a job wrote, once its processes are gone.
 
 use super::{
-    Node,
     hashing::{Hasher, in_background},
-    listing::{Listing, MOST_WORK_FILES, examples, place_of, totals},
+    listing::{Entries, Listing, MOST_WORK_FILES, examples, place_of, totals},
     record::{Note, Record},
     restored::Restored,
 };
+use crate::node::Node;
 use crate::supervisor::{OUTPUT, WORK, baseline::Baseline};
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
@@ -29,7 +29,7 @@ const PAUSES: [Duration; 4] = [
 /// The files to report, hashed once however often the upload is tried.
 #[derive(Default)]
 pub struct Scan {
-    files: Vec<File>,
+    pub files: Vec<File>,
     sources: Vec<Source>,
     /// The working files that are past the limit.
     held_back: Vec<File>,
@@ -44,15 +44,17 @@ pub struct Uploaded {
     pub failure: Option<String>,
 }
 
+/// A file in `known` is not read again while its stamp is the same.
 pub async fn collect(
     node: &Node,
     record: &Record,
     assignment: &Assignment,
+    known: &Arc<Entries>,
     scanned: &mut Option<Scan>,
 ) -> Result<Uploaded, TransferError> {
     let scan = match scanned {
         Some(scan) => scan,
-        None => scanned.insert(scan_patiently(node, record, assignment).await?),
+        None => scanned.insert(scan_patiently(node, record, assignment, known).await?),
     };
     let manifest =
         if scan.files.is_empty() { None } else { Some(scan.upload(node, record).await?) };
@@ -82,15 +84,22 @@ async fn scan_patiently(
     node: &Node,
     record: &Record,
     assignment: &Assignment,
+    known: &Arc<Entries>,
 ) -> Result<Scan, TransferError> {
     let restored = Arc::new(Restored::load(node, record, assignment).await?);
     let (folder, limit, mut pauses) =
         (record.folder()?, assignment.work_limit_bytes, PAUSES.iter());
     loop {
-        let (record, restored) = (record.clone(), restored.clone());
+        let (record, restored, known) = (record.clone(), restored.clone(), known.clone());
         let scan = in_background(&folder, move |dir, hasher| {
             let mut listing = Listing::take(dir, &record, Baseline::load(dir).as_ref());
             listing.hold_back_beyond(limit, &restored);
+            for (path, entry) in &mut listing.entries {
+                let same = known
+                    .get(path)
+                    .filter(|it| it.stamp == entry.stamp && it.file.extents.is_empty());
+                entry.file.sha256 = same.map(|it| it.file.sha256.clone()).unwrap_or_default();
+            }
             let mut scan = Scan::of(listing).hashed(dir, hasher);
             scan.files.iter_mut().for_each(|file| restored.mark(file));
             scan
@@ -107,15 +116,15 @@ async fn scan_patiently(
 /// Uploads files that were left on the node, and returns their manifest.
 pub async fn retrieve(node: &Node, question: RetrieveQuestion) -> anyhow::Result<Blob> {
     let record = Record::new(&node.state, question.attempt.unwrap_or_default());
-    let folder = record
-        .folder()
-        .ok()
-        .context("the files were kept for a time, and have now been removed")?;
+    let folder = record.folder().ok().context("the node no longer has the files")?;
     let scan = match question.wanted {
         Some(wanted) => {
             let remote = Remote::new(node.data.clone(), record.id.job);
             let wanted = remote.download_manifest(&wanted).await?.files;
-            let files = wanted.into_iter().map(|file| File { on_node: false, ..file }).collect();
+            let files = wanted
+                .into_iter()
+                .map(|file| File { on_node: false, sha256: String::new(), ..file })
+                .collect();
             let scan = Scan { files, ..Scan::default() };
             in_background(&folder, |dir, hasher| scan.hashed(dir, hasher)).await?
         }
@@ -162,6 +171,9 @@ impl Scan {
     fn hashed(mut self, dir: &Dir, hasher: &Hasher<'_>) -> Self {
         for file in self.files.iter_mut().filter(|file| blob_of(file).is_some()) {
             let mut hash = || {
+                if !file.sha256.is_empty() {
+                    return Ok(hasher.source_of(file));
+                }
                 let opened = open_regular(dir, place_of(file))?;
                 file.size = opened.metadata()?.len();
                 hasher.hash(file, Contents::of(opened, file.size)?.into(), false)
@@ -184,13 +196,13 @@ impl Scan {
 
     fn warnings(&self, record: &Record, assignment: &Assignment) -> Vec<String> {
         let node = assignment.node_name();
-        let keep = ranq_spec::Duration::from_millis(assignment.keep_on_node_ms);
+        let keep = ranq_spec::kept_for(assignment.keep_on_node_ms);
         let mut warnings = Vec::new();
         if let Some(largest) = self.held_back.iter().max_by_key(|file| file.size) {
             let held = totals(&self.held_back);
             warnings.push(format!(
                 "{} ({}, such as {}) went past the limit of {} or {MOST_WORK_FILES} files, and stayed on {node}; \
-                 `ranq get {}` fetches them for {keep}. Whatever is saved under $RANQ_OUTPUT always comes back",
+                 `ranq get {}` fetches them, and they are kept {keep}. Whatever is saved under $RANQ_OUTPUT always comes back",
                 count(held.files_on_node, "working file"),
                 ByteSize(held.bytes_on_node),
                 place_of(largest).display(),
@@ -203,7 +215,7 @@ impl Scan {
         }
         if !self.unreadable.is_empty() {
             warnings.push(format!(
-                "unreadable on {node}, and kept in {} for {keep}: {}",
+                "unreadable on {node}, and kept in {} {keep}: {}",
                 record.own_dir.display(),
                 examples(&self.unreadable)
             ));

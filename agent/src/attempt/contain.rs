@@ -1,13 +1,15 @@
 //! Starts an attempt's supervisor in a container, and sees that no container is left.
 
 use super::{
-    Node, limits, mounts,
+    limits, mounts,
     record::{Note, Record},
-    setup::{SetupError, choose_cgroup},
+    setup::choose_cgroup,
 };
 use crate::{
     account::RunAs,
+    cause::Cause,
     container::{Bind, Kind, Launch, Portable, Runtime, handover},
+    node::Node,
     process::Process,
     shell::exit_of,
     supervisor::{WORK, confinement},
@@ -61,7 +63,7 @@ pub async fn start(
     container: &Container,
     run_as: &RunAs,
     tell: &tokio::sync::watch::Sender<String>,
-) -> Result<(), SetupError> {
+) -> Result<(), Cause> {
     remove(record).await?;
     let wanted = container.image.clone().unwrap_or_default();
     let image: Image = wanted.name.parse().map_err(|why: String| anyhow!(why))?;

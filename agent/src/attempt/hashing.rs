@@ -3,7 +3,7 @@
 use super::listing::place_of;
 use cap_std::fs::Dir;
 use ranq_files::{Contents, Folder, Origin, Source, blob_of_reader};
-use ranq_proto::v1::File;
+use ranq_proto::v1::{Blob, File};
 use std::{
     io::{self, Read},
     sync::Arc,
@@ -35,6 +35,12 @@ pub async fn in_background<R: Send + 'static>(
 }
 
 impl Hasher<'_> {
+    /// For a file with no holes, whose digest is known.
+    pub fn source_of(&self, file: &File) -> Source {
+        let blob = Blob { sha256: file.sha256.clone(), size: file.size };
+        Source { blob, origin: Origin::File(self.folder.clone(), place_of(file)), offset: 0 }
+    }
+
     /// Completes the file's entry. Unless it `stays_open`, it is opened again when it is sent.
     pub fn hash(
         &self,

@@ -1,12 +1,12 @@
 //! Works out what an attempt's cgroup is to enforce.
 
 use super::{
-    Node,
     record::{Note, Record},
     retire::unretired,
 };
 use crate::{
     hardware::topology,
+    node::Node,
     supervisor::protocol::{GpuFilter, Limits, NodeGpu},
 };
 use ranq_proto::v1::Assignment;

@@ -1,17 +1,15 @@
 //! One attempt's mounts. They appear in `mounts/JOB.TASK`, a path that its retries have too, and
 //! that lies outside every folder which is ever deleted with its contents.
 
-use super::{
-    Node,
-    record::{Note, Record},
-    setup::SetupError,
-};
+use super::record::{Note, Record};
 use crate::{
     account::RunAs,
+    cause::Cause,
+    node::Node,
     reconcile::Orders,
     storage::{
-        Definition, Private, Unsent, Use, Volume, Waiting,
-        clerk::{Spot, Task, unmount_all},
+        Definition, Private, Unsent, Use, Volume, VolumeDir, Waiting, has_expired,
+        worker::{Location, Task, unmount_all},
         write_lease,
     },
     supervisor::OUTPUT,
@@ -20,7 +18,7 @@ use anyhow::{Context, Result};
 use futures_util::future::{join_all, select_all, try_join_all};
 use nix::unistd::Uid;
 use ranq_files::create_private_dir;
-use ranq_proto::v1::{self, Assignment, FailureKind};
+use ranq_proto::v1::{self, Assignment};
 use serde::{Deserialize, Serialize};
 use std::{
     fs,
@@ -48,21 +46,17 @@ pub struct Attached {
     /// `None` for the attempt's private one.
     volume: Option<String>,
     generation: String,
-    spot: Spot,
+    #[serde(rename = "spot")]
+    location: Location,
+    /// The shared volume whose daemon caches its writes, and is paused while it has no lease.
+    #[serde(default)]
+    fenced: Option<VolumeDir>,
     /// What others had left unsent there.
     earlier: Vec<Unsent>,
 }
 
 #[derive(Default)]
 pub struct Mounts(Vec<(Attached, Use)>);
-
-/// Whether the attempt's `$RANQ_OUTPUT` gets a mount of its own.
-fn has_private_output(assignment: &Assignment) -> bool {
-    assignment
-        .output
-        .as_ref()
-        .is_some_and(|mount| Definition::of(mount).is_ok_and(|found| found.has_daemon()))
-}
 
 pub fn recorded(record: &Record) -> Vec<Attached> {
     record.read_json(Note::Mounts).unwrap_or_default()
@@ -75,7 +69,7 @@ impl Mounts {
         record: &Record,
         assignment: &Assignment,
         run_as: &RunAs,
-    ) -> Result<(Self, Vec<String>), SetupError> {
+    ) -> Result<(Self, Vec<String>), Cause> {
         let output = assignment.output.iter().map(|mount| (OUTPUT_VARIABLE, mount));
         let wanted = assignment
             .mounts
@@ -88,7 +82,7 @@ impl Mounts {
         let in_container = assignment.container.is_some();
         let mounts = Self(
             try_join_all(wanted.map(|(variable, mount)| {
-                attach_one(node, record, variable, mount, run_as, in_container)
+                attach_one(node, record, assignment, variable, mount, run_as)
             }))
             .await?,
         );
@@ -118,9 +112,14 @@ impl Mounts {
         let adopt = |attached: Attached| {
             let mut volume = match &attached.volume {
                 Some(id) => node.volumes.adopt(id)?,
-                None => private_volume(node, record, record.output_volume.definition()?),
+                None => {
+                    let definition = record.output_volume.definition()?;
+                    // Agent state 1 names the lease elsewhere, and a new daemon must find it too.
+                    let _ = record.output_volume.add_writer(record.id, &record.path(Note::Lease));
+                    private_volume(node, record, definition)
+                }
             };
-            volume.seen_at(&attached.seen_at, &attached.spot.path);
+            volume.seen_at(&attached.seen_at, &attached.location.path);
             Some((attached, volume))
         };
         Self(recorded(record).into_iter().filter_map(adopt).collect())
@@ -129,7 +128,7 @@ impl Mounts {
     /// A new mount does not reach a job that holds the old one. Completes "node NAME ...".
     pub fn loss(&self) -> Option<String> {
         let is_lost = |(attached, volume): &&(Attached, Use)| {
-            volume.standing.borrow().generation.as_ref() != Some(&attached.generation)
+            volume.condition.borrow().generation.as_ref() != Some(&attached.generation)
         };
         let (_, volume) = self.0.iter().find(is_lost)?;
         Some(format!(
@@ -139,14 +138,15 @@ impl Mounts {
     }
 
     pub async fn until_lost(&self) {
-        let mut standings: Vec<_> =
-            self.0.iter().map(|(_, volume)| volume.standing.subscribe()).collect();
+        let mut conditions: Vec<_> =
+            self.0.iter().map(|(_, volume)| volume.condition.subscribe()).collect();
         while self.loss().is_none() {
-            if standings.is_empty() {
+            if conditions.is_empty() {
                 std::future::pending().await
             }
             let _ =
-                select_all(standings.iter_mut().map(|standing| Box::pin(standing.changed()))).await;
+                select_all(conditions.iter_mut().map(|condition| Box::pin(condition.changed())))
+                    .await;
         }
     }
 
@@ -167,9 +167,9 @@ impl Mounts {
     /// Returns once the job's writes are on their servers.
     pub async fn flush(&self, waiting: &watch::Sender<Waiting>) -> Result<()> {
         for (attached, volume) in self.0.iter().filter(|(attached, _)| !attached.read_only) {
-            volume.flush(&attached.spot.path, &attached.earlier, waiting).await?;
+            volume.flush(&attached.location.path, &attached.earlier, waiting).await?;
             if attached.variable == OUTPUT_VARIABLE && !volume.definition.has_daemon() {
-                let sync = Task::Sync(attached.spot.clone());
+                let sync = Task::Sync(attached.location.clone());
                 let mut syncing = std::pin::pin!(sync.run(Duration::MAX));
                 loop {
                     match tokio::time::timeout(Duration::from_secs(1), &mut syncing).await {
@@ -196,28 +196,34 @@ fn private_volume(node: &Node, record: &Record, definition: Definition) -> Use {
     Use::new(Volume::new(definition, record.output_volume.clone(), node.volumes.settings.clone()))
 }
 
+fn name_of(variable: &str) -> String {
+    let name = variable.strip_prefix("RANQ_").unwrap_or(variable).to_ascii_lowercase();
+    name.strip_prefix("mount_").filter(|name| *name != OUTPUT).unwrap_or(&name).into()
+}
+
 async fn attach_one(
     node: &Node,
     record: &Record,
+    assignment: &Assignment,
     variable: &str,
     mount: &v1::Mount,
     run_as: &RunAs,
-    in_container: bool,
-) -> Result<(Attached, Use), SetupError> {
-    let (definition, is_output) = (Definition::of(mount)?, variable == OUTPUT_VARIABLE);
+) -> Result<(Attached, Use), Cause> {
+    let (mut definition, is_output) = (Definition::of(mount)?, variable == OUTPUT_VARIABLE);
+    definition.is_for_kept_jobs =
+        assignment.keep_when_lost && definition.has_daemon() && !is_output;
     // The node's shared mount is the one that remembers whether the storage has ever worked here.
     let shared = node.volumes.acquire(definition.clone());
     let blame = |error: anyhow::Error, has_worked: bool| match has_worked {
-        true => SetupError(FailureKind::Node, format!("could not reach the job's data: {error:#}")),
-        false => SetupError(FailureKind::Storage, format!("{error:#}")),
+        true => Cause::Node(format!("could not reach the job's data: {error:#}")),
+        false => Cause::Storage(format!("{error:#}")),
     };
     shared
         .ensure(TRIES)
         .await
-        .map_err(|error| blame(error, shared.standing.borrow().has_worked))?;
+        .map_err(|error| blame(error, shared.condition.borrow().has_worked))?;
     let (id, mut volume, path) = if is_output && definition.has_daemon() {
-        let private =
-            Some(Private { folder: mount.path.clone(), lease_file: record.path(Note::Lease) });
+        let private = Some(Private { folder: mount.path.clone() });
         (None, private_volume(node, record, Definition { private, ..definition }), String::new())
     } else {
         (Some(definition.id()), shared, mount.path.clone())
@@ -227,20 +233,17 @@ async fn attach_one(
         volume.forget_listings().await.map(|()| generation)
     };
     let generation =
-        ready.await.map_err(|error| blame(error, volume.standing.borrow().has_worked))?;
+        ready.await.map_err(|error| blame(error, volume.condition.borrow().has_worked))?;
 
-    let name = variable.strip_prefix("RANQ_").unwrap_or(variable).to_ascii_lowercase();
-    let view = record
-        .views
-        .join(name.strip_prefix("mount_").filter(|name| *name != OUTPUT).unwrap_or(&name));
+    let view = record.views.join(name_of(variable));
     let real: PathBuf = volume.root().join(&path).components().collect();
     // A folder of the node is best known by its own path. A runtime would follow links in that as root.
     let keeps_path = volume.definition.folder().is_some() && !mount.read_only;
-    let binds = may_bind() && (!keeps_path || in_container);
+    let binds = may_bind() && (!keeps_path || assignment.container.is_some());
     if binds { fs::create_dir(&view) } else { symlink(&real, &view) }?;
-    let spot = Spot { root: volume.root(), path, account: run_as.clone() };
+    let location = Location { root: volume.root(), path, account: run_as.clone() };
     let task = Task::Attach {
-        spot: spot.clone(),
+        location: location.clone(),
         make: is_output,
         view: binds.then(|| view.clone()),
         read_only: mount.read_only,
@@ -250,17 +253,22 @@ async fn attach_one(
         .with_context(|| volume.definition.label())?;
     let (seen_at, source) =
         (if keeps_path { real.clone() } else { view.clone() }, if binds { view } else { real });
-    volume.seen_at(&seen_at, &spot.path);
+    volume.seen_at(&seen_at, &location.path);
+    let is_cached = volume.definition.has_daemon() && !mount.read_only;
+    if is_cached {
+        volume.dir.add_writer(record.id, &record.path(Note::Lease))?;
+    }
     Ok((
         Attached {
             variable: variable.into(),
             seen_at,
             source,
             read_only: mount.read_only,
+            fenced: id.as_ref().filter(|_| is_cached).map(|_| volume.dir.clone()),
             volume: id,
             generation,
-            earlier: volume.unsent(&spot.path).await?,
-            spot,
+            earlier: volume.unsent(&location.path).await?,
+            location,
         },
         volume,
     ))
@@ -270,6 +278,31 @@ async fn attach_one(
 /// outputs in its folder, to be collected from there. Returns how many files that is.
 pub async fn set_output_aside(record: &Record) -> Result<usize> {
     record.output_volume.close(record.job_dir(), Path::new(OUTPUT).join(UNSENT)).await
+}
+
+/// A retry may have written the same files by now. So what an attempt without a lease has left in a
+/// shared cache is never uploaded, but moved among the outputs in its folder.
+pub async fn set_cached_writes_aside(record: &Record) -> Result<()> {
+    if has_expired(&record.path(Note::Lease)) {
+        for attached in recorded(record) {
+            if let Some(dir) = attached.fenced.filter(|dir| dir.has_writer(record.id)) {
+                let place =
+                    Path::new(OUTPUT).join(format!("{UNSENT}-{}", name_of(&attached.variable)));
+                dir.set_aside(&attached.location.path, record.job_dir(), place).await?;
+            }
+        }
+    }
+    // An attempt that ended while it was mounting may have links that its note lacks.
+    match fs::remove_file(record.path(Note::Lease)) {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
+        _ => lift_fences(record),
+    }
+}
+
+/// For an attempt that has nothing left in the shared caches that must not be uploaded.
+pub fn lift_fences(record: &Record) -> Result<()> {
+    let mut fenced = recorded(record).into_iter().filter_map(|attached| attached.fenced);
+    Ok(fenced.try_for_each(|dir| dir.remove_writer(record.id))?)
 }
 
 /// It removes only empty folders and links, so it cannot delete a share's files.
@@ -290,8 +323,8 @@ pub async fn detach(record: &Record) -> Result<()> {
     Ok(fs::remove_file(record.path(Note::Mounts))?)
 }
 
-/// Passes the lease on to the keeper of a private output mount, and watches that mount. Never returns.
-pub async fn keep_output_up(
+/// Passes the lease on to the fences of its mounts, and watches its private one. Never returns.
+pub async fn keep_up(
     record: Record,
     assignment: Assignment,
     mut orders: watch::Receiver<Orders>,
@@ -324,7 +357,7 @@ pub async fn keep_output_up(
         }
     };
     // A job may have lost the right to its storage since it started, and then only its record knows.
-    if has_private_output(&assignment) || record.output_volume.definition().is_some() {
+    if !assignment.mounts.is_empty() || assignment.output.is_some() || record.has(Note::Mounts) {
         tokio::join!(pass_on, watch);
     }
     std::future::pending().await

@@ -33,7 +33,7 @@ pub enum Note {
     Container,
     /// What its image would run by itself, as JSON.
     ImageVariables,
-    /// The end of its lease, for the keeper of its output mount.
+    /// The end of its lease, for the fences of its mounts.
     Lease,
     /// For the supervisor to report, as JSON.
     Warnings,
@@ -141,7 +141,7 @@ impl Record {
         Process::recall(&self.path(Note::Supervisor))
     }
 
-    /// It shares the job's account, so a stray SIGSTOP from the job can reach it.
+    /// It shares the job's account, so a SIGSTOP from the job can reach it.
     pub fn wake_supervisor(&self) {
         if let Some(supervisor) = self.supervisor().filter(|supervisor| supervisor.is_stopped()) {
             supervisor.signal(nix::sys::signal::SIGCONT);

@@ -1,13 +1,13 @@
 //! The files that a retry starts with.
 
 use super::{
-    Node,
     listing::place_of,
     record::{Note, Record},
 };
+use crate::node::Node;
 use prost::Message;
 use ranq_files::{Remote, TransferError};
-use ranq_proto::v1::{Assignment, File, FileKind, Manifest};
+use ranq_proto::v1::{Assignment, AttemptId, File, FileKind, Manifest};
 use std::{collections::BTreeMap, fs, path::PathBuf};
 
 /// By their paths in the job's folder.
@@ -25,9 +25,7 @@ impl Restored {
         let manifest = match kept.and_then(|bytes| Manifest::decode(&bytes[..]).ok()) {
             Some(manifest) => manifest,
             None if assignment.restore_outputs => {
-                let name = node.data.agents().get_earlier_outputs(record.id).await?.into_inner();
-                let remote = Remote::new(node.data.clone(), record.id.job);
-                let manifest = remote.download_manifest(&name).await?;
+                let manifest = Self::download(node, record.id).await?;
                 // After its start it can do without: a full disk must not keep its files here.
                 let written = record.write_bytes(Note::Restored, &manifest.encode_to_vec());
                 written.or_else(|error| if record.was_started() { Ok(()) } else { Err(error) })?;
@@ -36,6 +34,11 @@ impl Restored {
             None => Manifest::default(),
         };
         Ok(Self(manifest.files.into_iter().map(|file| (place_of(&file), file)).collect()))
+    }
+
+    pub async fn download(node: &Node, id: AttemptId) -> Result<Manifest, TransferError> {
+        let name = node.data.agents().get_earlier_outputs(id).await?.into_inner();
+        Remote::new(node.data.clone(), id.job).download_manifest(&name).await
     }
 
     pub fn files(&self, from_work: bool) -> Vec<File> {

@@ -31,7 +31,6 @@ use tokio::time::{Instant, sleep, timeout};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(5);
-const USUAL_KEEP_MS: i64 = 7 * 86_400_000;
 
 /// The attempts that may still have processes.
 pub fn unretired(state: &StateDir) -> Vec<AttemptId> {
@@ -53,7 +52,7 @@ pub async fn end_all_jobs(state: &Path) -> anyhow::Result<Vec<PathBuf>> {
     Ok(records.filter(has_files).map(|record| record.job_dir().to_owned()).collect())
 }
 
-fn is_collected(record: &Record) -> bool {
+pub fn is_collected(record: &Record) -> bool {
     record.has(Note::OutputCollected) && record.has(Note::WorkCollected)
 }
 
@@ -79,9 +78,10 @@ pub async fn discard_all(state: &StateDir) -> anyhow::Result<()> {
 pub async fn release(record: &Record) -> Vec<Process> {
     // First: a retry may be writing already, and a process that waits on a paused mount cannot die.
     let set_aside = mounts::set_output_aside(record).await;
+    let fenced = mounts::set_cached_writes_aside(record).await;
     let survivors = kill(record).await;
     short_path::remove(record.job_dir());
-    if let Err(error) = set_aside.and(mounts::detach(record).await) {
+    if let Err(error) = set_aside.and(fenced).and(mounts::detach(record).await) {
         tracing::warn!("attempt {}: {error:#}", record.id);
     }
     survivors
@@ -97,18 +97,18 @@ pub async fn kill(record: &Record) -> Vec<Process> {
     let deadline = Instant::now() + PATIENCE;
     let cgroup = record.cgroup();
     loop {
-        let mut strays = Vec::new();
+        let mut leftovers = Vec::new();
         if !tidy {
-            strays = Process::of_job(record.job_dir());
-            strays.extend(record.supervisor());
+            leftovers = Process::of_job(record.job_dir());
+            leftovers.extend(record.supervisor());
         }
-        strays.iter().for_each(|process| process.signal(Signal::SIGKILL));
+        leftovers.iter().for_each(|process| process.signal(Signal::SIGKILL));
         let held =
             cgroup.as_ref().filter(|cgroup| !cgroup.remove()).inspect(|cgroup| cgroup.kill());
-        if strays.is_empty() && held.is_none() {
-            return strays;
+        if leftovers.is_empty() && held.is_none() {
+            return leftovers;
         } else if Instant::now() > deadline {
-            return held.into_iter().flat_map(|cgroup| cgroup.members()).chain(strays).collect();
+            return held.into_iter().flat_map(|cgroup| cgroup.members()).chain(leftovers).collect();
         }
         sleep(POLL).await;
     }
@@ -126,7 +126,7 @@ async fn abort_supervisor(record: &Record) -> bool {
     phase == Phase::Collecting
 }
 
-/// Removes the folder, or keeps for a time what the scheduler does not have of it.
+/// Removes the folder, or keeps what the scheduler does not have of it.
 pub async fn put_away(record: Record) {
     loop {
         let own = record.clone();
@@ -148,8 +148,7 @@ fn try_to_put_away(record: &Record) -> io::Result<()> {
             empty_out(record, |name| [OUTPUT, LOGS, TMP].iter().any(|it| name == Path::new(it)));
     }
     moved?;
-    let keep_ms =
-        record.read(Note::KeepFor).and_then(|text| text.parse().ok()).unwrap_or(USUAL_KEEP_MS);
+    let keep_ms = record.read(Note::KeepFor).and_then(|text| text.parse().ok()).unwrap_or(i64::MAX);
     record.write(Note::KeptUntil, clock::unix_ms().saturating_add(keep_ms))?;
     let folder = record.own_dir.display();
     tracing::info!("keeping the uncollected files of attempt {} in {folder}", record.id);
@@ -171,9 +170,9 @@ fn holds_nothing(record: &Record) -> bool {
 pub async fn tidy_retired(state: &StateDir) {
     for record in state.recorded_attempts().into_iter().map(|id| Record::new(state, id)) {
         let Some(until) = record.read(Note::KeptUntil) else { continue };
-        if contain::remove(&record).await.is_ok()
-            && until.parse().is_ok_and(|until: i64| until <= clock::unix_ms())
-        {
+        let is_due = until.parse().is_ok_and(|until: i64| until <= clock::unix_ms())
+            || record.read(Note::KeepFor).is_some_and(|time| time == "0");
+        if contain::remove(&record).await.is_ok() && is_due {
             tracing::info!(
                 "removing the uncollected files of attempt {}, whose time is up",
                 record.id
@@ -183,13 +182,18 @@ pub async fn tidy_retired(state: &StateDir) {
     }
 }
 
-/// For an attempt whose job has been removed.
-pub fn discard(state: &StateDir, id: AttemptId) -> anyhow::Result<()> {
-    let record = Record::new(state, id);
-    if record.read(Note::KeptUntil).is_some() {
-        drop(tokio::task::spawn_blocking(move || remove(&record)));
-    } else if record.dir.exists() {
-        record.write(Note::KeepFor, 0)?;
+/// Gives up the files of the attempts that `wanted` stands for, as in `Question.discard`.
+pub async fn discard(state: &StateDir, wanted: AttemptId) -> anyhow::Result<()> {
+    let is_meant = |id: &AttemptId| {
+        *id == wanted || wanted.job == 0 || (wanted.number == 0 && wanted.job == id.job)
+    };
+    for id in state.recorded_attempts().into_iter().filter(is_meant) {
+        let record = Record::new(state, id);
+        if record.has(Note::KeptUntil) {
+            tokio::task::spawn_blocking(move || remove(&record)).await??;
+        } else if wanted.job != 0 {
+            record.write(Note::KeepFor, 0)?;
+        }
     }
     Ok(())
 }

@@ -1,52 +1,36 @@
 //! Makes an attempt's folder, brings its files, and starts its supervisor.
 
 use super::{
-    Node,
+    prefetch::Prefetches,
     record::{Note, Record},
     restored::Restored,
     task_dir,
 };
 use crate::{
     account::RunAs,
+    cause::Cause,
     cgroup::Cgroup,
+    node::Node,
     process::Process,
     supervisor::{OUTPUT, RESTORED, WORK},
     tool,
 };
 use anyhow::{Context, anyhow};
-use ranq_files::{Remote, TransferError, create_private_dir};
-use ranq_proto::{
-    Backoff,
-    v1::{Assignment, FailureKind},
-};
+use ranq_files::{Remote, STAGING, TransferError, create_private_dir};
+use ranq_proto::{Backoff, v1::Assignment};
 use std::{fs, io, os::fd::OwnedFd, process::Stdio};
 
 /// All that jobs get of the agent's own environment.
 const INHERITED: &str = "PATH LD_LIBRARY_PATH LANG LC_ALL TZ http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY";
 
-/// Whose fault it is, and what happened.
-pub struct SetupError(pub FailureKind, pub String);
-
-impl From<io::Error> for SetupError {
-    fn from(error: io::Error) -> Self {
-        Self(FailureKind::Node, format!("could not set the job up: {error}"))
-    }
-}
-
-impl From<anyhow::Error> for SetupError {
-    fn from(error: anyhow::Error) -> Self {
-        Self(FailureKind::Setup, format!("{error:#}"))
-    }
-}
-
-pub async fn account(node: &Node, assignment: &Assignment) -> Result<RunAs, SetupError> {
+pub async fn account(node: &Node, assignment: &Assignment) -> anyhow::Result<RunAs> {
     // What it writes is then root's, and so its folder must be.
     if assignment.container.as_ref().is_some_and(|container| container.as_root)
         && nix::unistd::geteuid().is_root()
     {
         return Ok(RunAs::root());
     }
-    Ok(node.account(assignment.account.clone().unwrap_or_default()).await?)
+    node.account(assignment.account.clone().unwrap_or_default()).await
 }
 
 pub fn inherited() -> impl Iterator<Item = (String, String)> {
@@ -59,7 +43,8 @@ pub async fn lay_out(
     record: &Record,
     assignment: &Assignment,
     run_as: &RunAs,
-) -> Result<(), SetupError> {
+    prefetches: &Prefetches,
+) -> Result<(), Cause> {
     create_private_dir(&record.dir)?;
     record.write(Note::KeepFor, assignment.keep_on_node_ms)?;
     record.write_json(Note::RunAs, run_as)?;
@@ -69,6 +54,7 @@ pub async fn lay_out(
         .folder()?
         .run(|dir| [WORK, OUTPUT].into_iter().try_for_each(|name| dir.create_dir_all(name)))
         .await?;
+    prefetches.hand_to(record).await;
     let (mut backoff, mut bad_checksums) = (Backoff::default(), 0);
     loop {
         match download(node, record, assignment).await {
@@ -105,6 +91,8 @@ async fn download(
             skipped.extend(remote.download_tree(restored.files(from_work), &folder, root).await?);
         }
     }
+    // Some of what was fetched ahead may have been replaced since.
+    let _ = folder.run(|dir| dir.remove_dir_all(STAGING)).await;
     Ok(skipped.into_iter().next())
 }
 
@@ -116,7 +104,7 @@ pub fn choose_cgroup(node: &Node, record: &Record) -> io::Result<Option<Cgroup>>
     Ok(Some(cgroup))
 }
 
-pub fn start_supervisor(node: &Node, record: &Record) -> Result<(), SetupError> {
+pub fn start_supervisor(node: &Node, record: &Record) -> Result<(), Cause> {
     choose_cgroup(node, record)?;
     let started = tool::ranq_agent("supervise")
         .arg(record.id.to_string())

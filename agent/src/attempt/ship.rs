@@ -1,7 +1,8 @@
 //! Copies an attempt's logs to the scheduler, which says how far it has them. So nothing is
 //! repeated or left out, whichever side restarts.
 
-use super::{Node, record::Record};
+use super::record::Record;
+use crate::node::Node;
 use crate::supervisor::LOGS;
 use cap_std::fs::Dir;
 use ranq_files::{TransferError, log};

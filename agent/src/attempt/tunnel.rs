@@ -1,11 +1,11 @@
 //! Passes a user's tunnel between the scheduler and the job's supervisor.
 
 use super::{
-    Node,
     contain::Contained,
     record::{Note, Record},
 };
-use crate::supervisor::protocol::{self, Order, Visit};
+use crate::node::Node;
+use crate::supervisor::protocol::{self, Order, TunnelRequest};
 use anyhow::{Context, Result, ensure};
 use ranq_proto::v1::{Command, TunnelQuestion, TunnelReply, tunnel_target::To};
 use std::time::Duration;
@@ -45,8 +45,8 @@ pub async fn serve_tunnel(node: &Node, question: TunnelQuestion) -> Result<()> {
     let mut supervisor = record.connect().await.ok().with_context(|| {
         format!("the job has no processes there now; `ranq show {}` says why", record.id.job)
     })?;
-    let visit = Some(Visit { attempt: question.attempt, target: Some(target) });
-    protocol::send(&mut supervisor, &Order { visit, ..Order::default() }).await?;
+    let tunnel = Some(TunnelRequest { attempt: question.attempt, target: Some(target) });
+    protocol::send(&mut supervisor, &Order { tunnel, ..Order::default() }).await?;
     let answer = timeout(PATIENCE, protocol::receive(&mut supervisor)).await;
     let first: TunnelReply =
         answer.ok().and_then(Result::ok).context("the job's supervisor did not answer")?;

@@ -1,6 +1,6 @@
 //! The built-in checks. Pure: what the node has now and what it remembers go in, findings come out.
 
-use super::xid;
+use super::{Check, names::finding, xid};
 use bytesize::ByteSize;
 use ranq_proto::{
     count,
@@ -43,10 +43,6 @@ struct PortHistory {
     down_since_ms: Option<u64>,
     link_downed: Option<u64>,
     drops_ms: Vec<u64>,
-}
-
-pub fn finding(check: &str, detail: String, broken: impl IntoIterator<Item = String>) -> Finding {
-    Finding { check: check.into(), detail, broken: broken.into_iter().collect(), xid: None }
 }
 
 impl Memory {
@@ -92,7 +88,7 @@ impl Memory {
         let missing: Vec<_> = self.gpus.difference(&now).cloned().collect();
         if !missing.is_empty() {
             return Some(finding(
-                "gpu_missing",
+                Check::GpuMissing,
                 format!("{} went missing", missing.join(", ")),
                 missing,
             ));
@@ -102,31 +98,32 @@ impl Memory {
             count(now.len(), "GPU"),
             rules.expected_gpus
         );
-        (now.len() < rules.expected_gpus as usize).then(|| finding("gpu_missing", detail, []))
+        (now.len() < rules.expected_gpus as usize).then(|| finding(Check::GpuMissing, detail, []))
     }
 
     pub fn check_gpu(&mut self, gpu: &Gpu) -> Vec<Finding> {
         let (uuid, readings) = (&gpu.uuid, gpu.readings.clone().unwrap_or_default());
         let broken =
             |check, what: String| finding(check, format!("{uuid}: {what}"), [uuid.clone()]);
-        let mut findings = Vec::from_iter(gpu.fault.clone().map(|fault| broken("gpu_lost", fault)));
-        let of_xid = |&xid| Finding { xid: Some(xid), ..broken("gpu_xid", xid::describe(xid)) };
+        let mut findings =
+            Vec::from_iter(gpu.fault.clone().map(|fault| broken(Check::GpuLost, fault)));
+        let of_xid = |&xid| Finding { xid: Some(xid), ..broken(Check::GpuXid, xid::describe(xid)) };
         findings.extend(self.this_boot.fatal_xids.get(uuid).map(of_xid));
         if let Some(errors) = readings.ecc_uncorrected {
             let baseline = self.this_boot.ecc_baselines.entry(uuid.clone()).or_insert(errors);
             *baseline = errors.min(*baseline);
             findings.extend((errors > *baseline).then(|| {
-                broken("gpu_ecc", count(errors - *baseline, "new uncorrected ECC error"))
+                broken(Check::GpuEcc, count(errors - *baseline, "new uncorrected ECC error"))
             }));
         }
         if readings.row_remap_failed() {
             findings.push(broken(
-                "gpu_row_remap",
+                Check::GpuRowRemap,
                 "a memory row could not be remapped; replace it".into(),
             ));
         } else if readings.row_remap_pending() {
             findings.push(finding(
-                "gpu_row_remap",
+                Check::GpuRowRemap,
                 format!("{uuid}: a memory row waits to be remapped; reset it, or reboot"),
                 [],
             ));
@@ -163,7 +160,7 @@ impl Memory {
             let is_lasting = now_ms.saturating_sub(*history.down_since_ms.get_or_insert(now_ms))
                 >= PORT_DOWN_PATIENCE_MS;
             findings.push(finding(
-                "fabric_down",
+                Check::FabricDown,
                 format!("port {name} is down"),
                 is_lasting.then(|| name.clone()),
             ));
@@ -175,7 +172,7 @@ impl Memory {
                 count(active.len(), "active fabric port"),
                 rules.expected_fabric_ports
             );
-            findings.push(finding("fabric_down", detail, []));
+            findings.push(finding(Check::FabricDown, detail, []));
         }
         findings
     }
@@ -196,11 +193,14 @@ impl PortHistory {
         let (name, least) = (port.name(), self.best_gbps.max(rules.expected_fabric_gbps.into()));
         let slow = port.rate_gbps.filter(|&rate| rate < least);
         let slow = slow.map(|rate| {
-            finding("fabric_slow", format!("port {name} runs at {rate} Gb/s, not {least}"), [])
+            finding(Check::FabricSlow, format!("port {name} runs at {rate} Gb/s, not {least}"), [])
         });
         let flapping = format!("port {name} is flapping: down {FLAPS} times or more in 10 minutes");
         slow.into_iter()
-            .chain((self.drops_ms.len() >= FLAPS).then(|| finding("fabric_flapping", flapping, [])))
+            .chain(
+                (self.drops_ms.len() >= FLAPS)
+                    .then(|| finding(Check::FabricFlapping, flapping, [])),
+            )
             .collect()
     }
 }
@@ -208,7 +208,7 @@ impl PortHistory {
 pub fn check_disk(hardware: &Hardware) -> Option<Finding> {
     let least = LEAST_FREE_BYTES.min(hardware.disk_bytes? / 50);
     let detail = format!("the disk for jobs is full: less than {} is free", ByteSize(least));
-    (hardware.disk_free_bytes? < least).then(|| finding("disk_full", detail, []))
+    (hardware.disk_free_bytes? < least).then(|| finding(Check::DiskFull, detail, []))
 }
 
 #[cfg(test)]

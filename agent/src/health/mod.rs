@@ -3,17 +3,21 @@
 
 mod checks;
 mod eviction;
+mod names;
 pub mod notices;
 mod scripts;
 mod watchers;
 pub mod xid;
+
+pub use names::Check;
 
 use crate::{
     clock,
     hardware::{self, InspectOptions, Scan, probe::Reading},
     process::Process,
 };
-use checks::{Memory, finding};
+use checks::Memory;
+use names::finding;
 use ranq_proto::v1::{Finding, Hardware, HealthRules};
 use std::{
     collections::BTreeMap,
@@ -235,29 +239,28 @@ impl Inputs {
 
         known_rules.inspect(|rules| memory.obey(rules));
         match &reading.driver_error {
-            Some(error) => findings.push(finding("gpu_driver", error.clone(), [])),
+            Some(error) => findings.push(finding(Check::GpuDriver, error.clone(), [])),
             None => findings.extend(memory.check_gpu_count(
                 &hardware,
                 &rules,
                 !scan.nvidia_gpus.is_empty(),
             )),
         }
-        findings.extend(reading.unreadable.iter().map(|why| finding("gpu_lost", why.clone(), [])));
+        findings
+            .extend(reading.unreadable.iter().map(|why| finding(Check::GpuLost, why.clone(), [])));
         findings.extend(hardware.gpus.iter().flat_map(|gpu| memory.check_gpu(gpu)));
         // Which ports are a fabric is the pool's to say.
         if known_rules.is_some() {
             findings.extend(memory.check_fabric(&hardware, &rules, clock::boot_ms()));
         }
         findings.extend(checks::check_disk(&hardware));
-        findings.extend(
-            self.scan_hangs.then(|| {
-                finding("scan_hung", "reading sysfs or the disk for jobs hangs".into(), [])
-            }),
-        );
+        findings.extend(self.scan_hangs.then(|| {
+            finding(Check::ScanHung, "reading sysfs or the disk for jobs hangs".into(), [])
+        }));
         self.survivors.retain(|(_, process)| process.is_alive());
         findings.extend(self.survivors.first().map(|(job, process)| {
             finding(
-                "unkillable",
+                Check::Unkillable,
                 format!(
                     "process {} of job {job} does not die; the node may need a reboot",
                     process.pid
@@ -266,11 +269,10 @@ impl Inputs {
             )
         }));
         for (name, failure) in &self.scripts {
-            findings.extend(
-                failure.as_ref().map(|how| {
-                    finding(&format!("script:{name}"), format!("check {name} {how}"), [])
-                }),
-            );
+            findings.extend(failure.as_ref().map(|how| {
+                let (check, detail) = (format!("script:{name}"), format!("check {name} {how}"));
+                Finding { check, detail, ..Finding::default() }
+            }));
         }
 
         let leaving = self
@@ -278,7 +280,7 @@ impl Inputs {
             .as_ref()
             .map(|notice| format!("being evicted: {notice}"))
             .or(self.is_shutting_down.then(|| "shutting down".into()));
-        findings.extend(leaving.map(|detail| finding(Finding::EVICTION, detail, [])));
+        findings.extend(leaving.map(|detail| finding(Check::Eviction, detail, [])));
         view.eviction_trouble.clone_from(&self.eviction_trouble);
         findings.extend(self.storage.1.iter().cloned());
         let has_mounted =

@@ -65,9 +65,9 @@ impl Cache {
         record.is_none_or(|record| record.dirty).then_some(Unsent { path, version })
     }
 
-    /// Moves them beneath `place` in a folder, whose owner gets them. Returns how many there were.
-    pub fn set_aside(&self, owners_folder: &Path, place: &Path) -> io::Result<usize> {
-        let mut unsent = self.unsent("")?;
+    /// Moves those of `within` beneath `place` in a folder, whose owner gets them. Returns how many there were.
+    pub fn set_aside(&self, within: &str, owners_folder: &Path, place: &Path) -> io::Result<usize> {
+        let mut unsent = self.unsent(within)?;
         unsent.retain(|file| self.path.join(&file.path).is_file());
         for Unsent { path, .. } in &unsent {
             use std::os::unix::fs::MetadataExt;
@@ -82,6 +82,7 @@ impl Cache {
                 .enter(|dir| dir.create_dir_all(to.parent().unwrap_or(place)))?;
             std::os::unix::fs::chown(self.path.join(path), Some(owner.uid()), Some(owner.gid()))?;
             folder.enter(|dir| from.rename(path, dir, &to))?;
+            fs::remove_file(self.path_meta.join(path))?;
         }
         Ok(unsent.len())
     }

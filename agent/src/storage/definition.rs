@@ -4,7 +4,7 @@ use anyhow::{Context, Result, anyhow};
 use ranq_proto::{sha256_hex, v1};
 use ranq_spec::{Mounter, Source, Storage, key_settings};
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, path::PathBuf};
+use std::collections::BTreeMap;
 
 /// Shorter text is no secret, and blanking it would only garble a message.
 const SHORTEST_SECRET: usize = 4;
@@ -15,13 +15,15 @@ pub struct Definition {
     pub revision: String,
     pub key: Option<String>,
     pub private: Option<Private>,
+    /// Jobs with `on_lost: keep` get a daemon apart, which other jobs' leases do not pause.
+    #[serde(default)]
+    pub is_for_kept_jobs: bool,
 }
 
 /// For one attempt's `$RANQ_OUTPUT`, so that its cache can be paused and set aside with it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Private {
     pub folder: String,
-    pub lease_file: PathBuf,
 }
 
 impl Definition {
@@ -36,12 +38,14 @@ impl Definition {
             revision: volume.revision.clone(),
             key: volume.key.clone().map(|key| key.value),
             private: None,
+            is_for_kept_jobs: false,
         })
     }
 
     pub fn id(&self) -> String {
         let digest = sha256_hex(format!("{} {}", self.revision, self.storage.source).as_bytes());
-        format!("{}-{}", self.storage.name, &digest[..12])
+        let kind = if self.is_for_kept_jobs { "-keep" } else { "" };
+        format!("{}-{}{kind}", self.storage.name, &digest[..12])
     }
 
     /// Whether a process of ours serves the mount, and keeps writes in a cache of its own.

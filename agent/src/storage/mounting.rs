@@ -3,10 +3,10 @@
 use super::{
     POLL, Volume,
     cache::Cache,
-    clerk,
     mounters::{find_helper, mount_command},
     rclone,
-    volume::{Standing, Work},
+    volume::{Condition, Work},
+    worker,
 };
 use crate::{mount_table, process::Process, tool};
 use anyhow::{Context, Result, bail, ensure};
@@ -24,14 +24,14 @@ use tokio::{
 
 impl Volume {
     pub(super) async fn mount(&self, work: &mut Work, tries: u32) {
-        let has_worked = self.standing.borrow().has_worked;
+        let has_worked = self.condition.borrow().has_worked;
         for number in 1..=tries {
             match self.mount_once(work).await {
                 Ok(generation) => {
                     tracing::info!("{} is mounted", self.definition.label());
                     let working =
-                        Standing { generation: Some(generation), fault: None, has_worked: true };
-                    self.change_standing(|standing| *standing = working);
+                        Condition { generation: Some(generation), fault: None, has_worked: true };
+                    self.change_condition(|condition| *condition = working);
                     return;
                 }
                 Err(error) if number == tries => {
@@ -50,7 +50,7 @@ impl Volume {
 
     async fn mount_once(&self, work: &mut Work) -> Result<String> {
         let generation_file = self.dir.generation_file();
-        self.change_standing(|standing| standing.generation = None);
+        self.change_condition(|condition| condition.generation = None);
         self.dir.unmount().await?;
         work.stuck_probe.take_if(|probe| {
             !matches!(probe.try_wait(), Ok(None)) || self.definition.folder().is_none()
@@ -73,7 +73,7 @@ impl Volume {
             mounted?;
         }
         if let Err(failed) = self.touch().await {
-            let why = clerk::describe(&failed);
+            let why = worker::describe(&failed);
             work.stuck_probe = failed.abandoned;
             bail!(why);
         }
@@ -88,18 +88,15 @@ impl Volume {
             rclone.prepare().await?;
         }
         let wanted = mount_command(definition, &self.dir)?;
-        let mut command = match &definition.private {
-            Some(private) => {
-                let mut keeper = tool::ranq_agent("keep-to-lease");
-                keeper
-                    .arg(&private.lease_file)
-                    .arg("--")
-                    .arg(&program)
-                    .stdin(std::process::Stdio::null());
-                keeper
-            }
-            None => tool::command(&program),
-        };
+        let mut command = tool::command(&program);
+        if definition.has_daemon() {
+            command = tool::ranq_agent("fence");
+            command
+                .arg(self.dir.leases())
+                .arg("--")
+                .arg(&program)
+                .stdin(std::process::Stdio::null());
+        }
         command
             .args(wanted.arguments)
             .envs(wanted.variables)

@@ -1,6 +1,6 @@
 //! The volumes that this node's jobs share: the pool's for good, the others while in use.
 
-use super::{Definition, Settings, Use, Volume, VolumeDir, cache::Cache, volume::Standing};
+use super::{Definition, Settings, Use, Volume, VolumeDir, cache::Cache, volume::Condition};
 use crate::{
     clock,
     health::{Health, Prep},
@@ -94,8 +94,8 @@ impl Volumes {
     /// Of those that have worked. One that never has is more likely defined wrongly.
     pub fn faults(&self) -> Vec<StorageFault> {
         let fault = |volume: &Arc<Volume>| {
-            let (standing, definition) = (volume.standing.borrow(), &volume.definition);
-            let detail = standing.fault.clone().filter(|_| standing.has_worked)?;
+            let (condition, definition) = (volume.condition.borrow(), &volume.definition);
+            let detail = condition.fault.clone().filter(|_| condition.has_worked)?;
             Some(StorageFault {
                 storage: definition.storage.name.clone(),
                 revision: definition.revision.clone(),
@@ -140,7 +140,7 @@ impl Volumes {
             let pools: Vec<_> = definitions.map(|definition| self.get_or_add(definition)).collect();
             // Prep may install the helpers.
             if *prep.borrow_and_update() == Prep::Passed && may_try && first_mounts.is_empty() {
-                for volume in pools.iter().filter(|volume| !volume.standing.borrow().has_worked) {
+                for volume in pools.iter().filter(|volume| !volume.condition.borrow().has_worked) {
                     let volume = volume.clone();
                     first_mounts.spawn(async move { drop(volume.ensure(1).await) });
                 }
@@ -159,12 +159,12 @@ impl Volumes {
 
     async fn close_idle(&self, pools: &[Arc<Volume>], watchers: &mut Watchers) {
         let is_over = |volume: &Arc<Volume>| {
-            let standing = volume.standing.borrow().clone();
+            let condition = volume.condition.borrow().clone();
             let idle =
                 volume.idle_for().filter(|_| !pools.iter().any(|kept| Arc::ptr_eq(kept, volume)));
-            idle.is_some_and(|idle| match standing {
-                Standing { has_worked: false, .. } => true,
-                Standing { fault: None, .. } if idle > IDLE_LIFE && !has_unsent(volume) => true,
+            idle.is_some_and(|idle| match condition {
+                Condition { has_worked: false, .. } => true,
+                Condition { fault: None, .. } if idle > IDLE_LIFE && !has_unsent(volume) => true,
                 _ => idle > FAULTY_LIFE,
             })
         };
@@ -182,7 +182,7 @@ fn report(health: &Health, revision: &str, pools: &[Arc<Volume>]) {
         let check = format!("storage:{}", volume.definition.storage.name);
         Some(Finding { check, detail: volume.fault()?, ..Finding::default() })
     };
-    let is_judged = pools.iter().all(|volume| *volume.standing.borrow() != Standing::default());
+    let is_judged = pools.iter().all(|volume| *volume.condition.borrow() != Condition::default());
     health.set_storage(
         is_judged.then(|| revision.to_owned()),
         pools.iter().filter_map(finding).collect(),

@@ -2,8 +2,9 @@
 
 use super::{
     Definition, VolumeDir,
-    clerk::{self, DEAD, Task},
+    fence::is_fenced,
     rclone::Rclone,
+    worker::{self, DEAD, Task},
 };
 use crate::{cgroup::Cgroup, mount_table, tool};
 use anyhow::{Result, anyhow};
@@ -36,7 +37,7 @@ pub struct Settings {
 }
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Standing {
+pub struct Condition {
     /// `None` while it is not mounted.
     pub generation: Option<String>,
     /// A sentence.
@@ -53,9 +54,9 @@ pub(super) struct Work {
 
 pub struct Volume {
     pub definition: Definition,
-    pub(super) dir: VolumeDir,
+    pub dir: VolumeDir,
     pub(super) settings: Arc<Settings>,
-    pub standing: watch::Sender<Standing>,
+    pub condition: watch::Sender<Condition>,
     work: tokio::sync::Mutex<Work>,
     users: Mutex<Users>,
 }
@@ -105,13 +106,13 @@ impl Volume {
     /// Takes over the mount that an earlier agent left in the folder, if there is one.
     pub fn new(definition: Definition, dir: VolumeDir, settings: Arc<Settings>) -> Arc<Self> {
         let generation = dir.generation(&settings.boot_id);
-        let standing = Standing { has_worked: generation.is_some(), generation, fault: None };
+        let condition = Condition { has_worked: generation.is_some(), generation, fault: None };
         let users = Users { count: 0, last_left: Instant::now(), views: Vec::new() };
         Arc::new(Self {
             definition,
             dir,
             settings,
-            standing: watch::Sender::new(standing),
+            condition: watch::Sender::new(condition),
             work: Default::default(),
             users: users.into(),
         })
@@ -131,11 +132,11 @@ impl Volume {
     }
 
     pub fn fault(&self) -> Option<String> {
-        self.standing.borrow().fault.clone()
+        self.condition.borrow().fault.clone()
     }
 
     pub async fn until_faulty(&self) -> String {
-        let _ = self.standing.subscribe().wait_for(|standing| standing.fault.is_some()).await;
+        let _ = self.condition.subscribe().wait_for(|condition| condition.fault.is_some()).await;
         self.fault().unwrap_or_default()
     }
 
@@ -144,21 +145,21 @@ impl Volume {
         if self.fault().is_none() {
             tracing::warn!("{fault}");
         }
-        self.change_standing(|standing| {
-            standing.fault = Some(fault.clone());
-            standing.generation.take_if(|_| is_dead);
+        self.change_condition(|condition| {
+            condition.fault = Some(fault.clone());
+            condition.generation.take_if(|_| is_dead);
         });
         fault
     }
 
-    pub(super) fn change_standing(&self, change: impl FnOnce(&mut Standing)) {
-        self.standing.send_if_modified(|standing| {
-            let before = standing.clone();
-            change(standing);
-            if standing.fault != before.fault {
+    pub(super) fn change_condition(&self, change: impl FnOnce(&mut Condition)) {
+        self.condition.send_if_modified(|condition| {
+            let before = condition.clone();
+            change(condition);
+            if condition.fault != before.fault {
                 self.settings.fault_changed.notify_one();
             }
-            *standing != before
+            *condition != before
         });
     }
 
@@ -171,12 +172,12 @@ impl Volume {
             self.probe(&mut work, true).await;
         }
         // Those who waited for a mount that has just failed share its failure.
-        if self.standing.borrow().generation.is_none() && work.last_failure < Some(asked) {
+        if self.condition.borrow().generation.is_none() && work.last_failure < Some(asked) {
             self.mount(&mut work, tries).await;
         }
-        match self.standing.borrow().clone() {
-            Standing { generation: Some(generation), fault: None, .. } => Ok(generation),
-            standing => Err(anyhow!(standing.fault.unwrap_or_default())),
+        match self.condition.borrow().clone() {
+            Condition { generation: Some(generation), fault: None, .. } => Ok(generation),
+            condition => Err(anyhow!(condition.fault.unwrap_or_default())),
         }
     }
 
@@ -192,12 +193,13 @@ impl Volume {
         for round in (0..CHECKS_PER_SERVER_TRY).cycle() {
             sleep(self.settings.interval).await;
             let mut work = self.work.lock().await;
-            if !self.standing.borrow().has_worked {
+            // A daemon that is paused would not answer, and is not at fault.
+            if !self.condition.borrow().has_worked || is_fenced(&self.dir.leases()) {
                 continue;
             }
             self.notice_death();
             self.probe(&mut work, round == 0 || self.fault().is_some()).await;
-            let is_down = self.standing.borrow().generation.is_none();
+            let is_down = self.condition.borrow().generation.is_none();
             // A mount that only hangs may recover, and a new one would end its jobs for certain.
             if is_down || (work.stuck_probe.is_some() && self.idle_for().is_some()) {
                 self.mount(&mut work, 1).await;
@@ -206,7 +208,7 @@ impl Volume {
     }
 
     fn notice_death(&self) {
-        if self.standing.borrow().generation.is_none() || self.definition.folder().is_some() {
+        if self.condition.borrow().generation.is_none() || self.definition.folder().is_some() {
             return;
         }
         if self.definition.has_daemon() && self.dir.daemon().is_none() {
@@ -225,7 +227,7 @@ impl Volume {
 
     async fn probe(&self, work: &mut Work, server_too: bool) {
         work.stuck_probe.take_if(|probe| !matches!(probe.try_wait(), Ok(None)));
-        if self.standing.borrow().generation.is_none() || work.stuck_probe.is_some() {
+        if self.condition.borrow().generation.is_none() || work.stuck_probe.is_some() {
             return;
         }
         let log = self.dir.log();
@@ -236,7 +238,7 @@ impl Volume {
             let is_dead = failed.exit.is_some_and(|exit| exit.code == i32::from(DEAD));
             self.set_fault(
                 if is_dead { "died" } else { "does not answer" },
-                &clerk::describe(&failed),
+                &worker::describe(&failed),
                 is_dead,
             );
             work.stuck_probe = failed.abandoned;
@@ -245,7 +247,7 @@ impl Volume {
         {
             self.set_fault("does not answer", &format!("{error:#}"), false);
         } else {
-            self.change_standing(|standing| standing.fault = None);
+            self.change_condition(|condition| condition.fault = None);
         }
     }
 

@@ -1,16 +1,17 @@
 //! A volume's folder, which is all that a later agent knows of it.
 
-use super::{Definition, POLL, cache::Cache, clerk::unmount_all};
+use super::{Definition, POLL, cache::Cache, worker::unmount_all};
 use crate::{process::Process, shell::KillGroup};
 use anyhow::{Context, Result};
+use ranq_proto::v1::AttemptId;
 use std::{
-    fs,
+    fs, io,
     path::{Path, PathBuf},
     time::Duration,
 };
 use tokio::time::{Instant, sleep};
 
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct VolumeDir(pub PathBuf);
 
 impl VolumeDir {
@@ -44,6 +45,40 @@ impl VolumeDir {
 
     pub(super) fn cache_note(&self) -> PathBuf {
         self.0.join("cache.json")
+    }
+
+    pub(super) fn leases(&self) -> PathBuf {
+        self.0.join("leases")
+    }
+
+    /// From now on the daemon pauses while this lease has expired.
+    pub fn add_writer(&self, id: AttemptId, lease_file: &Path) -> io::Result<()> {
+        ranq_files::create_private_dir(&self.leases())?;
+        match self.has_writer(id) {
+            true => Ok(()),
+            false => std::os::unix::fs::symlink(lease_file, self.leases().join(id.to_string())),
+        }
+    }
+
+    pub fn has_writer(&self, id: AttemptId) -> bool {
+        self.leases().join(id.to_string()).is_symlink()
+    }
+
+    pub fn remove_writer(&self, id: AttemptId) -> io::Result<()> {
+        match self.has_writer(id) {
+            true => fs::remove_file(self.leases().join(id.to_string())),
+            false => Ok(()),
+        }
+    }
+
+    /// Kills the daemon, and moves what it had not uploaded of `within` beneath `place` in `folder`.
+    /// The volume is mounted again when it is next checked or used.
+    pub async fn set_aside(&self, within: &str, folder: &Path, place: PathBuf) -> Result<()> {
+        self.unmount().await?;
+        let Some(cache) = Cache::of(self) else { return Ok(()) };
+        let (within, folder) = (within.to_owned(), folder.to_owned());
+        tokio::task::spawn_blocking(move || cache.set_aside(&within, &folder, &place)).await??;
+        Ok(())
     }
 
     pub(super) fn daemon(&self) -> Option<Process> {
@@ -80,7 +115,8 @@ impl VolumeDir {
         self.unmount().await?;
         let (dir, folder) = (self.clone(), folder.to_owned());
         let tidy = move || {
-            let unsent = Cache::of(&dir).map_or(Ok(0), |cache| cache.set_aside(&folder, &place))?;
+            let unsent =
+                Cache::of(&dir).map_or(Ok(0), |cache| cache.set_aside("", &folder, &place))?;
             // This fails on a mount that a late helper has made after all, and so spares its files.
             if dir.mount_point().exists() {
                 fs::remove_dir(dir.mount_point())?;

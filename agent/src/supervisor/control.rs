@@ -2,8 +2,8 @@
 //! is for a user's tunnel.
 
 use super::{
-    protocol::{self, Order, Plan, Status, Visit},
-    tunnel::turn_away,
+    protocol::{self, Order, Plan, Status, TunnelRequest},
+    tunnel::refuse,
 };
 use ranq_proto::v1::Report;
 use std::{cell::Cell, io, rc::Rc, time::Duration};
@@ -18,7 +18,7 @@ const LOG_NOTICE_GAP: Duration = Duration::from_millis(20);
 
 pub enum Heard {
     Order(Box<Order>),
-    Visit(Box<Visit>, UnixStream),
+    TunnelRequest(Box<TunnelRequest>, UnixStream),
     AgentGone,
 }
 
@@ -45,8 +45,11 @@ impl Control {
                 let current = current.clone();
                 spawn_local(async move {
                     let mut first: Order = protocol::receive(&mut stream).await.ok()?;
-                    if let Some(visit) = first.visit.take() {
-                        return sender.send(Heard::Visit(visit.into(), stream)).await.ok();
+                    if let Some(request) = first.tunnel.take() {
+                        return sender
+                            .send(Heard::TunnelRequest(request.into(), stream))
+                            .await
+                            .ok();
                     }
                     let serving = spawn_local(async move {
                         let _ = sender.send(Heard::Order(first.into())).await;
@@ -69,7 +72,9 @@ impl Control {
                     None if order.abort => return None,
                     None => {}
                 },
-                Heard::Visit(_, agent) => turn_away(agent, "the job is just starting; try again"),
+                Heard::TunnelRequest(_, agent) => {
+                    refuse(agent, "the job is just starting; try again")
+                }
                 Heard::AgentGone => {}
             }
         }

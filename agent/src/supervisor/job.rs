@@ -137,7 +137,7 @@ impl Job {
                 self.bin().join("mpiexec.hydra"),
             ]);
         }
-        // One is there already if the agent died while it handed a seat over.
+        // One is there already if the agent died while it handed this supervisor to another task.
         for link in links.iter().filter(|link| !link.is_symlink()) {
             std::os::unix::fs::symlink(&self.helper, link)?;
         }

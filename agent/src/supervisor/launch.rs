@@ -152,7 +152,7 @@ impl Launcher {
     }
 
     /// A command that a user talks to. It has a rank's variables, but not its pinning.
-    pub fn start_guest(
+    pub fn start_user_command(
         &self,
         rank: u32,
         argv: &[String],

@@ -2,7 +2,7 @@
 //! processes as their subreaper, writes their logs, and keeps their exits until the agent lets
 //! it go. It has one thread and never calls the scheduler, so no daemon's restart touches it.
 //!
-//! `life` makes the decisions. The other modules are tasks that send it events, or its tools.
+//! `lifecycle` makes the decisions, and `life` carries them out. The other modules are tasks that send it events, or its tools.
 
 pub mod baseline;
 pub mod confinement;
@@ -17,6 +17,7 @@ mod job;
 mod launch;
 mod launch_socket;
 mod life;
+pub mod lifecycle;
 mod login;
 mod logs;
 mod mpi;
@@ -33,14 +34,14 @@ mod stop;
 mod streams;
 mod tunnel;
 
-use crate::{account::RunAs, helper::wire};
+use crate::helper::wire;
 use anyhow::{Context, Result};
 use nix::{
     sys::{
         prctl,
         resource::{Resource, getrlimit, setrlimit},
     },
-    unistd::{self, Gid, Uid},
+    unistd,
 };
 use std::{os::fd::AsFd, time::Duration};
 use tokio::{net::UnixListener, task::LocalSet};
@@ -53,7 +54,7 @@ pub const RESTORED: &str = "restored";
 pub const LOGS: &str = "logs";
 pub const TMP: &str = "tmp";
 /// Within `run`.
-const PROGRESS: &str = "progress";
+pub const PROGRESS: &str = "progress";
 
 /// An agent that died between starting us and sending the plan has this long to come back.
 const PLAN_DEADLINE: Duration = Duration::from_secs(3600);
@@ -85,7 +86,7 @@ pub fn supervise(job_dir_in_container: Option<&std::path::Path>) -> Result<()> {
         let confinement = confinement::Confinement::set_up(&plan);
         raise_limits();
         if !plan.in_container {
-            become_account(&plan.run_as.clone().unwrap_or_default())?;
+            plan.run_as.clone().unwrap_or_default().assume()?;
         }
         life::live(plan, first, confinement, control).await
     })
@@ -100,14 +101,4 @@ fn raise_limits() {
             let _ = setrlimit(resource, soft.max(hard.min(enough)), hard);
         }
     }
-}
-
-fn become_account(account: &RunAs) -> Result<()> {
-    let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
-    if uid != Uid::effective() {
-        unistd::setgroups(&account.groups())?;
-        unistd::setresgid(gid, gid, gid)?;
-        unistd::setresuid(uid, uid, uid)?;
-    }
-    Ok(())
 }

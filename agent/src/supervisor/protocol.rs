@@ -104,12 +104,12 @@ pub struct Order {
     pub is_evicted: bool,
     /// Alone, and first: the connection then carries a user's tunnel, and replaces no other.
     #[prost(message, optional, tag = "9")]
-    pub visit: Option<Visit>,
+    pub tunnel: Option<TunnelRequest>,
 }
 
 /// `TunnelInput` follows it, and `TunnelReply` answers.
 #[derive(Clone, PartialEq, Message)]
-pub struct Visit {
+pub struct TunnelRequest {
     #[prost(message, optional, tag = "1")]
     pub attempt: Option<AttemptId>,
     #[prost(message, optional, tag = "2")]

@@ -5,32 +5,25 @@
 //! they get the signal in turn. Launchers are passed over for their children, since they would
 //! answer it by killing their ranks long before the grace time is up.
 
-use crate::process::{Family, Process};
+use crate::process::{Family, Process, is_launcher};
 use nix::sys::signal::Signal;
-
-/// As /proc names them, cut to 15 bytes.
-const LAUNCHERS: &str = "mpirun mpiexec mpirun.openmpi mpiexec.openmpi mpirun.mpich mpiexec.mpich mpiexec.hydra \
-                         orterun orted prterun prte prted hydra_pmi_proxy hydra_bstrap_pr ranq-ssh ranq-rank ssh";
 
 pub struct Stopping {
     signal: Signal,
     family: Family,
     signalled: Vec<Process>,
-    /// On the job's own clock, which stands still while it is paused.
-    pub deadline_ms: u64,
 }
 
 impl Stopping {
-    pub fn begin(mains: Vec<Process>, signal: Signal, deadline_ms: u64) -> Self {
-        let mut stopping =
-            Self { signal, family: Family::now(), signalled: Vec::new(), deadline_ms };
+    pub fn begin(mains: Vec<Process>, signal: Signal) -> Self {
+        let mut stopping = Self { signal, family: Family::now(), signalled: Vec::new() };
         mains.into_iter().for_each(|main| stopping.send_to(main));
         stopping
     }
 
     fn send_to(&mut self, process: Process) {
         let name = process.name();
-        if LAUNCHERS.split_whitespace().any(|launcher| launcher == name) {
+        if is_launcher(&name) {
             return self.send_to_children(process);
         }
         // A shell sits these out until its child ends, as a terminal would have sent them to both.

@@ -32,7 +32,7 @@ const PROBE_GAP: Duration = Duration::from_secs(2);
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 
 /// A command for a user to talk to. `exit` closes with no value if the job's end killed it.
-pub struct Guest {
+pub struct UserCommand {
     pub streams: Streams,
     pub exit: watch::Receiver<Option<Exit>>,
 }
@@ -89,9 +89,13 @@ impl Tunnel {
         }
     }
 
-    pub async fn talk_to(&mut self, guest: &mut Guest, opened: TunnelOpened) -> io::Result<()> {
-        let (Self { inputs, outbox }, is_terminal) = (self, guest.streams.is_terminal());
-        let Guest { streams: Streams { stdin, stdout, stderr }, exit } = guest;
+    pub async fn talk_to(
+        &mut self,
+        process: &mut UserCommand,
+        opened: TunnelOpened,
+    ) -> io::Result<()> {
+        let (Self { inputs, outbox }, is_terminal) = (self, process.streams.is_terminal());
+        let UserCommand { streams: Streams { stdin, stdout, stderr }, exit } = process;
         outbox.send(Output::Opened(opened)).await?;
         let feed = async {
             loop {
@@ -168,7 +172,7 @@ impl Tunnel {
     }
 }
 
-pub fn turn_away(agent: UnixStream, why: impl Into<String>) {
+pub fn refuse(agent: UnixStream, why: impl Into<String>) {
     let why = why.into();
     spawn_local(Tunnel::serve(agent, async |_| Err(io::Error::other(why))));
 }

@@ -13,6 +13,7 @@ mod run;
 mod schema;
 mod secrets;
 mod show;
+mod stacks;
 mod storage;
 mod storage_files;
 mod submit;
@@ -52,8 +53,10 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Show what a job uses of each node: CPU, memory, GPUs and fabric
+    /// Show what a job uses of each node or rank: CPU, memory, GPUs and fabric
     Top(top::Top),
+    /// Show where a job's ranks are in their code, with the odd ones first
+    Stacks(stacks::Command),
     /// List what has happened to the nodes and to your jobs; an admin sees everyone's
     Events(events::Events),
     /// Say why a job waits, and when it should start
@@ -165,6 +168,7 @@ impl Command {
             Self::Jobs(list) => list.execute(&client()?).await,
             Self::Show { job, task, format } => show::show(&client()?, job, task, format).await,
             Self::Top(top) => top.execute(&client()?).await,
+            Self::Stacks(stacks) => stacks.execute(&client()?).await,
             Self::Events(events) => events.execute(&client()?).await,
             Self::Why { job, format } => tasks::why(&client()?, job, format).await,
             Self::Tasks(list) => list.execute(&client()?).await,

@@ -33,8 +33,15 @@ pub enum Command {
     Reprep { name: String },
     /// Take its hardware as it now is, and forget its past faults
     Reset { name: String },
+    /// Lose the files that it keeps of ended jobs, and that were never collected
+    Discard { name: String },
     /// Forget an idle or lost node; its certificate stops working
-    Remove { name: String },
+    Remove {
+        name: String,
+        /// Even if it has files that were never collected
+        #[arg(short, long)]
+        force: bool,
+    },
 }
 
 pub async fn list(client: &Client, format: Format) -> Result<()> {
@@ -83,7 +90,9 @@ impl Command {
             Self::Resume { name } => (name, NodeChange::Resume, None),
             Self::Reprep { name } => (name, NodeChange::Reprep, None),
             Self::Reset { name } => (name, NodeChange::Reset, None),
-            Self::Remove { name } => (name, NodeChange::Remove, None),
+            Self::Discard { name } => (name, NodeChange::Discard, None),
+            Self::Remove { name, force: false } => (name, NodeChange::Remove, None),
+            Self::Remove { name, force: true } => (name, NodeChange::ForceRemove, None),
         };
         cluster
             .change_node(ChangeNodeRequest {

@@ -51,10 +51,11 @@ pub async fn show(client: &Client, id: u64, task: Option<u32>, format: Format) -
 
 fn facts(job: &Job) -> Vec<(&'static str, String)> {
     let spec: Option<ranq_spec::Job> = serde_json::from_str(&job.spec).ok();
-    let fault = job
-        .cause
-        .as_ref()
-        .map(|cause| if cause.fault() == Fault::Node { "a node's" } else { "the job's" });
+    let fault = job.cause.as_ref().map(|cause| match cause.fault() {
+        Fault::Node => "a node's",
+        Fault::Job => "the job's",
+        Fault::Unspecified => "not known until all of its nodes are heard from",
+    });
     let outputs = job.outputs.filter(|outputs| outputs.files > 0).map(|outputs| {
         format!(
             "{}, {}; `ranq get {}` fetches them",

@@ -1,13 +1,13 @@
-//! `top`: what a job uses of each of its nodes now.
+//! `top`: what a job uses now, by node or by rank.
 
 use crate::{
     Client,
-    terminal::{Format, percent, print, print_bytes, print_json, size, table},
+    terminal::{Format, duration, percent, print, print_bytes, print_json, size, table},
 };
 use anyhow::Result;
 use ranq_proto::{
     count,
-    v1::{GetResourceUseRequest, JobState, NodeUse, Readings, ResourceUse},
+    v1::{GetResourceUseRequest, JobState, NodeUse, RankUse, Readings, ResourceUse},
     word,
 };
 use std::{
@@ -28,6 +28,9 @@ pub struct Top {
     /// Of a job with many tasks, only this one [default: all that run]
     #[arg(long, value_name = "N")]
     task: Option<u32>,
+    /// A row for each rank, with the time since it last logged
+    #[arg(long)]
+    ranks: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -53,7 +56,10 @@ impl Top {
 
     /// Of many tasks, some have always just started.
     fn is_warming_up(&self, now: &ResourceUse) -> bool {
-        let has_rates = |node: &NodeUse| node.readings.is_some_and(|it| it.cpus.is_some());
+        let has_rates = |node: &NodeUse| {
+            node.readings.is_some_and(|it| it.cpus.is_some())
+                && (!self.ranks || node.ranks.iter().all(|rank| rank.cpus.is_some()))
+        };
         match now.attempt {
             _ if now.state() == JobState::Queued || now.nodes.is_empty() => false,
             Some(_) => !now.nodes.iter().all(has_rates),
@@ -93,20 +99,36 @@ impl Top {
             Some(_) => node.node.clone(),
             None => format!("{} (task {})", node.node, node.task),
         };
-        let mut rows: Vec<_> =
-            now.nodes.iter().take(most_rows).map(|it| row(name(it), it)).collect();
-        if now.nodes.len() > 1 {
+        let (header, mut rows): (_, Vec<_>) = if self.ranks {
+            let ranks = now.nodes.iter().flat_map(|it| it.ranks.iter().map(move |rank| (it, rank)));
+            let rows = ranks.map(|(node, rank)| rank_row(name(node), rank));
+            ("RANK NODE CPUS MEMORY GPU LAST-LOG", rows.collect())
+        } else {
+            let rows = now.nodes.iter().map(|it| row(name(it), it));
+            ("NODE CPUS MEMORY PEAK GPUS GPU-MEMORY FABRIC-OUT FABRIC-IN", rows.collect())
+        };
+        let more = rows.split_off(most_rows.min(rows.len())).len();
+        if !self.ranks && now.nodes.len() > 1 {
             rows.push(row("all".into(), &total(&now.nodes)));
         }
-        let header = "NODE CPUS MEMORY PEAK GPUS GPU-MEMORY FABRIC-OUT FABRIC-IN";
         let frame = format!("{title}\n{}", table(header, rows));
-        match now.nodes.len().saturating_sub(most_rows) {
+        match more {
             0 => frame,
-            more => {
-                format!("{frame}\n{}; `ranq top {job} | less` has all", count(more, "more row"))
-            }
+            more => format!("{frame}\n{}; add `| less` to see all", count(more, "more row")),
         }
     }
+}
+
+fn rank_row(node: String, rank: &RankUse) -> Vec<String> {
+    let cells = [
+        Some(rank.rank.to_string()),
+        Some(node),
+        rank.cpus.map(|cpus| format!("{cpus:.1}")),
+        Some(size(rank.memory_bytes)),
+        rank.gpu_utilization_ratio.map(percent),
+        rank.quiet_ms.map(|quiet| format!("{} ago", duration(quiet))),
+    ];
+    cells.map(|cell| cell.unwrap_or_else(|| "-".into())).into()
 }
 
 fn total(nodes: &[NodeUse]) -> NodeUse {

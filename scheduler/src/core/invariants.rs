@@ -42,7 +42,7 @@ fn check_tasks(t: &Tables, job: &Job) -> Verdict {
             require!(attempt.id == id.attempt(number), "has {} as attempt {number}", attempt.id);
             let may_be_active = number as usize == task.attempts.len() && task.outcome.is_none();
             require!(attempt.has_ended() || may_be_active, "has left {} active", attempt.id);
-            let is_done = attempt.open_shares().next().is_none();
+            let is_done = attempt.held_shares().next().is_none();
             require!(
                 attempt.has_ended() == is_done,
                 "and its nodes disagree on the end of {}",
@@ -116,7 +116,7 @@ fn active(t: &Tables) -> impl Iterator<Item = (&Job, &Attempt)> {
 }
 
 fn check_nodes(t: &Tables) -> Verdict {
-    let shares = active(t).flat_map(|(_, it)| it.open_shares().map(|share| (&*share.node, it.id)));
+    let shares = active(t).flat_map(|(_, it)| it.held_shares().map(|share| (&*share.node, it.id)));
     let (shares, mut held) = (BTreeSet::from_iter(shares), BTreeSet::<(&str, AttemptId)>::new());
     let mut sessions = BTreeSet::new();
     for node in t.nodes.iter() {
@@ -133,7 +133,8 @@ fn check_nodes(t: &Tables) -> Verdict {
             BTreeSet::from_iter(&gpus).len() == gpus.len(),
             "node {name} has given a GPU twice"
         );
-        let is_shared = own.len() > 1 && own.iter().any(|(_, grant)| grant.exclusive);
+        let at_work = own.iter().filter(|(_, grant)| !grant.is_freed).count();
+        let is_shared = at_work > 1 && own.iter().any(|(_, grant)| grant.exclusive);
         require!(!is_shared, "node {name} is shared with an exclusive job");
     }
     let odd = shares.symmetric_difference(&held).next();
@@ -145,7 +146,7 @@ fn check_ledger(t: &Tables) -> Verdict {
     let mut sums = BTreeMap::<_, Held>::new();
     for (job, attempt) in active(t) {
         let grants = attempt
-            .open_shares()
+            .held_shares()
             .filter_map(|it| t.nodes.find(&it.node)?.live.held.get(&attempt.id));
         let sum = sums.entry((&*job.spec.pool, &*job.user)).or_default();
         *sum = grants.fold(*sum + Held::TASK, |sum, grant| sum + grant.into());

@@ -4,7 +4,7 @@ use super::{
     model::{Checked, Impossible, JobId, Node, PowerCommand, SessionId, TaskId, Time},
     tables::Row,
 };
-use ranq_proto::v1::{Event, EventKind, to_agent::Body};
+use ranq_proto::v1::{AttemptId, Event, EventKind, Question, question::Topic, to_agent::Body};
 
 const LONGEST_EVENT_TEXT: usize = 1000;
 
@@ -18,6 +18,8 @@ pub enum Effect {
     FilesChanged(TaskId),
     /// It is to be answered with `on_power_result`.
     Power(PowerCommand),
+    /// It is to be answered with `on_stacks`.
+    TakeStacks(AttemptId),
     Log(String),
     /// It is to be logged as an error, and to fail a test.
     Refused(Impossible),
@@ -41,6 +43,11 @@ impl Outbox {
     /// A node that is not connected needs no message: it gets a snapshot when it returns.
     pub fn send(&mut self, node: &Node, body: Body) {
         self.effects.extend(node.session().map(|session| Effect::Send(session, body)));
+    }
+
+    /// A question whose answer is of no interest.
+    pub fn tell(&mut self, node: &Node, topic: Topic) {
+        self.send(node, Body::Question(Question { id: 0, topic: Some(topic) }.into()));
     }
 
     pub fn log(&mut self, text: String) {

@@ -119,14 +119,22 @@ impl Agents for Services {
 
     async fn get_earlier_outputs(&self, request: Request<AttemptId>) -> Reply<Blob> {
         let (credential, id) = open(request);
-        let (job, task, node_rank) = self.part_in(&credential, id).await?;
+        // A node that prefetches asks for the attempt after the one that runs.
         let look = self.engine.call(move |state| {
-            let active = state.tables().jobs.find_active(id);
-            let (job, attempt) =
-                active.ok_or_else(|| Status::failed_precondition("the attempt has ended"))?;
-            Ok(resume::of(state.tables(), job, attempt))
+            let (node, jobs) = (credential.node(state)?, &state.tables().jobs);
+            let before = AttemptId { number: id.number.saturating_sub(1), ..id };
+            let active = jobs.find_active(id).or_else(|| jobs.find_active(before));
+            let Some((job, attempt, node_rank)) =
+                active.and_then(|(job, it)| Some((job, it, it.node_rank_in_retry(node)?)))
+            else {
+                return Err(Status::permission_denied(format!(
+                    "node {node} has no part in attempt {id}"
+                )));
+            };
+            let task = job.task(id.task).cloned().unwrap_or_default();
+            Ok((resume::of(state.tables(), job, attempt), Owner::of(job), task, node_rank))
         });
-        let (restoring, owner) = (look.await?, Owner::of(&job));
+        let (restoring, owner, task, node_rank) = look.await?;
         let parts = task.start_of(id.number).map(Saved::parts).unwrap_or_default();
         let (nodes, limit) =
             (self.manifests(&owner.user, parts).await?, self.settings.work_limit_bytes);

@@ -27,7 +27,10 @@ impl Services {
             let runs_it = node.live.held.keys().any(|&attempt| JobId::from(attempt) == id);
             let ran_it =
                 job.progress.is_none() && job.task(0).is_some_and(|it| it.ran_on(&node.name));
-            Ok((Owner::of(&job), runs_it || ran_it))
+            let mut running = job.tasks.values().filter_map(|task| task.active_attempt());
+            let mut is_spare =
+                || running.any(|it| it.live.spares.values().any(|it| *it == node.name));
+            Ok((Owner::of(&job), runs_it || ran_it || is_spare()))
         };
         let (owner, is_allowed) = self.engine.ask(look).await?;
         if is_allowed {

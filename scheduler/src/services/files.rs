@@ -275,7 +275,25 @@ impl Services {
                 .map(|merged| File { path: merged.path_on_node.clone(), ..merged.file.clone() });
             self.retrieve_from(&owner, &attempt, node_rank, held.collect())
         });
-        futures_util::future::join_all(from_each).await.into_iter().collect()
+        futures_util::future::join_all(from_each).await.into_iter().collect::<Result<(), _>>()?;
+        // No timer does this, so a node is told when it has nothing that the scheduler lacks.
+        for NodeFiles { node_rank, files } in self.current_manifests(&owner.user, &attempt).await? {
+            let share = &attempt.shares[node_rank];
+            if attempt.has_ended() && share.has_left_files() && !files.iter().any(|it| it.on_node) {
+                let _ = self.tell_node(&share.node, Topic::Discard(attempt.id)).await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn tell_node(&self, node: &str, topic: Topic) -> Result<(), Status> {
+        let node = node.to_owned();
+        let tell = self.engine.call(move |state| {
+            let session = state.tables().node(&node)?.session();
+            session.map(|session| state.links.ask(session, topic));
+            Ok(())
+        });
+        tell.await
     }
 
     async fn retrieve_from(

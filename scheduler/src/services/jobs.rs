@@ -17,10 +17,10 @@ use crate::{
 };
 use ranq_proto::v1::{
     CancelJobRequest, CancelJobsRequest, CancelJobsResponse, Explanation, GetJobRequest,
-    GetResourceUseRequest, Job, ListFilesRequest, ListJobsRequest, ListJobsResponse,
-    ListTasksRequest, ListTasksResponse, LogChunk, Manifest, ReadLogsRequest, RemoveJobRequest,
-    RemoveJobResponse, ResourceUse, RetrieveFilesResponse, RetryJobRequest, SetPriorityRequest,
-    SubmitJobRequest, SubmitJobsRequest, jobs_server::Jobs,
+    GetResourceUseRequest, GetStacksRequest, Job, ListFilesRequest, ListJobsRequest,
+    ListJobsResponse, ListTasksRequest, ListTasksResponse, LogChunk, Manifest, ReadLogsRequest,
+    RemoveJobRequest, RemoveJobResponse, ResourceUse, RetrieveFilesResponse, RetryJobRequest,
+    SetPriorityRequest, Stacks, SubmitJobRequest, SubmitJobsRequest, jobs_server::Jobs,
 };
 use std::time::{Duration, Instant};
 use tonic::{Request, Response, Status, Streaming};
@@ -102,6 +102,11 @@ impl Jobs for Services {
     ) -> Reply<ResourceUse> {
         let (credential, request) = open(request);
         self.resource_use(credential, request).await.map(Response::new)
+    }
+
+    async fn get_stacks(&self, request: Request<GetStacksRequest>) -> Reply<Stacks> {
+        let (credential, request) = open(request);
+        self.stacks(credential, request).await.map(Response::new)
     }
 
     async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Reply<ListTasksResponse> {

@@ -15,6 +15,7 @@ mod removal;
 mod retention;
 mod save_points;
 mod server;
+mod stacks;
 mod storage;
 mod storage_relay;
 mod submit;

@@ -14,7 +14,7 @@ use crate::{
     store::TaskKind,
 };
 use futures_util::TryStreamExt;
-use ranq_proto::v1::{RemoveJobResponse, question::Topic};
+use ranq_proto::v1::RemoveJobResponse;
 use std::{
     collections::HashSet,
     sync::{Arc, Mutex, PoisonError},
@@ -159,7 +159,6 @@ impl Services {
         Ok(Some(freed))
     }
 
-    /// A node that is away drops its files when their time is up.
     async fn discard_on_nodes(&self, id: JobId) -> Result<(), Status> {
         let mut pages =
             self.history.tasks(id, TaskKind::WithLeftFiles).try_chunks(TASKS_PER_COMMIT as usize);
@@ -167,9 +166,9 @@ impl Services {
             let discard = move |state: &mut State| {
                 for attempt in page.iter().flat_map(|task| &task.attempts) {
                     for share in &attempt.shares {
-                        let session =
-                            state.tables().nodes.find(&share.node).and_then(|it| it.session());
-                        session.map(|session| state.links.ask(session, Topic::Discard(attempt.id)));
+                        if share.has_left_files() {
+                            reactor::on_discard(&mut state.core, &share.node, attempt.id);
+                        }
                     }
                 }
                 Ok(())

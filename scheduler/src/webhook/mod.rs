@@ -18,10 +18,12 @@ use receiver::Failure;
 use std::time::Duration;
 use tokio::time::sleep;
 
-const ANNOUNCED: [EventKind; 5] = [
+const ANNOUNCED: [EventKind; 7] = [
     EventKind::JobSucceeded,
     EventKind::JobFailed,
     EventKind::JobCancelled,
+    EventKind::JobUnsaved,
+    EventKind::JobQuiet,
     EventKind::NodeUnhealthy,
     EventKind::NodeGivenUp,
 ];

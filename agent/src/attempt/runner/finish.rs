@@ -2,15 +2,12 @@
 
 use super::Runner;
 use crate::{
-    attempt::{collect, mounts, ship::Shipper},
-    clock,
+    attempt::{collect, mounts, progress::Outcome, record::Note, retire, ship::Shipper},
+    cause::Cause,
     storage::Waiting,
 };
 use ranq_files::TransferError;
-use ranq_proto::{
-    Backoff,
-    v1::{FailureKind, Goal, Phase},
-};
+use ranq_proto::{Backoff, v1::Goal};
 use std::{pin::pin, sync::Arc, time::Duration};
 use tokio::sync::watch;
 use tonic::Code;
@@ -20,11 +17,22 @@ const LOG_PATIENCE: Duration = Duration::from_secs(5);
 const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
 
 impl Runner {
+    pub(super) async fn finish(&mut self, shipper: &mut Shipper) -> Outcome {
+        if self.progress.report.is_idle {
+            let _ = std::fs::remove_file(self.record.path(Note::Cpus));
+            self.send().await;
+        }
+        self.flush(shipper).await;
+        self.collect(shipper).await;
+        Outcome::Collected
+    }
+
     /// Waits for cached writes to reach their storage. Only a cancel ends that, and only while it fails.
-    pub(super) async fn flush(&mut self, shipper: &mut Shipper) {
+    async fn flush(&mut self, shipper: &mut Shipper) {
         let mounts = self.mounts.borrow().clone();
         let (progress, mut heard) = watch::channel(Waiting::default());
         let mut flushing = pin!(mounts.flush(&progress));
+        let mut has_waited = false;
         let failure = loop {
             tokio::select! {
             flushed = &mut flushing => break flushed.err().map(|error| format!("{error:#}")),
@@ -34,8 +42,7 @@ impl Runner {
             if waiting.trouble.is_some() && self.orders.borrow().goal == Goal::GiveUp {
                 break waiting.trouble;
             }
-            if self.report.phase() < Phase::Collecting || self.report.activity.is_empty() {
-                self.report.set_phase(Phase::Collecting);
+            if !std::mem::replace(&mut has_waited, true) {
                 // The job's last words need not wait for its files.
                 let _ = tokio::time::timeout(LOG_PATIENCE, shipper.finish()).await;
             }
@@ -48,19 +55,18 @@ impl Runner {
         });
         if unsent > 0 {
             let (id, files) = (self.record.id, ranq_proto::count(unsent, "file"));
-            self.report.warnings.push(format!("{files} never reached the storage; `ranq get {} .unsent --attempt {}` fetches them", id.job, id.number));
+            self.progress.report.warnings.push(format!("{files} never reached the storage; `ranq get {} .unsent --attempt {}` fetches them", id.job, id.number));
         }
-        if let Some(why) = failure {
-            self.fail(FailureKind::Unflushed, why, clock::unix_ms());
+        match failure {
+            Some(why) => self.fail(Cause::Unflushed(why)),
+            None => drop(mounts::lift_fences(&self.record)),
         }
     }
 
     /// Keeps trying while the scheduler is away or short of disk, unless the job is cancelled.
-    pub(super) async fn collect(&mut self, shipper: &mut Shipper) {
-        self.report.set_phase(Phase::Collecting);
+    async fn collect(&mut self, shipper: &mut Shipper) {
         // A job that a cancel has stopped is still to give up its files.
-        let was_stopped = self.orders.borrow().goal == Goal::GiveUp
-            || self.report.exits.iter().any(|rank| rank.stopped);
+        let was_stopped = self.orders.borrow().goal == Goal::GiveUp || self.progress.was_stopped();
         let mut orders = self.orders.clone();
         let cancelled = async {
             drop(orders.wait_for(|orders| orders.goal == Goal::GiveUp).await);
@@ -70,25 +76,35 @@ impl Runner {
             () = self.upload(shipper) => {}
             () = cancelled, if !was_stopped => {
                 let why = "the job was cancelled while they were being collected";
-                self.fail(FailureKind::Upload, why.into(), clock::unix_ms());
+                self.fail(Cause::Upload(why.into()));
             }
         }
     }
 
     async fn upload(&mut self, shipper: &mut Shipper) {
         let (mut backoff, mut final_failures, mut scan) = (Backoff::default(), 0, None);
+        let may_be_retried = self.progress.report.failure.is_some() || self.progress.was_stopped();
+        // A result is read whole, since on some file systems a write leaves no sign in a file's times.
+        let known = if may_be_retried { self.digests.clone() } else { Arc::default() };
         loop {
             let attempt = async {
                 shipper.finish().await?;
-                collect::collect(&self.node, &self.record, &self.assignment, &mut scan).await
+                collect::collect(&self.node, &self.record, &self.assignment, &known, &mut scan)
+                    .await
             };
             let error = match attempt.await {
                 Ok(collect::Uploaded { collected, warnings, failure }) => {
                     if let Some(why) = failure {
-                        self.fail(FailureKind::Upload, why, clock::unix_ms());
+                        self.fail(Cause::Upload(why));
                     }
-                    self.report.collected = Some(collected);
-                    return self.report.warnings.extend(warnings);
+                    self.progress.report.collected = Some(collected);
+                    self.progress.report.warnings.extend(warnings);
+                    let is_cancelled = self.orders.borrow().goal == Goal::GiveUp;
+                    if may_be_retried && !is_cancelled && retire::is_collected(&self.record) {
+                        let files = scan.map(|scan| scan.files).unwrap_or_default();
+                        let _ = self.registry.prefetches.carry_over(&self.record, files).await;
+                    }
+                    return;
                 }
                 Err(error) => error,
             };
@@ -104,13 +120,12 @@ impl Runner {
             }
             let is_cancelled = self.orders.borrow().goal == Goal::GiveUp && !error.is_transient();
             if final_failures == 3 || is_cancelled {
-                let (kind, what) = match error {
+                return self.fail(match error {
                     TransferError::Local(_) => {
-                        (FailureKind::Node, format!("could not read the job's files: {error}"))
+                        Cause::Node(format!("could not read the job's files: {error}"))
                     }
-                    _ => (FailureKind::Upload, error.to_string()),
-                };
-                return self.fail(kind, what, clock::unix_ms());
+                    _ => Cause::Upload(error.to_string()),
+                });
             }
             self.say(format!("retrying the upload ({error})")).await;
             backoff.wait().await;

@@ -4,26 +4,29 @@ mod finish;
 mod start;
 
 use super::{
-    Node,
-    blame::{Blame, excuse_full_disk},
+    Registry,
+    blame::Blame,
     contain::Contained,
     guard,
-    mounts::{Mounts, keep_output_up},
+    listing::Entries,
+    mounts::{self, Mounts},
+    progress::{Evidence, Outcome, Progress, Stage},
     record::{Note, Record},
     retire,
+    reuse::{self, IdleSupervisor},
     sampler::Sampler,
     save_points::Saver,
-    seats::{self, Seat},
-    setup::SetupError,
     ship::Shipper,
 };
 use crate::{
     account::RunAs,
+    cause::{Cause, excuse_full_disk},
     clock,
+    node::Node,
     reconcile::Orders,
     supervisor::protocol::{self, Order, Status},
 };
-use ranq_proto::v1::{Assignment, Failure, FailureKind, Goal, Phase, Report, from_agent::Body};
+use ranq_proto::v1::{Assignment, Goal, Phase, Report, from_agent::Body};
 use std::{io, sync::Arc};
 use tokio::{
     io::BufReader,
@@ -33,11 +36,14 @@ use tokio::{
 
 pub struct Runner {
     node: Arc<Node>,
+    registry: Arc<Registry>,
     record: Record,
     assignment: Assignment,
     orders: watch::Receiver<Orders>,
     outbox: mpsc::Sender<Body>,
-    report: Report,
+    progress: Progress,
+    /// The files that save points have read, with their digests.
+    digests: Arc<Entries>,
     blame: Blame,
     mounts: watch::Sender<Arc<Mounts>>,
     /// Set if this agent has started it.
@@ -49,14 +55,16 @@ pub struct Runner {
 impl Runner {
     pub fn new(
         node: Arc<Node>,
+        registry: Arc<Registry>,
         assignment: Assignment,
         orders: watch::Receiver<Orders>,
         outbox: mpsc::Sender<Body>,
     ) -> Self {
         let record = Record::new(&node.state, assignment.id.unwrap_or_default());
-        let report = Report { id: assignment.id, ..Report::default() };
+        let progress =
+            Progress::new(&assignment, &node.boot_id, record.was_started(), clock::unix_ms());
         let blame = Blame::new(&assignment, node.health.latest());
-        let is_adopted = assignment.boot_id == node.boot_id && record.was_started();
+        let is_adopted = progress.stage() == Stage::Monitor;
         let mounts = watch::Sender::new(Arc::new(if is_adopted {
             Mounts::adopt(&node, &record)
         } else {
@@ -64,11 +72,13 @@ impl Runner {
         }));
         Self {
             node,
+            registry,
             record,
             assignment,
             orders,
             outbox,
-            report,
+            progress,
+            digests: Arc::default(),
             blame,
             mounts,
             run_as: None,
@@ -78,7 +88,7 @@ impl Runner {
 
     /// `killing` is open while the processes of stale attempts are being ended.
     pub async fn run(mut self, killing: watch::Sender<()>) {
-        let upkeep = keep_output_up(
+        let upkeep = mounts::keep_up(
             self.record.clone(),
             self.assignment.clone(),
             self.orders.clone(),
@@ -92,52 +102,55 @@ impl Runner {
     }
 
     async fn work(&mut self, killing: watch::Sender<()>) {
-        let same_boot = self.assignment.boot_id == self.node.boot_id;
-        if !same_boot {
-            // Its own time is unknown, but it came before whatever it did to the other nodes.
-            self.fail(FailureKind::Node, "was rebooted".into(), 0);
-        } else if !self.record.was_started() {
-            let mut orders = self.orders.clone();
-            let stopped =
-                async move { drop(orders.wait_for(|orders| orders.goal >= Goal::Stop).await) };
-            let mut health = self.node.health.view.subscribe();
-            let evicted = async move {
-                health.wait_for(|view| view.eviction().is_some()).await.ok()?.eviction()
+        let mut shipper = Shipper::new(self.node.clone(), self.record.clone(), &self.assignment);
+        loop {
+            let outcome = match self.progress.stage() {
+                Stage::Start => self.start_unless_stopped(&killing).await,
+                Stage::Monitor => self.monitor(&mut shipper).await,
+                Stage::Judge => Outcome::Judged(self.gather_evidence().await),
+                Stage::Collect => Box::pin(self.finish(&mut shipper)).await,
+                Stage::Done => break,
             };
-            let started = tokio::select! {
-                biased;
-                () = stopped => Ok(()),
-                Some(detail) = evicted => Err(SetupError(FailureKind::Evicted, detail)),
-                started = self.start(killing) => started,
-            };
-            if let Err(SetupError(kind, detail)) = started {
-                self.fail(kind, detail, clock::unix_ms());
-            }
-        }
-        if self.connection.is_some() || self.record.was_started() {
-            let mut shipper =
-                Shipper::new(self.node.clone(), self.record.clone(), &self.assignment);
-            if same_boot {
-                self.attend(&mut shipper).await;
-                self.judge().await;
-            }
-            if self.report.collected.is_none() {
-                Box::pin(self.flush(&mut shipper)).await;
-                Box::pin(self.collect(&mut shipper)).await;
-            }
+            self.progress.end_stage(outcome, clock::unix_ms());
         }
         if let Some((connection, run_as)) = self.connection.take().zip(self.run_as.take()) {
-            self.node.seats.offer(Seat { record: self.record.clone(), connection, run_as });
+            self.registry.idle.offer(IdleSupervisor {
+                record: self.record.clone(),
+                connection,
+                run_as,
+            });
         }
-        self.log("is done here");
-        self.report.activity.clear();
-        self.report.set_phase(Phase::Done);
+        match &self.progress.report.failure {
+            Some(failure)
+                if !crate::cause::is_of_a_process(failure) && !failure.detail.is_empty() =>
+            {
+                tracing::warn!("attempt {}: {}", self.record.id, failure.detail)
+            }
+            _ => self.log("is done here"),
+        }
         self.send().await;
     }
 
+    async fn start_unless_stopped(&mut self, killing: &watch::Sender<()>) -> Outcome {
+        let mut orders = self.orders.clone();
+        let stopped =
+            async move { drop(orders.wait_for(|orders| orders.goal >= Goal::Stop).await) };
+        let mut health = self.node.health.view.subscribe();
+        let evicted =
+            async move { health.wait_for(|view| view.eviction().is_some()).await.ok()?.eviction() };
+        let started = tokio::select! {
+            biased;
+            () = stopped => Ok(()),
+            Some(detail) = evicted => Err(Cause::Evicted(detail)),
+            started = self.start(killing) => started,
+        };
+        started.unwrap_or_else(|cause| self.fail(cause));
+        Outcome::Started { has_supervisor: self.connection.is_some() || self.record.was_started() }
+    }
+
     async fn send(&mut self) {
-        self.report.failure.iter_mut().for_each(excuse_full_disk);
-        let _ = self.outbox.send(Body::Report(self.report.clone().into())).await;
+        self.progress.report.failure.iter_mut().for_each(excuse_full_disk);
+        let _ = self.outbox.send(Body::Report(self.progress.report.clone().into())).await;
     }
 
     /// An array's tasks would flood the log.
@@ -149,24 +162,18 @@ impl Runner {
     }
 
     async fn say(&mut self, activity: String) {
-        if self.report.activity != activity {
-            self.report.activity = activity;
+        if self.progress.report.activity != activity {
+            self.progress.report.activity = activity;
             self.send().await;
         }
     }
 
-    fn fail(&mut self, kind: FailureKind, detail: String, at_unix_ms: i64) {
-        tracing::warn!("attempt {}: {detail}", self.record.id);
-        self.report.failure.get_or_insert(Failure {
-            kind: kind.into(),
-            at_unix_ms,
-            detail,
-            ..Failure::default()
-        });
+    fn fail(&mut self, cause: Cause) {
+        self.progress.fail(cause, clock::unix_ms());
     }
 
     /// Returns when the job's processes are gone.
-    async fn attend(&mut self, shipper: &mut Shipper) {
+    async fn monitor(&mut self, shipper: &mut Shipper) -> Outcome {
         let logs_grew = Notify::new();
         if self.run_as.is_none() {
             logs_grew.notify_one();
@@ -175,33 +182,36 @@ impl Runner {
         let watchdog =
             guard::until_stuck(self.record.clone(), self.orders.clone(), self.assignment.grace_ms);
         let sampler = Sampler::new(self.node.clone(), &self.assignment, self.outbox.clone());
-        let saver = Saver::new(
+        let registry = self.registry.clone();
+        let mut saver = Saver::new(
             self.node.clone(),
             self.record.clone(),
             &self.assignment,
             self.outbox.clone(),
         );
-        let attended = tokio::select! {
-            // An earlier agent may have found it dead, and killed its ranks, long before now.
-            attended = self.converse(&logs_grew) => attended.map_err(|_| ("lost the job's supervisor, which was killed", 0)),
-            () = watchdog => Err(("killed the job's supervisor, which was stuck", clock::unix_ms())),
+        let lost = tokio::select! {
+            talked = self.converse(&logs_grew) => talked.err().map(|_| Cause::SupervisorKilled),
+            () = watchdog => Some(Cause::Node("killed the job's supervisor, which was stuck".into())),
             never = shipper.follow(&logs_grew) => match never {},
             never = sampler.run() => match never {},
-            never = saver.run() => match never {},
+            never = saver.run(&registry.savers) => match never {},
         };
-        if let Err((what, at_unix_ms)) = attended {
-            self.fail(FailureKind::Node, what.into(), at_unix_ms);
+        self.digests = saver.into_digests();
+        let is_lost = lost.is_some();
+        if let Some(cause) = lost {
+            self.fail(cause);
             self.send().await;
         }
         // The supervisor may not signal a process that has become another account's.
-        let has_strays = self.report.collected.is_none()
+        let has_leftovers = self.progress.report.collected.is_none()
             && !self.is_contained()
             && self.record.cgroup().is_some_and(|cgroup| cgroup.members().len() > 1);
-        if attended.is_err() || has_strays {
+        if is_lost || has_leftovers {
             self.node
                 .health
                 .note_survivors(self.record.id.job, Box::pin(retire::kill(&self.record)).await);
         }
+        Outcome::Monitored
     }
 
     fn is_contained(&self) -> bool {
@@ -209,13 +219,8 @@ impl Runner {
             || matches!(self.record.read_json(Note::Container), Some(Contained::Whole { .. }))
     }
 
-    /// A job often dies of a broken GPU or link before the next look at the machine would see it.
-    async fn judge(&mut self) {
-        let has_failed = self.report.failure.as_ref().is_some_and(|failure| {
-            matches!(failure.kind(), FailureKind::Rank | FailureKind::Launcher | FailureKind::Prep)
-        });
-        let was_stopped =
-            self.report.failure.is_none() && self.report.exits.iter().any(|rank| rank.stopped);
+    async fn gather_evidence(&mut self) -> Evidence {
+        let has_failed = self.progress.has_a_process_failed();
         let health = &self.node.health;
         let view = if has_failed || self.blame.uses_devices() {
             health.refresh().await
@@ -224,22 +229,17 @@ impl Runner {
         };
         let notes = self.blame.notes(&view);
         if !notes.is_empty() {
-            self.report.notes = notes;
+            self.progress.report.notes = notes;
         }
         let mounts = self.mounts.borrow().clone();
         let of_mounts = if has_failed { mounts.excuse().await } else { mounts.loss() };
         // No job breaks a share, so the scheduler is not to hold that against it.
-        self.report.finding = self.blame.finding(&view).filter(|_| of_mounts.is_none()).cloned();
-        let blamed = if has_failed {
-            of_mounts.or(self.blame.excuse(&view))
-        } else {
-            self.blame.fault(&view).or(of_mounts).filter(|_| was_stopped)
-        };
-        let evicted =
-            view.eviction().filter(|_| has_failed).map(|detail| (FailureKind::Evicted, detail));
-        if let Some((kind, detail)) = evicted.or(blamed.map(|detail| (FailureKind::Node, detail))) {
-            self.report.failure = None;
-            self.fail(kind, detail, 0);
+        self.progress.report.finding =
+            self.blame.finding(&view).filter(|_| of_mounts.is_none()).cloned();
+        Evidence {
+            eviction: view.eviction(),
+            fault: self.blame.fault(&view).or(of_mounts.clone()),
+            excuse: of_mounts.or(self.blame.excuse(&view)),
         }
     }
 
@@ -272,7 +272,7 @@ impl Runner {
                     is_evicted: view.eviction().is_some(),
                     fault,
                     notes,
-                    visit: None,
+                    tunnel: None,
                 };
                 if last.replace(order.clone()).as_ref() != Some(&order) {
                     protocol::send(&mut writer, &Order { plan: plan.take(), ..order }).await?;
@@ -286,11 +286,11 @@ impl Runner {
         };
         let listen = async {
             let mut takes_another = false;
-            while self.report.phase() < Phase::Collecting {
+            while self.progress.report.phase() < Phase::Collecting {
                 let status: Status = protocol::receive(&mut reader).await?;
                 match status.report {
                     None => logs_grew.notify_one(),
-                    // That of the last task in this seat.
+                    // That of the supervisor's last task.
                     Some(report) if report.id != self.assignment.id => {}
                     Some(report) => self.hear(report).await,
                 }
@@ -303,24 +303,23 @@ impl Runner {
             ended = listen => ended?,
             failed = command => return failed,
         };
-        let is_reusable = self.report.collected.is_some() && seats::can_share(&self.assignment);
+        let is_reusable =
+            self.progress.report.collected.is_some() && reuse::can_share(&self.assignment);
         self.connection = (takes_another && is_reusable).then_some(connection);
         Ok(())
     }
 
-    /// Its account could have tampered with the supervisor, so that speaks only of its own part.
     async fn hear(&mut self, mut report: Report) {
-        report.phase = report.phase.min(Phase::Collecting.into());
-        let has_nothing_to_collect = report.phase() == Phase::Collecting
+        let has_nothing_to_collect = report.phase() >= Phase::Collecting
             && report.collected.is_some()
-            && seats::is_bare(&self.assignment)
+            && reuse::is_bare(&self.assignment)
             && self.run_as.is_some();
         report.collected = has_nothing_to_collect.then(Default::default);
         if !self.assignment.admits(&report.short_logs) {
             report.short_logs.clear();
         }
-        self.report = report;
-        if !has_nothing_to_collect || self.report.failure.is_some() {
+        self.progress.hear(report);
+        if !has_nothing_to_collect || self.progress.report.failure.is_some() {
             self.send().await;
         }
     }

@@ -7,13 +7,13 @@ use crate::{
         limits,
         mounts::{self, Mounts},
         record::Note,
-        seats,
-        setup::{self, SetupError},
+        reuse, setup,
     },
+    cause::Cause,
     container::Kind,
     supervisor::protocol::Plan,
 };
-use ranq_proto::v1::{Assignment, FailureKind, JobPhase, Mount};
+use ranq_proto::v1::{Assignment, JobPhase, Mount};
 use std::{
     pin::pin,
     time::{Duration, Instant},
@@ -24,43 +24,50 @@ use tokio::sync::watch;
 const NOTICEABLE: Duration = Duration::from_millis(100);
 
 impl Runner {
-    pub(super) async fn start(&mut self, killing: watch::Sender<()>) -> Result<(), SetupError> {
+    pub(super) async fn start(&mut self, killing: &watch::Sender<()>) -> Result<(), Cause> {
         self.log("starts here");
         let started = Instant::now();
         if !self.assignment.refusal.is_empty() {
-            return Err(SetupError(FailureKind::Setup, self.assignment.refusal.clone()));
+            return Err(Cause::Setup(self.assignment.refusal.clone()));
         } else if let Some(why) = self.node.health.check_before(&self.assignment).await {
-            return Err(SetupError(FailureKind::Node, format!("was set aside: {why}")));
+            return Err(Cause::Node(format!("was set aside: {why}")));
         }
-        let may_sit = seats::can_share(&self.assignment) && killing.is_closed();
-        if let Some(seat) = may_sit.then(|| self.node.seats.take(&self.record)).flatten() {
-            (self.connection, self.run_as) = (Some(seat.connection), Some(seat.run_as));
+        let may_reuse = reuse::can_share(&self.assignment) && killing.is_closed();
+        if let Some(idle) = may_reuse.then(|| self.registry.idle.take(&self.record)).flatten() {
+            (self.connection, self.run_as) = (Some(idle.connection), Some(idle.run_as));
             return Ok(());
         }
         Box::pin(self.start_afresh(killing)).await?;
         // A supervisor says nothing of a short run until it is over.
-        if !self.report.activity.is_empty() || started.elapsed() > NOTICEABLE {
-            self.report.set_stage(JobPhase::Prep);
-            self.report.activity.clear();
+        if !self.progress.report.activity.is_empty() || started.elapsed() > NOTICEABLE {
+            self.progress.report.set_stage(JobPhase::Prep);
+            self.progress.report.activity.clear();
             self.send().await;
         }
         Ok(())
     }
 
-    async fn start_afresh(&mut self, killing: watch::Sender<()>) -> Result<(), SetupError> {
+    async fn start_afresh(&mut self, killing: &watch::Sender<()>) -> Result<(), Cause> {
         let run_as = setup::account(&self.node, &self.assignment).await?;
         self.run_as = Some(run_as.clone());
         if self.assignment.inputs.is_some() || self.assignment.restore_outputs {
             self.say("fetching files".into()).await;
         }
-        setup::lay_out(&self.node, &self.record, &self.assignment, &run_as).await?;
+        setup::lay_out(
+            &self.node,
+            &self.record,
+            &self.assignment,
+            &run_as,
+            &self.registry.prefetches,
+        )
+        .await?;
         for (path, url) in self.assignment.fetch.clone() {
             self.say(format!("fetching {path}")).await;
             crate::attempt::fetch::fetch(&self.record, &run_as, &path, &url).await?;
         }
         killing.closed().await;
         if !self.assignment.mounts.is_empty() || self.assignment.output.is_some() {
-            self.report.set_stage(JobPhase::Mounts);
+            self.progress.report.set_stage(JobPhase::Mounts);
             self.say("mounting storage".into()).await;
             let (mounts, warnings) =
                 Mounts::attach(&self.node, &self.record, &self.assignment, &run_as).await?;
@@ -70,7 +77,7 @@ impl Runner {
         let Some(container) = self.assignment.container.clone() else {
             return setup::start_supervisor(&self.node, &self.record);
         };
-        self.report.set_stage(JobPhase::Pull);
+        self.progress.report.set_stage(JobPhase::Pull);
         self.say("starting its container".into()).await;
         let (node, record, assignment) =
             (self.node.clone(), self.record.clone(), self.assignment.clone());
@@ -110,7 +117,7 @@ impl Runner {
             end_with_agent: self.node.end_jobs_on_exit,
             ..Plan::default()
         };
-        // A seat has all the rest.
+        // A supervisor that is reused has all the rest.
         if self.connection.is_some() {
             return Some(Plan { assignment: Some(assignment), ..plan });
         }

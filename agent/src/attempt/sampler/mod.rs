@@ -1,10 +1,12 @@
 //! Tells the scheduler what an attempt uses of this node, from the second after its start.
 
+mod by_rank;
 mod devices;
 mod processes;
 
-use super::{Node, record::Record};
-use crate::clock;
+use super::record::Record;
+use crate::{clock, node::Node, ranks};
+use by_rank::{Quiet, RankMeters};
 use devices::Devices;
 use ranq_proto::v1::{Assignment, AttemptId, Readings, Sample, from_agent::Body};
 use std::{convert::Infallible, sync::Arc, time::Duration};
@@ -40,14 +42,22 @@ impl Sampler {
 
     async fn keep_sampling(mut self) -> Infallible {
         let (record, started) = (Record::new(&self.node.state, self.id), Instant::now());
-        let (mut cpu_time, mut taken) = (Counter::default(), 0);
+        let (mut cpu_time, mut taken, mut meters) = (Counter::default(), 0, RankMeters::default());
         loop {
             if taken < EAGER_SAMPLES && !self.devices.is_empty() {
                 taken += 1;
                 let _ = timeout(FIRST_GAP, self.node.health.refresh()).await;
             }
             let record = record.clone();
-            if let Ok(Some(used)) = spawn_blocking(move || processes::measure(&record)).await {
+            let measure = move || {
+                let (used, quiet) = (processes::measure(&record), Quiet::read(&record));
+                let ranks = record.supervisor().map(|it| ranks::find(&processes::family(), it));
+                let ranks = meters.read(&ranks.unwrap_or_default(), &quiet);
+                (meters, used.map(|used| (used, ranks, quiet.of_all)))
+            };
+            let measured;
+            (meters, measured) = spawn_blocking(measure).await.unwrap_or_default();
+            if let Some((used, mut ranks, quiet_ms)) = measured {
                 let (of_devices, gpus) = self.devices.read(&self.node.health.latest());
                 let readings = Readings {
                     cpus: cpu_time.rate(used.cpu_micros, clock::boot_ms()).map(|rate| rate / 1e6),
@@ -55,7 +65,15 @@ impl Sampler {
                     ..of_devices
                 };
                 let (id, peak_memory_bytes) = (Some(self.id), used.peak_memory_bytes);
-                let sample = Sample { id, readings: Some(readings), gpus, peak_memory_bytes };
+                by_rank::share_gpus(&mut ranks, &gpus);
+                let sample = Sample {
+                    id,
+                    readings: Some(readings),
+                    gpus,
+                    peak_memory_bytes,
+                    ranks,
+                    quiet_ms,
+                };
                 let _ = self.outbox.send(Body::Sample(sample.into())).await;
             }
             sleep((started.elapsed() / 10).clamp(FIRST_GAP, LONGEST_GAP)).await;

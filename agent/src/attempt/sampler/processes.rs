@@ -12,13 +12,13 @@ use crate::{
 };
 use std::{
     fs,
-    sync::{Mutex, PoisonError},
+    sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
 /// Listing the machine's processes is the dear part, so the node's attempts share a list.
 const FAMILY_LIFE: Duration = Duration::from_millis(900);
-static FAMILY: Mutex<Option<(Instant, Family)>> = Mutex::new(None);
+static FAMILY: Mutex<Option<(Instant, Arc<Family>)>> = Mutex::new(None);
 const CONTAINER_ID_LENGTH: usize = 64;
 
 pub struct Used {
@@ -40,7 +40,7 @@ pub fn measure(record: &Record) -> Option<Used> {
     let members = cgroup.as_ref().map(Cgroup::members).unwrap_or_default();
     let cgroup = cgroup.filter(|_| members.contains(&supervisor));
     let read = |file| fs::read_to_string(cgroup.as_ref()?.0.join(file)).ok();
-    let mut job = if cgroup.is_some() { members } else { descendants(supervisor) };
+    let mut job = if cgroup.is_some() { members } else { family().descendants(supervisor.pid) };
     job.retain(|&process| process != supervisor);
 
     let cpu_micros = read("cpu.stat").and_then(|stat| keyed_number(&stat, "usage_usec"));
@@ -55,11 +55,10 @@ pub fn measure(record: &Record) -> Option<Used> {
     Some(Used { cpu_micros, memory_bytes, peak_memory_bytes: largest.max(memory_bytes) })
 }
 
-fn descendants(supervisor: Process) -> Vec<Process> {
+pub fn family() -> Arc<Family> {
     let mut shared = FAMILY.lock().unwrap_or_else(PoisonError::into_inner);
     shared.take_if(|(at, _)| at.elapsed() > FAMILY_LIFE);
-    let (_, family) = shared.get_or_insert_with(|| (Instant::now(), Family::now()));
-    family.descendants(supervisor.pid)
+    shared.get_or_insert_with(|| (Instant::now(), Family::now().into())).1.clone()
 }
 
 fn cgroup_of_container(supervisor: Process) -> Option<Cgroup> {

@@ -21,7 +21,7 @@ use std::{
     fs,
     hash::{DefaultHasher, Hasher as _},
     io,
-    os::unix::fs::FileExt,
+    os::{fd::AsRawFd, unix::fs::FileExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -179,6 +179,7 @@ impl Files {
         let mut copies = BTreeMap::new();
         for (seen, (path, entry)) in wanted.iter().filter(|(seen, _)| seen.is_overwritten) {
             let Some(file) = opened.get(*path) else { continue };
+            notice_mapped_writes(file);
             let copy = stable_copy(dir, file, entry).ok();
             copies.extend(copy.filter(|_| is_as_listed(file, entry, seen)).map(|it| (*path, it)));
         }
@@ -192,6 +193,7 @@ impl Files {
             let stays_open = open.is_some();
             let read = || {
                 let file = open.map_or_else(|| open_regular(dir, path), Ok)?;
+                notice_mapped_writes(&file);
                 let contents = Arc::new(Contents::of(file, entry.stamp.size)?);
                 let source = hasher.hash(&mut entry.file, contents.clone(), stays_open)?;
                 Ok(Some(source).filter(|_| is_as_listed(contents.file(), entry, seen)))
@@ -211,6 +213,16 @@ impl Files {
         entries.values_mut().for_each(|entry| self.restored.mark(&mut entry.file));
         Ok(Some(sources))
     }
+}
+
+/// A write through a mapping changes the file's time only if its page is clean. Starting the
+/// write-back makes every page so.
+fn notice_mapped_writes(file: &fs::File) {
+    use nix::libc::{SYNC_FILE_RANGE_WAIT_BEFORE, SYNC_FILE_RANGE_WRITE, sync_file_range};
+    // SAFETY: it takes no pointer, and the descriptor is open.
+    unsafe {
+        sync_file_range(file.as_raw_fd(), 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE)
+    };
 }
 
 pub fn shows_change(error: &io::Error) -> bool {

@@ -7,12 +7,12 @@ mod activity;
 mod files;
 
 use super::{
-    Node,
     hashing::in_background,
     listing::{Entries, totals},
     record::Record,
     restored::Restored,
 };
+use crate::node::Node;
 use anyhow::Result;
 use files::{Files, Snapshot, shows_change};
 use ranq_files::{Remote, TransferError};
@@ -87,6 +87,7 @@ pub struct Saver {
     sent: Option<(Blob, Entries)>,
     /// The manifest of what `files` takes to be saved.
     saved: Option<Blob>,
+    hashed: Arc<Entries>,
     /// As the scheduler was last told.
     left_out: String,
 }
@@ -108,16 +109,21 @@ impl Saver {
             round: None,
             sent: None,
             saved: None,
+            hashed: Arc::default(),
             left_out: String::new(),
         }
     }
 
+    /// The files of its last upload, with their digests.
+    pub fn into_digests(self) -> Arc<Entries> {
+        self.hashed
+    }
+
     /// Drop it when the job's processes are gone.
-    pub async fn run(mut self) -> Infallible {
-        let ((sender, mut questions), node, id) =
-            (mpsc::channel::<Asked>(4), self.node.clone(), self.record.id);
-        lock(&node.savers.0).insert(id, sender);
-        let _registration = Registration(&node.savers, id);
+    pub async fn run(&mut self, savers: &Savers) -> Infallible {
+        let ((sender, mut questions), id) = (mpsc::channel::<Asked>(4), self.record.id);
+        lock(&savers.0).insert(id, sender);
+        let _registration = Registration(savers, id);
         let (mut last_asked, mut rest) = (Instant::now(), Duration::ZERO);
         let mut next_look = last_asked + FIRST_LOOK;
         loop {
@@ -215,6 +221,7 @@ impl Saver {
             name => name?,
         };
         let collected = Collected { manifest: Some(name.clone()), ..totals(&manifest.files) };
+        self.hashed = Arc::new(entries.clone());
         self.sent = Some((name, entries));
         Ok(SaveAnswer { collected: Some(collected), ..answer })
     }

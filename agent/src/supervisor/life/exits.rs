@@ -1,13 +1,14 @@
 //! Follows the job's processes to their ends, and tells a failure from our own doing.
 
-use super::{Child, Life, RankEnded, failure};
+use super::{Child, Life, RankEnded, now};
 use crate::{
+    cause::{self, Cause},
     clock::unix_ms,
     shell::exit_of,
     supervisor::{diagnose, programs::Unstarted},
 };
 use nix::unistd::Pid;
-use ranq_proto::v1::{Exit, Failure, FailureKind, LogSource, RankExit};
+use ranq_proto::v1::{Exit, FailureKind, LogSource, RankExit};
 use rustix::process::{WaitOptions, wait};
 use std::os::unix::process::ExitStatusExt;
 
@@ -41,33 +42,30 @@ impl Life {
         };
     }
 
-    /// Whether an exit is now our own doing.
-    fn is_ending(&self) -> bool {
-        self.stopping.is_some() || self.kill_at_ms.is_some()
-    }
-
     fn ended(&mut self, child: Child, exit: Exit, detail: String) {
-        let (kind, rank) = match child {
+        let cause = match child {
             Child::Session(waiter) => return waiter.send(exit).unwrap_or(()),
-            Child::Guest(_) if self.kill_at_ms.is_some() && exit.signal.is_some() => return,
-            Child::Guest(waiter) => return waiter.send(Some(exit)).unwrap_or(()),
-            Child::Login if self.is_ending() || self.report.failure.is_some() => return,
+            Child::UserCommand(_) if self.lifecycle.is_finishing() && exit.signal.is_some() => {
+                return;
+            }
+            Child::UserCommand(waiter) => return waiter.send(Some(exit)).unwrap_or(()),
+            Child::Login if self.lifecycle.is_ending() || self.report.failure.is_some() => return,
             Child::Login => return self.logged_in(),
-            Child::Prep if exit.code == 0 && !self.is_ending() => return self.prepared(),
-            Child::Prep => (FailureKind::Prep, None),
-            Child::Mpirun { .. } => (FailureKind::Launcher, None),
+            Child::Prep if exit.code == 0 && !self.lifecycle.is_ending() => return self.prepared(),
+            Child::Prep => Cause::Prep { exit, detail },
+            Child::Mpirun { .. } => Cause::Launcher { exit: Some(exit), detail },
             Child::Rank(rank) => {
-                self.visitors.console_exited(exit);
+                self.tunnels.console_exited(exit);
                 self.report.exits.push(RankExit {
                     rank,
                     exit: Some(exit),
-                    stopped: self.is_ending(),
+                    stopped: self.lifecycle.is_ending(),
                 });
-                (FailureKind::Rank, Some(rank))
+                Cause::Rank { rank, exit: Some(exit), detail }
             }
         };
         if exit.code != 0 {
-            self.fail(failure(kind, rank, Some(exit), detail));
+            self.fail(cause);
         }
     }
 
@@ -77,13 +75,13 @@ impl Life {
     ) {
         self.wrappers.remove(&rank);
         if by_launcher {
-            self.cut_down.push((rank, unix_ms()));
+            self.killed_by_launcher.push((rank, unix_ms()));
         }
         match exit {
             Some(exit) if !by_launcher => self.ended(Child::Rank(rank), exit, String::new()),
             _ => self.report.exits.push(RankExit { rank, exit, stopped: true }),
         }
-        if by_launcher || (self.report.failure.is_none() && !self.is_ending()) {
+        if by_launcher || (self.report.failure.is_none() && !self.lifecycle.is_ending()) {
             let _ = release.send(());
         }
     }
@@ -92,28 +90,17 @@ impl Life {
     pub(super) fn notice_lack_of_memory(&mut self) {
         // Under a limit the kernel kills the whole job. Without one the job may have coped.
         let is_suspect = match &self.report.failure {
-            Some(failure) => matches!(
-                failure.kind(),
-                FailureKind::Rank | FailureKind::Prep | FailureKind::Launcher
-            ),
+            Some(failure) => cause::is_of_a_process(failure),
             None => self.job().assignment.memory_limit_bytes.is_some(),
         };
-        if is_suspect && !self.is_ending() && self.job().confinement.ran_out_of_memory() {
+        if is_suspect && !self.lifecycle.is_ending() && self.job().confinement.ran_out_of_memory() {
             let rank = self.report.failure.take().and_then(|failure| failure.rank);
-            let killed = Some(Exit::by_signal(nix::libc::SIGKILL));
-            // Freeing its memory takes time, in which ranks elsewhere may already have failed.
-            self.fail(Failure {
-                at_unix_ms: 1,
-                ..failure(FailureKind::Memory, rank, killed, String::new())
-            });
+            self.fail(Cause::OutOfMemory { rank });
         }
     }
 
-    /// Only the first failure counts, and none that follows from our own signals.
-    pub(super) fn fail(&mut self, failure: Failure) {
-        if self.report.failure.is_none() && !self.is_ending() {
-            self.report.failure = Some(failure);
-        }
+    pub(super) fn fail(&mut self, cause: Cause) {
+        self.lifecycle.fail(&mut self.report, cause, now());
     }
 
     /// Open MPI names the rank on its own stderr, and the others on the rank's.
@@ -123,7 +110,7 @@ impl Life {
         if self.report.failure.is_some() && launcher_failed.is_none() {
             return;
         }
-        let ranks = self.cut_down.iter().map(|&(rank, at)| (LogSource::Rank, rank, at));
+        let ranks = self.killed_by_launcher.iter().map(|&(rank, at)| (LogSource::Rank, rank, at));
         let mut suspects = ranks
             .chain(launcher_failed.map(|failure| (LogSource::Launcher, 0, failure.at_unix_ms)));
         let found = suspects.find_map(|(source, index, at)| {
@@ -136,10 +123,8 @@ impl Life {
                 "called MPI_Abort{}",
                 code.map(|code| format!(" with code {code}")).unwrap_or_default()
             );
-            self.report.failure = Some(Failure {
-                at_unix_ms,
-                ..failure(FailureKind::Rank, Some(rank), code.map(Exit::with_code), detail)
-            });
+            let cause = Cause::Rank { rank, exit: code.map(Exit::with_code), detail };
+            self.report.failure = Some(cause.noticed_at(at_unix_ms));
         }
     }
 }

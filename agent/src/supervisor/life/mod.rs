@@ -1,11 +1,11 @@
-//! The supervisor's state and its event loop. Events change the state; `progress` then does
-//! whatever that state calls for.
+//! The supervisor's state and its event loop. Events change the state; `steps` then does
+//! whatever the lifecycle calls for.
 
 mod exits;
-mod progress;
 mod requests;
 mod stall;
-mod visits;
+mod steps;
+mod tunnels;
 
 pub use requests::{RankEnded, Request};
 
@@ -19,25 +19,25 @@ use super::{
     job::{Job, is_empty},
     launch::Launcher,
     launch_socket,
+    lifecycle::{Clocks, Lifecycle},
     logs::Logs,
     mpi,
-    pause::JobClock,
     ports::{self, ReservedPort},
     protocol::{Order, Plan},
     remote,
     signals::Shutdown,
     stop::Stopping,
-    tunnel::turn_away,
+    tunnel::refuse,
 };
 use crate::{
+    cause::Cause,
     clock::{boot_ms, unix_ms},
     process::Process,
+    reconcile::Orders,
 };
 use anyhow::{Context, Result, ensure};
 use nix::unistd::Pid;
-use ranq_proto::v1::{
-    AttemptId, Collected, Exit, Failure, FailureKind, Goal, Launch, Peer, Phase, Report,
-};
+use ranq_proto::v1::{AttemptId, Collected, Exit, Launch, Peer, Phase, Report};
 use std::{
     collections::{BTreeMap, HashMap},
     io,
@@ -63,49 +63,43 @@ enum Child {
     },
     Session(oneshot::Sender<Exit>),
     /// A user's `exec`.
-    Guest(watch::Sender<Option<Exit>>),
+    UserCommand(watch::Sender<Option<Exit>>),
 }
 
 struct Life {
     launcher: Launcher,
     report: Report,
-    goal: Goal,
+    lifecycle: Lifecycle,
     peers: Vec<Peer>,
-    lease_until_ms: u64,
-    clock: JobClock,
-    began: bool,
-    launched: bool,
     children: HashMap<Pid, Child>,
     has_children: bool,
     /// Of the MPI ranks that are running here.
     wrappers: BTreeMap<u32, Process>,
     /// MPI ranks that mpirun ended, and when.
-    cut_down: Vec<(u32, i64)>,
+    killed_by_launcher: Vec<(u32, i64)>,
     signs: stall::Signs,
     connections: Option<Arc<connections::Watch>>,
-    visitors: visits::Visitors,
+    tunnels: tunnels::Tunnels,
     stopping: Option<Stopping>,
-    /// The boot time from which whatever is left is killed.
-    kill_at_ms: Option<u64>,
     master_port: Option<ReservedPort>,
 }
 
 /// What an attempt leaves to the next in its folders.
-struct Legacy {
+struct Handover {
     own: Peer,
     prepared: Prepared,
     master_port: Option<ReservedPort>,
 }
 
 /// What outlasts an attempt.
-struct Senses {
+struct Supervisor {
     control: Control,
     child_exits: Signal,
     shutdown: Shutdown,
     end_with_agent: bool,
     is_aborted: bool,
     /// Set once an attempt has left its folders ready for another.
-    legacy: Option<Legacy>,
+    handover: Option<Handover>,
 }
 
 pub async fn live(
@@ -114,45 +108,45 @@ pub async fn live(
     confinement: Confinement,
     control: Control,
 ) -> Result<()> {
-    let mut senses = Senses {
+    let mut supervisor = Supervisor {
         control,
         child_exits: signal(SignalKind::child())?,
         shutdown: Shutdown::listen()?,
         end_with_agent: plan.end_with_agent,
         is_aborted: false,
-        legacy: None,
+        handover: None,
     };
     let mut next = Some((plan, first));
     while let Some((plan, first)) = next {
         let job = Job::new(plan, confinement.clone());
         let id = job.assignment.id;
-        senses.see_through(job, first).await;
-        next = senses.wait_for_release(id).await;
+        supervisor.run_attempt(job, first).await;
+        next = supervisor.wait_for_release(id).await;
     }
     // So that the last report goes out.
     tokio::time::sleep(Duration::from_millis(1)).await;
     Ok(())
 }
 
-impl Senses {
+impl Supervisor {
     fn is_abort(&self, heard: &Heard) -> bool {
         match heard {
             Heard::Order(order) => order.abort,
-            Heard::Visit(..) => false,
+            Heard::TunnelRequest(..) => false,
             Heard::AgentGone => self.end_with_agent,
         }
     }
 
-    async fn see_through(&mut self, job: Job, first: Order) {
+    async fn run_attempt(&mut self, job: Job, first: Order) {
         let ((request_sender, mut requests), (ending_sender, mut endings)) =
             (mpsc::channel(64), mpsc::channel(64));
-        let (id, legacy) = (job.assignment.id, self.legacy.take());
+        let (id, handover) = (job.assignment.id, self.handover.take());
         let hushed_until_ms = boot_ms() + if job.is_alone() { HUSH_MS } else { 0 };
-        let set_up = Life::set_up(job, legacy, &self.control, request_sender, ending_sender);
+        let set_up = Life::set_up(job, handover, &self.control, request_sender, ending_sender);
         let mut life = match set_up.await {
             Ok(life) => life,
             Err(error) => {
-                let failure = Some(failure(FailureKind::Setup, None, None, format!("{error:#}")));
+                let failure = Some(Cause::from(error).noticed_at(unix_ms()));
                 let phase = Phase::Collecting.into();
                 return self
                     .control
@@ -175,14 +169,17 @@ impl Senses {
                 () = self.shutdown.begins() => {
                     // Staying on for the agent would only hold the shutdown up.
                     self.is_aborted = true;
-                    life.fail(failure(FailureKind::Evicted, None, None, "was shutting down".into()));
+                    life.fail(Cause::Evicted("was shutting down".into()));
                 }
                 Some(ending) = endings.recv() => life.wrapper_ended(ending),
                 Some(request) = requests.recv(), if life.takes_requests() => life.serve(request),
                 Some(heard) = self.control.heard.recv() => match heard {
-                    _ if self.is_abort(&heard) => (self.is_aborted, life.kill_at_ms) = (true, Some(boot_ms())),
+                    _ if self.is_abort(&heard) => {
+                        self.is_aborted = true;
+                        life.lifecycle.abort(now());
+                    }
                     Heard::Order(order) => life.obey(*order),
-                    Heard::Visit(visit, agent) => life.receive(*visit, agent),
+                    Heard::TunnelRequest(request, agent) => life.receive(*request, agent),
                     Heard::AgentGone => {}
                 },
             }
@@ -190,7 +187,7 @@ impl Senses {
         let takes_another = life.sum_up(self.is_aborted);
         let own = life.report.peer.clone().filter(|_| takes_another);
         let (prepared, master_port) = (life.launcher.prepared, life.master_port);
-        self.legacy = own.map(|own| Legacy { own, prepared, master_port });
+        self.handover = own.map(|own| Handover { own, prepared, master_port });
         self.control.publish(&life.report, takes_another);
     }
 
@@ -202,9 +199,9 @@ impl Senses {
                 () = self.shutdown.begins() => return None,
             };
             self.is_aborted = self.is_abort(&heard);
-            if let Heard::Visit(_, agent) = heard {
-                turn_away(agent, "the job has ended there");
-            } else if let (Heard::Order(mut order), Some(_)) = (heard, &self.legacy)
+            if let Heard::TunnelRequest(_, agent) = heard {
+                refuse(agent, "the job has ended there");
+            } else if let (Heard::Order(mut order), Some(_)) = (heard, &self.handover)
                 && let Some(plan) = order.plan.take()
                 && plan.assignment.as_ref().is_some_and(|next| next.id != id)
             {
@@ -215,21 +212,21 @@ impl Senses {
     }
 }
 
-fn failure(kind: FailureKind, rank: Option<u32>, exit: Option<Exit>, detail: String) -> Failure {
-    Failure { kind: kind.into(), at_unix_ms: unix_ms(), rank, exit, detail }
+fn now() -> Clocks {
+    Clocks { boot_ms: boot_ms(), unix_ms: unix_ms() }
 }
 
 impl Life {
     async fn set_up(
         job: Job,
-        legacy: Option<Legacy>,
+        handover: Option<Handover>,
         control: &Control,
         requests: mpsc::Sender<Request>,
         endings: mpsc::Sender<RankEnded>,
     ) -> Result<Self> {
         let dir = job.open_folder()?;
-        let (mut own, prepared, last_port) = match legacy {
-            Some(Legacy { own, prepared, master_port }) => (
+        let (mut own, prepared, last_port) = match handover {
+            Some(Handover { own, prepared, master_port }) => (
                 Peer { job_dir: job.dir.to_string_lossy().into(), ..own },
                 Some(prepared),
                 master_port,
@@ -271,22 +268,17 @@ impl Life {
                 warnings: job.confinement.warning.iter().chain(&job.warnings).cloned().collect(),
                 ..Report::default()
             },
+            lifecycle: Lifecycle::new(&job.assignment, now()),
             launcher: Launcher::new(job, dir, logs, own, prepared),
-            goal: Goal::Prepare,
             peers: Vec::new(),
-            lease_until_ms: 0,
-            clock: JobClock::new(),
-            began: false,
-            launched: false,
             children: HashMap::new(),
             has_children: false,
             wrappers: BTreeMap::new(),
-            cut_down: Vec::new(),
+            killed_by_launcher: Vec::new(),
             signs: stall::Signs::default(),
             connections: None,
-            visitors: visits::Visitors::default(),
+            tunnels: tunnels::Tunnels::default(),
             stopping: None,
-            kill_at_ms: None,
             master_port,
         })
     }
@@ -304,8 +296,9 @@ impl Life {
             logs.write_error().map(|error| format!("some log data was lost on {node}: {error}"));
         self.report.warnings.extend(lost);
         let is_empty = |folder| is_empty(&self.launcher.dir, folder);
-        let left_nothing =
-            self.launched && !self.has_children && [LOGS, WORK, OUTPUT].into_iter().all(is_empty);
+        let left_nothing = self.lifecycle.has_launched()
+            && !self.has_children
+            && [LOGS, WORK, OUTPUT].into_iter().all(is_empty);
         self.report.collected = left_nothing.then(Collected::default);
         has_passed && left_nothing && self.job().assignment.task_count > 1 && is_empty(TMP)
     }
@@ -314,15 +307,19 @@ impl Life {
         &self.launcher.job
     }
 
+    fn job_ms(&self) -> u64 {
+        self.lifecycle.job_ms(now())
+    }
+
     fn obey(&mut self, order: Order) {
-        self.goal = self.goal.max(order.goal());
-        if order.lease_until_ms > 0 {
-            self.lease_until_ms = order.lease_until_ms;
-        }
-        // It broke before it was noticed, and before what that did to the other nodes.
+        let (goal, lease_until_ms) = (order.goal(), order.lease_until_ms);
+        self.lifecycle.obey(&Orders { goal, lease_until_ms, peers: Vec::new() });
         if let Some(detail) = order.fault.filter(|_| self.report.phase() < Phase::Exited) {
-            let kind = if order.is_evicted { FailureKind::Evicted } else { FailureKind::Node };
-            self.fail(Failure { at_unix_ms: 0, ..failure(kind, None, None, detail) });
+            self.fail(if order.is_evicted {
+                Cause::Evicted(detail)
+            } else {
+                Cause::NodeBroke(detail)
+            });
         }
         if !order.notes.is_empty() {
             self.report.notes = order.notes;

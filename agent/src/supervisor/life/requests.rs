@@ -50,7 +50,7 @@ pub struct RankEnded {
 
 impl Life {
     pub(super) fn takes_requests(&self) -> bool {
-        self.launched && !self.clock.is_paused() && self.kill_at_ms.is_none()
+        self.lifecycle.has_launched() && self.lifecycle.is_at_work()
     }
 
     pub(super) fn serve(&mut self, request: Request) {

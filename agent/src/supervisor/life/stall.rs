@@ -18,9 +18,11 @@ impl Life {
         let Some(limit_ms) = self.job().assignment.stall_limit_ms else { return };
         let touched =
             self.job().run_file(PROGRESS).metadata().and_then(|file| file.modified()).ok();
-        let (signs, now_ms) =
-            ((self.launcher.logs.bytes_seen(), touched, self.launched), self.clock.now_ms());
-        if signs != self.signs.last || self.clock.is_paused() {
+        let (signs, now_ms) = (
+            (self.launcher.logs.bytes_seen(), touched, self.lifecycle.has_launched()),
+            self.job_ms(),
+        );
+        if signs != self.signs.last || self.lifecycle.is_paused() {
             self.signs = Signs { last: signs, seen_at_ms: now_ms };
         }
         self.report.is_quiet = now_ms - self.signs.seen_at_ms >= limit_ms;

@@ -1,12 +1,13 @@
 //! One run of a task. It has a share on each of its nodes.
 
-use super::{Checked, Impossible, Outcome, Time, Timeline};
+use super::{Checked, Impossible, Outcome, Quiet, Time, Timeline};
 use ranq_proto::v1::{
     AttemptId, Fabric, Failure, FailureKind, Goal, Peers, Phase, Report, ResourceSummary,
+    StackGroup,
 };
 use ranq_spec::Launch;
 use serde::{Deserialize, Serialize};
-use std::ops::Range;
+use std::{cmp::Reverse, collections::BTreeMap, ops::Range};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attempt {
@@ -24,6 +25,31 @@ pub struct Attempt {
     /// Why its save points fail, or what they leave out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub save_trouble: Option<String>,
+    /// Set while it is quiet far beyond its habit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quiet: Option<Quiet>,
+    /// Where its ranks were, just before a stall or its time limit stopped it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stacks: Option<Box<LastStacks>>,
+    #[serde(skip)]
+    pub live: LiveAttempt,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LastStacks {
+    pub taken_at: Time,
+    pub groups: Vec<StackGroup>,
+    pub problems: Vec<String>,
+}
+
+/// What is known of an attempt only while the scheduler runs.
+#[derive(Clone, Debug, Default)]
+pub struct LiveAttempt {
+    pub is_taking_stacks: bool,
+    /// When its lost nodes were last heard, once the others have been told to prepare for a retry.
+    pub prefetched_for: Option<Time>,
+    /// The nodes that are preparing to take the place of lost ones, by those ones' node ranks.
+    pub spares: BTreeMap<usize, String>,
 }
 
 /// It only moves down this list, and may skip any. Each but the last is a `Goal` for its nodes.
@@ -70,6 +96,12 @@ pub struct Share {
     pub report: Report,
     /// The node was given up on, and its reports no longer count.
     pub written_off: bool,
+    /// It only collects files now, and other jobs may have its GPUs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_freed: bool,
+    /// It is done, but still holds its node, for the sake of a retry.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_kept: bool,
 }
 
 /// What a share holds of its node.
@@ -89,6 +121,9 @@ pub struct Grant {
     pub preemptible: bool,
     #[serde(default)]
     pub node_thousandths: u32,
+    /// It holds nothing, and is in the way of no other.
+    #[serde(skip)]
+    pub is_freed: bool,
 }
 
 impl Grant {
@@ -136,6 +171,9 @@ impl Attempt {
             shares,
             timeline,
             save_trouble: None,
+            quiet: None,
+            stacks: None,
+            live: LiveAttempt::default(),
         }
     }
 
@@ -201,7 +239,17 @@ impl Attempt {
         }
     }
 
-    /// The shares that still hold their nodes.
+    pub fn held_shares(&self) -> impl Iterator<Item = &Share> {
+        self.shares.iter().filter(|share| share.is_kept || !share.has_reached(Phase::Done))
+    }
+
+    /// The node rank that this node has, or is a spare for.
+    pub fn node_rank_in_retry(&self, node: &str) -> Option<usize> {
+        let spare = || self.live.spares.iter().find(|(_, spare)| *spare == node);
+        self.node_rank(node).or_else(|| spare().map(|(&at, _)| at))
+    }
+
+    /// The shares whose nodes are not done yet.
     pub fn open_shares(&self) -> impl Iterator<Item = &Share> {
         self.shares.iter().filter(|share| !share.has_reached(Phase::Done))
     }
@@ -245,7 +293,8 @@ impl Attempt {
         // mpirun fails whenever anything else does, so it is blamed last.
         let (reporter, failure) = failures.min_by_key(|&(at, failure)| {
             let is_launcher = failure.kind() == FailureKind::Launcher;
-            (is_launcher, !self.shares[at].vanished_at_work(), failure.at_unix_ms)
+            let has_vanished = self.shares[at].vanished_at_work();
+            (is_launcher, !has_vanished, Reverse(failure.onset()), failure.at_unix_ms)
         })?;
         let home = failure.rank.and_then(|rank| {
             self.shares.iter().position(|share| share.rank_range().contains(&rank))
@@ -265,6 +314,21 @@ impl Attempt {
 }
 
 impl Share {
+    /// What it holds of its node now.
+    pub fn held_grant(&self) -> Grant {
+        if self.is_freed {
+            Grant { is_freed: true, ..Grant::default() }
+        } else {
+            self.grant.clone()
+        }
+    }
+
+    /// Whether its node may have files of it that the scheduler lacks.
+    pub fn has_left_files(&self) -> bool {
+        self.is_uncollected()
+            || self.report.collected.as_ref().is_some_and(|it| it.files_on_node > 0)
+    }
+
     pub fn rank_range(&self) -> Range<u32> {
         self.first_rank..self.first_rank.saturating_add(self.ranks)
     }

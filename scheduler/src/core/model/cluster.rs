@@ -20,6 +20,7 @@ pub struct Settings {
     pub lease: Millis,
     pub log_limit_bytes: u64,
     pub work_limit_bytes: u64,
+    /// `Millis::MAX` unless an admin has set a time.
     pub keep_on_node: Millis,
     pub vault: Vault,
 }

@@ -5,7 +5,7 @@ use super::{
 };
 use ranq_proto::{
     count, sha256_hex,
-    v1::{Account, AttemptId, Blob, JobState},
+    v1::{Account, AttemptId, Blob, FailureKind, JobState},
 };
 use ranq_spec::StoragePath;
 use serde::{Deserialize, Serialize};
@@ -72,6 +72,8 @@ pub struct LiveJob {
     pub closing_from: Option<u32>,
     /// An event has said that some task has no whole save point.
     pub has_told_unsaved: bool,
+    /// An event has said that some task has gone quiet.
+    pub has_told_quiet: bool,
     pub suspicions: Vec<Suspicion>,
     pub failed_on: BTreeSet<String>,
     /// When one of its tasks last passed at the first try.
@@ -235,9 +237,20 @@ impl Job {
         Some(Class { shape, longest: self.spec.time_limit.map(longest) })
     }
 
+    /// Whether it waits only because it has lost a node. It had had its turn, so it goes first.
+    fn is_resuming(&self) -> bool {
+        let task = self.next_task().and_then(|index| self.task(index));
+        let last = task.and_then(|task| task.this_round().last());
+        !self.spec.preemptible
+            && last.is_some_and(|last| {
+                (self.progress.is_none() || last.shares.len() > 1)
+                    && matches!(last.failed_as(), Some(FailureKind::Node | FailureKind::Evicted))
+            })
+    }
+
     pub fn position(&self) -> Position {
         Position {
-            level: Reverse(self.level),
+            level: Reverse(if self.is_resuming() { i32::MAX } else { self.level }),
             priority: Reverse(self.spec.priority.0),
             job: self.id,
         }

@@ -1,7 +1,7 @@
 //! What one attempt has used, from its nodes' samples.
 
 use super::{
-    Attempt, Millis, Time,
+    Attempt, Habit, Millis, Time,
     series::{Mean, Series},
 };
 use ranq_proto::v1::{
@@ -18,6 +18,7 @@ const STALE: Millis = Millis::seconds(15);
 const IDLE_RATIO: f64 = 0.01;
 const IDLE_SECONDS: f32 = 1.5;
 const IDLE_GPUS_LISTED: usize = 64;
+const MOST_RANKS: usize = 256;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Meter {
@@ -25,6 +26,8 @@ pub struct Meter {
     series: Series,
     /// Keyed by node rank. It is empty once the attempt has ended, which then has their summary.
     tallies: BTreeMap<usize, Tally>,
+    #[serde(default)]
+    pub habit: Habit,
     #[serde(skip)]
     saved_at: Time,
 }
@@ -44,7 +47,8 @@ struct Tally {
 impl Meter {
     pub fn new(id: AttemptId, is_one_of_many: bool, now: Time) -> Self {
         let steps = if is_one_of_many { STEPS_OF_ONE_OF_MANY_TASKS } else { STEPS };
-        Self { id, series: Series::new(now, steps), tallies: BTreeMap::new(), saved_at: now }
+        let (series, habit) = (Series::new(now, steps), Habit::default());
+        Self { id, series, tallies: BTreeMap::new(), habit, saved_at: now }
     }
 
     pub fn is_active(&self) -> bool {
@@ -60,11 +64,13 @@ impl Meter {
             (&attempt.shares[node_rank], self.tallies.entry(node_rank).or_default());
         sample.gpus.truncate(share.grant.gpus.len());
         sample.gpus.iter_mut().zip(&share.grant.gpus).for_each(|(it, id)| it.uuid.clone_from(id));
+        sample.ranks.truncate(MOST_RANKS);
         drop_nonsense(&mut sample);
         tally.peak_memory_bytes = tally.peak_memory_bytes.max(sample.peak_memory_bytes);
         let gpu_memory = sample.gpus.iter().filter_map(|gpu| gpu.memory_used_bytes).max();
         tally.peak_gpu_memory_bytes = tally.peak_gpu_memory_bytes.max(gpu_memory);
         if share.report.phase() == Phase::Running {
+            sample.quiet_ms.inspect(|&quiet| self.habit.note_sign(now - Millis::from_wire(quiet)));
             let second = Millis::seconds(1);
             let gap = tally.latest.as_ref().map_or(second, |(at, _)| (now - *at).min(STALE));
             let seconds = gap.ratio_to(second) as f32;
@@ -79,6 +85,10 @@ impl Meter {
 
     fn fresh(&self, node_rank: usize, now: Time) -> Option<&(Time, Sample)> {
         self.tallies.get(&node_rank)?.latest.as_ref().filter(|(at, _)| now - *at <= STALE)
+    }
+
+    pub fn has_heard_all(&self, attempt: &Attempt, now: Time) -> bool {
+        attempt.busy_node_ranks().all(|node_rank| self.fresh(node_rank, now).is_some())
     }
 
     /// Adds what its nodes use now to the series.
@@ -133,6 +143,9 @@ impl Meter {
         if let Some((at, sample)) = self.fresh(node_rank, now) {
             (view.sampled_at, view.readings) = (Some(at.timestamp()), sample.readings);
             view.gpus.clone_from(&sample.gpus);
+            view.ranks.clone_from(&sample.ranks);
+            let quiet = view.ranks.iter_mut().flat_map(|rank| &mut rank.quiet_ms);
+            quiet.for_each(|quiet| *quiet = quiet.saturating_add((now - *at).to_wire()));
         }
     }
 

@@ -1,12 +1,15 @@
 //! A node: what is stored of it, and what is known only while the scheduler runs.
 
-use super::{Features, Grant, Machine, Millis, PowerStep, SessionId, TaskId, Time};
+use super::{Features, Grant, JobId, Machine, Millis, PowerStep, SessionId, TaskId, Time};
 use ranq_proto::v1::{
     AttemptId, EventKind, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort,
     StorageFault,
 };
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -42,8 +45,11 @@ pub struct Node {
     pub set_aside: Option<(String, Time)>,
     /// Set if its pool switches it on and off.
     pub power: Option<Machine>,
-    /// While it is away: until when its disk may hold files that exist nowhere else.
+    /// Until when its disk may hold files of ended attempts that exist nowhere else.
     pub files_until: Time,
+    /// The jobs that were removed while it was away, and whose files it may still keep.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub discards: BTreeSet<JobId>,
     /// Its last event, so that a restart repeats none.
     pub last_told: Option<EventKind>,
     #[serde(skip)]
@@ -176,7 +182,7 @@ impl Node {
     }
 
     pub fn grants(&self) -> impl Iterator<Item = &Grant> + Clone {
-        self.live.held.values()
+        self.live.held.values().filter(|grant| !grant.is_freed)
     }
 
     pub fn attempts(&self) -> Vec<AttemptId> {

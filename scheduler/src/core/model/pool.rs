@@ -23,4 +23,8 @@ impl Pool {
     pub fn mounts(&self, storage: &str) -> bool {
         self.spec.mounts.values().any(|mount| mount.place.storage == storage)
     }
+
+    pub fn uses(&self, storage: &str) -> bool {
+        self.mounts(storage) || self.spec.output_to.as_ref().is_some_and(|it| it.storage == storage)
+    }
 }

@@ -1,6 +1,6 @@
 //! One unit of a job's work, with all of its attempts.
 
-use super::{Attempt, Refusal, SavePoint, Time};
+use super::{Attempt, Refusal, SavePoint, Share, Time};
 use ranq_proto::v1::JobState;
 use serde::{Deserialize, Serialize};
 
@@ -68,10 +68,7 @@ impl Task {
 
     /// Whether any node may hold files of it that the scheduler lacks.
     pub fn has_left_files(&self) -> bool {
-        self.attempts.iter().flat_map(|attempt| &attempt.shares).any(|share| {
-            share.is_uncollected()
-                || share.report.collected.as_ref().is_some_and(|it| it.files_on_node > 0)
-        })
+        self.attempts.iter().flat_map(|attempt| &attempt.shares).any(Share::has_left_files)
     }
 
     pub fn ran_on(&self, node: &str) -> bool {

@@ -2,11 +2,12 @@
 
 use super::{blame, leases};
 use crate::core::{
-    model::{Grant, Job, Node, Pool, Shape, Time},
+    model::{Attempt, Grant, Job, Node, Pool, Shape, Time},
     tables::{Reservation, Tables},
 };
 use ranq_proto::v1::{self, NodeState};
 use ranq_spec::{Count, Fabric};
+use std::collections::BTreeMap;
 
 /// The most VMs that the pool may have on, if it switches them.
 pub fn most_on(t: &Tables, pool: &str) -> Option<usize> {
@@ -37,7 +38,7 @@ pub fn fits_when_idle(t: &Tables, shape: &Shape) -> bool {
 }
 
 /// Takes the fullest nodes that have room, so that whole ones stay free. A retry first takes
-/// other nodes than those on which it failed.
+/// other nodes than those on which it failed, and of those the ones that have its files.
 pub fn find_gang(
     t: &Tables,
     job: &Job,
@@ -53,9 +54,12 @@ pub fn find_gang(
     let mut open = Vec::from_iter(open);
     let task = job.next_task().and_then(|index| job.task(index));
     let failures = task.map(blame::failures_by_node).unwrap_or_default();
+    let last = task.and_then(|task| task.attempts.last());
+    let old_ranks = last.map(old_node_ranks).unwrap_or_default();
     open.sort_by_cached_key(|node| {
         (
             failures.get(&*node.name),
+            old_ranks.get(&*node.name).map_or(2, |&(is_spare, _)| u8::from(is_spare)),
             node.gpu_count() > 0,
             node.live.held.is_empty(),
             node.gpu_count().saturating_sub(node.gpus_used()),
@@ -64,11 +68,32 @@ pub fn find_gang(
     });
     let mut gang = shape.pick(gang_size(t, shape), open.into_iter())?;
     gang.sort_by_key(|node| &node.name);
+    let gang = in_old_order(gang, &old_ranks);
     let grant = |node: &Node| {
         let grant = shape.grant_on(node, node.grants())?;
         Some((node.name.clone(), Grant { ends_at, preemptible: job.spec.preemptible, ..grant }))
     };
     gang.into_iter().map(grant).collect()
+}
+
+/// For each node of the attempt, and each spare: whether it is a spare, and its node rank.
+type OldRanks<'a> = BTreeMap<&'a str, (bool, usize)>;
+
+fn old_node_ranks(attempt: &Attempt) -> OldRanks<'_> {
+    let members = attempt.shares.iter().enumerate().map(|(at, it)| (&*it.node, (false, at)));
+    attempt.live.spares.iter().map(|(&at, node)| (&**node, (true, at))).chain(members).collect()
+}
+
+/// A node that had a node rank gets it again, so that the files which it has are its own.
+fn in_old_order<'a>(mut gang: Vec<&'a Node>, old_ranks: &OldRanks<'_>) -> Vec<&'a Node> {
+    gang.sort_by_key(|node| old_ranks.get(&*node.name).is_none_or(|&(is_spare, _)| is_spare));
+    let mut places = vec![None; gang.len()];
+    gang.retain(|&node| {
+        let place = old_ranks.get(&*node.name).and_then(|&(_, at)| places.get_mut(at));
+        place.filter(|place| place.is_none()).map(|place| *place = Some(node)).is_none()
+    });
+    let mut rest = gang.into_iter();
+    places.into_iter().filter_map(|place| place.or_else(|| rest.next())).collect()
 }
 
 /// The fabric is on for every node of a gang or for none, since a mixed gang hangs.

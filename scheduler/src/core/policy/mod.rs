@@ -14,5 +14,6 @@ pub mod provisions;
 pub mod reservation;
 pub mod resume;
 pub mod retry;
+pub mod spares;
 pub mod storage;
 pub mod verdict;

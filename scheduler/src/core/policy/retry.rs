@@ -5,7 +5,7 @@ use crate::core::{
     model::{Attempt, Job, Millis, Outcome, Shape, Task},
     tables::Tables,
 };
-use ranq_proto::v1::FailureKind;
+use ranq_proto::v1::{FailureKind, Phase};
 use ranq_spec::OnLost;
 use std::collections::BTreeSet;
 
@@ -42,8 +42,27 @@ pub fn spends_retry(t: &Tables, job: &Job, task: &Task, attempt: &Attempt) -> bo
     match attempt.failed_as() {
         Some(FailureKind::Stalled) => !is_first,
         Some(FailureKind::Storage) => !is_first || nodes_to_avoid(t, job, task).is_empty(),
+        Some(FailureKind::TimeLimit) => !may_continue(job, task),
         _ => !blame::is_excused(attempt),
     }
+}
+
+/// Whether the task's latest attempt goes on in another, if it reaches its time limit.
+pub fn may_continue(job: &Job, task: &Task) -> bool {
+    let timed_out = |it: &&Attempt| it.failed_as() == Some(FailureKind::TimeLimit);
+    earlier_attempts(task).iter().filter(timed_out).count()
+        < job.spec.continuations.unwrap_or(0) as usize
+}
+
+/// Whether the nodes that are done stay the attempt's until it ends. That is so while one of the
+/// others is, or may turn out to be, the cause of its failure.
+pub fn keeps_nodes(job: &Job, attempt: &Attempt) -> bool {
+    let is_unheard = || attempt.shares.iter().any(|share| !share.has_reached(Phase::Exited));
+    attempt.open_shares().next().is_some()
+        && !job.is_closing()
+        && job.spec.on_lost == OnLost::Pause
+        && attempt.failed_as().is_some_and(|kind| kind != FailureKind::Preempted)
+        && (blame::is_excused(attempt) || is_unheard())
 }
 
 /// `attempt` is the task's latest, and `outcome` and `spent_retry` are its own.
@@ -54,9 +73,12 @@ pub fn after_failure(
     (outcome, spent_retry): (&Outcome, bool),
 ) -> Next {
     let gave_way = blame::gave_way(attempt);
+    let is_timed_out = |it: &Attempt| it.failed_as() == Some(FailureKind::TimeLimit);
+    let continues = is_timed_out(attempt) && !spent_retry;
     let is_alike = |other: &&Attempt| {
         other.ending().is_some_and(|ending| ending.spent_retry == spent_retry)
             && blame::gave_way(other) == gave_way
+            && (spent_retry || !is_timed_out(other))
     };
     let earlier = earlier_attempts(task).iter().filter(is_alike).count();
     let give_up = |why: &str| {
@@ -71,13 +93,13 @@ pub fn after_failure(
         || (spent_retry && earlier >= job.spec.retries as usize)
     {
         give_up("")
-    } else if !spent_retry && earlier >= free {
+    } else if !spent_retry && !continues && earlier >= free {
         give_up(&format!("; given up after {free} retries for {free_for}"))
     } else if let Some(closing) = job.closing_outcome(outcome.at) {
         Next::End(closing)
     } else if job.spec.on_lost == OnLost::Keep && attempt.shares.iter().any(|it| it.written_off) {
         give_up("; not retried, since with `on_lost: keep` it may still be running there")
-    } else if gave_way || (!spent_retry && earlier == 0) {
+    } else if gave_way || continues || (!spent_retry && earlier == 0) {
         Next::RetryAfter(Millis::ZERO)
     } else {
         Next::RetryAfter(Millis::back_off(earlier, LONGEST_BACK_OFF))

@@ -2,10 +2,15 @@
 
 use super::blame;
 use crate::core::model::{Attempt, Outcome, Time};
-use ranq_proto::v1::{Failure, FailureKind, JobState};
+use ranq_proto::{
+    count, number_ranges,
+    v1::{Failure, FailureKind, JobState, StackGroup},
+};
 
 const EXIT_TIME_LIMIT: i32 = 124;
 const EXIT_RANQ_FAILED: i32 = 125;
+const FRAMES_NAMED: usize = 5;
+const RANKS_NAMED: usize = 8;
 
 pub fn outcome(spec: &ranq_spec::Job, attempt: &Attempt, at: Time) -> Outcome {
     let failed = |exit_code, reason| Outcome { state: JobState::Failed, exit_code, reason, at };
@@ -77,9 +82,59 @@ pub fn describe_cause(spec: &ranq_spec::Job, attempt: &Attempt) -> Option<String
             )
         }
     };
-    Some(if blame::follows_pause(attempt, failure) {
-        format!("{reason}, just after a node was paused")
-    } else {
-        reason
+    Some(match describe_stacks(attempt) {
+        Some(place) => format!("{reason}; {place}"),
+        None if blame::follows_pause(attempt, failure) => {
+            format!("{reason}, just after a node was paused")
+        }
+        None => reason,
     })
+}
+
+/// The stacks from before the stall or the time limit that has stopped it.
+fn last_stacks(attempt: &Attempt) -> &[StackGroup] {
+    let applies =
+        matches!(attempt.failed_as(), Some(FailureKind::Stalled | FailureKind::TimeLimit));
+    attempt.stacks.as_ref().filter(|_| applies).map_or(&[], |stacks| &stacks.groups)
+}
+
+/// The ranks that were apart from the rest. Those of a sound job are all over the place at its
+/// time limit, so there it takes a majority in one place.
+pub fn odd_ranks(attempt: &Attempt) -> Option<&StackGroup> {
+    let (groups, has_stalled) =
+        (last_stacks(attempt), attempt.failed_as() == Some(FailureKind::Stalled));
+    let all: usize = groups.iter().map(|group| group.ranks.len()).sum();
+    let has_majority = groups.last()?.ranks.len() * 2 > all;
+    groups.first().filter(|first| first.is_odd && (has_stalled || has_majority))
+}
+
+fn describe_stacks(attempt: &Attempt) -> Option<String> {
+    let place = |group: &StackGroup, frames: usize| {
+        let thread = group.main_thread()?;
+        let named = Vec::from_iter(thread.place().into_iter().take(frames)).join(" < ");
+        Some(if thread.frames.is_empty() { named } else { format!("in {named}") })
+    };
+    let (groups, odd) = (last_stacks(attempt), odd_ranks(attempt));
+    let usual = groups.last()?;
+    let Some(odd) = odd else {
+        let who = match usual.ranks.len() {
+            1 => "it was".into(),
+            all => format!("all {all} ranks were"),
+        };
+        let is_news = groups.len() == 1 && attempt.failed_as() == Some(FailureKind::Stalled);
+        return Some(format!("{who} {}", place(usual, FRAMES_NAMED).filter(|_| is_news)?));
+    };
+    let (first, others) = odd.ranks.split_first()?;
+    let with = match others.len() {
+        0 => String::new(),
+        1..RANKS_NAMED => format!(" (and {})", number_ranges(others)),
+        more => format!(" (and {more} more)"),
+    };
+    Some(format!(
+        "rank {first} on {}{with} was {}, and {} {}",
+        odd.nodes.first()?,
+        place(odd, FRAMES_NAMED)?,
+        count(usual.ranks.len(), "other rank"),
+        place(usual, 1)?
+    ))
 }

@@ -72,16 +72,18 @@ fn shares(t: &Tables, spec: &ranq_spec::Job, gang: Vec<(String, Grant)>) -> Chec
             ranks: counted.unwrap_or_else(|| shape.ranks_on(&node.hardware)),
             report: Report::default(),
             written_off: false,
+            is_freed: false,
+            is_kept: false,
         });
     }
     Ok(shares)
 }
 
-/// Books the attempt's open shares to their nodes and to its user.
+/// Books the attempt's shares to their nodes and to its user.
 fn hold(t: &mut Tables, id: AttemptId) -> Checked {
     let ((job, attempt), mut held) = (t.jobs.get_active(id)?, Held::TASK);
-    for share in attempt.open_shares() {
-        held = held + t.nodes.hold(&share.node, id, share.grant.clone())?.into();
+    for share in attempt.held_shares() {
+        held = held + t.nodes.hold(&share.node, id, share.held_grant())?.into();
     }
     t.ledger.charge(&job.spec.pool, &job.user, held);
     Ok(())
@@ -102,6 +104,24 @@ pub(super) fn release(core: &mut Core, id: AttemptId, node: &str) -> Checked {
     Ok(())
 }
 
+/// Lets other jobs have the GPUs, CPUs and memory of a share that only collects files.
+pub(super) fn free(t: &mut Tables, id: AttemptId, node_rank: usize) -> Checked {
+    let share = &mut t.jobs.edit_attempt(id)?.shares[node_rank];
+    share.is_freed = true;
+    let grant = t.nodes.release(&share.node, id)?;
+    t.nodes.hold(&share.node, id, share.held_grant())?;
+    let job = t.jobs.get(id.into())?;
+    t.ledger.charge(&job.spec.pool, &job.user, -Held::from(&grant));
+    Ok(())
+}
+
+pub(super) fn release_kept(core: &mut Core, id: AttemptId, node_rank: usize) -> Checked {
+    let share = &mut core.tables.jobs.edit_attempt(id)?.shares[node_rank];
+    share.is_kept = false;
+    let node = share.node.clone();
+    release(core, id, &node)
+}
+
 /// Stops a running attempt, which is then retried.
 pub(super) fn interrupt(
     core: &mut Core,
@@ -117,8 +137,13 @@ pub(super) fn interrupt(
 
 /// Moves the goal as far as the reports allow, and ends the attempt once all nodes are done.
 pub(super) fn advance(core: &mut Core, id: AttemptId) -> Checked {
+    core.tables.jobs.note_phase(id)?;
+    let (job, attempt) = core.tables.jobs.get_active(id)?;
+    let kept = Vec::from_iter((0..attempt.shares.len()).filter(|&at| attempt.shares[at].is_kept));
+    if !kept.is_empty() && !retry::keeps_nodes(job, attempt) {
+        kept.into_iter().try_for_each(|at| release_kept(core, id, at))?;
+    }
     let t = &mut core.tables;
-    t.jobs.note_phase(id)?;
     let (job, attempt) = t.jobs.get_active(id)?;
     if attempt.open_shares().next().is_none() {
         return end(core, id);

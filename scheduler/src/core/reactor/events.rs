@@ -3,7 +3,7 @@
 use super::for_each;
 use crate::core::{
     Core,
-    model::{Checked, Extension, Impossible, JobId, Millis, Node},
+    model::{Checked, Extension, Impossible, JobId, LiveJob, Millis, Node},
     tables::Tables,
     view,
 };
@@ -88,18 +88,36 @@ pub(super) fn attempt_failed(core: &mut Core, id: AttemptId, is_retried: bool) -
     of_job(core, id.into(), EventKind::AttemptFailed, event)
 }
 
-/// Of a job with many tasks, only the first such trouble is told of.
 pub(super) fn job_unsaved(core: &mut Core, id: AttemptId, why: &str) -> Checked {
+    let text = format!("runs on, but {why}");
+    of_trouble(core, id, (EventKind::JobUnsaved, text), |live| &mut live.has_told_unsaved)
+}
+
+pub(super) fn job_quiet(core: &mut Core, id: AttemptId) -> Checked {
+    let (job, attempt) = core.tables.jobs.get_active(id)?;
+    let text = view::attempt::quiet_remark(job, attempt).unwrap_or_default();
+    of_trouble(core, id, (EventKind::JobQuiet, text), |live| &mut live.has_told_quiet)
+}
+
+/// Of a job with many tasks, only the first trouble of each kind is told of.
+fn of_trouble(
+    core: &mut Core,
+    id: AttemptId,
+    (kind, text): (EventKind, String),
+    has_told: fn(&mut LiveJob) -> &mut bool,
+) -> Checked {
     let jobs = &mut core.tables.jobs;
     let task = jobs.get(id.into())?.progress.as_ref().map(|_| id.task);
-    let was_told =
-        jobs.edit_live(id.into(), |it| std::mem::replace(&mut it.has_told_unsaved, true))?;
-    if was_told && task.is_some() {
+    if jobs.edit_live(id.into(), |live| std::mem::replace(has_told(live), true))? && task.is_some()
+    {
         return Ok(());
     }
-    let text = format!("runs on, but {why}");
-    let event = Event { text, task, attempt: Some(id.number), ..Event::default() };
-    of_job(core, id.into(), EventKind::JobUnsaved, event)
+    of_job(
+        core,
+        id.into(),
+        kind,
+        Event { text, task, attempt: Some(id.number), ..Event::default() },
+    )
 }
 
 pub(super) fn job_ended(core: &mut Core, id: JobId) -> Checked {

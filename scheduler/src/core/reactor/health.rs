@@ -67,5 +67,8 @@ fn take_status(core: &mut Core, name: &str, status: NodeStatus) -> Checked {
         let node = t.nodes.edit(name)?;
         (node.findings, node.warnings, node.files_until) = (findings, warnings, files_until);
     }
+    if !holds_files && !t.nodes.get(name)?.discards.is_empty() {
+        t.nodes.edit(name)?.discards.clear();
+    }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use super::{
     attempts, blame, cancel, events, for_each, jobs, leases, nodes, placement, pools, power,
-    restore,
+    restore, spares,
 };
 use crate::core::{
     Core,
@@ -84,6 +84,7 @@ fn slow_tick(core: &mut Core) {
     blame::pardon_nodes(core);
     restore::follow_up(core);
     power::manage(core);
+    spares::prepare_retries(core);
     events::all_node_states(core);
     save_meters_and_phases(core, false);
     // The size of `nodes: all` changes by itself as a lost node's lease runs out.

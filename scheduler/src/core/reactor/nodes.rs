@@ -3,17 +3,23 @@
 use super::{events, health, power, reporting, reports, restore};
 use crate::core::{
     Core, Effect,
-    model::{Checked, Features, LiveNode, Node, PowerStep, Refusal, Session, SessionId},
+    model::{
+        Checked, Features, JobId, LiveNode, Node, PowerStep, Refusal, Session, SessionId, Time,
+    },
     policy::leases,
     tables::Tables,
     view,
 };
-use ranq_proto::v1::{EventKind, Hello, NodeChange, Synced, Welcome, to_agent::Body};
+use ranq_proto::v1::{
+    AttemptId, EventKind, Hello, NodeChange, Synced, Welcome, question::Topic, to_agent::Body,
+};
 use ranq_spec::check_name;
 use std::net::IpAddr;
 
 pub(super) const REPLACED: &str = "was replaced by another machine";
 const MOST_ADDRESSES: usize = 64;
+/// They are part of the node's row. `ranq node discard` removes what is left over.
+const MOST_DISCARDS: usize = 1000;
 
 pub fn on_join(core: &mut Core, name: &str, pool: &str, key_hash: &str) -> Result<(), Refusal> {
     check_name("node", name).map_err(Refusal::Invalid)?;
@@ -109,7 +115,20 @@ fn send_snapshot(core: &mut Core, name: &str) -> Checked {
         outbox.send(node, Body::Assign(view::assignment::held_by(t, node, id)?.into()));
     }
     outbox.send(node, Body::Synced(Synced {}));
+    node.discards.iter().for_each(|job| outbox.tell(node, Topic::Discard(job.task(0).attempt(0))));
     health::send_pool_settings(core, name)
+}
+
+/// The node is to remove what it keeps of the attempt: now, or when it is back.
+pub fn on_discard(core: &mut Core, name: &str, id: AttemptId) {
+    let Some(node) = core.tables.nodes.find(name) else { return };
+    core.outbox.tell(node, Topic::Discard(id));
+    let (job, room) = (JobId::from(id), MOST_DISCARDS - node.discards.len().min(MOST_DISCARDS));
+    if !node.is_connected() && !node.discards.contains(&job) && room > 0 {
+        reporting(core, |core| {
+            core.tables.nodes.edit(name).map(|node| _ = node.discards.insert(job))
+        });
+    }
 }
 
 pub(super) fn relabel(core: &mut Core, name: &str) -> Checked {
@@ -167,7 +186,13 @@ pub fn on_node_change(
             restore::stop_orphans_on(core, name)?;
             health::send_pool_settings(core, name)?;
         }
-        NodeChange::Remove => remove(core, name)?,
+        NodeChange::Discard => {
+            node.files_until = Time::default();
+            core.outbox.tell(node, Topic::Discard(AttemptId::default()));
+        }
+        NodeChange::Remove | NodeChange::ForceRemove => {
+            remove(core, name, change == NodeChange::ForceRemove)?
+        }
         NodeChange::Unspecified => {
             return Err(Refusal::Invalid("the request names no change".into()));
         }
@@ -175,7 +200,7 @@ pub fn on_node_change(
     Ok(())
 }
 
-fn remove(core: &mut Core, name: &str) -> Result<(), Refusal> {
+fn remove(core: &mut Core, name: &str, is_forced: bool) -> Result<(), Refusal> {
     let node = core.tables.nodes.get(name)?;
     if node.power.is_some() {
         return Err(Refusal::NotNow(format!(
@@ -190,6 +215,11 @@ fn remove(core: &mut Core, name: &str) -> Result<(), Refusal> {
             "node {name} may still be running job {}; `ranq node drain {name}`, \
              then wait for its jobs to end or its lease to run out",
             id.job
+        )));
+    } else if !is_forced && (node.files_until > core.tables.now || !node.live.held.is_empty()) {
+        return Err(Refusal::NotNow(format!(
+            "node {name} may have files that were never collected; `ranq show` of their jobs says \
+             how to fetch them while it is up, and --force gives them up"
         )));
     }
     node.session().into_iter().for_each(|session| core.outbox.push(Effect::Close(session)));

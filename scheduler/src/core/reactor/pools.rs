@@ -20,6 +20,7 @@ pub(super) fn ensure_default(core: &mut Core) {
 pub fn on_apply_pool(core: &mut Core, spec: ranq_spec::Pool, by: &Caller) -> Result<(), Refusal> {
     let t = &core.tables;
     spec.mounts.values().try_for_each(|mount| storage::mount(t, &mount.place, by).map(drop))?;
+    spec.output_to.iter().try_for_each(|place| storage::writable_mount(t, place, by).map(drop))?;
     let mut logins = spec.containers.logins.values();
     logins.try_for_each(|secret| provisions::login(t, &by.name, secret).map(drop))?;
     let switched = BTreeSet::from_iter(spec.power.iter().flat_map(Power::names));
@@ -87,7 +88,7 @@ pub fn on_remove_pool(core: &mut Core, name: &str) -> Result<(), Refusal> {
         )
     } else if let Some(Node { name, .. }) = with_files {
         format!(
-            "has files on {name} that were never collected; `ranq get` them, or `ranq node remove {name}`"
+            "has files on {name} that were never collected; `ranq get` them, or `ranq node discard {name}`"
         )
     } else if jobs > 0 {
         format!("has {} waiting; first `ranq cancel` each", count(jobs, "job"))

@@ -1,9 +1,10 @@
 //! What a node says of its share of an attempt, and what follows when it can say no more.
 
-use super::{attempts, for_each, reporting, restore};
+use super::{attempts, for_each, hangs, reporting, restore};
 use crate::core::{
     Core,
     model::{Attempt, Checked, Job, SessionId},
+    policy::retry,
     tables::Tables,
 };
 use ranq_proto::v1::{AttemptId, Failure, FailureKind, Phase, Report, Sample};
@@ -32,7 +33,7 @@ fn take(core: &mut Core, id: AttemptId, node: &str, mut report: Report) -> Check
     let (old, ranks) = (&attempt.shares[at].report, attempt.shares[at].rank_range());
     report.short_logs.retain(|log| log.stream.is_some_and(|it| it.belongs_to(at as u32, &ranks)));
     if report.phase() < old.phase() || report == *old {
-        return Ok(());
+        return hangs::take_stacks_if_due(core, id);
     }
     // After a reboot a node knows less than it had told us.
     if report.peer.is_none() && old.peer.is_some() {
@@ -46,34 +47,37 @@ fn take(core: &mut Core, id: AttemptId, node: &str, mut report: Report) -> Check
     let jobs = &mut core.tables.jobs;
     let attempt = if must_store { jobs.edit_attempt(id) } else { jobs.edit_attempt_unsaved(id) };
     attempt?.shares[at].report = report;
+    let t = &mut core.tables;
+    let (job, attempt) = t.jobs.get_active(id)?;
+    let (share, keeps_nodes) = (&attempt.shares[at], || retry::keeps_nodes(job, attempt));
     if is_done {
-        attempts::release(core, id, node)?;
+        if share.has_left_files() {
+            t.nodes.edit(node)?.files_until = t.now + t.settings.keep_on_node;
+        }
+        match keeps_nodes() {
+            true => t.jobs.edit_attempt(id)?.shares[at].is_kept = true,
+            false => attempts::release(core, id, node)?,
+        }
+    } else if share.report.is_idle
+        && !share.is_freed
+        && !share.grant.gpus.is_empty()
+        && !keeps_nodes()
+    {
+        attempts::free(t, id, at)?;
     }
     attempts::advance(core, id)?;
-    match core.tables.jobs.find_active(id) {
-        Some((_, attempt)) if has_stalled(&core.tables, attempt) => {
-            attempts::interrupt(core, id, FailureKind::Stalled, String::new())
-        }
-        _ => Ok(()),
-    }
-}
-
-/// Often one rank alone logs, so a job has stalled only when all of its nodes are quiet.
-fn has_stalled(t: &Tables, attempt: &Attempt) -> bool {
-    let mut working = attempt.shares.iter().filter(|it| !it.has_reached(Phase::Exited)).peekable();
-    let is_connected = |name| t.nodes.find(name).is_some_and(|node| node.is_connected());
-    attempt.can_be_stopped()
-        && working.peek().is_some()
-        && working.all(|share| share.report.is_quiet && is_connected(&share.node))
+    hangs::take_stacks_if_due(core, id)
 }
 
 pub fn on_sample(core: &mut Core, node: &str, session: SessionId, sample: Sample) {
     let t = &mut core.tables;
     if let Some(id) = sample.id.filter(|_| t.nodes.on_session(node, session).is_some())
         && let Some((job, attempt)) = t.jobs.find_active(id)
-        && let Some(at) = attempt.busy_node_ranks().find(|&at| attempt.shares[at].node == node)
+        && let Some(at) =
+            attempt.node_rank(node).filter(|at| attempt.busy_node_ranks().any(|it| it == *at))
     {
         t.meters.add_sample((attempt, at), job.progress.is_some(), sample, t.now);
+        reporting(core, |core| hangs::watch_habit(core, id, at));
     }
 }
 
@@ -87,7 +91,13 @@ pub(super) fn write_off(
     let held = core.tables.nodes.find(name).map(|node| node.attempts()).unwrap_or_default();
     for_each(core, held, |core, id| match open_share(&core.tables, id, name) {
         Some((job, _, at)) if applies(job, id) => write_off_share(core, (id, at), name, what),
-        _ => Ok(()),
+        Some(_) => Ok(()),
+        None => {
+            let attempt = core.tables.jobs.find_active(id).map(|(_, attempt)| attempt);
+            let kept =
+                attempt.and_then(|it| it.node_rank(name).filter(|&at| it.shares[at].is_kept));
+            kept.map_or(Ok(()), |at| attempts::release_kept(core, id, at))
+        }
     });
 }
 

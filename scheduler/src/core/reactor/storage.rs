@@ -31,7 +31,7 @@ pub fn on_remove_storage(core: &mut Core, name: &str, by: &Caller) -> Result<(),
     let t = &mut core.tables;
     t.storage(name, by)?;
     let mut open = t.jobs.iter().filter(|job| job.outcome.is_none());
-    let obstacle = if let Some(pool) = t.pools.values().find(|pool| pool.mounts(name)) {
+    let obstacle = if let Some(pool) = t.pools.values().find(|pool| pool.uses(name)) {
         format!("pool {} mounts {name}; first take it out of the pool's file", pool.spec.name)
     } else if let Some(job) = open.find(|job| job.spec.uses_storage(name)) {
         format!("job {} uses {name}; wait for it, or cancel it", job.id)

@@ -4,7 +4,7 @@ use super::{events, jobs, reporting};
 use crate::core::{
     Core,
     model::{Checked, Job, JobId, Progress, Refusal, Reopening, Task},
-    policy::provisions,
+    policy::{provisions, storage},
     tables::{Jobs, Tables},
 };
 use ranq_proto::v1::{Blob, EventKind, JobState};
@@ -70,7 +70,12 @@ fn removed_dependencies(
 }
 
 fn new_job(t: &Tables, id: JobId, user: &str, submission: Submission) -> Result<Job, Refusal> {
-    let Submission { spec, inputs, idempotency_key, secret, files } = submission;
+    let Submission { mut spec, inputs, idempotency_key, secret, files } = submission;
+    // As with the pool's mounts, a user who may not use that storage does without.
+    let (owner, of_pool) = (t.caller(user)?, &t.pool(&spec.pool)?.spec.output_to);
+    let of_pool =
+        of_pool.as_ref().filter(|place| storage::writable_mount(t, place, &owner).is_ok());
+    spec.output_to = spec.output_to.or_else(|| of_pool.cloned());
     let total = spec.task_count().unwrap_or(files.len() as u32);
     let progress =
         spec.has_many_tasks().then(|| Box::new(Progress { total, ..Progress::default() }));
@@ -78,7 +83,7 @@ fn new_job(t: &Tables, id: JobId, user: &str, submission: Submission) -> Result<
         id,
         user: user.into(),
         account: t.user(user)?.account.clone(),
-        level: t.caller(user)?.level(spec.priority),
+        level: owner.level(spec.priority),
         tasks: progress.is_none().then(|| (0, Box::default())).into_iter().collect(),
         submitted_at: t.now,
         spec: spec.into(),

@@ -23,6 +23,7 @@ impl Rig {
             readings: Some(Readings { cpus: Some(cpus), ..Readings::default() }),
             gpus: gpus.iter().map(gpu).collect(),
             peak_memory_bytes: cpus as u64 * 100,
+            ..Sample::default()
         };
         reactor::on_sample(&mut self.core, node, self.agents[node].session.unwrap(), sample);
     }

@@ -40,13 +40,6 @@ impl<'a> Assignments<'a> {
             .and_then(|()| provisions::of_job(t, job, id.task))
             .unwrap_or_else(|why| Assignment { refusal: why.to_string(), ..Assignment::default() });
         provided.env.extend(spec.env.clone().into_iter().chain(spec.sweep_values(id.task)));
-        let restore_outputs =
-            job.task(id.task).and_then(|it| it.start_of(id.number)).is_some_and(|saved| {
-                let restoring = resume::of(t, job, attempt);
-                let has_working_files =
-                    saved.parts().iter().any(|(_, part)| part.working_files > 0);
-                restoring.outputs || (restoring.working_files && has_working_files)
-            });
         let shared = Assignment {
             id: Some(id),
             account: Some(job.account.clone()),
@@ -62,7 +55,7 @@ impl<'a> Assignments<'a> {
             stall_limit_ms: spec.stall_limit.map(ranq_spec::Duration::millis),
             inputs: job.inputs.clone(),
             fetch: spec.fetch.clone(),
-            restore_outputs,
+            restore_outputs: has_files_to_restore(t, job, attempt, id.number),
             time_limit_ms: spec.time_limit.map(ranq_spec::Duration::millis),
             stop_signal: format!("SIG{}", spec.stop_signal),
             grace_ms: spec.grace.millis(),
@@ -91,6 +84,29 @@ impl<'a> Assignments<'a> {
         let goal = self.attempt.goal().unwrap_or(v1::Goal::Finish).into();
         Assign { assignment: Some(assignment), goal, peers: self.peers.clone() }
     }
+}
+
+fn has_files_to_restore(t: &Tables, job: &Job, attempt: &Attempt, number: u32) -> bool {
+    job.task(attempt.id.task).and_then(|task| task.start_of(number)).is_some_and(|saved| {
+        let restoring = resume::of(t, job, attempt);
+        let has_working_files = saved.parts().iter().any(|(_, part)| part.working_files > 0);
+        restoring.outputs || (restoring.working_files && has_working_files)
+    })
+}
+
+/// What a node can fetch ahead for the attempt after this one, if there is anything.
+pub fn to_prefetch(t: &Tables, job: &Job, attempt: &Attempt) -> Option<Assignment> {
+    let next = AttemptId { number: attempt.id.number + 1, ..attempt.id };
+    let wanted = Assignment {
+        id: Some(next),
+        account: Some(job.account.clone()),
+        inputs: job.inputs.clone(),
+        restore_outputs: has_files_to_restore(t, job, attempt, next.number),
+        container: provisions::of_job(t, job, next.task).ok()?.container,
+        ..Assignment::default()
+    };
+    (wanted.inputs.is_some() || wanted.restore_outputs || wanted.container.is_some())
+        .then_some(wanted)
 }
 
 /// For a node that connects. Of an orphan it gets enough to adopt it, and never to start it.

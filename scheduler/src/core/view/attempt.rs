@@ -35,6 +35,17 @@ fn activity(t: &Tables, attempt: &Attempt) -> Option<String> {
     Some(format!("{} on {}", busy.report.activity, busy.node))
 }
 
+/// Completes "job ID ...".
+pub fn quiet_remark(job: &Job, attempt: &Attempt) -> Option<String> {
+    let task = job.progress.as_ref().map(|_| format!(" --task {}", attempt.id.task));
+    Some(format!(
+        "has logged nothing for over {}, far longer than usual; `ranq stacks {}{}` shows where it is",
+        attempt.quiet?.limit,
+        job.id,
+        task.unwrap_or_default()
+    ))
+}
+
 pub(super) fn state(t: &Tables, job: &Job, attempt: &Attempt) -> (JobState, String) {
     let doing = |usual: &str| activity(t, attempt).unwrap_or_else(|| usual.to_owned());
     let finishing = |usual| {
@@ -46,7 +57,9 @@ pub(super) fn state(t: &Tables, job: &Job, attempt: &Attempt) -> (JobState, Stri
     };
     let runs = || attempt.open_shares().all(|share| share.has_reached(Phase::Running));
     match attempt.state() {
-        AttemptState::Running if runs() => (JobState::Running, doing("")),
+        AttemptState::Running if runs() => {
+            (JobState::Running, doing(&quiet_remark(job, attempt).unwrap_or_default()))
+        }
         AttemptState::Preparing | AttemptState::Running => (JobState::Preparing, doing("starting")),
         AttemptState::Stopping => finishing("stopping"),
         AttemptState::Collecting | AttemptState::GivingUp => finishing("collecting outputs"),
@@ -108,7 +121,15 @@ fn rank(
 pub(super) fn cause(attempt: &Attempt) -> Option<v1::Cause> {
     let (at, failure) =
         attempt.cause().filter(|(_, failure)| failure.kind() != FailureKind::Preempted)?;
-    let fault = if blame::is_excused(attempt) { Fault::Node } else { Fault::Job };
-    let node = attempt.shares.get(at)?.node.clone();
-    Some(v1::Cause { fault: fault.into(), node, rank: failure.rank, last_lines: Vec::new() })
+    let fault = match blame::is_excused(attempt) {
+        true => Fault::Node,
+        // A node that has yet to say how its ranks ended may turn out to be gone or broken.
+        false if attempt.shares.iter().all(|it| it.has_reached(Phase::Collecting)) => Fault::Job,
+        false => Fault::Unspecified,
+    };
+    let odd = verdict::odd_ranks(attempt);
+    let node =
+        odd.and_then(|odd| odd.nodes.first()).unwrap_or(&attempt.shares.get(at)?.node).clone();
+    let rank = odd.and_then(|odd| odd.ranks.first().copied()).or(failure.rank);
+    Some(v1::Cause { fault: fault.into(), node, rank, last_lines: Vec::new() })
 }

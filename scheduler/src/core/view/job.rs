@@ -108,7 +108,13 @@ fn of_many_tasks(t: &Tables, job: &Job, progress: &Progress, detail: Detail) -> 
         _ if counts.running > 0 && !t.store_room.admits(job) && job.live.queued_as.is_some() => {
             (JobState::Running, format!("{counts}; {}", wait::of(t, job).reason)).into()
         }
-        _ if counts.running > 0 => (JobState::Running, counts.to_string()).into(),
+        _ if counts.running > 0 => {
+            let running = job.tasks.values().filter(|_| job.live.has_told_quiet);
+            let mut running = running.filter_map(|task| task.active_attempt());
+            let quiet = running.find_map(|attempt| attempt::quiet_remark(job, attempt));
+            let quiet = quiet.map(|remark| format!("; a task {remark}")).unwrap_or_default();
+            (JobState::Running, format!("{counts}{quiet}")).into()
+        }
         _ if counts.started == 0 => wait::of(t, job).into(),
         _ => {
             let wait = wait::of(t, job);

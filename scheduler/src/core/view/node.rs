@@ -2,7 +2,7 @@
 
 use super::assignment::command;
 use crate::core::{
-    model::{Extension, Node, Pool},
+    model::{Extension, Node, Pool, Time},
     policy::provisions,
     tables::Tables,
 };
@@ -14,6 +14,12 @@ use std::collections::BTreeSet;
 
 pub fn whole(node: &Node) -> v1::Node {
     let is_missed = node.live.has_connected && !node.is_connected();
+    let kept = (node.files_until == Time::MAX && node.live.held.is_empty()).then(|| {
+        format!(
+            "it may have files that were never collected; `ranq node discard {}` gives them up",
+            node.name
+        )
+    });
     v1::Node {
         name: node.name.clone(),
         pool: node.pool.clone(),
@@ -27,7 +33,7 @@ pub fn whole(node: &Node) -> v1::Node {
         labels: node.live.labels.clone(),
         memory_used_bytes: node.grants().map(|grant| grant.memory_bytes).sum(),
         jobs: Vec::from_iter(BTreeSet::from_iter(node.live.held.keys().map(|id| id.job))),
-        warnings: node.warnings.clone(),
+        warnings: node.warnings.iter().cloned().chain(kept).collect(),
         findings: node.findings.clone(),
         storage_faults: node.live.storage_faults.clone(),
         last_heard_at: is_missed.then(|| node.live.last_heard.timestamp()),

@@ -40,9 +40,11 @@ fn uncollected(t: &Tables, job: &Job, attempt: &Attempt) -> Option<String> {
     let which = job.progress.as_ref().map(|_| format!(" --task {}", attempt.id.task));
     let (number, which) = (attempt.id.number, which.unwrap_or_default());
     Some(format!(
-        "the files of attempt {number} on {} were not collected; the node keeps them for {}, \
+        "the files of attempt {number} on {} were not collected; the node keeps them {}, \
          and `ranq get {}{which} --attempt {number}` fetches them while it is up",
-        share.node, t.settings.keep_on_node, job.id
+        share.node,
+        ranq_spec::kept_for(t.settings.keep_on_node.to_wire()),
+        job.id
     ))
 }
 

@@ -26,7 +26,7 @@ function waiting(job, why) {
 
 function failure({ reason, cause }) {
   const whose = cause.rank === null ? "" : ` of rank ${cause.rank}`;
-  return h("div.callout.failure", h("b", cause.fault === "node" ? "A node's fault" : "The job's fault"),
+  return h("div.callout.failure", h("b", { node: "A node's fault", job: "The job's fault" }[cause.fault] ?? "The cause is not known yet"),
     h("p", prose(reason)),
     cause.last_lines.length > 0 && [
       h("small", `Last lines of stderr${whose} on `, nodeLink(cause.node)),

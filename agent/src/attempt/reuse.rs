@@ -1,8 +1,8 @@
 //! Lets an array's next task take over the supervisor, cgroup and folders of the last, which cost
 //! far more to make than a short task does to run.
 //!
-//! A seat changes hands only after the scheduler has let its attempt go, and by being renamed. So an
-//! agent that starts at any point finds what it would have found without seats.
+//! A supervisor changes hands only after the scheduler has let its attempt go, and by being renamed. So an
+//! agent that starts at any point finds what it would have found without this.
 
 use super::record::Record;
 use crate::{account::RunAs, supervisor::short_path};
@@ -15,7 +15,7 @@ use std::{
 use tokio::net::UnixStream;
 
 /// A supervisor whose task has passed, and left no process and no file.
-pub struct Seat {
+pub struct IdleSupervisor {
     pub record: Record,
     pub connection: UnixStream,
     pub run_as: RunAs,
@@ -23,7 +23,7 @@ pub struct Seat {
 
 /// By their last attempts. The flag says that the scheduler has let that one go.
 #[derive(Default)]
-pub struct Seats(Mutex<BTreeMap<AttemptId, (Seat, bool)>>);
+pub struct IdleSupervisors(Mutex<BTreeMap<AttemptId, (IdleSupervisor, bool)>>);
 
 /// Whether all of its job's tasks start from the same empty folders and the same limits.
 pub fn can_share(assignment: &Assignment) -> bool {
@@ -43,18 +43,18 @@ pub fn is_bare(assignment: &Assignment) -> bool {
     assignment.container.is_none() && assignment.mounts.is_empty() && assignment.output.is_none()
 }
 
-impl Seats {
-    fn all(&self) -> MutexGuard<'_, BTreeMap<AttemptId, (Seat, bool)>> {
+impl IdleSupervisors {
+    fn all(&self) -> MutexGuard<'_, BTreeMap<AttemptId, (IdleSupervisor, bool)>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn offer(&self, seat: Seat) {
-        self.all().insert(seat.record.id, (seat, false));
+    pub(super) fn offer(&self, idle: IdleSupervisor) {
+        self.all().insert(idle.record.id, (idle, false));
     }
 
     /// False if the attempt has offered none.
-    pub(super) fn vacate(&self, id: AttemptId) -> bool {
-        self.all().get_mut(&id).map(|(_, is_vacant)| *is_vacant = true).is_some()
+    pub(super) fn release(&self, id: AttemptId) -> bool {
+        self.all().get_mut(&id).map(|(_, is_released)| *is_released = true).is_some()
     }
 
     /// False if it has been taken.
@@ -62,14 +62,15 @@ impl Seats {
         self.all().remove(&id).is_some()
     }
 
-    /// A seat that cannot be moved stays, to be withdrawn.
-    pub(super) fn take(&self, heir: &Record) -> Option<Seat> {
+    /// One that cannot be moved stays, to be withdrawn.
+    pub(super) fn take(&self, heir: &Record) -> Option<IdleSupervisor> {
         let (mut all, job) = (self.all(), heir.id.job);
         let of_job = all.range(AttemptId { job, task: 0, number: 0 }..);
-        let (&id, (seat, _)) =
-            of_job.take_while(|(id, _)| id.job == job).find(|(_, (_, is_vacant))| *is_vacant)?;
-        hand_over(&seat.record, heir).ok()?;
-        all.remove(&id).map(|(seat, _)| seat)
+        let (&id, (idle, _)) = of_job
+            .take_while(|(id, _)| id.job == job)
+            .find(|(_, (_, is_released))| *is_released)?;
+        hand_over(&idle.record, heir).ok()?;
+        all.remove(&id).map(|(idle, _)| idle)
     }
 }
 

@@ -1,7 +1,7 @@
 //! A short-lived process that touches a mount for the agent, with a user's rights where the
 //! path is a user's. No link on a share can lead it out of that share.
 
-use super::errands::run_errands;
+use super::file_access::serve_requests;
 use crate::{account::RunAs, mount_table, tool};
 use anyhow::{Context, Result, anyhow, bail};
 use cap_std::fs::Dir;
@@ -23,7 +23,7 @@ use tokio::process::Command;
 pub const DEAD: u8 = 3;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Spot {
+pub struct Location {
     /// The top of the mount.
     pub root: PathBuf,
     pub path: String,
@@ -35,18 +35,18 @@ pub enum Task {
     /// Prints the mount point that holds the folder.
     Probe(PathBuf),
     /// Checks the folder, or makes it, and binds it to `view`.
-    Attach { spot: Spot, make: bool, view: Option<PathBuf>, read_only: bool },
+    Attach { location: Location, make: bool, view: Option<PathBuf>, read_only: bool },
     /// Returns once the kernel has written its file system out.
-    Sync(Spot),
+    Sync(Location),
     /// Everything at or beneath this path.
     Unmount(PathBuf),
     /// From stdin, with replies to stdout.
-    Errands { spot: Spot, follows_no_link: bool },
+    Transfer { location: Location, follows_no_link: bool },
 }
 
 impl Task {
     pub fn command(&self) -> Command {
-        let mut command = tool::ranq_agent("clerk");
+        let mut command = tool::ranq_agent("storage-worker");
         command.arg(serde_json::json!(self).to_string()).current_dir("/");
         command
     }
@@ -66,8 +66,8 @@ pub fn describe(failed: &tool::Failed) -> String {
     }
 }
 
-/// The whole of a clerk's process. Returns its exit code.
-pub fn clerk(task: &str) -> u8 {
+/// The whole of a worker's process. Returns its exit code.
+pub fn run_worker(task: &str) -> u8 {
     let Err(error) = serde_json::from_str(task).map_err(Into::into).and_then(perform) else {
         return 0;
     };
@@ -80,22 +80,22 @@ pub fn clerk(task: &str) -> u8 {
 fn perform(task: Task) -> Result<()> {
     match task {
         Task::Probe(folder) => probe(&folder),
-        Task::Attach { spot, make, view, read_only } => {
-            let dir = spot.open(make)?;
+        Task::Attach { location, make, view, read_only } => {
+            let dir = location.open(make)?;
             unistd::seteuid(Uid::current())?;
             view.map_or(Ok(()), |view| bind(&dir, &view, read_only))
         }
-        Task::Sync(spot) => {
-            Ok(unistd::syncfs(spot.open(false)?.open(".")?).map_err(io::Error::from)?)
+        Task::Sync(location) => {
+            Ok(unistd::syncfs(location.open(false)?.open(".")?).map_err(io::Error::from)?)
         }
         Task::Unmount(folder) => unmount(&folder),
-        Task::Errands { spot, follows_no_link } => {
-            run_errands(&spot.enter()?, &spot, follows_no_link)
+        Task::Transfer { location, follows_no_link } => {
+            serve_requests(&location.enter()?, &location, follows_no_link)
         }
     }
 }
 
-impl Spot {
+impl Location {
     /// Opens the top with our own rights, and takes the account's from then on.
     fn enter(&self) -> Result<Dir> {
         let root = Dir::open_ambient_dir(&self.root, cap_std::ambient_authority())?;

@@ -1,127 +1,25 @@
-//! Lists, reads and writes storage for a client that has no mount. The agent only passes
-//! messages between the scheduler and a clerk.
+//! A storage worker's side of a transfer: it lists, reads and writes the files.
 
-use super::{
-    Definition, Use,
-    clerk::{Spot, Task},
-};
-use crate::{attempt::Node, supervisor::protocol, tool};
-use anyhow::{Context, Result, anyhow};
+use super::worker::Location;
+use crate::supervisor::protocol;
+use anyhow::{Context, Result};
 use cap_std::fs::Dir;
 use prost::Message;
 use ranq_files::{Found, Skipped, copy, open_regular, path_of, walk};
-use ranq_proto::v1::{Errand, ErrandReply, File, StorageQuestion, errand::Work};
+use ranq_proto::v1::{Errand, ErrandReply, File, errand::Work};
 use std::{
     io::{self, Read, Write},
     path::{Path, PathBuf},
-    process::Stdio,
 };
-use tokio::{process::Child, sync::mpsc};
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::Streaming;
 
 const FILES_PER_REPLY: usize = 1000;
 const MOST_PROBLEMS: usize = 1000;
 
-/// Returns once the scheduler can send errands.
-pub async fn serve_errands(node: &Node, question: StorageQuestion) -> Result<()> {
-    let mount = question.mount.unwrap_or_default();
-    let account = node.account(question.account.unwrap_or_default()).await?;
-    let volume = node.volumes.acquire(Definition::of(&mount)?);
-    volume.ensure(1).await?;
-    volume.forget_listings().await?;
-    let (spot, complaints) =
-        (Spot { root: volume.root(), path: mount.path.clone(), account }, tool::scratch()?);
-    let mut command = Task::Errands { spot, follows_no_link: question.follows_no_link }.command();
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(complaints.try_clone()?);
-    let clerk = command.process_group(0).kill_on_drop(true).spawn()?;
-
-    let (replies, outbound) = mpsc::channel(1);
-    replies.try_send(ErrandReply { ticket: question.ticket, ..ErrandReply::default() })?;
-    let mut scheduler = node.identity.connect()?.agents();
-    let errands = scheduler.run_errands(ReceiverStream::new(outbound)).await?.into_inner();
-    let transferring = node.transfers.subscribe();
-    tokio::spawn(async move {
-        let (mut errands, _transferring) = (errands, transferring);
-        let failure = tokio::select! {
-            relayed = relay(clerk, &mut errands, &replies, &volume, &mount.path) => match relayed {
-                Ok(()) => return,
-                Err(error) => format!("{error:#}: {}", tool::words(&tool::tail(&complaints))),
-            },
-            fault = volume.until_faulty() => fault,
-        };
-        let _ = replies
-            .send(ErrandReply { error: failure, is_last: true, ..ErrandReply::default() })
-            .await;
-        // Dropping the stream first would lose that reply.
-        drop(replies);
-        while let Ok(Some(_)) = errands.message().await {}
-    });
-    Ok(())
-}
-
-async fn relay(
-    mut clerk: Child,
-    errands: &mut Streaming<Errand>,
-    replies: &mpsc::Sender<ErrandReply>,
-    volume: &Use,
-    path: &str,
-) -> Result<()> {
-    let (mut input, mut output) =
-        clerk.stdin.take().zip(clerk.stdout.take()).context("the clerk has no pipes")?;
-    // What is unsent now is waited for only if this transfer names it, as a repeat does.
-    let earlier = std::sync::Mutex::new(volume.unsent(path).await?);
-    let earlier_now = || earlier.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-    let is_flushing = std::sync::atomic::AtomicBool::new(false);
-    let pass_errands = async {
-        while let Ok(Some(errand)) = errands.message().await {
-            is_flushing.store(
-                matches!(errand.work, Some(Work::Flush(_))),
-                std::sync::atomic::Ordering::Relaxed,
-            );
-            if let Some(Work::Write(request)) = &errand.work {
-                earlier_now().retain(|file| {
-                    !request
-                        .planned
-                        .iter()
-                        .any(|name| file.path == Path::new(path).join(path_of(name)))
-                });
-            }
-            // A clerk that has gone has its say on the other pipe.
-            let _ = protocol::send(&mut input, &errand).await;
-        }
-    };
-    let pass_replies = async {
-        loop {
-            let reply: ErrandReply =
-                protocol::receive(&mut output).await.context("the transfer failed")?;
-            if is_flushing.load(std::sync::atomic::Ordering::Relaxed) {
-                let earlier = earlier_now().clone();
-                let (progress, mut heard) = tokio::sync::watch::channel(super::Waiting::default());
-                let trouble = async {
-                    heard.wait_for(|now| now.trouble.is_some()).await.ok()?.trouble.clone()
-                };
-                tokio::select! {
-                    flushed = volume.flush(path, &earlier, &progress) => flushed?,
-                    Some(why) = trouble => return Err(anyhow!("the upload fails: {why}")),
-                }
-            }
-            if replies.send(reply).await.is_err() {
-                return Ok(());
-            }
-        }
-    };
-    tokio::select! {
-        () = pass_errands => Ok(()),
-        failed = pass_replies => failed,
-    }
-}
-
-/// The clerk's side.
-pub fn run_errands(root: &Dir, spot: &Spot, follows_no_link: bool) -> Result<()> {
-    let mut desk = Desk {
+/// Reads requests from stdin, and writes the replies to stdout.
+pub fn serve_requests(root: &Dir, location: &Location, follows_no_link: bool) -> Result<()> {
+    let mut target = Target {
         root,
-        path: Path::new(".").join(&spot.path),
+        path: Path::new(".").join(&location.path),
         follows_no_link,
         writer: copy::Writer::default(),
     };
@@ -130,16 +28,16 @@ pub fn run_errands(root: &Dir, spot: &Spot, follows_no_link: bool) -> Result<()>
         let mut bytes = vec![0; u32::from_be_bytes(length) as usize];
         io::stdin().read_exact(&mut bytes)?;
         let work = Errand::decode(&bytes[..])?.work.context("the agent is too old for this")?;
-        if let Err(error) = desk.work(work) {
+        if let Err(error) = target.work(work) {
             let is_missing = error.kind() == io::ErrorKind::NotFound;
             let error = match is_missing {
                 true => format!(
                     "the storage has no {:?}; `ranq storage ls` shows what it has",
-                    spot.path
+                    location.path
                 ),
                 false => format!(
                     "account {} cannot use {:?} on the storage: {error}",
-                    spot.account.name, spot.path
+                    location.account.name, location.path
                 ),
             };
             reply(ErrandReply { error, is_missing, is_last: true, ..ErrandReply::default() })?;
@@ -157,14 +55,14 @@ fn last(problems: Vec<Skipped>) -> ErrandReply {
     ErrandReply { is_last: true, problems, ..ErrandReply::default() }
 }
 
-struct Desk<'a> {
+struct Target<'a> {
     root: &'a Dir,
     path: PathBuf,
     follows_no_link: bool,
     writer: copy::Writer,
 }
 
-impl Desk<'_> {
+impl Target<'_> {
     /// If the place is a file: the folder above it, and its name.
     fn open(&self) -> io::Result<(Dir, Option<PathBuf>)> {
         // An array's task has its folder within the job's.

@@ -1,6 +1,6 @@
-//! Holds an output mount's daemon to its attempt's lease, as the supervisor does the job. It is
-//! a process of its own, since the supervisor's account must not reach the storage's key, and
-//! the agent may be the very thing that has died.
+//! Pauses a mount's daemon while an attempt that writes through it has no lease, as the supervisor
+//! does the job. It is a process of its own, since the supervisor's account must not reach the
+//! storage's key, and the agent may be the very thing that has died.
 
 use crate::{clock::boot_ms, shell::exit_of};
 use anyhow::{Context, Result};
@@ -27,12 +27,19 @@ pub fn write_lease(file: &Path, until_boot_ms: u64) -> io::Result<()> {
     file.write_all_at(&until_boot_ms.to_be_bytes(), 0)
 }
 
+pub fn has_expired(lease_file: &Path) -> bool {
+    let bytes = fs::read(lease_file).ok().and_then(|bytes| bytes.try_into().ok());
+    bytes.is_some_and(|bytes| boot_ms() >= u64::from_be_bytes(bytes))
+}
+
+/// `leases` is a folder with a link to the lease file of each writer.
+pub fn is_fenced(leases: &Path) -> bool {
+    fs::read_dir(leases).into_iter().flatten().flatten().any(|link| has_expired(&link.path()))
+}
+
 /// Returns the daemon's exit code.
-pub fn keep_to_lease(lease_file: &Path, daemon: &[OsString]) -> Result<u8> {
-    let holds = || {
-        let bytes = fs::read(lease_file).ok().and_then(|bytes| bytes.try_into().ok());
-        bytes.is_some_and(|bytes| boot_ms() < u64::from_be_bytes(bytes))
-    };
+pub fn run_fenced(leases: &Path, daemon: &[OsString]) -> Result<u8> {
+    let holds = || !is_fenced(leases);
     while !holds() {
         std::thread::sleep(POLL);
     }

@@ -1,0 +1,56 @@
+//! What the agent's tasks share.
+
+use crate::{
+    account::{self, RunAs},
+    cgroup::{Cgroup, Parent},
+    container::{Images, Portable},
+    health::Health,
+    identity::Identity,
+    state_dir::StateDir,
+    storage::Volumes,
+};
+use ranq_proto::{
+    Connection,
+    v1::{Account, NodePrep, PrepStatus},
+};
+use std::{path::PathBuf, sync::Arc};
+use tokio::sync::watch;
+
+pub struct Node {
+    pub state: StateDir,
+    pub identity: Identity,
+    pub boot_id: String,
+    pub volumes: Volumes,
+    pub images: Images,
+    /// Each transfer for a user holds a receiver.
+    pub transfers: watch::Sender<()>,
+    pub portable: tokio::sync::OnceCell<Portable>,
+    pub helper: PathBuf,
+    pub python_hook: PathBuf,
+    /// For logs and files, apart from the control stream.
+    pub data: Connection,
+    pub cgroup: Option<Parent>,
+    pub legacy_unit: Option<Cgroup>,
+    pub health: Arc<Health>,
+    pub closed_ancestor: Option<PathBuf>,
+    pub run_as: Option<RunAs>,
+    pub end_jobs_on_exit: bool,
+}
+
+impl Node {
+    pub async fn account(&self, wanted: Account) -> anyhow::Result<RunAs> {
+        match &self.run_as {
+            Some(run_as) => Ok(run_as.clone()),
+            None => tokio::task::spawn_blocking(move || account::of_user(&wanted)).await?,
+        }
+    }
+}
+
+/// The latest values that pass between the main loop and the other tasks.
+#[derive(Default)]
+pub struct Shared {
+    pub connected: watch::Sender<bool>,
+    pub attempts: watch::Sender<usize>,
+    pub wanted_prep: watch::Sender<Option<NodePrep>>,
+    pub prep_status: watch::Sender<Option<PrepStatus>>,
+}

@@ -1,0 +1,43 @@
+//! Answers what the scheduler asks of this node, each question in a task of its own.
+
+use crate::{
+    attempt::{self, Registry},
+    node::Node,
+    node_prep, transfers,
+};
+use anyhow::{Result, anyhow};
+use ranq_proto::v1::{
+    Answer, Done, Question, answer::Result as Reply, from_agent::Body, question::Topic,
+};
+use std::sync::Arc;
+use tokio::sync::mpsc;
+
+pub async fn answer(
+    node: Arc<Node>,
+    registry: Arc<Registry>,
+    question: Question,
+    outbox: mpsc::Sender<Body>,
+) {
+    let is_for_a_user = !matches!(question.topic, Some(Topic::Save(_) | Topic::Prefetch(_)));
+    let _transferring = is_for_a_user.then(|| node.transfers.subscribe());
+    let reply = reply(&node, &registry, question.topic).await;
+    let result = Some(reply.unwrap_or_else(|error| Reply::Error(format!("{error:#}"))));
+    let _ = outbox.send(Body::Answer(Answer { id: question.id, result })).await;
+}
+
+async fn reply(node: &Arc<Node>, registry: &Registry, topic: Option<Topic>) -> Result<Reply> {
+    let done = |()| Reply::Done(Done {});
+    match topic.ok_or_else(|| anyhow!("its agent is too old for this"))? {
+        Topic::PrepLog(_) => node_prep::read_log(&node.state).await.map(Reply::PrepLog),
+        Topic::Retrieve(wanted) => attempt::retrieve(node, wanted).await.map(Reply::Retrieved),
+        Topic::Storage(wanted) => transfers::serve(node, *wanted).await.map(done),
+        Topic::Tunnel(wanted) => attempt::serve_tunnel(node, *wanted).await.map(done),
+        Topic::Save(step) => registry.savers.answer(step).await.map(|it| Reply::Save(it.into())),
+        Topic::Stacks(id) => attempt::take_stacks(node, id).await.map(Reply::Stacks),
+        Topic::Prefetch(wanted) => registry.prefetches.start(node, *wanted).await.map(done),
+        Topic::Discard(id) => {
+            registry.prefetches.discard(id);
+            attempt::discard(&node.state, id).await.map(done)
+        }
+    }
+}
