@@ -177,6 +177,7 @@ mod tests {
             let mut base = vec!["--launch=mpi", "--command=base", "--gpus=1", "--image=base"];
             base.extend(match field {
                 "sweep_mode" | "parallel" => &["--sweep=v=1"][..],
+                "continuations" => &["--time-limit=1h"],
                 "sweep_samples" | "sweep_seed" => {
                     &["--sweep=v=1", "--sweep-mode=random", "--sweep-samples=1"]
                 }
@@ -196,6 +197,7 @@ mod tests {
                 "A=b",
                 "always",
                 "zip",
+                "outputs",
                 "a=http://b",
             ]
             .into_iter();

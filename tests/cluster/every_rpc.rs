@@ -82,6 +82,7 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
         ("Jobs/WatchJob", Owner, message!(GetJobRequest { job })),
         ("Jobs/ExplainJob", Owner, message!(GetJobRequest { job })),
         ("Jobs/GetResourceUse", Owner, message!(GetResourceUseRequest { job })),
+        ("Jobs/GetStacks", Owner, message!(GetStacksRequest { job })),
         ("Jobs/RetryJob", Owner, message!(RetryJobRequest { job })),
         ("Jobs/SetPriority", Owner, message!(SetPriorityRequest { job })),
         ("Jobs/ListTasks", Owner, message!(ListTasksRequest { job })),

@@ -17,6 +17,7 @@ mod events;
 mod every_rpc;
 mod failover;
 mod grpc;
+mod hangs;
 mod hardware;
 mod health;
 mod hostile_text;

@@ -113,7 +113,7 @@ fn kept_files_go_when_their_time_is_up() {
     cluster.start_agent(0);
     wait_until("the folder to go", || !cluster.path("n0/jobs/1.0.1").exists());
     cluster.wait_node(0, "ready");
-    cluster.ranq(&["get", "1"]).fails(125, "have now been removed");
+    cluster.ranq(&["get", "1"]).fails(125, "no longer has the files");
 }
 
 #[test]

@@ -67,3 +67,12 @@ fn environments_caches_and_ignored_files_are_left_out() {
          work/checkpoints/model.pt work/checkpoints/scratch work/web/app.js"
     );
 }
+
+#[test]
+fn a_job_goes_on_at_its_time_limit_from_what_it_saved_when_it_was_stopped() {
+    let cluster = Cluster::new(1);
+    let script = "trap 'echo saved >>checkpoint; exit' TERM; [ $(cat checkpoint 2>/dev/null | wc -l) = 2 ] || { sleep 600 & wait; }";
+    cluster.run("--time-limit 3s --continuations 2", script).ok();
+    assert_eq!(cluster.show("1")["attempts"].as_array().unwrap().len(), 3);
+    cluster.run("--continuations 2", script).fails(2, "needs a `time_limit`");
+}

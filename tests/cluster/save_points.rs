@@ -141,3 +141,60 @@ fn what_survivors_wrote_after_the_save_point_is_kept_apart() {
     });
     assert_eq!(cluster.read("ranq-out/1/1"), "late\n");
 }
+
+#[test]
+fn a_spare_has_the_files_before_the_retry_and_a_survivor_keeps_its_own() {
+    let mut cluster = Builder::default().scheduler(&["--lease", "12s"]).start(3);
+    let script = "cd $RANQ_OUTPUT; [ $RANQ_ATTEMPT = 2 ] || seq $RANK 999999 >shard-$RANK
+        echo $RANQ_NODE $(stat -c '%i %w' shard-$RANK); [ $RANQ_ATTEMPT = 2 ] || exec sleep 600; cat * | wc -l";
+    let job = cluster.submit("-N 2", script);
+    wait_for_save_point(&cluster, &job, 1, 2);
+    let survivor = cluster.ranq(&["logs", &job, "--rank=1"]).ok();
+    cluster.kill_agent(0);
+    let size = |entry: std::io::Result<fs::DirEntry>| {
+        let entry = entry.ok().filter(|it| it.path().extension().is_none())?;
+        Some(entry.metadata().ok()?.len())
+    };
+    let whole = |node: &str| {
+        let entries = fs::read_dir(cluster.path(&format!("{node}/jobs/1.0.prefetched")));
+        entries.into_iter().flatten().filter_map(size).count()
+    };
+    wait_until("the files to be fetched ahead", || (whole("n1"), whole("n2")) == (1, 2));
+    // With the lost node's shard gone from the scheduler, only what was fetched ahead can serve.
+    let blobs = fs::read_dir(cluster.path("scheduler/data/blobs/admin")).unwrap().flatten();
+    let largest = blobs.max_by_key(|blob| blob.metadata().unwrap().len()).unwrap();
+    fs::remove_file(largest.path()).unwrap();
+    cluster.ranq(&["wait", &job]).ok();
+    assert_eq!(cluster.ranq(&["logs", &job, "--rank=1"]).ok(), survivor + "1999999\n");
+    let spare = cluster.ranq(&["logs", &job, "--rank=0"]).ok();
+    assert!(spare.starts_with("n2 ") && spare.ends_with("\n1999999\n"), "{spare}");
+}
+
+#[test]
+fn a_lost_nodes_files_stay_until_they_are_fetched_or_given_up() {
+    let mut cluster = cluster_of(1);
+    let script =
+        "[ $RANQ_ATTEMPT = 2 ] || { echo only >$RANQ_OUTPUT/copy; echo up; exec sleep 600; }";
+    let jobs = [(); 3].map(|()| cluster.submit("", script));
+    jobs.iter().for_each(|job| drop(cluster.wait_lines(job, 1)));
+    lose_node(&mut cluster, 0, &jobs[2]);
+    cluster.ranq(&["wait", "1", "2", "3"]).ok();
+    let kept = |cluster: &Cluster| {
+        [1, 2, 3].map(|job| cluster.path(&format!("n0/jobs/{job}.0.1/output/copy")).exists())
+    };
+    assert_eq!(kept(&cluster), [true; 3]);
+    assert_has(cluster.ranq(&["node", "remove", "n0"]).stderr, "never collected");
+    assert_has(cluster.ranq(&["rm", "2"]).stderr, "--force");
+
+    cluster.ranq(&["get", "1", "--attempt=1"]).ok();
+    assert_eq!(cluster.read("ranq-out/1/copy"), "only\n");
+    wait_until("the fetched files to go", || kept(&cluster) == [false, true, true]);
+    cluster.kill_agent(0);
+    cluster.wait_node(0, "lost");
+    cluster.ranq(&["rm", "2", "--force"]).ok();
+    cluster.start_agent(0);
+    wait_until("the removed job's files to go", || kept(&cluster) == [false, false, true]);
+    cluster.ranq(&["node", "discard", "n0"]).ok();
+    wait_until("the rest to go", || kept(&cluster) == [false; 3]);
+    cluster.ranq(&["node", "remove", "n0"]).ok();
+}

@@ -261,3 +261,16 @@ fn doctor_names_a_missing_helper_and_an_old_rclone() {
         "rclone is version 1.60.1-DEV, and ranq needs 1.69 or later",
     );
 }
+
+#[test]
+fn a_pools_output_to_is_for_jobs_that_name_none() {
+    let cluster = with_share(1);
+    let pool = cluster.write("pool.yaml", "{name: default, output_to: share/all}");
+    cluster.ranq(&["pool", "apply", &pool]).ok();
+    assert_has(cluster.run("", "echo $RANQ_OUTPUT").ok(), &cluster.at("share/all/1-"));
+    assert_has(
+        cluster.run("--output-to share/own", "echo $RANQ_OUTPUT").ok(),
+        &cluster.at("share/own/2-"),
+    );
+    assert_has(cluster.ranq(&["storage", "remove", "share"]).stderr, "pool default");
+}

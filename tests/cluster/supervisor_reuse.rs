@@ -20,7 +20,7 @@ fn tasks_share_a_supervisor_and_nothing_else() {
     cluster.ranq(&["wait", &job]).exits(3);
     for task in 0..30 {
         let log = cluster.ranq(&["logs", &job, "--task", &task.to_string()]).exits(0);
-        let first = format!("{task} in 1.{task}.1/work finds: ");
+        let first = format!("{task} in 1.{task}/work finds: ");
         assert_eq!(log.stdout.lines().next(), Some(&*first));
         assert_eq!(log.stdout.lines().count(), if task == 15 { 5001 } else { 1 });
         assert_eq!(log.stderr, if task == 21 { "early\nlate\n" } else { "" });

@@ -292,13 +292,27 @@ fn shell_text_has_the_images_profile(runtime: &'static str) {
     assert_eq!(rig.cluster.run(&rig.image("tiny"), script).ok(), "yes /opt/site/bin\n");
 }
 
+fn stacks_have_the_frames_of_the_images_libraries(runtime: &'static str) {
+    let rig = Rig::new(runtime, 1, &["mpi"]);
+    let cluster = &rig.cluster;
+    cluster.on_hub(&format!("mpicc.openmpi -o steps {}", in_project("tests/parts/steps.c")));
+    let flags = format!("{} --launch=mpi --ranks-per-node=2 --send=steps", rig.image("mpi"));
+    let job = cluster.submit(&flags, "./steps stick:1 next:");
+    cluster.wait_lines(&job, 2);
+    let stacks = cluster.ranq(&["stacks", &job]).ok();
+    let (odd, other) = stacks.split_once("\nrank 0 on n0\n").expect(&stacks);
+    ["rank 1 on n0 (odd)", "wait_for"].into_iter().for_each(|part| assert_has(odd, part));
+    assert_has(other, "MPI_Allreduce (libmpi.so");
+}
+
 macro_rules! for_each_runtime {
     ($($runtime:ident),*) => {$(
         mod $runtime {
             for_each_runtime!(@ $runtime: prep_installs_a_program_that_mpi_runs_across_two_hosts,
                 a_job_in_any_image_has_its_account_its_folders_and_no_others,
                 no_container_is_left_after_a_cancel_a_crash_or_a_reboot, an_image_is_pulled_with_a_login,
-                exec_and_forward_reach_into_the_container, shell_text_has_the_images_profile);
+                exec_and_forward_reach_into_the_container, shell_text_has_the_images_profile,
+                stacks_have_the_frames_of_the_images_libraries);
         }
     )*};
     (@ $runtime:ident: $($test:ident),*) => {$(

@@ -11,6 +11,7 @@ mod fault_run;
 mod faults;
 mod flood;
 mod frameworks;
+mod hangs;
 mod hc_cpu;
 mod horovod;
 mod login;

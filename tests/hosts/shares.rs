@@ -198,9 +198,9 @@ fn jobs_share_a_mount_that_outlives_the_agent_and_is_mended_when_it_dies() {
 fn a_superseded_attempts_cached_writes_are_set_aside() {
     let mut cluster = servers::cluster(&["--lease=4s"], 2);
     let server = Server::blob(&cluster);
-    let script = "exec 3>$RANQ_OUTPUT/model; echo attempt $RANQ_ATTEMPT >&3; echo up
+    let script = "exec 3>$RANQ_OUTPUT/model 4>$RANQ_MOUNT_STORE/shared; for it in 3 4 1; do echo attempt $RANQ_ATTEMPT >&$it; done
                   until [ -e /srv/go ]; do sleep .05; done";
-    let job = cluster.submit("--output-to store", script);
+    let job = cluster.submit("--mount store --output-to store", script);
     cluster.wait_lines(&job, 1);
     // The upload begins after the cut, with no agent to stop it, and could go on when that heals.
     cluster.on_hub("ip link set n0 nomaster");
@@ -225,6 +225,14 @@ fn a_superseded_attempts_cached_writes_are_set_aside() {
         cluster.ranq(&["get", &job, "--attempt=1", "--to=first"]).code == 0
     });
     assert_eq!(cluster.read("first/.unsent/model"), "attempt 1\n");
+    assert_eq!(cluster.read("first/.unsent-store/shared"), "attempt 1\n");
+    // The node's mount works again, and has nothing of the first attempt left to upload.
+    cluster.wait_node(0, "ready");
+    let seen = cluster
+        .run("-N2 --mount store", "cat $RANQ_MOUNT_STORE/shared; echo >$RANQ_MOUNT_STORE/$RANK")
+        .ok();
+    assert_eq!(sorted_lines(&seen), ["[0] attempt 2", "[1] attempt 2"]);
+    assert_eq!(server.rclone(&cluster, "cat @/shared").ok(), "attempt 2\n");
     assert_eq!(
         server.rclone(&cluster, &format!("cat {}/model", output_of(&cluster, &job))).ok(),
         "attempt 2\n"

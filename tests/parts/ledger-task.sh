@@ -1,6 +1,6 @@
 #!/bin/sh
 # One rank of the fault run. It records what it does in $LEDGER, a file that ranq has no part in.
-# With `long`, the first attempt goes on until the faults are over. With `mpi`, it reduces too.
+# With `long`, the first attempt saves checkpoints until the faults are over. With `mpi`, it reduces too.
 # Only ranq may stop it, so it outlives its log's pipe and waits out a full disk.
 trap '' PIPE
 ledger=${RANQ_MOUNT_LEDGER:-$LEDGER}
@@ -16,7 +16,16 @@ save() {
         { [ ! -e data ] || cat data data >"$RANQ_OUTPUT/twice"; }
 }
 
+checkpoint() {
+    echo "$1" >"$TMPDIR/new" && mv "$TMPDIR/new" "$RANQ_OUTPUT/checkpoint-$RANK"
+}
+
+found() { cat "$RANQ_OUTPUT/checkpoint-$1" 2>/dev/null || echo 0; }
+
 record start
+if [ "$1" = long ] && [ "$RANQ_ATTEMPT" != 1 ]; then
+    record "found:$(found 0),$(found 1)"
+fi
 if [ "$1" = mpi ]; then
     ./steps first: second: | grep -q "step 2 sum $((2 * WORLD_SIZE)) " || exit
 fi
@@ -26,6 +35,11 @@ while [ $step -lt "$STEPS" ] || { [ "$1$RANQ_ATTEMPT" = long1 ] && [ ! -e "$ledg
     echo "$who step $step"
     sleep 0.2
     record step
+    if [ "$1$RANQ_ATTEMPT" = long1 ] && [ $((step % 30)) = 1 ]; then
+        record saving
+        until checkpoint $((step / 30 + 1)) 2>/dev/null; do sleep 0.2; done
+        record saved
+    fi
 done
 until save 2>/dev/null; do sleep 0.2; done
 seq 300 | sed "s/^/$who line /"

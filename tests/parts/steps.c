@@ -1,5 +1,6 @@
 /* An MPI program for tests. It does an all-reduce for each argument, and then
  *   wait:FILE   waits for FILE to exist
+ *   stick:R     has rank R wait for ever
  *   exit:R      has rank R exit with 7, once /srv/fail exists
  *   abort:R     has rank R call MPI_Abort with 9, once /srv/fail exists */
 #include <mpi.h>
@@ -24,6 +25,8 @@ int main(int argc, char **argv) {
         const char *order = argv[step], *value = strchr(order, ':') + 1;
         if (!strncmp(order, "wait:", 5))
             wait_for(value);
+        if (!strncmp(order, "stick:", 6) && rank == atoi(value))
+            wait_for("/never");
         if (!strncmp(order, "exit:", 5) && rank == atoi(value)) {
             wait_for("/srv/fail");
             fprintf(stderr, "the marker\n");

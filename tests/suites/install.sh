@@ -122,7 +122,7 @@ install_new_azurite() {
 
 need_images() {
     need_root "building images"
-    need_packages podman crun catatonit mmdebstrap busybox-static libopenmpi-dev
+    need_packages gdb podman crun catatonit mmdebstrap busybox-static libopenmpi-dev
     need_built images tests/parts/build-images
 }
 

@@ -77,7 +77,7 @@ suite_api() {
 }
 
 suite_hosts() {
-    need_packages openmpi-bin libopenmpi-dev mpich libmpich-dev hpcc nftables curl
+    need_packages openmpi-bin libopenmpi-dev mpich libmpich-dev hpcc nftables curl elfutils
     need_part lmod unpack_packages lmod lmod
     on_hosts --skip open_mpi_5 --skip intel_mpi --skip pytorch --skip shares:: --skip containers:: \
         --skip batchai:: --skip shipyard:: --skip spark:: --skip horovod:: --skip hc_cpu:: \
@@ -132,7 +132,7 @@ suite_frameworks() {
 suite_pytorch() {
     need_pytorch
     need_images
-    on_hosts pytorch "${unless_corpus[@]}"
+    threads=1 on_hosts pytorch "${unless_corpus[@]}"
 }
 
 suite_spark() {

@@ -16,6 +16,9 @@ pub struct Rank {
     pub starts: usize,
     pub steps: usize,
     pub ends: usize,
+    /// The numbers of the lines at which it began and finished each checkpoint.
+    pub saving: Vec<usize>,
+    pub saved: Vec<usize>,
 }
 
 #[derive(Debug, Default)]
@@ -23,6 +26,8 @@ pub struct Attempt {
     /// By rank, since each node has one.
     pub nodes: Vec<usize>,
     pub ranks: BTreeMap<usize, Rank>,
+    /// The checkpoints of all ranks, as each rank found them at its start.
+    pub found: Vec<Vec<usize>>,
     pub first_at: Uptime,
     pub last_at: Uptime,
     /// The node and the time of each line that came after one from a later attempt.
@@ -38,6 +43,7 @@ impl Attempt {
 #[derive(Default)]
 pub struct Ledger {
     pub tasks: BTreeMap<TaskId, BTreeMap<u32, Attempt>>,
+    lines: usize,
     unfinished_line: String,
 }
 
@@ -66,11 +72,18 @@ impl Ledger {
         attempt.last_at = at;
         attempt.late_lines.extend(is_late.then(|| (attempt.nodes[rank], at)));
         let rank = attempt.ranks.entry(rank).or_default();
-        *match what {
-            "start" => &mut rank.starts,
-            "step" => &mut rank.steps,
-            _ => &mut rank.ends,
-        } += 1;
+        self.lines += 1;
+        match what.split_once(':').unwrap_or((what, "")) {
+            ("start", _) => rank.starts += 1,
+            ("step", _) => rank.steps += 1,
+            ("saving", _) => rank.saving.push(self.lines),
+            ("saved", _) => rank.saved.push(self.lines),
+            // A file that is empty or damaged is no checkpoint that was ever saved.
+            ("found", list) => attempt
+                .found
+                .push(list.split(',').map(|it| it.parse().unwrap_or(usize::MAX)).collect()),
+            _ => rank.ends += 1,
+        }
     }
 
     pub fn finished_tasks(&self) -> usize {

@@ -21,7 +21,7 @@ pub fn find(site: &Site) -> Vec<String> {
                 "grep -o ' {AGENT_STATE}/[^ ]*' /proc/self/mounts | sed s/^/mount/
                  podman ps --all --external --format 'container {{{{.Names}}}} {{{{.Status}}}}'
                  cd {AGENT_STATE}
-                 for it in $(ls jobs); do [ -e records/$it/kept-until ] || echo folder $it; done"
+                 for it in $(ls jobs | grep -v prefetched); do [ -e records/$it/kept-until ] || echo folder $it; done"
             ),
         );
         let all = processes.chain(listed.lines().map(String::from));

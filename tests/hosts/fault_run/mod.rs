@@ -1,6 +1,7 @@
 //! Real faults, drawn by a seed, under a mixed load. `RANQ_TEST_SEED` repeats a run's draws,
 //! though not the timing of its processes.
 
+mod checkpoints;
 mod fault;
 mod history;
 mod injector;
@@ -40,6 +41,8 @@ enum Breach {
     WroteBesideRetry,
     LogNotWhole,
     OutputNotWhole,
+    StartedFromAMix,
+    OnlyCopyLost,
     LeftBehind,
     DaemonEnded,
     Stuck,
@@ -151,6 +154,16 @@ impl Run {
                 self.verdict.breach(Breach::LeftBehind, what);
             }
         }
+        // Only now have the nodes put all superseded attempts away.
+        for job in self.load.acknowledged.iter().filter(|job| job.kind == load::Kind::Long) {
+            checkpoints::check(
+                &self.site.cluster,
+                job.id,
+                &self.ledger,
+                &self.injector.faults,
+                &mut self.verdict,
+            );
+        }
         history::check(&self.ledger, &self.injector.faults, &mut self.verdict);
     }
 }
@@ -231,5 +244,5 @@ fn a_broken_agent_is_caught() {
         agent_program: Some(std::env::var("RANQ_TEST_BROKEN").unwrap()),
     });
     use Breach::*;
-    assert_eq!(breaches, [WroteBesideRetry, LogNotWhole, OutputNotWhole, LeftBehind]);
+    assert_eq!(breaches, [WroteBesideRetry, LogNotWhole, OutputNotWhole, OnlyCopyLost, LeftBehind]);
 }

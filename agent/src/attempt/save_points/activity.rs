@@ -121,7 +121,7 @@ mod tests {
 
     #[test]
     fn only_a_file_that_grows_slowly_becomes_a_log() {
-        assert_eq!(last_write(|second| (0, second * 100)).0, 11);
+        assert_eq!(last_write(|second| (0, second * 100)).0, 10);
         assert_eq!(last_write(|second| (0, second * (100 << 20))).0, 60);
     }
 

@@ -128,7 +128,7 @@ fn nodes_that_vanish_together_get_one_more_lease_and_no_more() {
     rig.pass(1);
     assert_eq!(
         (rig.nodes_of(returning), rig.nodes_of(gone)),
-        (vec!["n0".into()], vec!["n2".into()])
+        (vec!["n0".into()], vec!["n3".into()])
     );
     assert_eq!(
         rig.view(gone).attempts[0].reason,
