@@ -44,7 +44,7 @@ fn the_verdict_of_a_stall_names_the_odd_rank_and_its_stacks_are_kept() {
 #[test]
 fn top_tells_a_busy_rank_from_a_silent_one() {
     let devices = [Devices::new(2)];
-    devices[0].set("busy.1", 0);
+    devices[0].set("busy.2", 0);
     let cluster = Builder::default().devices(&devices).start(1);
     let script =
         "echo up; [ $RANK = 0 ] || exec sleep 600; while :; do head -c 9M /dev/zero | cksum; done";

@@ -32,8 +32,8 @@ pub struct Files {
     /// What each attempt was given, and what it has now.
     attempts: BTreeMap<AttemptId, (State, State)>,
     existed: BTreeSet<(TaskId, State)>,
-    /// The last save point that was committed.
-    pub saved: BTreeMap<TaskId, State>,
+    /// The last save point that was committed, with the number of its attempt.
+    pub saved: BTreeMap<TaskId, (u32, State)>,
     /// By node: the attempts that have written files which were never collected.
     pub only_copies: BTreeSet<(String, AttemptId)>,
     pub resumes: usize,
@@ -44,7 +44,9 @@ impl Files {
     pub fn restore(&mut self, assignment: &Assignment, given: State) -> Result<u64, String> {
         let id = assignment.id.unwrap();
         let (task, mut own) = (TaskId::from(id), given.clone());
-        let saved = self.saved.get(&task).filter(|it| given.is_empty() || it.len() == given.len());
+        // A superseded attempt may still start on a node that was frozen, though it never runs.
+        let saved = self.saved.get(&task).filter(|it| it.0 < id.number).map(|it| &it.1);
+        let saved = saved.filter(|it| given.is_empty() || it.len() == given.len());
         if !given.is_empty() && !self.existed.contains(&(task, given.clone())) {
             return Err(format!("{id} starts from {given:?}, which never existed"));
         } else if let Some(saved) = saved.filter(|it| it.iter().max() > given.iter().max()) {

@@ -114,18 +114,18 @@ fn each_check_catches_a_planted_flaw() {
     const UNREPORTED_DEATH: &[Fault] = &[SupervisorDeath, AgentCrash, HalfOpenStream];
     // The number is where the search for a seed begins, which only saves time.
     let cases: [(_, &[_], _, _); _] = [
-        (AnswersBeforeCommit, &[Scheduler(Ending::BeforeCommit)], NoJobIsLost, 0),
+        (AnswersBeforeCommit, &[Scheduler(Ending::BeforeCommit)], NoJobIsLost, 6),
         (AgentDoesNotAdopt, &[AgentCrash], NothingFinishedRunsAgain, 0),
-        (SupervisorNeverPauses, &[Partition], OneAttemptAtATime, 0),
-        (DeposedLeaderRenewsLeases, &[Takeover], OneAttemptAtATime, 0),
-        (StartsBesideStaleAttempts, &[AgentFreeze], NoResourceIsGivenTwice, 0),
-        (OnsetIsLeftOut, &[Reboot], FaultsCostNoRetry, 0),
-        (OnsetIsLeftOut, UNREPORTED_DEATH, FaultsCostNoRetry, 0),
-        (ListingsAreNotConfirmed, &[Wipe], RetriesStartFromAStateThatExisted, 0),
-        (FilesAreTrustedAfterAReboot, &[Reboot], RetriesStartFromAStateThatExisted, 0),
-        (KeptFilesAreNotReported, &[Partition], NoOnlyCopyIsDeleted, 0),
+        (SupervisorNeverPauses, &[Partition], OneAttemptAtATime, 12),
+        (DeposedLeaderRenewsLeases, &[Takeover], OneAttemptAtATime, 144),
+        (StartsBesideStaleAttempts, &[AgentFreeze], NoResourceIsGivenTwice, 477),
+        (OnsetIsLeftOut, &[Reboot], FaultsCostNoRetry, 7),
+        (OnsetIsLeftOut, UNREPORTED_DEATH, FaultsCostNoRetry, 5230),
+        (ListingsAreNotConfirmed, &[Wipe], RetriesStartFromAStateThatExisted, 158),
+        (FilesAreTrustedAfterAReboot, &[Reboot], RetriesStartFromAStateThatExisted, 1),
+        (KeptFilesAreNotReported, &[Partition], NoOnlyCopyIsDeleted, 4088),
         (ChangesOfPoolsAreNotStored, &[Scheduler(Ending::AfterCommit)], StoreMatchesMemory, 0),
-        (ReportsAreNotRepeated, &[HalfOpenStream], EverythingEnds, 0),
+        (ReportsAreNotRepeated, &[HalfOpenStream], EverythingEnds, 1),
     ];
     for (flaw, faults, promise, first) in cases {
         let setup = Setup { flaw: Some(flaw), faults, ..Setup::default() };

@@ -160,7 +160,9 @@ impl Witness {
                 self.accuse(Promise::NothingFinishedRunsAgain, how);
             }
             if let Some(point) = &task.save_point {
-                self.files.saved.insert(job.task(task.index), state_of(Saved::Point(point)));
+                self.files
+                    .saved
+                    .insert(job.task(task.index), (point.attempt, state_of(Saved::Point(point))));
             }
             let Some(outcome) = &task.outcome else { continue };
             self.ended.insert(key, outcome.state);

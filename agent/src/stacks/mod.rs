@@ -47,7 +47,7 @@ pub async fn take(supervisor: Process, run_as: &RunAs) -> Result<Stacks> {
     let (mut command, output) = (tool::ranq_agent("stacks"), tool::scratch()?);
     // Without the agent's variables a debugger asks no server for symbols.
     command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).current_dir("/");
-    command.arg(serde_json::to_string(&(supervisor, run_as))?);
+    command.env("HOME", "/nonexistent").arg(serde_json::to_string(&(supervisor, run_as))?);
     let ran = tool::run_logged(command, &output, LIMIT).await;
     ran.map_err(|failed| anyhow!(failed.describe("taking the stacks".as_ref())))?;
     Ok(Stacks::decode(&tool::read_all(&output)?[..])?)
@@ -92,10 +92,13 @@ async fn of_all_ranks(supervisor: Process) -> Stacks {
     }
     // The main processes go first, in case the time runs out.
     wanted.sort_by_key(|&(at, ..)| at);
-    let take = async |(_, rank, process)| (rank, of_process(process, deadline).await);
+    let take = async |(_, rank, process)| (rank, of_process(process, deadline).await, process);
     let mut taken = stream::iter(wanted).map(take).buffered(AT_ONCE);
     let mut by_rank = BTreeMap::<u32, Vec<ProcessStack>>::new();
-    while let Some((rank, stack)) = taken.next().await {
+    while let Some((rank, stack, process)) = taken.next().await {
+        if !process.is_alive() {
+            continue;
+        }
         let (processes, place) = (by_rank.entry(rank).or_default(), |it: &ProcessStack| {
             it.threads.first().map(ThreadStack::place)
         });

@@ -56,8 +56,12 @@ def with_trainer():
         report_to="none",
         use_cpu=True,
     )
-    trainer = Trainer(Model(), arguments, train_dataset=[{"row": row} for row in ROWS], callbacks=[Pace()])
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(folder) if os.path.isdir(folder) else None)
+    trainer = Trainer(
+        Model(), arguments, train_dataset=[{"row": row} for row in ROWS], callbacks=[Pace()]
+    )
+    trainer.train(
+        resume_from_checkpoint=get_last_checkpoint(folder) if os.path.isdir(folder) else None
+    )
     return trainer.model
 
 
@@ -90,7 +94,11 @@ def with_lightning():
         enable_progress_bar=False,
     )
     last, model = os.path.join(folder, "last.ckpt"), Model()
-    trainer.fit(model, torch.utils.data.DataLoader(ROWS, 2), ckpt_path=last if os.path.exists(last) else None)
+    trainer.fit(
+        model,
+        torch.utils.data.DataLoader(ROWS, 2),
+        ckpt_path=last if os.path.exists(last) else None,
+    )
     assert best.best_model_path.endswith("best-epoch=0.ckpt"), best.best_model_path
     return model
 
