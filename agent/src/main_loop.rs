@@ -103,6 +103,10 @@ impl Agent<'_> {
         match action {
             Action::Run(assignment, orders) => self.runners.run(*assignment, orders),
             Action::Update(id, orders) => self.runners.update(id, orders),
+            Action::KeepFiles(id) => {
+                self.registry.prefetches.discard(id);
+                attempt::keep_files(&self.node.state, id);
+            }
             Action::Retire(id) => self.runners.retire(id),
             Action::Report(report) => {
                 // So that no job is placed here before the scheduler knows what broke, and the VM

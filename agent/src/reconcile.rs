@@ -19,6 +19,8 @@ pub enum Action {
     /// Start it, or adopt it if an earlier agent did.
     Run(Box<Assignment>, Orders),
     Update(AttemptId, Orders),
+    /// Its folder is to stay, whatever has been sent of it.
+    KeepFiles(AttemptId),
     /// Kill whatever is left of it.
     Retire(AttemptId),
     Report(Box<Report>),
@@ -105,7 +107,10 @@ impl Reconciler {
                 snapshot.insert(wanted.id(), wanted);
                 Vec::new()
             }
-            (Body::Synced(_), _) => self.apply_snapshot(),
+            (Body::Synced(synced), _) => {
+                let keep = synced.written_off.into_iter().map(Action::KeepFiles);
+                keep.chain(self.apply_snapshot()).collect()
+            }
             (_, Some(_)) => return Err("the scheduler's snapshot was cut short"),
             (Body::Assign(assign), None) => self.assign(Wanted::read(*assign)?),
             (Body::Advance(advance), None) => self.advance(
@@ -200,8 +205,10 @@ mod tests {
             Body::Assign(Assign { assignment, ..Assign::default() }.into())
         };
         let welcome = Body::Welcome(Welcome { incarnation: "a".into(), epoch, heartbeat_ms: 1 });
-        let ending =
-            [Body::Synced(Synced {}), Body::Lease(Lease { sent_at_ms: 100, duration_ms: epoch })];
+        let ending = [
+            Body::Synced(Synced::default()),
+            Body::Lease(Lease { sent_at_ms: 100, duration_ms: epoch }),
+        ];
         reconciler.connected();
         let mut actions = Vec::new();
         for (sequence, body) in

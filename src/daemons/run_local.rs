@@ -23,10 +23,9 @@ pub fn run_local(run: Run, nodes: u16) -> Result<u8> {
         for name in cluster.names() {
             uncollected.extend(ranq_agent::end_all_jobs(&cluster.dir.join(name)).await?);
         }
-        let has_files =
-            !uncollected.is_empty() || cluster.dir.join("scheduler/data/blobs").exists();
+        let has_blobs = cluster.dir.join("scheduler/data/blobs").exists();
         let is_settled = result.as_ref().map_or_else(|it| it.is::<Usage>(), Option::is_some);
-        if has_files && !is_settled {
+        if !uncollected.is_empty() || (has_blobs && !is_settled) {
             let dir = dir.keep();
             say(&format!("the job's files are kept; `ranq up --dir {}` opens them", dir.display()));
             uncollected.iter().for_each(|it| say(&format!("a node's are in {}", it.display())));

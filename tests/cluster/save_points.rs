@@ -177,6 +177,10 @@ fn a_lost_nodes_files_stay_until_they_are_fetched_or_given_up() {
         "[ $RANQ_ATTEMPT = 2 ] || { echo only >$RANQ_OUTPUT/copy; echo up; exec sleep 600; }";
     let jobs = [(); 3].map(|()| cluster.submit("", script));
     jobs.iter().for_each(|job| drop(cluster.wait_lines(job, 1)));
+    // As if the node had sent the first job's files, and had been cut off before it could say so.
+    for note in ["output-collected", "work-collected"] {
+        cluster.write(&format!("n0/records/1.0.1/{note}"), "");
+    }
     lose_node(&mut cluster, 0, &jobs[2]);
     cluster.ranq(&["wait", "1", "2", "3"]).ok();
     let kept = |cluster: &Cluster| {
@@ -197,4 +201,16 @@ fn a_lost_nodes_files_stay_until_they_are_fetched_or_given_up() {
     cluster.ranq(&["node", "discard", "n0"]).ok();
     wait_until("the rest to go", || kept(&cluster) == [false; 3]);
     cluster.ranq(&["node", "remove", "n0"]).ok();
+}
+
+#[test]
+fn a_retry_gets_no_part_of_a_folder_that_one_node_could_not_save() {
+    let mut cluster = Builder::default().scheduler(&["--lease=4s", "--work-limit=1M"]).start(2);
+    let script = "[ $RANQ_ATTEMPT = 1 ] || exec ls
+        mkdir checkpoints; [ $RANK = 1 ] || seq 500000 >checkpoints/model; echo $RANK | tee checkpoints/rng-$RANK >notes-$RANK; exec sleep 600";
+    let job = cluster.submit("-N 2", script);
+    wait_for_save_point(&cluster, &job, 1, 3);
+    lose_node(&mut cluster, 0, &job);
+    cluster.ranq(&["wait", &job]).ok();
+    assert_eq!(cluster.ranq(&["logs", &job, "--rank=1"]).ok(), "notes-0\nnotes-1\n");
 }

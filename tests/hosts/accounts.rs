@@ -63,7 +63,7 @@ fn a_named_account_is_used_and_a_missing_one_fails_only_that_job() {
         .exits(125);
     assert_has(
         ran.stderr,
-        "unreadable on n0, and kept in /srv/ranq/jobs/5.0.1 for 7d: output/sealed",
+        "unreadable on n0, and kept in /srv/ranq/jobs/5.0.1 until they are fetched or removed: output/sealed",
     );
     assert_eq!(cluster.read("out/open"), "1\n");
 }

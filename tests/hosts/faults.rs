@@ -173,3 +173,33 @@ fn an_mpirun_that_gives_up_quietly_after_a_pause_costs_no_retry() {
     cluster.ranq(&["wait", &job]).ok();
     assert_eq!(cluster.show(&job)["attempts"].as_array().unwrap().len(), 2);
 }
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn on_a_full_disk_a_fatal_xid_is_not_forgotten_and_no_folder_is_leaked() {
+    let devices = [Devices::new(1)];
+    let mut cluster = Builder::on_hosts().devices(&devices).start(1);
+    let job = cluster.submit(
+        "",
+        "echo result >$RANQ_OUTPUT/f; echo up; until [ -e /dev/shm/go ]; do sleep .05; done",
+    );
+    cluster.wait_lines(&job, 1);
+    cluster.on_host(0, "mount -o remount,size=64M /srv; cat /dev/zero >/srv/filler || true");
+    devices[0].set("xids.1", 79);
+    let has_xid = |cluster: &Cluster| {
+        cluster.wait_node(0, "unhealthy")["findings"].to_string().contains("Xid 79")
+    };
+    wait_until("the Xid", || has_xid(&cluster));
+    let before = cluster.on_host(0, "cat /srv/ranq/health.json; touch /dev/shm/go");
+    cluster.ranq(&["wait", &job]).ok();
+    wait_until("the job's folder to go", || cluster.on_host(0, "ls /srv/ranq/jobs").is_empty());
+
+    cluster.on_host(0, "rm /srv/filler");
+    wait_until("the node to store it", || {
+        cluster.on_host(0, "cat /srv/ranq/health.json") != before
+    });
+    cluster.kill_agent(0);
+    cluster.wait_node(0, "lost");
+    cluster.start_agent(0);
+    assert!(has_xid(&cluster));
+}

@@ -241,6 +241,23 @@ fn a_superseded_attempts_cached_writes_are_set_aside() {
 
 #[test]
 #[ignore = "needs root, rclone and Azurite; tests/run runs it"]
+fn unsent_writes_of_several_superseded_attempts_go_to_none_of_them() {
+    let mut cluster = servers::cluster(&["--lease=4s"], 1);
+    let server = Server::blob(&cluster);
+    let script = "[ $RANQ_ATTEMPT = 1 ] || exit 0; exec 3>$RANQ_MOUNT_STORE/$RANQ_JOB_ID; echo old >&3; echo up; sleep 600";
+    let jobs = [(); 2].map(|()| cluster.submit("--mount store", script));
+    jobs.iter().for_each(|job| drop(cluster.wait_lines(job, 1)));
+    cluster.kill_agent(0);
+    wait_until("the attempts to end", || cluster.show("2")["state"] == "queued");
+    cluster.start_agent(0);
+    cluster.ranq(&["wait", "1", "2"]).ok();
+    assert_eq!(cluster.on_host(0, "cat /srv/ranq/volumes/unsent-store-*/[12]"), "old\nold\n");
+    assert_eq!(server.rclone(&cluster, "lsf @").ok(), "");
+    assert_has(cluster.ranq(&["node", "show", "n0"]).ok(), "never reached their storage");
+}
+
+#[test]
+#[ignore = "needs root, rclone and Azurite; tests/run runs it"]
 fn a_cancel_ends_the_wait_for_a_dead_server_and_loses_nothing() {
     let cluster = servers::cluster(&[], 1);
     let server = Server::blob(&cluster);

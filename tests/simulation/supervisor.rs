@@ -132,7 +132,10 @@ impl Supervisor {
             self.version = scene.witness.files.write(&self.assignment);
         }
         if let Some(stops_at) = self.stops_at {
-            return (job_ms >= stops_at).then(|| self.end_ranks(scene, 143, true)).unwrap_or(());
+            if job_ms >= stops_at {
+                self.end_ranks(scene, 143, true);
+            }
+            return;
         }
         let is_prepared = self.assignment.prep.is_none() || job_ms >= PREP_MS;
         if is_prepared && self.report.phase() == Phase::Preparing {

@@ -2,7 +2,7 @@
 
 use super::{
     hashing::{Hasher, in_background},
-    listing::{Entries, Listing, MOST_WORK_FILES, examples, place_of, totals},
+    listing::{Entries, Listing, MOST_WORK_FILES, examples, place_of, placeholder, totals},
     record::{Note, Record},
     restored::Restored,
 };
@@ -14,7 +14,7 @@ use cap_std::fs::Dir;
 use ranq_files::{Contents, Remote, Skipped, Source, TransferError, blob_of, open_regular};
 use ranq_proto::{
     count,
-    v1::{Assignment, Blob, Collected, File, FileKind, Manifest, RetrieveQuestion},
+    v1::{Assignment, Blob, Collected, File, Manifest, RetrieveQuestion},
 };
 use std::{io, sync::Arc, time::Duration};
 
@@ -153,17 +153,10 @@ impl Scan {
     fn of(Listing { entries, odd, unreadable }: Listing) -> Self {
         let mut files = Vec::from_iter(entries.into_values().map(|entry| entry.file));
         let held_back = files.iter().filter(|file| file.on_node).cloned().collect();
-        // A folder that is `on_node` stands for whatever it holds.
         files.extend(unreadable.iter().map(|skipped| {
             let path = Some(skipped.path.iter().skip(1).collect::<std::path::PathBuf>());
             let path = path.filter(|it| it.file_name().is_some()).unwrap_or(".unreadable".into());
-            File {
-                path: path.into_os_string().into_encoded_bytes(),
-                kind: FileKind::Folder.into(),
-                from_work: skipped.path.starts_with(WORK),
-                on_node: true,
-                ..File::default()
-            }
+            placeholder(path, skipped.path.starts_with(WORK))
         }));
         Self { files, held_back, odd, unreadable, ..Self::default() }
     }

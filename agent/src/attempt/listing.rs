@@ -66,6 +66,12 @@ pub fn place_of(file: &File) -> PathBuf {
     Path::new(if file.from_work { WORK } else { OUTPUT }).join(path_of(&file.path))
 }
 
+/// A folder that is `on_node` stands for whatever it holds.
+pub fn placeholder(path: PathBuf, from_work: bool) -> File {
+    let (path, kind) = (path.into_os_string().into_encoded_bytes(), FileKind::Folder.into());
+    File { path, kind, from_work, on_node: true, ..File::default() }
+}
+
 impl Listing {
     /// Without a baseline the command never started, and has no working files.
     pub fn take(dir: &Dir, record: &Record, baseline: Option<&Baseline>) -> Self {

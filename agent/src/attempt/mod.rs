@@ -25,7 +25,9 @@ mod task_dir;
 mod tunnel;
 
 pub use collect::retrieve;
-pub use retire::{discard, discard_all, end_all, end_all_jobs, tidy_retired, unretired};
+pub use retire::{
+    discard, discard_all, end_all, end_all_jobs, keep_files, tidy_retired, unretired,
+};
 pub use tunnel::serve_tunnel;
 
 use crate::{node::Node, reconcile::Orders, stacks, state_dir::StateDir};

@@ -48,9 +48,6 @@ pub struct Attached {
     generation: String,
     #[serde(rename = "spot")]
     location: Location,
-    /// The shared volume whose daemon caches its writes, and is paused while it has no lease.
-    #[serde(default)]
-    fenced: Option<VolumeDir>,
     /// What others had left unsent there.
     earlier: Vec<Unsent>,
 }
@@ -254,8 +251,7 @@ async fn attach_one(
     let (seen_at, source) =
         (if keeps_path { real.clone() } else { view.clone() }, if binds { view } else { real });
     volume.seen_at(&seen_at, &location.path);
-    let is_cached = volume.definition.has_daemon() && !mount.read_only;
-    if is_cached {
+    if volume.definition.has_daemon() && !mount.read_only {
         volume.dir.add_writer(record.id, &record.path(Note::Lease))?;
     }
     Ok((
@@ -264,7 +260,6 @@ async fn attach_one(
             seen_at,
             source,
             read_only: mount.read_only,
-            fenced: id.as_ref().filter(|_| is_cached).map(|_| volume.dir.clone()),
             volume: id,
             generation,
             earlier: volume.unsent(&location.path).await?,
@@ -281,28 +276,52 @@ pub async fn set_output_aside(record: &Record) -> Result<usize> {
 }
 
 /// A retry may have written the same files by now. So what an attempt without a lease has left in a
-/// shared cache is never uploaded, but moved among the outputs in its folder.
-pub async fn set_cached_writes_aside(record: &Record) -> Result<()> {
+/// shared cache is never uploaded. It goes among the outputs in its folder if it can only be this
+/// attempt's and `keeps_folder`, and otherwise to a folder of which the node warns.
+pub async fn set_cached_writes_aside(record: &Record, keeps_folder: bool) -> Result<()> {
+    // A node's attempts lose their leases together, and are released side by side.
+    static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
     if has_expired(&record.path(Note::Lease)) {
-        for attached in recorded(record) {
-            if let Some(dir) = attached.fenced.filter(|dir| dir.has_writer(record.id)) {
-                let place =
-                    Path::new(OUTPUT).join(format!("{UNSENT}-{}", name_of(&attached.variable)));
-                dir.set_aside(&attached.location.path, record.job_dir(), place).await?;
+        let _turn = ONE_AT_A_TIME.lock().await;
+        for dir in shared_caches(record) {
+            dir.unmount().await?;
+            let is_own = |it: &Attached| {
+                it.location.root == dir.mount_point() && !it.read_only && it.earlier.is_empty()
+            };
+            for own in recorded(record)
+                .into_iter()
+                .filter(|it| keeps_folder && dir.writers() == 1 && is_own(it))
+            {
+                let place = Path::new(OUTPUT).join(format!("{UNSENT}-{}", name_of(&own.variable)));
+                if let Err(error) = dir.set_aside(&own.location.path, record.job_dir(), place).await
+                {
+                    tracing::warn!(
+                        "attempt {} cannot keep its unsent writes: {error:#}",
+                        record.id
+                    );
+                }
             }
+            dir.set_all_aside().await?;
+            dir.remove_writer(record.id)?;
         }
     }
-    // An attempt that ended while it was mounting may have links that its note lacks.
-    match fs::remove_file(record.path(Note::Lease)) {
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
-        _ => lift_fences(record),
-    }
+    lift_fences(record)
 }
 
-/// For an attempt that has nothing left in the shared caches that must not be uploaded.
+fn shared_caches(record: &Record) -> Vec<VolumeDir> {
+    let others = record.output_volume.others();
+    others.filter(|dir| dir.has_writer(record.id)).collect()
+}
+
+/// Call it when the attempt's lease is no longer renewed, or its expiry would pause other jobs' mounts.
 pub fn lift_fences(record: &Record) -> Result<()> {
-    let mut fenced = recorded(record).into_iter().filter_map(|attached| attached.fenced);
-    Ok(fenced.try_for_each(|dir| dir.remove_writer(record.id))?)
+    if record.has(Note::Lease) {
+        fs::remove_file(record.path(Note::Lease))?;
+    }
+    if record.has(Note::Mounts) {
+        shared_caches(record).iter().try_for_each(|dir| dir.remove_writer(record.id))?;
+    }
+    Ok(())
 }
 
 /// It removes only empty folders and links, so it cannot delete a share's files.

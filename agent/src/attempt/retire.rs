@@ -56,6 +56,13 @@ pub fn is_collected(record: &Record) -> bool {
     record.has(Note::OutputCollected) && record.has(Note::WorkCollected)
 }
 
+/// The scheduler gave the node up before it had heard of the attempt's upload, and so lacks its files.
+pub fn keep_files(state: &StateDir, id: AttemptId) {
+    for note in [Note::OutputCollected, Note::WorkCollected] {
+        let _ = fs::remove_file(Record::new(state, id).path(note));
+    }
+}
+
 pub async fn end_all(state: &StateDir) {
     let records: Vec<_> = unretired(state).into_iter().map(|id| Record::new(state, id)).collect();
     futures_util::future::join_all(records.iter().map(release)).await;
@@ -78,7 +85,9 @@ pub async fn discard_all(state: &StateDir) -> anyhow::Result<()> {
 pub async fn release(record: &Record) -> Vec<Process> {
     // First: a retry may be writing already, and a process that waits on a paused mount cannot die.
     let set_aside = mounts::set_output_aside(record).await;
-    let fenced = mounts::set_cached_writes_aside(record).await;
+    let fenced =
+        mounts::set_cached_writes_aside(record, record.was_started() && !is_collected(record))
+            .await;
     let survivors = kill(record).await;
     short_path::remove(record.job_dir());
     if let Err(error) = set_aside.and(fenced).and(mounts::detach(record).await) {
@@ -166,10 +175,14 @@ fn holds_nothing(record: &Record) -> bool {
     }
 }
 
-/// Removes the files whose time is up, and tries again with containers that would not go.
+/// Removes the files whose time is up, and tries again with containers and mounts that would not go.
 pub async fn tidy_retired(state: &StateDir) {
     for record in state.recorded_attempts().into_iter().map(|id| Record::new(state, id)) {
         let Some(until) = record.read(Note::KeptUntil) else { continue };
+        if let Err(error) = mounts::set_cached_writes_aside(&record, false).await {
+            tracing::warn!("attempt {} still holds a mount paused: {error:#}", record.id);
+            continue;
+        }
         let is_due = until.parse().is_ok_and(|until: i64| until <= clock::unix_ms())
             || record.read(Note::KeepFor).is_some_and(|time| time == "0");
         if contain::remove(&record).await.is_ok() && is_due {

@@ -90,6 +90,7 @@ impl Volume {
         let wanted = mount_command(definition, &self.dir)?;
         let mut command = tool::command(&program);
         if definition.has_daemon() {
+            File::create(self.dir.fence_mark())?;
             command = tool::ranq_agent("fence");
             command
                 .arg(self.dir.leases())

@@ -1,6 +1,9 @@
 //! The volumes that this node's jobs share: the pool's for good, the others while in use.
 
-use super::{Definition, Settings, Use, Volume, VolumeDir, cache::Cache, volume::Condition};
+use super::{
+    Definition, Settings, Use, Volume, VolumeDir, cache::Cache, volume::Condition,
+    volume_dir::UNSENT_PREFIX,
+};
 use crate::{
     clock,
     health::{Health, Prep},
@@ -18,7 +21,6 @@ use tokio::{task::JoinSet, time::sleep};
 const IDLE_LIFE: Duration = Duration::from_secs(300);
 /// Jobs keep off the node for this long. Then one may try, and fail with the helper's words.
 const FAULTY_LIFE: Duration = Duration::from_secs(3600);
-const UNSENT_PREFIX: &str = "unsent-";
 
 pub struct Volumes {
     state: StateDir,
@@ -39,17 +41,16 @@ fn has_unsent(volume: &Volume) -> bool {
         .is_some_and(|cache| !cache.unsent("").is_ok_and(|files| files.is_empty()))
 }
 
-async fn close(state: &StateDir, dir: &VolumeDir, definition: &Definition) {
-    let place = format!("{UNSENT_PREFIX}{}-{}", definition.storage.name, clock::unix_ms());
-    if let Err(error) = dir.close(&state.volumes(), place.into()).await {
+async fn close(state: &StateDir, dir: &VolumeDir) {
+    if let Err(error) = dir.close(&state.volumes(), dir.unsent_place()).await {
         tracing::warn!("{error:#}");
     }
 }
 
 /// For a node that no job runs on any more.
 pub async fn close_all(state: &StateDir) {
-    for (dir, definition) in shared_dirs(state) {
-        close(state, &dir, &definition).await;
+    for (dir, _) in shared_dirs(state) {
+        close(state, &dir).await;
     }
 }
 
@@ -62,7 +63,7 @@ impl Volumes {
                 Some(_) => drop(
                     all.insert(definition.id(), Volume::new(definition, dir, settings.clone())),
                 ),
-                None => close(&state, &dir, &definition).await,
+                None => close(&state, &dir).await,
             }
         }
         Self { state, settings, all: all.into() }
@@ -160,6 +161,10 @@ impl Volumes {
     async fn close_idle(&self, pools: &[Arc<Volume>], watchers: &mut Watchers) {
         let is_over = |volume: &Arc<Volume>| {
             let condition = volume.condition.borrow().clone();
+            let is_unfenced = volume.dir.daemon().is_some() && !volume.dir.fence_mark().exists();
+            if is_unfenced && volume.idle_for().is_some() && !has_unsent(volume) {
+                return true;
+            }
             let idle =
                 volume.idle_for().filter(|_| !pools.iter().any(|kept| Arc::ptr_eq(kept, volume)));
             idle.is_some_and(|idle| match condition {
@@ -171,7 +176,7 @@ impl Volumes {
         let over: Vec<_> = self.all().extract_if(.., |_, volume| is_over(volume)).collect();
         for (id, volume) in over {
             watchers.end(&id).await;
-            close(&self.state, &volume.dir, &volume.definition).await;
+            close(&self.state, &volume.dir).await;
         }
     }
 }

@@ -11,7 +11,10 @@ use std::{
 };
 use tokio::time::{Instant, sleep};
 
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
+/// How the folders of `VolumeDir::unsent_place` begin.
+pub(super) const UNSENT_PREFIX: &str = "unsent-";
+
+#[derive(Clone)]
 pub struct VolumeDir(pub PathBuf);
 
 impl VolumeDir {
@@ -31,7 +34,7 @@ impl VolumeDir {
         self.0.join("log")
     }
 
-    pub(super) fn mount_point(&self) -> PathBuf {
+    pub fn mount_point(&self) -> PathBuf {
         self.0.join("at")
     }
 
@@ -45,6 +48,11 @@ impl VolumeDir {
 
     pub(super) fn cache_note(&self) -> PathBuf {
         self.0.join("cache.json")
+    }
+
+    /// It is there if the daemon runs under a fence. A shared one of agent state 1 does not.
+    pub(super) fn fence_mark(&self) -> PathBuf {
+        self.0.join("fenced")
     }
 
     pub(super) fn leases(&self) -> PathBuf {
@@ -64,6 +72,10 @@ impl VolumeDir {
         self.leases().join(id.to_string()).is_symlink()
     }
 
+    pub fn writers(&self) -> usize {
+        fs::read_dir(self.leases()).map_or(0, Iterator::count)
+    }
+
     pub fn remove_writer(&self, id: AttemptId) -> io::Result<()> {
         match self.has_writer(id) {
             true => fs::remove_file(self.leases().join(id.to_string())),
@@ -71,10 +83,28 @@ impl VolumeDir {
         }
     }
 
-    /// Kills the daemon, and moves what it had not uploaded of `within` beneath `place` in `folder`.
-    /// The volume is mounted again when it is next checked or used.
+    /// The folder of all volumes.
+    fn above(&self) -> &Path {
+        self.0.parent().unwrap_or(&self.0)
+    }
+
+    pub fn others(&self) -> impl Iterator<Item = Self> {
+        let entries = fs::read_dir(self.above()).into_iter().flatten().flatten();
+        entries.map(|entry| Self(entry.path())).filter(|other| other.0 != self.0)
+    }
+
+    /// Within the folder of all volumes, for writes that no job can be given.
+    pub(super) fn unsent_place(&self) -> PathBuf {
+        let name = self.definition().map(|definition| definition.storage.name).unwrap_or_default();
+        format!("{UNSENT_PREFIX}{name}-{}", crate::clock::unix_ms()).into()
+    }
+
+    pub async fn set_all_aside(&self) -> Result<()> {
+        self.set_aside("", self.above(), self.unsent_place()).await
+    }
+
+    /// Moves what was not uploaded of `within` beneath `place` in `folder`. It must be unmounted.
     pub async fn set_aside(&self, within: &str, folder: &Path, place: PathBuf) -> Result<()> {
-        self.unmount().await?;
         let Some(cache) = Cache::of(self) else { return Ok(()) };
         let (within, folder) = (within.to_owned(), folder.to_owned());
         tokio::task::spawn_blocking(move || cache.set_aside(&within, &folder, &place)).await??;
@@ -95,7 +125,7 @@ impl VolumeDir {
     }
 
     /// This also frees whatever waits on the mount.
-    pub(super) async fn unmount(&self) -> Result<()> {
+    pub async fn unmount(&self) -> Result<()> {
         if let Some(daemon) = self.daemon() {
             drop(KillGroup(Some(daemon.pid)));
             let deadline = Instant::now() + Duration::from_secs(10);

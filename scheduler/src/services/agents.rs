@@ -135,9 +135,22 @@ impl Agents for Services {
             Ok((resume::of(state.tables(), job, attempt), Owner::of(job), task, node_rank))
         });
         let (restoring, owner, task, node_rank) = look.await?;
-        let parts = task.start_of(id.number).map(Saved::parts).unwrap_or_default();
-        let (nodes, limit) =
-            (self.manifests(&owner.user, parts).await?, self.settings.work_limit_bytes);
+        let start = async |task: &Task| {
+            self.manifests(
+                &owner.user,
+                task.start_of(id.number).map(Saved::parts).unwrap_or_default(),
+            )
+            .await
+        };
+        let nodes = match start(&task).await {
+            // A backup without files may name a save point that has been replaced and freed since.
+            Err(status) if status.code() == tonic::Code::NotFound && task.save_point.is_some() => {
+                tracing::warn!("attempt {id} starts without its save point, whose files are gone");
+                start(&Task { save_point: None, ..task }).await?
+            }
+            nodes => nodes?,
+        };
+        let limit = self.settings.work_limit_bytes;
         let choose = move || outputs::for_retry(nodes, node_rank, restoring, limit);
         let files = tokio::task::spawn_blocking(choose).await.map_err(std::io::Error::from)?;
         match self.data.write_manifest(&owner, &Manifest { files }).await.map_err(disk_failed) {

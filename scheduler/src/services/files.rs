@@ -205,6 +205,8 @@ impl Services {
             (Some(attempt), Some(point)) => {
                 let mut nodes = self.manifests(&owner.user, Saved::Point(&point).parts()).await?;
                 for (node, share) in nodes.iter_mut().zip(&attempt.shares) {
+                    // What a save point leaves out is fetched only after the job has stopped writing it.
+                    node.files.retain(|file| !file.on_node);
                     node.files.iter_mut().for_each(|file| file.node.clone_from(&share.node));
                 }
                 nodes

@@ -57,24 +57,28 @@ impl Runner {
             let (id, files) = (self.record.id, ranq_proto::count(unsent, "file"));
             self.progress.report.warnings.push(format!("{files} never reached the storage; `ranq get {} .unsent --attempt {}` fetches them", id.job, id.number));
         }
-        match failure {
-            Some(why) => self.fail(Cause::Unflushed(why)),
-            None => drop(mounts::lift_fences(&self.record)),
+        if let Some(why) = failure {
+            self.fail(Cause::Unflushed(why));
         }
     }
 
     /// Keeps trying while the scheduler is away or short of disk, unless the job is cancelled.
     async fn collect(&mut self, shipper: &mut Shipper) {
-        // A job that a cancel has stopped is still to give up its files.
         let was_stopped = self.orders.borrow().goal == Goal::GiveUp || self.progress.was_stopped();
         let mut orders = self.orders.clone();
         let cancelled = async {
+            // A job that a cancel has stopped is still to give up its files. It skips `Goal::Finish`.
+            let next =
+                orders.wait_for(|orders| orders.goal >= Goal::Finish).await.map(|it| it.goal);
+            if was_stopped && next.is_ok_and(|goal| goal == Goal::GiveUp) {
+                std::future::pending().await
+            }
             drop(orders.wait_for(|orders| orders.goal == Goal::GiveUp).await);
             tokio::time::sleep(CANCEL_PATIENCE).await;
         };
         tokio::select! {
             () = self.upload(shipper) => {}
-            () = cancelled, if !was_stopped => {
+            () = cancelled => {
                 let why = "the job was cancelled while they were being collected";
                 self.fail(Cause::Upload(why.into()));
             }

@@ -99,6 +99,12 @@ impl Runner {
         () = upkeep => {}
         () = self.work(killing) => {}
         }
+        if !reuse::is_bare(&self.assignment)
+            && let Err(error) = mounts::lift_fences(&self.record)
+        {
+            tracing::warn!("attempt {}: {error:#}", self.record.id);
+        }
+        self.send().await;
     }
 
     async fn work(&mut self, killing: watch::Sender<()>) {
@@ -128,7 +134,6 @@ impl Runner {
             }
             _ => self.log("is done here"),
         }
-        self.send().await;
     }
 
     async fn start_unless_stopped(&mut self, killing: &watch::Sender<()>) -> Outcome {
@@ -178,6 +183,10 @@ impl Runner {
         if self.run_as.is_none() {
             logs_grew.notify_one();
             self.record.wake_supervisor();
+            // The scheduler's setting may have changed since the start. For an orphan it gives none.
+            if self.assignment.keep_on_node_ms > 0 {
+                let _ = self.record.write(Note::KeepFor, self.assignment.keep_on_node_ms);
+            }
         }
         let watchdog =
             guard::until_stuck(self.record.clone(), self.orders.clone(), self.assignment.grace_ms);

@@ -52,6 +52,8 @@ pub struct Files {
 pub struct Snapshot {
     pub entries: Entries,
     pub answer: SaveAnswer,
+    /// At the top of the working folder.
+    pub left_out: Vec<PathBuf>,
     /// As `Activity` had counted them.
     changes: usize,
     /// Those that have to be read, as they were seen then.
@@ -77,8 +79,8 @@ impl Files {
         (self.saved, self.saved_at_ms) = (Some(entries), clock::boot_ms());
     }
 
-    /// Returns the files, and those that are left out.
-    fn look(&mut self, dir: &Dir, now_ms: u64) -> Result<(Entries, Vec<String>)> {
+    /// Returns the files, and each file or folder at the top that is left out, with the words for that.
+    fn look(&mut self, dir: &Dir, now_ms: u64) -> Result<(Entries, BTreeMap<PathBuf, String>)> {
         self.baseline = self.baseline.take().or_else(|| Baseline::load(dir));
         let disk = JobDisk { dir, unix_ms: clock::unix_ms() };
         let mut listing = Listing::take(dir, &self.record, self.baseline.as_ref());
@@ -93,7 +95,8 @@ impl Files {
                 top.display()
             )
         };
-        let left_out = held.into_iter().map(too_large).chain(self.unreadable.values().cloned());
+        let left_out =
+            held.into_iter().map(|top| (top.into(), too_large(top))).chain(self.unreadable.clone());
         let left_out = left_out.collect();
         listing.entries.retain(|_, Entry { file, .. }| {
             !(file.on_node || (file.from_work && self.unreadable.contains_key(top_of(file))))
@@ -139,13 +142,14 @@ impl Files {
             major_quiet_ms: now_ms - self.activity.last_major_change_ms,
             unsaved_bytes: bytes,
             last_changed: self.activity.last_changed.to_string_lossy().into(),
-            left_out: examples(&left_out),
+            left_out: examples(&Vec::from_iter(left_out.values())),
             ..SaveAnswer::default()
         };
         Ok(Snapshot {
             entries,
             answer,
             changes: self.activity.changes,
+            left_out: left_out.into_keys().collect(),
             unsaved,
             opened: BTreeMap::new(),
         })

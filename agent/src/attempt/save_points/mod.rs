@@ -8,7 +8,7 @@ mod files;
 
 use super::{
     hashing::in_background,
-    listing::{Entries, totals},
+    listing::{Entries, placeholder, totals},
     record::Record,
     restored::Restored,
 };
@@ -208,9 +208,13 @@ impl Saver {
         let read = in_background(&folder, move |dir, hasher| {
             (lock(&files).read(dir, hasher, &mut snapshot), snapshot)
         });
-        let (sources, Snapshot { entries, answer, .. }) = read.await?;
+        let (sources, Snapshot { entries, answer, left_out, .. }) = read.await?;
         let Some(sources) = sources? else { return Ok(outdated(answer.last_changed)) };
-        let manifest = Manifest { files: entries.values().map(|it| it.file.clone()).collect() };
+        let mut files = Vec::from_iter(entries.values().map(|it| it.file.clone()));
+        let totals = totals(&files);
+        // Another node may have saved its part of such a folder, which a retry must not get alone.
+        files.extend(left_out.into_iter().map(|top| placeholder(top, true)));
+        let manifest = Manifest { files };
         let AttemptId { job, task, .. } = self.record.id;
         let remote = Remote::new(self.node.data.clone(), job).for_save_point_of(task);
         let name = match remote.upload_tree(&manifest, &sources).await {
@@ -220,7 +224,7 @@ impl Saver {
             }
             name => name?,
         };
-        let collected = Collected { manifest: Some(name.clone()), ..totals(&manifest.files) };
+        let collected = Collected { manifest: Some(name.clone()), ..totals };
         self.hashed = Arc::new(entries.clone());
         self.sent = Some((name, entries));
         Ok(SaveAnswer { collected: Some(collected), ..answer })

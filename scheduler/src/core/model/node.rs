@@ -47,6 +47,9 @@ pub struct Node {
     pub power: Option<Machine>,
     /// Until when its disk may hold files of ended attempts that exist nowhere else.
     pub files_until: Time,
+    /// The attempts during which it was given up, until it is known to have retired them.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub written_off: BTreeSet<AttemptId>,
     /// The jobs that were removed while it was away, and whose files it may still keep.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub discards: BTreeSet<JobId>,

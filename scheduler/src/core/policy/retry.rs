@@ -11,6 +11,8 @@ use std::collections::BTreeSet;
 
 /// Retries that a task gets beside its own `retries`.
 const FOR_NODE_FAULTS: usize = 10;
+/// A run of a week may well meet more than ten.
+const FOR_NODE_FAULTS_OF_LONG_ATTEMPTS: usize = 100;
 const FOR_GIVING_WAY: usize = 100;
 pub const LONGEST_BACK_OFF: Millis = Millis::minutes(1);
 /// How long a retry waits for other nodes than those on which it failed.
@@ -75,9 +77,12 @@ pub fn after_failure(
     let gave_way = blame::gave_way(attempt);
     let is_timed_out = |it: &Attempt| it.failed_as() == Some(FailureKind::TimeLimit);
     let continues = is_timed_out(attempt) && !spent_retry;
+    let is_long = |it: &Attempt| !spent_retry && !gave_way && blame::ran_long(it);
+    let has_lost_a_node = attempt.shares.iter().any(|share| share.written_off);
     let is_alike = |other: &&Attempt| {
         other.ending().is_some_and(|ending| ending.spent_retry == spent_retry)
             && blame::gave_way(other) == gave_way
+            && is_long(other) == is_long(attempt)
             && (spent_retry || !is_timed_out(other))
     };
     let earlier = earlier_attempts(task).iter().filter(is_alike).count();
@@ -86,6 +91,7 @@ pub fn after_failure(
     };
     let (free, free_for) = match gave_way {
         true => (FOR_GIVING_WAY, "evictions and preemptions"),
+        false if is_long(attempt) => (FOR_NODE_FAULTS_OF_LONG_ATTEMPTS, "faults of its nodes"),
         false => (FOR_NODE_FAULTS, "faults of its nodes"),
     };
     // Running it again would not make the scheduler take its files.
@@ -97,9 +103,12 @@ pub fn after_failure(
         give_up(&format!("; given up after {free} retries for {free_for}"))
     } else if let Some(closing) = job.closing_outcome(outcome.at) {
         Next::End(closing)
-    } else if job.spec.on_lost == OnLost::Keep && attempt.shares.iter().any(|it| it.written_off) {
+    } else if job.spec.on_lost == OnLost::Keep && has_lost_a_node {
         give_up("; not retried, since with `on_lost: keep` it may still be running there")
-    } else if gave_way || continues || (!spent_retry && earlier == 0) {
+    } else if !spent_retry
+        && (gave_way || continues || earlier == 0 || has_lost_a_node || is_long(attempt))
+    {
+        // While it backs off, a job is out of the queue, and others take its nodes.
         Next::RetryAfter(Millis::ZERO)
     } else {
         Next::RetryAfter(Millis::back_off(earlier, LONGEST_BACK_OFF))

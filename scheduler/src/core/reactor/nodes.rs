@@ -87,6 +87,10 @@ pub fn on_connect(core: &mut Core, name: &str, hello: Hello) -> Result<SessionId
     let t = &mut core.tables;
     let (id, node) = (t.nodes.new_session(), t.nodes.edit(name)?);
     node.session().into_iter().for_each(|old| core.outbox.push(Effect::Close(old)));
+    node.written_off.retain(|id| hello.attempts.contains(id));
+    if !node.written_off.is_empty() {
+        node.files_until = t.now + t.settings.keep_on_node;
+    }
     node.incarnation.clone_from(&t.cluster.incarnation);
     (node.address, node.boot_id, node.machine) = (hello.address, hello.boot_id, hello.machine);
     (node.agent_version, node.features) = (hello.version, Features::listed(&hello.features));
@@ -114,7 +118,10 @@ fn send_snapshot(core: &mut Core, name: &str) -> Checked {
     for id in node.attempts() {
         outbox.send(node, Body::Assign(view::assignment::held_by(t, node, id)?.into()));
     }
-    outbox.send(node, Body::Synced(Synced {}));
+    outbox.send(
+        node,
+        Body::Synced(Synced { written_off: node.written_off.iter().copied().collect() }),
+    );
     node.discards.iter().for_each(|job| outbox.tell(node, Topic::Discard(job.task(0).attempt(0))));
     health::send_pool_settings(core, name)
 }

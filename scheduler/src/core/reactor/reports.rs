@@ -110,6 +110,7 @@ fn write_off_share(
     let t = &mut core.tables;
     let (node, share) = (t.nodes.edit(name)?, &mut t.jobs.edit_attempt(id)?.shares[at]);
     node.files_until = t.now + t.settings.keep_on_node;
+    node.written_off.insert(id);
     share.written_off = true;
     if share.report.failure.as_ref().is_none_or(|it| it.kind() == FailureKind::Launcher) {
         share.report.failure = Some(Failure {

@@ -157,3 +157,21 @@ fn at_a_time_limit_a_rank_is_named_only_if_most_others_are_in_one_place() {
         !verdict(vec![group(&[0, 1], "a"), group(&[2], "b"), group(&[3], "c")]).contains("rank")
     );
 }
+
+#[test]
+fn a_long_run_outlasts_many_lost_nodes_and_never_gives_its_turn_away() {
+    let mut rig = Rig::new(3);
+    let job = rig.submit("nodes: 2, gpus: 4");
+    let rival = rig.submit_as("bob", "nodes: 2, gpus: 4");
+    for _ in 0..12 {
+        rig.run_gang(job);
+        rig.pass(31 * 60_000);
+        let lost = rig.nodes_of(job).remove(0);
+        rig.disconnect(&lost);
+        rig.pass(LEASE_MS + MARGIN_MS);
+        rig.finish(job);
+        rig.connect(&lost);
+        assert!(rig.is_running(job) && !rig.is_running(rival));
+    }
+    assert!(rig.view(job).warnings.iter().any(|it| it.contains("too old for save points")));
+}

@@ -2,10 +2,13 @@
 
 use super::wait;
 use crate::core::{
-    model::{Attempt, Job, Share, Task},
+    model::{Attempt, Features, Job, Share, Task},
     tables::Tables,
 };
-use ranq_proto::{count, v1::JobState};
+use ranq_proto::{
+    count,
+    v1::{Feature, JobState},
+};
 use std::collections::BTreeSet;
 
 const MOST_WARNINGS: usize = 20;
@@ -21,7 +24,13 @@ pub(super) fn of(t: &Tables, job: &Job, task: Option<&Task>, state: JobState) ->
     warnings.extend(attempts.iter().filter_map(|attempt| uncollected(t, job, attempt)));
     if let Some(attempt) = attempts.last() {
         warnings.extend(unused_fabric(t, job, attempt).into_iter().chain(unconnected(attempt)));
-        warnings.extend(attempt.save_trouble.clone().filter(|_| !attempt.has_ended()));
+        warnings.extend(
+            attempt
+                .save_trouble
+                .clone()
+                .or_else(|| old_agent(t, attempt))
+                .filter(|_| !attempt.has_ended()),
+        );
         let reports = attempt.shares.iter().map(|share| &share.report);
         let (said, mut seen) =
             (reports.flat_map(|it| it.warnings.iter().chain(&it.notes)), BTreeSet::new());
@@ -32,6 +41,16 @@ pub(super) fn of(t: &Tables, job: &Job, task: Option<&Task>, state: JobState) ->
         warnings.push(format!("and {}", count(more, "more warning")));
     }
     warnings
+}
+
+/// Such an agent never says that it has files to save, so nothing else would notice.
+fn old_agent(t: &Tables, attempt: &Attempt) -> Option<String> {
+    let mut nodes = attempt.shares.iter().filter_map(|share| t.nodes.find(&share.node));
+    let old = nodes.find(|node| !node.features.includes(Features::of(Feature::SavePoints)))?;
+    Some(format!(
+        "the agent on {} is too old for save points, so a lost node would cost the job's work",
+        old.name
+    ))
 }
 
 fn uncollected(t: &Tables, job: &Job, attempt: &Attempt) -> Option<String> {

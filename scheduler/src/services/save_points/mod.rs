@@ -72,10 +72,10 @@ impl SavePoints {
 }
 
 enum Stage {
-    NoAttempt,
+    /// It has no attempt, or one of its agents is too old, as its warnings say.
+    Impossible,
     /// It is starting or ending, or a node is out of reach.
     NotRunning,
-    OldAgent(AttemptId, String),
     Running(Gang),
 }
 
@@ -85,12 +85,11 @@ fn stage_of(state: &State, id: TaskId) -> Stage {
     let Some((job, task, attempt)) =
         task.and_then(|(job, it)| Some((job, it, it.active_attempt()?)))
     else {
-        return Stage::NoAttempt;
+        return Stage::Impossible;
     };
     let mut nodes = attempt.shares.iter().filter_map(|share| t.nodes.find(&share.node));
-    if let Some(old) = nodes.find(|node| !node.features.includes(Features::of(Feature::SavePoints)))
-    {
-        return Stage::OldAgent(attempt.id, old.name.clone());
+    if nodes.any(|node| !node.features.includes(Features::of(Feature::SavePoints))) {
+        return Stage::Impossible;
     }
     let last = task.save_point.as_ref().filter(|point| point.attempt == attempt.id.number);
     let member = |(at, share): (usize, &Share)| {
@@ -154,14 +153,11 @@ impl Services {
         let (mut tries, mut failures, mut uploads) = (Tries::new(), 0, 0);
         loop {
             let gang = match self.engine.call(move |state| Ok(stage_of(state, task))).await? {
-                Stage::NoAttempt => return Ok(()),
+                Stage::Impossible => return Ok(()),
                 Stage::NotRunning => {
                     sleep(Duration::from_secs(1)).await;
                     tries = Tries::new();
                     continue;
-                }
-                Stage::OldAgent(id, node) => {
-                    return self.cannot_save(id, &format!("the agent on {node} is too old")).await;
                 }
                 Stage::Running(gang) => gang,
             };
