@@ -168,5 +168,6 @@ fn report(
         ..Default::default()
     };
     let exits = ranks.filter(|_| phase >= Phase::Exited).map(exit).collect();
-    v1::Report { id, phase: phase.into(), peer: Some(peer), exits, ..Default::default() }
+    let collected = (phase == Phase::Done).then(Default::default);
+    v1::Report { id, phase: phase.into(), peer: Some(peer), exits, collected, ..Default::default() }
 }

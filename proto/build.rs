@@ -96,7 +96,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         let attribute = "#[serde(skip_serializing_if = \"crate::json::is_unspecified\")]";
         builder = builder.field_attribute(path(field), attribute);
     }
-    for field in ["Report.finding", "Finding.xid", "Job.save_point"] {
+    for field in [
+        "Report.finding",
+        "Finding.xid",
+        "Job.save_point",
+        "GpuReadings.recovery_action",
+        "GpuReadings.nvswitch_state",
+        "GpuReadings.is_persistent",
+    ] {
         let attribute = "#[serde(skip_serializing_if = \"Option::is_none\")]";
         builder = builder.field_attribute(path(field), attribute);
     }
@@ -105,6 +112,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         "Collected.lacks_outputs",
         "Report.is_near_time_limit",
         "Report.is_idle",
+        "RdmaPort.manages_switches",
     ] {
         let attribute = "#[serde(skip_serializing_if = \"std::ops::Not::not\")]";
         builder = builder.field_attribute(path(field), attribute);

@@ -82,7 +82,7 @@ impl Cause {
         Failure { kind: kind.into(), at_unix_ms, rank, exit, detail, onset }
     }
 
-    fn cannot_set_up(why: impl std::fmt::Display) -> Self {
+    pub fn cannot_set_up(why: impl std::fmt::Display) -> Self {
         Self::Node(format!("could not set the job up: {why}"))
     }
 }

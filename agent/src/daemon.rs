@@ -10,6 +10,7 @@ use crate::{
     health::{self, Health},
     http,
     identity::{self, Identity},
+    isolation::Abilities,
     main_loop, network,
     node::{Node, Shared},
     node_prep, session,
@@ -116,8 +117,14 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         http_address: http.address().map(|address| address.to_string()).unwrap_or_default(),
         ..Hello::default()
     };
+    let has_accounts = run_as.as_ref().is_none_or(|it| it.uid != nix::unistd::geteuid().as_raw());
+    // `--run-as` with the agent's own account, as under `ranq up`, asks for that account's view.
+    let isolation = (has_accounts || options.run_as.is_none()).then(Abilities::find);
+    if has_accounts {
+        crate::oom::spare_agent();
+    }
     let (health, legacy_unit) = (
-        health_settings(&options, &state, &identity),
+        health_settings(&options, &state, &identity, has_accounts),
         options.cgroup.as_deref().and_then(Cgroup::of_legacy_unit),
     );
     let volumes = storage::Settings {
@@ -132,11 +139,11 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     let node = Arc::new(Node {
         health: Arc::new(Health::new(health, &boot_id)),
         volumes: Volumes::restore(state.clone(), volumes).await,
-        images: Images::new(state.images()),
+        images: Images::new(&state),
         portable: Default::default(),
         transfers: Default::default(),
         legacy_unit,
-        closed_ancestor: state.closed_ancestor().map(PathBuf::from),
+        isolation,
         python_hook: crate::python_hook::install(&helper)?,
         helper,
         data: identity.connect()?,
@@ -164,6 +171,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
             node.health.keep_watch(),
             http.serve(http::routes(sources)),
             keep_house(&node.state, &registry),
+            attempt::keep_room(&node),
         )
     };
     let refusal = tokio::select! {
@@ -193,7 +201,12 @@ async fn hand_jobs_back(node: &Node, shared: &Shared) {
     }
 }
 
-fn health_settings(options: &Options, state: &StateDir, identity: &Identity) -> health::Settings {
+fn health_settings(
+    options: &Options,
+    state: &StateDir,
+    identity: &Identity,
+    has_accounts: bool,
+) -> health::Settings {
     let fixed = hardware::fixed_parts();
     health::Settings {
         inspect: options.inspect.clone(),
@@ -201,8 +214,8 @@ fn health_settings(options: &Options, state: &StateDir, identity: &Identity) -> 
         interval: Duration::from_millis(options.check_interval.millis().max(50)),
         gpu_share: options.gpu_share.first().copied().zip(options.gpu_share.get(1).copied()),
         node_name: identity.name.clone(),
-        jobs_dir: state.jobs(),
-        memory_file: state.health_memory(),
+        state: state.clone(),
+        passage: has_accounts.then(|| state.jobs()),
     }
 }
 

@@ -3,15 +3,14 @@
 use crate::{
     cgroup, device_filter,
     hardware::{self, InspectOptions},
+    health::{self, Check, Health, View},
     identity::{self, Identity},
+    isolation::Abilities,
     state_dir::StateDir,
     storage, tool,
 };
 use nix::{
-    sys::{
-        resource::{RLIM_INFINITY, Resource, getrlimit},
-        statvfs::{FsFlags, statvfs},
-    },
+    sys::resource::{RLIM_INFINITY, Resource, getrlimit},
     unistd::geteuid,
 };
 use ranq_proto::{
@@ -20,10 +19,7 @@ use ranq_proto::{
 };
 use ranq_spec::{Source, Storage};
 use serde::Serialize;
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{fs, path::PathBuf, time::Duration};
 use tonic::{Code, Status};
 
 #[derive(clap::Args, Debug)]
@@ -70,14 +66,25 @@ pub async fn doctor(
     needed: &[Source],
 ) -> Vec<Diagnosis> {
     let state = std::path::absolute(&files.state).unwrap_or(files.state.clone());
-    let existing = state.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("/"));
-    let hardware = hardware::inspect(options, existing).await;
+    let settings = health::Settings {
+        inspect: options.clone(),
+        fixed: hardware::fixed_parts(),
+        interval: Duration::ZERO,
+        gpu_share: None,
+        node_name: String::new(),
+        state: StateDir::at(&state),
+        // The agent opens its own folder to them when it starts.
+        passage: state.parent().filter(|_| geteuid().is_root()).map(PathBuf::from),
+    };
+    let view = Health::first_look(&settings).await;
+    let hardware = view.hardware.clone().unwrap_or_default();
     let outcomes = [
-        ("driver", driver(&hardware, hardware::scan(&options.sysfs, existing).nvidia_gpus.len())),
-        ("fabric", fabric(&hardware)),
+        ("driver", failing(&view, "driver").unwrap_or_else(|| driver(&view, &hardware))),
+        ("fabric", failing(&view, "fabric").unwrap_or_else(|| fabric(&hardware))),
         ("memlock", memlock(&hardware)),
         ("limits", limits()),
-        ("folder", folder(&StateDir::at(&state), existing)),
+        ("isolation", isolation()),
+        ("folder", failing(&view, "folder").unwrap_or_else(|| Ok(state.display().to_string()))),
         ("helpers", helpers()),
         ("storage", mounters(needed).await),
         (
@@ -96,23 +103,30 @@ pub async fn doctor(
     outcomes.map(diagnose).into()
 }
 
-fn driver(hardware: &Hardware, on_bus: usize) -> Outcome {
-    let (gpus, faults) = (
-        hardware.gpus.len(),
-        hardware
-            .gpus
-            .iter()
-            .filter_map(|gpu| Some(format!("{}: {}", gpu.uuid, gpu.fault.as_ref()?))),
-    );
-    if let Some(problem) = hardware.problems.iter().cloned().chain(faults).next() {
-        error(
-            problem,
-            "reboot; if it stays, reinstall the driver so that its library and kernel module match",
-        )
-    } else if gpus < on_bus {
-        error(
-            format!("PCI shows {}, and the driver {gpus}", count(on_bus, "NVIDIA GPU")),
-            "install and load NVIDIA's driver, with libnvidia-ml.so.1",
+/// The agent's own checks decide what is fatal, so that the two cannot disagree.
+fn failing(view: &View, topic: &str) -> Option<Outcome> {
+    let topic_of = |check| match check {
+        Check::FabricDown | Check::FabricSlow | Check::FabricFlapping => "fabric",
+        Check::DiskFull | Check::StateFolder | Check::ScanHung => "folder",
+        _ => "driver",
+    };
+    view.findings.iter().find_map(|finding| {
+        let check = Check::of(finding).filter(|check| topic_of(*check) == topic)?;
+        Some(error(&finding.detail, check.remedy()))
+    })
+}
+
+fn driver(view: &View, hardware: &Hardware) -> Outcome {
+    let gpus = hardware.gpus.len();
+    let mut readings = hardware.gpus.iter().filter_map(|gpu| gpu.readings.as_ref());
+    if view.are_switches_awaited {
+        error("the NVSwitches are not set up yet", Check::GpuSwitches.remedy())
+    } else if let Some(found) = view.warnings.first() {
+        warning(found, Check::GpuMissing.remedy())
+    } else if readings.any(|it| it.is_persistent == Some(false)) {
+        warning(
+            "persistence mode is off, so the driver may take a minute to start",
+            "systemctl enable --now nvidia-persistenced",
         )
     } else if let Some(gpu) =
         hardware.gpus.iter().find(|gpu| gpu.mig_enabled && gpu.mig_instances.is_empty())
@@ -131,7 +145,7 @@ fn driver(hardware: &Hardware, on_bus: usize) -> Outcome {
 fn fabric(hardware: &Hardware) -> Outcome {
     let (active, roce) = (
         hardware.active_fabric_ports().count(),
-        hardware.infiniband.iter().filter(|port| !port.is_fabric).count(),
+        hardware.infiniband.iter().filter(|port| port.link_layer == "ethernet").count(),
     );
     match hardware.infiniband.iter().find(|port| port.is_fabric && !port.is_active()) {
         Some(port) if port.state == "init" => warning(
@@ -190,21 +204,10 @@ fn limits() -> Outcome {
     }
 }
 
-fn folder(state: &StateDir, existing: &Path) -> Outcome {
-    if statvfs(existing).is_ok_and(|system| system.flags().contains(FsFlags::ST_NOEXEC)) {
-        error(
-            format!("{} is mounted noexec, and jobs run from there", existing.display()),
-            "give the agent another --state",
-        )
-    } else if let Some(closed) =
-        state.closed_ancestor().filter(|closed| *closed != state.path() && geteuid().is_root())
-    {
-        error(
-            format!("jobs' accounts cannot pass through {}", closed.display()),
-            format!("chmod o+x {}", closed.display()),
-        )
-    } else {
-        Ok(state.path().display().to_string())
+fn isolation() -> Outcome {
+    match Abilities::find().shortcomings() {
+        Some(found) => warning(found, "run as root, outside a container, on Linux 5.12 or later"),
+        None => Ok("each job gets its own view of the node".into()),
     }
 }
 

@@ -7,14 +7,15 @@
 //! | Task | Hears | Tells |
 //! |---|---|---|
 //! | `session` | the scheduler's stream; the *link* queue | `main_loop`, on the *events* queue |
-//! | `main_loop` | *events*; the *outbox* queue; `Health::view`; `Shared::prep_status` | *link*; each runner's *orders*; `Health::rules`; the rest of `Shared` |
+//! | `main_loop` | *events*; the *outbox* queue; `Health::view`; `Shared::prep_status` | *link*; each runner's *orders*; `Health::rules` and `is_empty`; the rest of `Shared` |
 //! | `attempt::runner`, one for each attempt | *orders*; `Health::view`; its supervisor's socket | *outbox*; that socket |
 //! | `questions`, one for each question | | *outbox*; a runner's `Saver`, on its queue |
 //! | `node_prep` | `Shared::wanted_prep` and `attempts` | `Shared::prep_status`; `Health::prep` |
-//! | `Health::keep_watch` | `Health::rules` and `prep` | `Health::view` |
+//! | `Health::keep_watch` | `Health::rules`, `prep` and `is_empty` | `Health::view` |
 //! | `Volumes::keep_watch` | `Health::rules` and `prep` | `Health::view`; `Settings::fault_changed` |
 //! | `Images::pull_ahead` | `Health::rules` and `prep` | |
 //! | `http` | `Health::view`; `Shared::connected` and `attempts` | |
+//! | `attempt::keep_room` | `Health::view` | |
 //! | `daemon::keep_house` | a timer | |
 //!
 //! Whatever can hang runs in a child process: the GPU probe, a storage worker, and the taking of
@@ -37,11 +38,14 @@ mod hardware;
 mod health;
 mod http;
 mod identity;
+mod isolation;
 mod main_loop;
 pub mod mount_table;
+mod nccl_conf;
 mod network;
 mod node;
 mod node_prep;
+mod oom;
 mod process;
 mod python_hook;
 mod questions;
@@ -67,7 +71,7 @@ pub use attempt::{end_all_jobs, progress};
 pub use daemon::{Options, run};
 pub use doctor::{NodeFiles, Verdict, doctor};
 pub use generalize::generalize;
-pub use hardware::{InspectOptions, ProbeOptions, infiniband, inspect, probe_gpus};
+pub use hardware::{InspectOptions, ProbeOptions, bundle, infiniband, inspect, probe_gpus};
 pub use health::notices;
 pub use process::Process;
 pub use stacks::print_stacks;

@@ -4,6 +4,7 @@ use crate::{
     attempt::{self, Registry, Runners},
     cgroup::Parent,
     clock, doctor,
+    isolation::Abilities,
     node::{Node, Shared},
     questions,
     reconcile::{Action, Reconciler},
@@ -153,10 +154,8 @@ impl Agent<'_> {
         let status = NodeStatus {
             hardware: Some(hardware.inventory()),
             findings: view.findings.clone(),
-            warnings: warnings(&self.node, hardware, view.hidden_gpus)
-                .into_iter()
-                .chain(view.eviction_trouble.clone())
-                .collect(),
+            warnings: [warnings(&self.node, hardware), view.warnings.clone()].concat(),
+            waiting_for: view.waiting_for.clone().unwrap_or_default(),
             holds_files: self.reconciler.attempts() > 0
                 || self.node.state.has_records()
                 || self.node.volumes.holds_files(),
@@ -164,6 +163,7 @@ impl Agent<'_> {
             rules_revision: view.rules_revision.clone(),
             storage_faults: self.node.volumes.faults(),
         };
+        self.node.health.is_empty.send_replace(!status.holds_files && !status.is_transferring);
         if self
             .last_status
             .as_ref()
@@ -196,23 +196,9 @@ impl Agent<'_> {
     }
 }
 
-fn warnings(node: &Node, hardware: &Hardware, hidden_gpus: usize) -> Vec<String> {
-    let hidden = (hidden_gpus > 0).then(|| {
-        format!(
-            "the driver does not show {} on the PCI bus; see `ranq agent doctor`",
-            ranq_proto::count(hidden_gpus, "GPU")
-        )
-    });
-    let changes_account =
-        node.run_as.as_ref().is_none_or(|run_as| run_as.uid != nix::unistd::geteuid().as_raw());
-    let closed = node.closed_ancestor.as_ref().filter(|_| changes_account);
-    let closed = closed.map(|path| {
-        format!(
-            "jobs' accounts cannot pass through {}; `chmod o+x` it, or move --state",
-            path.display()
-        )
-    });
-    [Parent::shortcomings(node.cgroup.as_ref()), doctor::low_memlock(hardware), hidden, closed]
+fn warnings(node: &Node, hardware: &Hardware) -> Vec<String> {
+    let isolation = node.isolation.and_then(Abilities::shortcomings);
+    [Parent::shortcomings(node.cgroup.as_ref()), isolation, doctor::low_memlock(hardware)]
         .into_iter()
         .flatten()
         .chain(node.volumes.warnings())

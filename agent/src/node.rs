@@ -6,6 +6,7 @@ use crate::{
     container::{Images, Portable},
     health::Health,
     identity::Identity,
+    isolation::Abilities,
     state_dir::StateDir,
     storage::Volumes,
 };
@@ -32,7 +33,8 @@ pub struct Node {
     pub cgroup: Option<Parent>,
     pub legacy_unit: Option<Cgroup>,
     pub health: Arc<Health>,
-    pub closed_ancestor: Option<PathBuf>,
+    /// `None` if its jobs are meant to have the agent's own view of the node.
+    pub isolation: Option<Abilities>,
     pub run_as: Option<RunAs>,
     pub end_jobs_on_exit: bool,
 }

@@ -16,7 +16,6 @@ use ranq_proto::{
 use std::{
     fs::{self, File},
     io::{Read, Seek, SeekFrom, Write},
-    process::Stdio,
     time::Duration,
 };
 use tokio::sync::watch;
@@ -106,7 +105,7 @@ impl Run<'_> {
                     let _ = fs::write(folder.join(PASSED), fingerprint);
                     // It may have loaded a driver, or cut the GPUs into instances.
                     self.node.health.prep.send_replace(Prep::Pending);
-                    self.node.health.refresh().await;
+                    self.node.health.refresh_cold().await;
                     return self.say(PrepState::Passed, String::new());
                 }
                 Ok(Some(failure)) => failure,
@@ -127,11 +126,9 @@ impl Run<'_> {
         let mut log = File::options().create(true).append(true).open(folder.join(LOG))?;
         writeln!(log, "[ranq: try {number}]")?;
         let words = argv(command);
-        let mut child = tokio::process::Command::new(&words[0])
+        let mut child = crate::tool::command(&words[0])
             .args(&words[1..])
             .env("RANQ_NODE", self.name)
-            .current_dir("/")
-            .stdin(Stdio::null())
             .stdout(log.try_clone()?)
             .stderr(log.try_clone()?)
             .process_group(0)

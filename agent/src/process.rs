@@ -9,6 +9,7 @@ use std::{
     fs, io,
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
 
 /// As /proc names them, cut to 15 bytes.
@@ -37,8 +38,21 @@ struct Stat {
     resident_pages: u64,
 }
 
+static WHOLE_VIEW: OnceLock<(fs::File, String)> = OnceLock::new();
+
+/// Call it before /proc is covered with one that hides processes. That one would also hide a job's
+/// own setuid programs from its supervisor, and all that they start.
+pub fn keep_whole_view() -> io::Result<()> {
+    let _ = WHOLE_VIEW.set(socket_path("/proc".as_ref(), "")?);
+    Ok(())
+}
+
+fn proc_dir() -> &'static str {
+    WHOLE_VIEW.get().map_or("/proc/", |(_, path)| path)
+}
+
 fn stat(pid: i32) -> Option<Stat> {
-    let text = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let text = fs::read(format!("{}{pid}/stat", proc_dir())).ok()?;
     let text = String::from_utf8_lossy(&text);
     let (head, rest) = text.rsplit_once(") ")?;
     let fields: Vec<_> = rest.split(' ').collect();
@@ -55,7 +69,7 @@ fn stat(pid: i32) -> Option<Stat> {
 }
 
 fn all() -> impl Iterator<Item = Stat> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let entries = fs::read_dir(proc_dir()).into_iter().flatten().flatten();
     entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?))
 }
 
@@ -81,6 +95,10 @@ impl Process {
                 views.iter().find_map(|(view, path)| Some(path.join(file.strip_prefix(view).ok()?)))
             })
             .collect()
+    }
+
+    pub(crate) fn any_is_named(name: &str) -> bool {
+        all().any(|stat| stat.name == name && !stat.ended)
     }
 
     pub(crate) fn find(pid: i32) -> Option<Self> {
@@ -139,8 +157,9 @@ impl Process {
 
     /// Those whose environment says that they belong to this job folder, and their descendants,
     /// which may have cleared theirs. In another mount namespace the same path is another job's,
-    /// so the folder itself is compared.
-    pub(crate) fn of_job(job_dir: &Path) -> Vec<Self> {
+    /// so the folder itself is compared. Reading a process that is stuck in a driver hangs, so
+    /// `may_read` is asked before each.
+    pub(crate) fn of_job(job_dir: &Path, may_read: impl Fn(Self) -> bool) -> Vec<Self> {
         let mark = [b"RANQ_JOB_DIR=", job_dir.as_os_str().as_encoded_bytes()].concat();
         let identity =
             |path: &Path| fs::metadata(path).ok().map(|folder| (folder.dev(), folder.ino()));
@@ -151,7 +170,13 @@ impl Process {
                     == identity(job_dir)
         };
         let family = Family::now();
-        let mut marked: Vec<_> = family.0.values().flatten().copied().filter(belongs).collect();
+        let mut marked: Vec<_> = family
+            .0
+            .values()
+            .flatten()
+            .copied()
+            .filter(|it| may_read(*it) && belongs(it))
+            .collect();
         // Mostly parents first, lest a shell go on to its next command when its child is killed.
         marked.sort_by_key(|process| process.pid);
         family.with_descendants(marked)

@@ -7,7 +7,7 @@ use crate::{
 };
 use anyhow::{Result, anyhow};
 use ranq_proto::v1::{
-    Answer, Done, Question, answer::Result as Reply, from_agent::Body, question::Topic,
+    Answer, AttemptId, Done, Question, answer::Result as Reply, from_agent::Body, question::Topic,
 };
 use std::sync::Arc;
 use tokio::sync::mpsc;
@@ -34,7 +34,11 @@ async fn reply(node: &Arc<Node>, registry: &Registry, topic: Option<Topic>) -> R
         Topic::Tunnel(wanted) => attempt::serve_tunnel(node, *wanted).await.map(done),
         Topic::Save(step) => registry.savers.answer(step).await.map(|it| Reply::Save(it.into())),
         Topic::Stacks(id) => attempt::take_stacks(node, id).await.map(Reply::Stacks),
-        Topic::Prefetch(wanted) => registry.prefetches.start(node, *wanted).await.map(done),
+        Topic::Prefetch(wanted) => {
+            let next = wanted.id.unwrap_or_default();
+            registry.savers.send_ahead(AttemptId { number: next.number.saturating_sub(1), ..next });
+            registry.prefetches.start(node, *wanted).await.map(done)
+        }
         Topic::Discard(id) => {
             registry.prefetches.discard(id);
             attempt::discard(&node.state, id).await.map(done)

@@ -74,7 +74,8 @@ impl StateDir {
             let path = path?;
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let result = match &*name {
-                "identity" | "prep" | "records" | "bin" | "images" => fs::remove_dir_all(&path),
+                "identity" | "prep" | "records" | "bin" | "images" | "image-access"
+                | "user-caches" => fs::remove_dir_all(&path),
                 "health.json" | "format" | "lock" => fs::remove_file(&path),
                 // Never with what is in them: that is users' data, and may be a mounted share.
                 "volumes" | "mounts" => fs::remove_dir(&path),
@@ -99,17 +100,24 @@ impl StateDir {
     }
 
     fn make_folders(&self) -> io::Result<()> {
-        for private in [self.identity(), self.prep(), self.records(), self.volumes()] {
+        for private in
+            [self.identity(), self.prep(), self.records(), self.volumes(), self.image_access()]
+        {
             create_private_dir(&private)?;
         }
-        for passage in
-            [self.0.clone(), self.jobs(), self.0.join("bin"), self.0.join("mounts"), self.images()]
-        {
+        for passage in [
+            self.0.clone(),
+            self.jobs(),
+            self.bin(),
+            self.0.join("mounts"),
+            self.images(),
+            self.cache(),
+        ] {
             fs::DirBuilder::new().recursive(true).mode(PASSAGE).create(&passage)?;
             let mode = passage.metadata()?.permissions().mode();
             fs::set_permissions(&passage, fs::Permissions::from_mode(mode | PASSAGE))?;
         }
-        Ok(())
+        create_private_dir(&self.evicted())
     }
 
     /// Named by its contents, so that jobs of an older agent keep theirs.
@@ -123,11 +131,21 @@ impl StateDir {
         Ok(path)
     }
 
-    /// A folder above this one that jobs' accounts cannot pass through.
-    pub fn closed_ancestor(&self) -> Option<&Path> {
-        self.0.ancestors().find(|above| {
-            above.metadata().is_ok_and(|folder| folder.permissions().mode() & 0o001 == 0)
-        })
+    pub fn bin(&self) -> PathBuf {
+        self.0.join("bin")
+    }
+
+    pub fn cache(&self) -> PathBuf {
+        self.0.join("user-caches")
+    }
+
+    /// An entry of a cache moves here in one step, so that no job finds a part of it.
+    pub fn evicted(&self) -> PathBuf {
+        self.cache().join("evicted")
+    }
+
+    pub fn image_access(&self) -> PathBuf {
+        self.0.join("image-access")
     }
 
     pub fn path(&self) -> &Path {

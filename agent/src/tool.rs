@@ -34,6 +34,7 @@ pub fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
     // Podman would speak to systemd in our name.
     command.env_remove("NOTIFY_SOCKET").current_dir("/").stdin(Stdio::null());
+    crate::oom::do_not_spare(&mut command);
     command
 }
 

@@ -25,7 +25,7 @@ BENCHMARKS = {
         *[side_by_side.latency, side_by_side.mpi, side_by_side.tasks, side_by_side.idle],
         *[scale.array, scale.queue, scale.crowd, side_by_side.download],
         *[history.history, history.lists, history.each_file, history.users],
-        *[history.stored, checkpoints.save_points, checkpoints.lost_nodes],
+        *[history.stored, checkpoints.save_points, checkpoints.lost_nodes, side_by_side.isolation],
     ]
 }
 PACKAGES = {

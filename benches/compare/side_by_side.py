@@ -55,6 +55,24 @@ def latency(machine: Machine) -> Iterator[Row]:
         yield Row("`true` on 4 nodes", "ms", milliseconds(gang, 15)).ratio("Slurm", "ranq", least=4)
 
 
+def isolation(machine: Machine) -> Iterator[Row]:
+    """An agent gives its jobs a view of their own unless they run as itself."""
+    with (ranq := Ranq(machine, [])):
+        for path in [machine.folder, ranq.folder]:
+            path.chmod(0o711)
+        accounts = {"its own view": "nobody", "the node's": "0"}
+        for node, account in zip(NODES, accounts.values(), strict=False):
+            ranq.start_agent(node, f"--run-as={account}", f"--label=account={account}")
+        wait_until("ranq's nodes", lambda: ranq.ready_nodes() == 2)
+        commands: Commands = {
+            view: [RANQ, "run", f"--label=account={account}", "--", "true"]
+            for view, account in accounts.items()
+        }
+        times = milliseconds(commands, 61)
+    times["difference"] = times["its own view"] - times["the node's"]
+    yield Row("`true` in each view of the node", "ms", times).at_most("difference", 2)
+
+
 def mpi(machine: Machine) -> Iterator[Row]:
     steps = machine.compile("mpicc.openmpi", "steps")
     with all_systems(machine) as systems:

@@ -49,11 +49,13 @@ class Ranq(System):
         self.token = self.folder / "token"
         self.token.write_text(run(RANQ, "token", "create"))
         for node in nodes:
-            flags = [f"--state={self.folder / node}", f"--token-file={self.token}", "--run-as=0"]
-            self.daemons.append(
-                machine.start(node, *machine.on(node), RANQ, "agent", "run", *flags)
-            )
+            self.start_agent(node, "--run-as=0")
         wait_until("ranq's nodes", lambda: self.ready_nodes() == len(nodes))
+
+    def start_agent(self, node: str, *more_flags: str) -> None:
+        flags = [f"--state={self.folder / node}", f"--token-file={self.token}", *more_flags]
+        command = [*self.machine.on(node), RANQ, "agent", "run", *flags]
+        self.daemons.append(self.machine.start(node, *command))
 
     def start_scheduler(self) -> None:
         flags = [f"--state={self.folder}/scheduler", f"--listen={HUB}:7400", *self.more_flags]

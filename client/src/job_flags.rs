@@ -28,7 +28,7 @@ pub struct Flags {
     /// Only GPUs with at least this much memory
     #[arg(long, value_name = "SIZE")]
     gpu_memory: Option<Size>,
-    /// `ib` waits for InfiniBand, `tcp` turns it off, `auto` uses it if the nodes share it [default: auto]
+    /// `ib` waits for InfiniBand or EFA, `tcp` turns it off, `auto` uses it if the nodes share it [default: auto]
     #[arg(long, value_name = "MODE")]
     fabric: Option<Fabric>,
     /// CPUs on each node [default: one for each rank, or the GPUs' share]

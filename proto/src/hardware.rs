@@ -6,6 +6,8 @@ use crate::{
 };
 
 const DEFAULT_PARTITION: u32 = 0x7fff;
+/// EFA has no partitions, and can talk to no other fabric. No real key is this large.
+const EFA_PARTITION: u32 = 1 << 16;
 
 /// A GPU or a MIG instance: what a job can be given.
 pub struct Offered<'a> {
@@ -108,6 +110,11 @@ impl RdmaPort {
         self.state == "active"
     }
 
+    /// AWS's Elastic Fabric Adapter.
+    pub fn is_efa(&self) -> bool {
+        self.link_layer == "efa"
+    }
+
     /// The largest key wins: a full membership over a limited one, and so on Azure the tenant's.
     pub fn partition_key(&self) -> Option<PartitionKey> {
         self.partition_keys.iter().copied().rev().max_by_key(|slot| slot.key)
@@ -116,6 +123,7 @@ impl RdmaPort {
     /// Two ports can talk only if this is equal. RoCE has no partitions, and gets 0.
     pub fn partition(&self) -> u32 {
         match self.partition_key() {
+            _ if self.is_efa() => EFA_PARTITION,
             _ if self.link_layer != "infiniband" => 0,
             slot => slot.map_or(DEFAULT_PARTITION, |slot| slot.key & 0x7fff),
         }
@@ -128,6 +136,7 @@ impl RdmaPort {
             Some(self.state.clone()),
             self.rate_gbps.map(|rate| format!("{rate} Gb/s")),
             self.partition_key().map(|slot| format!("partition {:#06x}", slot.key)),
+            self.manages_switches.then(|| "only for the NVSwitches".into()),
         ])
     }
 }

@@ -37,7 +37,7 @@ pub struct Job {
     /// Share no node with another job.
     #[serde(deserialize_with = "scalar::switch")]
     pub exclusive: bool,
-    /// `ib` waits for InfiniBand, `tcp` turns it off, and `auto` uses it if the nodes share it.
+    /// `ib` waits for InfiniBand or EFA, `tcp` turns it off, and `auto` uses it if the nodes share it.
     pub fabric: Fabric,
     /// `ranks` starts the command once for each rank, `mpi` through mpirun, and `leader` once.
     pub launch: Launch,
@@ -243,7 +243,7 @@ words! {
 }
 
 words! {
-    Fabric { #[default] Auto = "auto", Ib = "ib" | "infiniband", Tcp = "tcp" }
+    Fabric { #[default] Auto = "auto", Ib = "ib" | "infiniband" | "efa", Tcp = "tcp" }
 }
 
 words! {

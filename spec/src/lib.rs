@@ -36,7 +36,7 @@ pub use key::key_settings;
 pub use names::{check_labels, check_name, check_secret_name, check_user_name, did_you_mean};
 pub use pattern::Pattern;
 pub use place::{Mount, StoragePath, mount_variable};
-pub use pool::{Before, Check, DEFAULT_POOL, Expect, Limits, Pool};
+pub use pool::{Before, Check, DEFAULT_POOL, Expect, Limits, Pool, TEMPORARY_FOLDERS};
 pub use power::{Cloud, Eviction, Power};
 pub use reader::{Document, FileError, Invalid, to_yaml};
 pub use roles::{Role, spread};

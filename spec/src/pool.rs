@@ -1,6 +1,7 @@
 use crate::{
     Command, Containers, Duration, Eviction, Invalid, Mount, Power, StoragePath, check_labels,
     check_name, check_user_name,
+    command::one_or_many,
     place::check_mounts,
     scalar::{self, words},
 };
@@ -10,6 +11,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 /// The pool that always exists.
 pub const DEFAULT_POOL: &str = "default";
+
+/// Those that `private_tmp` makes a job's own.
+pub const TEMPORARY_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
 /// A pool file. It needs only `name`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -28,6 +32,13 @@ pub struct Pool {
     /// Whether Ethernet RDMA ports are a fabric.
     #[serde(deserialize_with = "scalar::switch")]
     pub roce: bool,
+    /// The RDMA ports that are the fabric, each as `DEVICE` or `DEVICE:PORT`, if not all are.
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Command")]
+    pub ports: Vec<String>,
+    /// False gives jobs the node's /tmp, /var/tmp, /dev/shm and System V objects, and not their own.
+    #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "Clone::clone")]
+    pub private_tmp: bool,
     /// The least that a healthy node has.
     pub expect: Expect,
     /// Health scripts. A node that fails one gets no jobs.
@@ -121,6 +132,8 @@ impl Default for Pool {
             prep_time_limit: Duration::from_secs(30 * 60),
             prep_retries: 2,
             roce: false,
+            ports: Vec::new(),
+            private_tmp: true,
             expect: Expect::default(),
             checks: Vec::new(),
             mounts: BTreeMap::new(),
@@ -170,6 +183,10 @@ impl Pool {
                 "has more than 64 entries; join some in one script",
             ));
         }
+        if let Some(port) = self.ports.iter().find(|port| !is_port(port)) {
+            let why = format!("has {port:?}; write a list such as [mlx5_0, \"mlx5_1:1\"]");
+            return Err(Invalid::new("ports", why));
+        }
         check_mounts(&self.mounts).map_err(|why| Invalid::new("mounts", why))?;
         let output_to = self.output_to.iter().try_for_each(StoragePath::check_mountable);
         output_to.map_err(|why| Invalid::new("output_to", why))?;
@@ -206,6 +223,11 @@ impl Pool {
         }
         Ok(())
     }
+}
+
+fn is_port(text: &str) -> bool {
+    let (device, number) = text.split_once(':').unwrap_or((text, "1"));
+    check_name("device", device).is_ok() && number.parse::<u32>().is_ok()
 }
 
 impl Check {

@@ -69,7 +69,7 @@ pub(crate) use serde_as_text;
 
 /// Declares an enum whose values are fixed words, read in any case.
 macro_rules! words {
-    ($(#[$doc:meta])* $kind:ident { $($(#[$mark:meta])* $variant:ident = $word:literal $(| $alias:literal)?),* $(,)? }) => {
+    ($(#[$doc:meta])* $kind:ident { $($(#[$mark:meta])* $variant:ident = $word:literal $(| $alias:literal)*),* $(,)? }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
         pub enum $kind { $($(#[$mark])* $variant),* }
@@ -78,7 +78,7 @@ macro_rules! words {
             type Err = String;
 
             fn from_str(text: &str) -> Result<Self, String> {
-                $(if text.eq_ignore_ascii_case($word) $(|| text.eq_ignore_ascii_case($alias))? {
+                $(if text.eq_ignore_ascii_case($word) $(|| text.eq_ignore_ascii_case($alias))* {
                     return Ok(Self::$variant);
                 })*
                 let words = [$($word),*];
@@ -94,7 +94,7 @@ macro_rules! words {
         }
 
         crate::scalar::serde_as_text!($kind);
-        crate::schema::written_as!($kind, crate::schema::one_of(&[$($word),*], &[$($($alias,)?)*]));
+        crate::schema::written_as!($kind, crate::schema::one_of(&[$($word),*], &[$($($alias,)*)*]));
     };
 }
 pub(crate) use words;

@@ -60,6 +60,12 @@ pub enum AgentCommand {
     Inspect {
         #[command(flatten)]
         options: InspectOptions,
+        /// Also save all that was read to this file, for a bug report; it holds no secret
+        #[arg(long, value_name = "FILE")]
+        bundle: Option<PathBuf>,
+        /// Show the machine in such a file, and not this one
+        #[arg(long, value_name = "FILE", conflicts_with = "bundle")]
+        replay: Option<PathBuf>,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -129,10 +135,19 @@ impl Command {
                 service::announce_ready();
                 ranq_agent::run(run.options, stopped).await
             }),
-            Self::Agent(AgentCommand::Inspect { options, json }) => block_on(one_thread, async {
-                let hardware = ranq_agent::inspect(&options, Path::new(".")).await;
-                if json { print_json(&hardware) } else { print_facts(hardware.facts()) }
-            }),
+            Self::Agent(AgentCommand::Inspect { options, bundle, replay, json }) => {
+                block_on(one_thread, async {
+                    let here = Path::new(".");
+                    let hardware = match (bundle, replay) {
+                        (_, Some(file)) => ranq_agent::bundle::replay(&file)?,
+                        (Some(file), _) => {
+                            ranq_agent::bundle::capture(&options, here, &file).await?
+                        }
+                        _ => ranq_agent::inspect(&options, here).await,
+                    };
+                    if json { print_json(&hardware) } else { print_facts(hardware.facts()) }
+                })
+            }
             Self::Agent(AgentCommand::Doctor { files, options, storage, json }) => {
                 return block_on(one_thread, doctor(files, options, &storage, json));
             }

@@ -17,6 +17,9 @@ fn a_container_gets_only_its_gpus_and_pulls_show_their_progress() {
     );
     cluster.add_program("docker", &runtime);
     cluster.add_program("podman", &runtime);
+    for tool in ["nvidia-modprobe", "nvidia-ctk"] {
+        cluster.add_program(tool, &format!(r#"echo "$@" >{}"#, cluster.at(tool)));
+    }
     let job = cluster.submit("--image a/b:1 --gpus 2 --memory 1G --cpus 1", "true");
     wait_until("the pull", || {
         cluster.show(&job)["reason"].as_str().unwrap().contains("1 of 2 layers) on n0")
@@ -28,9 +31,14 @@ fn a_container_gets_only_its_gpus_and_pulls_show_their_progress() {
 
     let gpus = cluster.run("--gpus 2", "printf $RANQ_GPUS").ok();
     let flags = "--init --network=host --shm-size=1073741824 --memory=1073741824 --cpuset-cpus= --ulimit=memlock= \
-                 --device=/dev/infiniband docker.io/a/b:1";
+                 --cap-add=SYS_NICE --device=/dev/infiniband docker.io/a/b:1";
     flags.split_whitespace().for_each(|flag| assert_has(cluster.read("calls"), flag));
     assert_has(cluster.read("calls"), &format!(" --gpus=\"device={gpus}\" "));
+
+    assert_eq!(
+        cluster.path("nvidia-modprobe").exists(),
+        !std::path::Path::new("/dev/nvidia-uvm").exists()
+    );
 
     let pool = cluster.write(
         "pool.yaml",
@@ -40,6 +48,8 @@ fn a_container_gets_only_its_gpus_and_pulls_show_their_progress() {
     cluster.run("--image a --gpus 1", "true").exits(125);
     assert_eq!(cluster.read("calls").matches("--device=nvidia.com/gpu=").count(), 1);
     assert_has(cluster.read("calls"), " --pid=host ");
+    // No specification can name the stand-in's GPUs.
+    assert_eq!(cluster.path("nvidia-ctk").exists(), nix::unistd::geteuid().is_root());
     cluster.run("--image a --fabric tcp", "true").exits(125);
     assert_has(cluster.read("calls"), "NVIDIA_VISIBLE_DEVICES=void");
     assert!(!cluster.read("calls").contains("--device"));

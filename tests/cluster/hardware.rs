@@ -111,7 +111,7 @@ fn local_nodes_split_the_machines_gpus() {
 #[test]
 fn a_gang_gets_active_ports_of_one_partition_or_no_fabric_at_all() {
     let ports = [
-        ("2: INIT", "0x800b"),
+        ("1: DOWN", "0x800b"),
         ("4: ACTIVE", "0x800b"),
         ("4: ACTIVE", "0x800c"),
         ("4: ACTIVE", "0x800b"),

@@ -176,7 +176,7 @@ fn a_sysfs_read_that_hangs_costs_no_heartbeat() {
     );
     nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
     std::os::unix::fs::symlink(&fifo, &link).unwrap();
-    wait_reason(&cluster, 0, "reading sysfs or the disk for jobs hangs");
+    wait_reason(&cluster, 0, "reading sysfs, the disk for jobs or");
     std::fs::remove_file(link).unwrap();
     std::fs::write(fifo, "0").unwrap();
     cluster.wait_node(0, "ready");

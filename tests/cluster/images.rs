@@ -35,7 +35,10 @@ fn a_node_returns_with_other_hardware_and_no_token() {
     devices[0].set("first", 11);
     devices[0].set("count", 2);
     let _agent = Started::new(
-        cluster.agent_command(0, "n0").args(["--address=127.0.0.99"]).args(devices[0].flags()),
+        cluster
+            .agent_command(0, "n0")
+            .args(["--address=127.0.0.99", &format!("--run-as={}", nix::unistd::geteuid())])
+            .args(devices[0].flags()),
     );
     let node = cluster.wait_node(0, "ready");
     assert_eq!(

@@ -16,6 +16,7 @@ mod endings;
 mod events;
 mod every_rpc;
 mod failover;
+mod gpu_vms;
 mod grpc;
 mod hangs;
 mod hardware;

@@ -171,6 +171,29 @@ fn a_spare_has_the_files_before_the_retry_and_a_survivor_keeps_its_own() {
 }
 
 #[test]
+fn a_survivors_newer_files_are_sent_while_the_lease_runs_out() {
+    let mut cluster = Cluster::new(2);
+    let script = format!(
+        "cd $RANQ_OUTPUT; echo 1 >$RANK; until [ -e {} ]; do sleep .05; done; head -c 77777 /dev/zero >$RANK; sleep 600",
+        cluster.at("go")
+    );
+    let job = cluster.submit("-N 2", &script);
+    wait_for_save_point(&cluster, &job, 1, 2);
+    cluster.kill_agent(0);
+    cluster.wait_node(0, "lost");
+    cluster.write("go", "");
+    wait_until("the newer file", || {
+        let mut blobs = fs::read_dir(cluster.path("scheduler/data/blobs/admin")).unwrap().flatten();
+        blobs.any(|blob| blob.metadata().is_ok_and(|it| it.len() == 77777))
+    });
+    let shown = cluster.show(&job);
+    assert_eq!(shown["attempts"][0]["state"], "running");
+    assert_eq!(shown["save_point"]["bytes"], 4);
+    cluster.start_agent(0);
+    wait_until("the next save point", || cluster.show(&job)["save_point"]["bytes"] == 2 * 77777);
+}
+
+#[test]
 fn a_lost_nodes_files_stay_until_they_are_fetched_or_given_up() {
     let mut cluster = cluster_of(1);
     let script =

@@ -1,9 +1,9 @@
 //! Eviction notices from a loopback mock of each cloud, and a shutdown.
 
-use crate::support::{Cluster, assert_has, sorted_lines, wait_until};
+use crate::support::{Builder, Cluster, Devices, assert_has, sorted_lines, wait_until};
 use nix::sys::signal::Signal;
 use std::{
-    io::{BufRead, BufReader, Write},
+    io::{BufRead, BufReader, Read, Write},
     net::TcpListener,
     sync::{Arc, Mutex},
 };
@@ -20,6 +20,9 @@ struct Metadata {
     name: Option<&'static str>,
     /// Since the notice was set.
     polls: u32,
+    has_maintenance: bool,
+    /// The bodies of Azure's approvals.
+    approvals: Vec<String>,
 }
 
 impl Metadata {
@@ -30,6 +33,10 @@ impl Metadata {
             return self.name.map(String::from).ok_or(404);
         } else if asks("put /latest/api/token ", "\nx-aws-ec2-metadata-token-ttl-seconds: ") {
             return Ok("t0ken".into());
+        } else if asks("post /metadata/scheduledevents?api-version=2020-07-01 ", "\nmetadata: true")
+        {
+            self.approvals.extend(request.lines().last().map(String::from));
+            return Ok(String::new());
         }
         self.polls += 1;
         let (notice, google) = (self.notice.clone(), "\nmetadata-flavor: google");
@@ -43,7 +50,7 @@ impl Metadata {
         } else if asks("get /computemetadata/v1/instance/preempted ", google) {
             Ok(notice.unwrap_or("FALSE".into()))
         } else if asks("get /computemetadata/v1/instance/maintenance-event ", google) {
-            Ok("NONE".into())
+            Ok(if self.has_maintenance { "TERMINATE_ON_HOST_MAINTENANCE" } else { "NONE" }.into())
         } else {
             Err(400)
         }
@@ -61,8 +68,13 @@ impl Cloud {
         std::thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
                 let Some(metadata) = served.upgrade() else { return };
-                let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-                let request = Vec::from_iter(lines.take_while(|line| !line.is_empty())).join("\n");
+                let mut reader = BufReader::new(&stream);
+                let lines = (&mut reader).lines().map_while(Result::ok);
+                let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+                let length =
+                    head.iter().find_map(|it| it.strip_prefix("Content-Length: ")?.parse().ok());
+                let mut request = head.join("\n") + "\n";
+                let _ = reader.take(length.unwrap_or(0)).read_to_string(&mut request);
                 let answer = metadata.lock().unwrap().answer(&request.to_lowercase());
                 let (status, body) =
                     answer.map_or_else(|status| (status, String::new()), |body| (200, body));
@@ -149,6 +161,52 @@ fn only_an_event_that_soon_ends_this_vm_counts() {
     wait_until("three polls", || cloud.0.lock().unwrap().polls >= 3);
     assert_eq!(cluster.show(&job)["state"], "running");
     cloud.announce(Some(azure_event("Terminate", "pool_1", "Tue, 03 Mar 2026 10:15:30 GMT")));
+    wait_until("the requeue", || cluster.show(&job)["state"] == "queued");
+}
+
+#[test]
+fn an_admins_own_restart_is_approved_once_the_nodes_job_has_left() {
+    let cluster = Cluster::new(1);
+    let cloud = Cloud::start(&cluster, "azure", None);
+    let saved = cluster.at("saved");
+    let script = format!(
+        "trap 'until [ -e {saved} ]; do sleep .05; done; exit 1' TERM; echo up; sleep 600 & wait"
+    );
+    cluster.wait_lines(&cluster.submit("--grace 10m", &script), 1);
+    let events = [
+        ("both", "User", r#""n0", "n1""#),
+        ("repair", "Platform", r#""n0""#),
+        ("ours", "User", r#""n0""#),
+    ];
+    let events = events.map(|(id, source, vms)| {
+        format!(r#"{{"EventId": "{id}", "EventType": "Reboot", "EventStatus": "Scheduled", "EventSource": "{source}", "Resources": [{vms}]}}"#)
+    });
+    cloud.announce(Some(events.join(",")));
+    wait_until("three polls", || cloud.0.lock().unwrap().polls >= 3);
+    assert_eq!(cloud.0.lock().unwrap().approvals, [""; 0]);
+    cluster.write("saved", "");
+    wait_until("the approval", || !cloud.0.lock().unwrap().approvals.is_empty());
+    assert_eq!(cloud.0.lock().unwrap().approvals[0], r#"{"startrequests":[{"eventid":"ours"}]}"#);
+}
+
+#[test]
+fn googles_hour_of_notice_lets_a_gpu_job_go_on_unless_its_age_is_unknown() {
+    let devices = [Devices::new(1)];
+    let mut cluster = Builder::default().devices(&devices).start(1);
+    let cloud = Cloud::start(&cluster, "gcp", None);
+    let job = cluster.submit("--gpus 1", "echo up; sleep 600");
+    cluster.wait_lines(&job, 1);
+    let wait_polls = || {
+        cloud.announce(None);
+        wait_until("two rounds of polls", || cloud.0.lock().unwrap().polls >= 4);
+    };
+    wait_polls();
+    cloud.0.lock().unwrap().has_maintenance = true;
+    assert_has(cluster.wait_node(0, "drained")["reason"].to_string(), "announced maintenance");
+    wait_polls();
+    assert_eq!(cluster.show(&job)["state"], "running");
+    cluster.kill_agent(0);
+    cluster.start_agent(0);
     wait_until("the requeue", || cluster.show(&job)["state"] == "queued");
 }
 

@@ -270,6 +270,16 @@ fn an_image_is_pulled_with_a_login(runtime: &'static str) {
         cluster.run(&format!("{image} --image-login LOGIN"), "ls /bin/busybox").ok(),
         "/bin/busybox\n"
     );
+    cluster.add_user("bob");
+    cluster.set_secret("bob", "OWN", "ada:planted-password").ok();
+    let as_bob =
+        |flags: &[&str]| cluster.ranq_as("bob", &[&["run", "--command=true"], flags].concat());
+    as_bob(&[&image]).fails(125, "cannot pull");
+    if runtime != "apptainer" {
+        let id = cluster.on_host(0, &format!("{runtime} images --quiet {registry}/private"));
+        as_bob(&[&format!("--image={}", id.trim())]).fails(125, "cannot pull");
+    }
+    as_bob(&[&image, "--image-login=OWN"]).exits(0);
 
     rig.apply_pool(&format!(
         "{options}, images: ['{registry}/ahead'], logins: {{'{registry}': LOGIN}}"
@@ -284,6 +294,18 @@ fn an_image_is_pulled_with_a_login(runtime: &'static str) {
             .on_host(0, "grep -rl -e planted-password -e YWRhOnBsYW50 /srv/ranq || true")
             .is_empty()
     });
+}
+
+fn a_container_has_the_gangs_names_and_the_users_cache(runtime: &'static str) {
+    let rig = Rig::new(runtime, 2, &["tiny"]);
+    let script = "mkdir -p $HF_HOME; echo $RANQ_JOB_ID >>$HF_HOME/model; echo $(cat $RANQ_CACHE/huggingface/model; hostname -i; head -2 /etc/hosts)";
+    let flags = format!("-N2 {}", rig.image("tiny"));
+    rig.cluster.run(&flags, script).ok();
+    let names = "198.51.100.10 n0 198.51.100.11 n1";
+    assert_eq!(
+        sorted_lines(&rig.cluster.run(&flags, script).ok()),
+        [format!("[0] 1 2 198.51.100.10 {names}"), format!("[1] 1 2 198.51.100.11 {names}")]
+    );
 }
 
 fn shell_text_has_the_images_profile(runtime: &'static str) {
@@ -312,7 +334,7 @@ macro_rules! for_each_runtime {
                 a_job_in_any_image_has_its_account_its_folders_and_no_others,
                 no_container_is_left_after_a_cancel_a_crash_or_a_reboot, an_image_is_pulled_with_a_login,
                 exec_and_forward_reach_into_the_container, shell_text_has_the_images_profile,
-                stacks_have_the_frames_of_the_images_libraries);
+                stacks_have_the_frames_of_the_images_libraries, a_container_has_the_gangs_names_and_the_users_cache);
         }
     )*};
     (@ $runtime:ident: $($test:ident),*) => {$(

@@ -160,12 +160,12 @@ fn a_disk_that_fills_before_the_node_notices_costs_a_starting_job_no_retry() {
 fn an_mpirun_that_gives_up_quietly_after_a_pause_costs_no_retry() {
     let mut cluster = Builder::on_hosts().scheduler(&["--lease=4s"]).start(1);
     let quitter = r#"[ "$RANQ_ATTEMPT" = 1 ] && [ $# -gt 1 ] || exec mpirun.openmpi "$@"
-                     trap 'exit 0' CONT; echo $$ >/dev/shm/pid; while :; do sleep .05; done"#;
+                     trap 'exit 0' CONT; echo $$ >/srv/drop/pid; while :; do sleep .05; done"#;
     cluster.add_program("mpirun", quitter);
     cluster.on_hub("chmod 711 .");
     let job = cluster.submit("--launch=mpi", "true");
     let pid = wait_for("mpirun", || {
-        Some(cluster.on_host(0, "cat /dev/shm/pid || true")).filter(|pid| !pid.is_empty())
+        Some(cluster.on_host(0, "cat /srv/drop/pid || true")).filter(|pid| !pid.is_empty())
     });
     cluster.stop_scheduler(SIGKILL);
     wait_until("the pause", || process_state(&pid) == Some('T'));
@@ -181,7 +181,7 @@ fn on_a_full_disk_a_fatal_xid_is_not_forgotten_and_no_folder_is_leaked() {
     let mut cluster = Builder::on_hosts().devices(&devices).start(1);
     let job = cluster.submit(
         "",
-        "echo result >$RANQ_OUTPUT/f; echo up; until [ -e /dev/shm/go ]; do sleep .05; done",
+        "echo result >$RANQ_OUTPUT/f; echo up; until [ -e /srv/drop/go ]; do sleep .05; done",
     );
     cluster.wait_lines(&job, 1);
     cluster.on_host(0, "mount -o remount,size=64M /srv; cat /dev/zero >/srv/filler || true");
@@ -190,7 +190,7 @@ fn on_a_full_disk_a_fatal_xid_is_not_forgotten_and_no_folder_is_leaked() {
         cluster.wait_node(0, "unhealthy")["findings"].to_string().contains("Xid 79")
     };
     wait_until("the Xid", || has_xid(&cluster));
-    let before = cluster.on_host(0, "cat /srv/ranq/health.json; touch /dev/shm/go");
+    let before = cluster.on_host(0, "cat /srv/ranq/health.json; touch /srv/drop/go");
     cluster.ranq(&["wait", &job]).ok();
     wait_until("the job's folder to go", || cluster.on_host(0, "ls /srv/ranq/jobs").is_empty());
 

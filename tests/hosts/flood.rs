@@ -16,13 +16,13 @@ fn counted(pid: u32, file: &str, name: &str) -> u64 {
 fn a_minute_of_flood_with_a_follower_that_never_reads_costs_no_memory_or_heartbeat() {
     let cluster = Builder::on_hosts().scheduler(&["--lease=5s"]).start(1);
     // A pause ends with SIGCONT.
-    let script = "trap 'exit 9' CONT; echo $PPID >/dev/shm/pids; yes & echo $! >>/dev/shm/pids
+    let script = "trap 'exit 9' CONT; echo $PPID >/srv/drop/pids; yes & echo $! >>/srv/drop/pids
                   until [ -e /srv/go ]; do sleep .2; done";
     let job = cluster.submit("", script);
     let mut follower =
         cluster.client(ADMIN, &["logs", "-f", &job]).stdout(Stdio::piped()).spawn().unwrap();
     let [supervisor, printer] = wait_for("the job", || {
-        let pids = cluster.on_host(0, "cat /dev/shm/pids || true");
+        let pids = cluster.on_host(0, "cat /srv/drop/pids || true");
         pids.lines().map(|pid| pid.parse().unwrap()).collect::<Vec<u32>>().try_into().ok()
     });
 

@@ -16,7 +16,7 @@ fn host_with_modules() -> Cluster {
             echo 'prepend_path("PATH", "/srv/mpi/bin")' >/etc/lmod/modules/mpi.lua
             echo 'setenv("SITE_DEFAULT", "on")' >/etc/lmod/modules/site.lua
             cat >/etc/profile.d/zz-site.sh <<'END'
-echo Welcome; echo to the node >&2; echo read >>/dev/shm/logins-$RANQ_JOB_ID
+echo Welcome; echo to the node >&2; echo read >>/srv/drop/logins-$RANQ_JOB_ID
 export PATH=/srv/cuda/bin:$PATH CHOICE=profile FROM_PROFILE=yes TMPDIR=/none
 greet() {{ echo hello $1; }}
 module load site
@@ -49,10 +49,10 @@ fn shell_text_has_module_and_what_the_profile_sets() {
 fn the_jobs_own_path_stays_in_front_and_a_list_reads_no_profile() {
     let cluster = host_with_modules();
     let own = cluster.ranq(&["run", "--", "printenv", "PATH"]).ok();
-    assert_eq!(cluster.on_host(0, "ls /dev/shm"), "");
+    assert_eq!(cluster.on_host(0, "ls /srv/drop"), "");
     let with_login = cluster.run("--ranks-per-node 3", "[ $RANK != 0 ] || echo $PATH").ok();
     assert!(with_login.starts_with(&format!("[0] {}:/srv/cuda/bin", own.trim())), "{with_login}");
-    assert_eq!(cluster.on_host(0, "cat /dev/shm/logins-2"), "read\n");
+    assert_eq!(cluster.on_host(0, "cat /srv/drop/logins-2"), "read\n");
     assert_eq!(cluster.run("-e PATH=/bin", "echo $PATH").ok(), "/bin\n");
 }
 

@@ -6,6 +6,7 @@
 mod accounts;
 mod addresses;
 mod batchai;
+mod cache;
 mod containers;
 mod fault_run;
 mod faults;
@@ -14,8 +15,10 @@ mod frameworks;
 mod hangs;
 mod hc_cpu;
 mod horovod;
+mod isolation;
 mod login;
 mod mpi;
+mod node_faults;
 mod pytorch;
 mod room;
 mod servers;

@@ -2,12 +2,17 @@
  * so a test can break it while an agent watches. Each file holds a number; NAME.N is for GPU N.
  *
  *   init, count, first   what nvmlInit returns; how many GPUs (4); the first one's number (1)
- *   hang                 calls block while it is 1
+ *   hang, cold           calls block while it is 1; the seconds that nvmlInit takes
+ *   recovery.N           its recovery action; without the file, the driver is too old to give one
+ *   switches.N           the state of its link to the NVSwitches: 2 in progress, 3 done, 4 done and failed
+ *   persistent           0 for no persistence mode
  *   error.N              what every reading of that GPU returns
  *   ecc.N, remap.N       uncorrected errors; 1 for a pending remapping
  *   busy.N               how busy it is, in percent (50)
  *   mig.N                1 for MIG mode, with two instances
- *   xids.N               Xids to deliver, one a line, where -1 turns `hang` on; the file is consumed */
+ *   xids.N               Xids to deliver, one a line, where -1 turns `hang` on; the file is consumed
+ *
+ * With OLD_DRIVER defined it lacks the calls that came after driver 470. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -33,7 +38,10 @@ static int setting(const char *name, long gpu, int value) {
 
 static int answer(long gpu) { return setting("error", gpu, SUCCESS); }
 
-int nvmlInit_v2(void) { return setting("init", 0, SUCCESS); }
+int nvmlInit_v2(void) {
+    sleep(setting("cold", 0, 0));
+    return setting("init", 0, SUCCESS);
+}
 
 int nvmlSystemGetDriverVersion(char *version, unsigned size) {
     snprintf(version, size, "550.1");
@@ -75,12 +83,33 @@ int nvmlDeviceGetPciInfo_v3(long gpu, struct pci *pci) {
     return answer(gpu);
 }
 
+#ifdef OLD_DRIVER
+int nvmlDeviceGetMemoryInfo(long gpu, u64 total_free_used[3]) {
+    total_free_used[0] = 16ULL << 30;
+    total_free_used[2] = 1 << 30;
+    return answer(gpu);
+}
+#else
+struct fabric { unsigned char cluster[16]; int status; unsigned clique; unsigned char state; };
+
+int nvmlDeviceGetGpuFabricInfo(long gpu, struct fabric *fabric) {
+    int state = setting("switches", gpu, 0);
+    *fabric = (struct fabric){.state = state == 4 ? 3 : state, .status = state == 4 ? TIMEOUT : SUCCESS};
+    return answer(gpu);
+}
+
 struct memory { unsigned version; u64 total, reserved, free, used; };
 
 int nvmlDeviceGetMemoryInfo_v2(long gpu, struct memory *memory) {
     memory->total = (gpu >= MIG ? 10ULL : gpu == 3 ? 24ULL : 80ULL) << 30;
     memory->used = 1 << 30;
     return setting("mig", gpu, 0) ? NO_PERMISSION : answer(gpu);
+}
+#endif
+
+int nvmlDeviceGetPersistenceMode(long gpu, int *mode) {
+    *mode = setting("persistent", 0, 1);
+    return answer(gpu);
 }
 
 int nvmlDeviceGetUtilizationRates(long gpu, unsigned rates[2]) {
@@ -111,8 +140,10 @@ int nvmlDeviceGetTotalEccErrors(long gpu, int uncorrected, int lifetime, u64 *er
 struct field { unsigned id, scope; long long time, latency; int type, result; u64 value; };
 
 int nvmlDeviceGetFieldValues(long gpu, int count, struct field *fields) {
-    for (struct field *field = fields; field < fields + count; field++)
-        *field = (struct field){.id = field->id, .type = 1, .value = field->id == 144 && setting("remap", gpu, 0)};
+    for (struct field *field = fields; field < fields + count; field++) {
+        int value = field->id == 230 ? setting("recovery", gpu, -1) : field->id == 144 && setting("remap", gpu, 0);
+        *field = (struct field){.id = field->id, .type = 1, .value = value, .result = value < 0 ? NOT_SUPPORTED : SUCCESS};
+    }
     return answer(gpu);
 }
 

@@ -77,7 +77,7 @@ suite_api() {
 }
 
 suite_hosts() {
-    need_packages openmpi-bin libopenmpi-dev mpich libmpich-dev hpcc nftables curl elfutils
+    need_packages openmpi-bin libopenmpi-dev mpich libmpich-dev hpcc nftables curl elfutils python3-venv
     need_part lmod unpack_packages lmod lmod
     on_hosts --skip open_mpi_5 --skip intel_mpi --skip pytorch --skip shares:: --skip containers:: \
         --skip batchai:: --skip shipyard:: --skip spark:: --skip horovod:: --skip hc_cpu:: \

@@ -271,6 +271,14 @@ impl Cluster {
             Some(program) => self.host_command(index, program),
             None => self.command_on(self.hosts.get(index)),
         };
+        // The folders of an agent's PATH stay in its jobs' sight, even beneath their own /tmp.
+        if let Some(parts) = std::env::var("RANQ_TEST_PARTS").ok().filter(|_| self.flags.on_hosts) {
+            let path = std::env::var("PATH").unwrap();
+            command.env(
+                "PATH",
+                format!("{}:{path}:{parts}:{}", self.at("programs"), super::in_project("")),
+            );
+        }
         command.args(["agent", "run", "--state", state]);
         command
     }

@@ -7,12 +7,21 @@ pub struct Devices(Sandbox);
 
 impl Devices {
     pub fn new(gpus: u32) -> Self {
+        Self::built(gpus, "-UOLD_DRIVER")
+    }
+
+    pub fn with_old_driver(gpus: u32) -> Self {
+        Self::built(gpus, "-DOLD_DRIVER")
+    }
+
+    fn built(gpus: u32, macro_flag: &str) -> Self {
         let devices = Self(Sandbox::new());
         let (folder, source) =
             (format!("-DFOLDER={:?}", devices.0.at("")), in_project("tests/parts/nvml.c"));
         Started::new(devices.0.command("cc").args([
             "-shared",
             "-fPIC",
+            macro_flag,
             &folder,
             "-o",
             &devices.nvml_path(),
@@ -48,6 +57,28 @@ impl Devices {
 
     pub fn set_port(&self, device: &str, file: &str, value: &str) {
         self.set(&format!("sys/class/infiniband/{device}/ports/1/{file}"), value);
+    }
+
+    /// One of NVIDIA's, of this class.
+    pub fn add_pci_device(&self, number: u32, class: &str) {
+        for (file, value) in [("class", class), ("vendor", "0x10de")] {
+            self.set(&format!("sys/bus/pci/devices/{number:04x}:00:00.0/{file}"), value);
+        }
+    }
+
+    /// As the kernel's `efa` driver shows one.
+    pub fn with_efa(self) -> Self {
+        self.set("sys/class/infiniband/rdmap16s27/device/uevent", "DRIVER=efa\nPCI_ID=1D0F:EFA1");
+        for (file, value) in [
+            ("state", "4: ACTIVE"),
+            ("link_layer", "Unknown"),
+            ("rate", "100 Gb/sec (4X EDR)"),
+            ("pkeys/0", "0xffff"),
+            ("hw_counters/tx_bytes", "700"),
+        ] {
+            self.set_port("rdmap16s27", file, value);
+        }
+        self
     }
 
     /// As on Azure: an Ethernet device first, then InfiniBand with the tenant's key in slot 1.

@@ -1,6 +1,7 @@
 //! Hosts made of namespaces, on a bridge that leads nowhere else. Needs root.
 //!
-//! Each has its own name, network, /srv, /dev/shm and accounts, and no ssh. Each also has a
+//! Each has its own name, network, /srv, /dev/shm and accounts, and no ssh. Jobs and tests meet in
+//! its /srv/drop. Each also has a
 //! `docker0` with the same address, which hangs any launcher that picks the wrong interface.
 
 use super::{Sandbox, Started, wait_until};
@@ -17,6 +18,7 @@ hostname "$1"
 mount -t tmpfs -o mode=755 tmpfs /srv
 mount -t tmpfs tmpfs /dev/shm
 mkdir /srv/etc /srv/etc-work /srv/home /srv/cgroup
+mkdir -m 777 /srv/drop
 mount --rbind /sys/fs/cgroup /srv/cgroup
 mount -t sysfs sysfs /sys
 mount --move /srv/cgroup /sys/fs/cgroup

@@ -9,6 +9,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 #[derive(Clone)]
 pub struct Blame {
+    job: u64,
+    started_ms: u64,
     gpus: Vec<String>,
     /// None for a job on one node, which does not need them.
     ports: Vec<String>,
@@ -19,6 +21,8 @@ impl Blame {
     pub fn new(assignment: &Assignment, view: Arc<View>) -> Self {
         let fabric = assignment.fabric.iter().filter(|_| assignment.node_count() > 1);
         Self {
+            job: assignment.id.unwrap_or_default().job,
+            started_ms: crate::clock::boot_ms(),
             gpus: assignment.gpus.clone(),
             ports: fabric.flat_map(|fabric| &fabric.ports).map(RdmaPort::name).collect(),
             xids_before: view.xids.clone(),
@@ -44,7 +48,7 @@ impl Blame {
     /// The failing check that bears on it the most.
     pub fn finding<'a>(&self, view: &'a View) -> Option<&'a Finding> {
         let is_suspect = |finding: &&Finding| match Check::of(finding) {
-            Some(Check::GpuDriver) => !self.gpus.is_empty(),
+            Some(Check::GpuDriver | Check::GpuSwitches) => !self.gpus.is_empty(),
             Some(Check::FabricDown | Check::FabricFlapping) => !self.ports.is_empty(),
             // These bear on a job only if they name one of its own devices.
             Some(
@@ -54,9 +58,10 @@ impl Blame {
                 | Check::GpuEcc
                 | Check::GpuRowRemap,
             ) => false,
-            // A job may have filled the disk itself, and would then fill one node's after another.
+            // A full disk is an excuse only if another job has filled it.
             Some(Check::FabricSlow | Check::Unkillable | Check::DiskFull) => false,
-            Some(Check::ScanHung | Check::Eviction) | None => true,
+            Some(Check::Eviction) => view.eviction().is_some(),
+            Some(Check::ScanHung | Check::StateFolder) | None => true,
         };
         self.broken(view).or(view.findings.iter().find(is_suspect))
     }
@@ -69,7 +74,9 @@ impl Blame {
     /// What may explain a failure that has already happened.
     pub fn excuse(&self, view: &View) -> Option<String> {
         let unhealthy = |it: &Finding| format!("was unhealthy when the job failed: {}", it.detail);
-        self.fault(view).or_else(|| self.finding(view).map(unhealthy))
+        let filler = view.filler.filter(|it| it.job != self.job && it.at_ms >= self.started_ms);
+        let filled = filler.map(|it| format!("had a full disk when the job failed: {it}"));
+        self.fault(view).or_else(|| self.finding(view).map(unhealthy)).or(filled)
     }
 
     pub fn notes(&self, view: &View) -> Vec<String> {

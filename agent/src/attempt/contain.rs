@@ -1,14 +1,15 @@
 //! Starts an attempt's supervisor in a container, and sees that no container is left.
 
 use super::{
-    limits, mounts,
+    cache, limits, mounts,
     record::{Note, Record},
     setup::choose_cgroup,
 };
 use crate::{
     account::RunAs,
     cause::Cause,
-    container::{Bind, Kind, Launch, Portable, Runtime, handover},
+    container::{Bind, Kind, Launch, Portable, Runtime, gpus, handover},
+    isolation::hosts,
     node::Node,
     process::Process,
     shell::exit_of,
@@ -25,6 +26,7 @@ use tokio::process::Command;
 
 const START_LIMIT: Duration = Duration::from_secs(600);
 const SCRATCH: &str = "container";
+const HOSTS: &str = "hosts";
 /// Text for a shell, in an image that may have no bash.
 const IN_A_SHELL: &str = r#"command -v bash >/dev/null && exec bash -c "$0"; exec sh -c "$0""#;
 /// The image's /etc/profile adds to the variables, and changes none. It shares the text's first line.
@@ -90,6 +92,15 @@ pub async fn start(
     let same_path =
         |path: &Path, read_only| Bind { source: path.into(), target: path.into(), read_only };
     let mut binds = vec![same_path(record.job_dir(), false), same_path(&node.python_hook, true)];
+    binds.push(same_path(&cache::folder(&node.state, assignment, run_as), false));
+    let mut devices = Vec::new();
+    if !assignment.gpus.is_empty() {
+        let unready = |error| Cause::cannot_set_up(format!("{error:#}"));
+        gpus::prepare(runtime.kind, &assignment.gpus).await.map_err(unready)?;
+        binds.extend(gpus::nccl_files().iter().map(|file| same_path(file, true)));
+        let minors = limits::gpu_filter(node, assignment).unwrap_or_default().minors;
+        devices = gpus::devices(runtime.kind, "/dev".as_ref(), minors.into_iter());
+    }
     for mount in attached {
         if !binds.iter().any(|bind| bind.target == mount.seen_at) {
             binds.push(Bind {
@@ -116,6 +127,7 @@ pub async fn start(
         assignment,
         run_as,
         binds,
+        devices,
     };
     if container.host_mpirun {
         let words =
@@ -126,6 +138,14 @@ pub async fn start(
     let portable = node.portable.get_or_try_init(|| Portable::install(&node.helper)).await?;
     launch.binds.extend([same_path(portable.folder(), true), same_path(&node.helper, true)]);
     record.folder()?.run(|dir| dir.create_dir_all(SCRATCH)).await?;
+    // Only Apptainer binds with the job's rights, and so may be given a path that the job can change.
+    let mut source = record.path(Note::Hosts);
+    if runtime.kind == Kind::Apptainer {
+        let text = std::fs::read(&source)?;
+        record.folder()?.run(move |dir| dir.write(HOSTS, text)).await?;
+        source = record.job_dir().join(HOSTS);
+    }
+    launch.binds.push(Bind { source, target: hosts::FILE.into(), read_only: false });
     // Durably, since Docker and Podman remember a container across a power cut.
     let note = serde_json::to_vec(&Contained::Whole {
         runtime: runtime.clone(),

@@ -61,8 +61,25 @@ pub fn most_processes() -> Option<u64> {
     Some(read("pid_max")?.min(read("threads-max")?) / 2)
 }
 
+/// What limits.conf gives every login. A unit does not read that, and HPC images lift it there.
+pub fn login_stack_bytes() -> Option<u64> {
+    let more = fs::read_dir("/etc/security/limits.d").into_iter().flatten().flatten();
+    let mut more = Vec::from_iter(more.map(|entry| entry.path()));
+    more.retain(|file| file.extension().is_some_and(|it| it == "conf"));
+    more.sort();
+    let files = ["/etc/security/limits.conf".into()].into_iter().chain(more);
+    let stack = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
+        ["*", "soft" | "-", "stack", "unlimited" | "infinity" | "-1", ..] => Some(u64::MAX),
+        ["*", "soft" | "-", "stack", kib, ..] => {
+            Some(kib.parse::<u64>().ok()?.saturating_mul(1024))
+        }
+        _ => None,
+    };
+    files.rev().find_map(|file| fs::read_to_string(file).ok()?.lines().rev().find_map(stack))
+}
+
 /// None if the node has no GPUs, or the device file of one of the job's is unknown.
-fn gpu_filter(node: &Node, assignment: &Assignment) -> Option<GpuFilter> {
+pub fn gpu_filter(node: &Node, assignment: &Assignment) -> Option<GpuFilter> {
     let view = node.health.latest();
     let hardware = view.hardware.as_ref().filter(|hardware| !hardware.gpus.is_empty())?;
     let minor = |uuid: &String| hardware.offered_gpus().find(|gpu| gpu.uuid == uuid)?.parent.minor;

@@ -2,8 +2,10 @@
 //! its files, and retire it. A new agent can take over at any point.
 
 mod blame;
+mod cache;
 mod collect;
 mod contain;
+mod deletion;
 mod fetch;
 mod guard;
 mod hashing;
@@ -23,7 +25,9 @@ mod setup;
 mod ship;
 mod task_dir;
 mod tunnel;
+mod view;
 
+pub use cache::keep_room;
 pub use collect::retrieve;
 pub use retire::{
     discard, discard_all, end_all, end_all_jobs, keep_files, tidy_retired, unretired,
@@ -140,7 +144,7 @@ impl Runners {
                 let record = Record::new(&node.state, id);
                 node.health.note_survivors(id.job, Box::pin(retire::release(&record)).await);
                 drop(killing);
-                retire::put_away(record).await;
+                retire::put_away(record, &node.health).await;
             }
         });
     }

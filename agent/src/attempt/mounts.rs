@@ -47,9 +47,16 @@ pub struct Attached {
     volume: Option<String>,
     generation: String,
     #[serde(rename = "spot")]
-    location: Location,
+    pub location: Location,
     /// What others had left unsent there.
     earlier: Vec<Unsent>,
+}
+
+impl Attached {
+    /// Where it is on the node.
+    pub fn real(&self) -> PathBuf {
+        self.location.root.join(&self.location.path)
+    }
 }
 
 #[derive(Default)]

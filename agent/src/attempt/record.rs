@@ -33,6 +33,10 @@ pub enum Note {
     Container,
     /// What its image would run by itself, as JSON.
     ImageVariables,
+    /// The name of its `$RANQ_CACHE`, as JSON.
+    Cache,
+    /// What it sees as /etc/hosts.
+    Hosts,
     /// The end of its lease, for the fences of its mounts.
     Lease,
     /// For the supervisor to report, as JSON.
@@ -83,6 +87,8 @@ impl Record {
             Note::Mounts => "mounts",
             Note::ImageVariables => "image-variables",
             Note::Container => "container",
+            Note::Cache => "cache",
+            Note::Hosts => "hosts",
             Note::Lease => "lease",
             Note::Warnings => "warnings",
             Note::RunAs => "run-as",

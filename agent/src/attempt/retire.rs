@@ -2,13 +2,17 @@
 
 use super::{
     contain,
+    deletion::empty_out,
     listing::Listing,
     mounts,
     record::{Note, Record},
     task_dir,
 };
 use crate::{
-    clock, mount_table,
+    cgroup::Cgroup,
+    clock,
+    health::Health,
+    isolation::OWN_FOLDERS,
     process::Process,
     state_dir::StateDir,
     storage,
@@ -19,17 +23,22 @@ use crate::{
         short_path,
     },
 };
-use cap_std::fs::{Dir, Permissions, PermissionsExt};
+use cap_std::fs::Dir;
 use nix::sys::signal::Signal;
 use ranq_proto::v1::{AttemptId, Phase};
 use std::{
     fs, io,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    sync::{oneshot, watch},
+    time::{Instant, sleep, timeout},
+};
 
 const PATIENCE: Duration = Duration::from_secs(15);
+const SEARCH_TIME: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(5);
 
 /// The attempts that may still have processes.
@@ -104,11 +113,13 @@ pub async fn kill(record: &Record) -> Vec<Process> {
         tracing::warn!("cannot remove the container of attempt {} yet: {error:#}", record.id);
     }
     let deadline = Instant::now() + PATIENCE;
-    let cgroup = record.cgroup();
+    let (cgroup, mut stuck) = (record.cgroup(), Vec::new());
     loop {
         let mut leftovers = Vec::new();
         if !tidy {
-            leftovers = Process::of_job(record.job_dir());
+            // These need no search, and so die even if that hangs.
+            cgroup.iter().for_each(Cgroup::kill);
+            leftovers = search(record, &mut stuck).await;
             leftovers.extend(record.supervisor());
         }
         leftovers.iter().for_each(|process| process.signal(Signal::SIGKILL));
@@ -120,6 +131,21 @@ pub async fn kill(record: &Record) -> Vec<Process> {
             return held.into_iter().flat_map(|cgroup| cgroup.members()).chain(leftovers).collect();
         }
         sleep(POLL).await;
+    }
+}
+
+/// For the job's processes, on a thread that can be left behind. One that it hangs on joins `stuck`.
+async fn search(record: &Record, stuck: &mut Vec<Process>) -> Vec<Process> {
+    loop {
+        let (job_dir, skipped) = (record.job_dir().to_owned(), stuck.clone());
+        let ((found, answer), (reading, last_read)) = (oneshot::channel(), watch::channel(None));
+        let may_read = move |it| !skipped.contains(&it) && reading.send(Some(it)).is_ok();
+        let _ = std::thread::Builder::new()
+            .spawn(move || found.send(Process::of_job(&job_dir, may_read)));
+        match timeout(SEARCH_TIME, answer).await {
+            Ok(found) => return found.unwrap_or_default(),
+            Err(_) => stuck.extend(*last_read.borrow()),
+        }
     }
 }
 
@@ -136,10 +162,14 @@ async fn abort_supervisor(record: &Record) -> bool {
 }
 
 /// Removes the folder, or keeps what the scheduler does not have of it.
-pub async fn put_away(record: Record) {
+pub async fn put_away(record: Record, health: &Arc<Health>) {
     loop {
-        let own = record.clone();
-        let tried = tokio::task::spawn_blocking(move || try_to_put_away(&own)).await;
+        let (own, health) = (record.clone(), health.clone());
+        let tried = tokio::task::spawn_blocking(move || {
+            health.look_for_filler();
+            try_to_put_away(&own)
+        })
+        .await;
         let Ok(Err(error)) = tried else { return };
         tracing::warn!("cannot put attempt {} away, and will try again: {error}", record.id);
         sleep(PATIENCE).await;
@@ -152,10 +182,10 @@ fn try_to_put_away(record: &Record) -> io::Result<()> {
     if !record.was_started() || is_collected(record) || holds_nothing(record) {
         return remove(record);
     }
-    if record.has(Note::OutputCollected) {
-        let _ =
-            empty_out(record, |name| [OUTPUT, LOGS, TMP].iter().any(|it| name == Path::new(it)));
-    }
+    let sent = record.has(Note::OutputCollected).then_some([OUTPUT, LOGS]);
+    let spent =
+        Vec::from_iter([TMP].into_iter().chain(OWN_FOLDERS).chain(sent.into_iter().flatten()));
+    let _ = empty_out(record.job_dir(), |name| spent.iter().any(|it| name == Path::new(it)));
     moved?;
     let keep_ms = record.read(Note::KeepFor).and_then(|text| text.parse().ok()).unwrap_or(i64::MAX);
     record.write(Note::KeptUntil, clock::unix_ms().saturating_add(keep_ms))?;
@@ -213,7 +243,8 @@ pub async fn discard(state: &StateDir, wanted: AttemptId) -> anyhow::Result<()> 
 
 /// What will not go is left to `tidy_retired`. It fails only if even that cannot be noted.
 fn remove(record: &Record) -> io::Result<()> {
-    let removed = empty_out(record, |_| true).and_then(|()| fs::remove_dir(record.job_dir()));
+    let removed =
+        empty_out(record.job_dir(), |_| true).and_then(|()| fs::remove_dir(record.job_dir()));
     match removed {
         Err(error) if record.job_dir().exists() => {
             tracing::warn!(
@@ -233,44 +264,4 @@ fn remove(record: &Record) -> io::Result<()> {
         _ if record.dir.exists() => fs::remove_dir_all(&record.dir),
         _ => Ok(()),
     }
-}
-
-/// Deletes the chosen entries of the job's folder. It follows no link, and touches nothing
-/// while anything is mounted there, since that may be a share.
-fn empty_out(record: &Record, chosen: impl Fn(&Path) -> bool) -> io::Result<()> {
-    if !mount_table::beneath(record.job_dir())?.is_empty() {
-        return Err(io::Error::other("something is mounted beneath it"));
-    }
-    let dir = Dir::open_ambient_dir(record.job_dir(), cap_std::ambient_authority())?;
-    let names: io::Result<Vec<_>> =
-        dir.entries()?.map(|entry| Ok(PathBuf::from(entry?.file_name()))).collect();
-    let mut pending: Vec<_> = names?.into_iter().filter(|name| chosen(name)).collect();
-    // Each subfolder is moved to the top before its turn, so no depth is too great.
-    while let Some(name) = pending.pop() {
-        if !unlock_folder(&dir, &name)? {
-            dir.remove_file(&name)?;
-            continue;
-        }
-        for entry in dir.read_dir(&name)? {
-            let path = name.join(entry?.file_name());
-            if unlock_folder(&dir, &path)? {
-                let moved = PathBuf::from(ranq_proto::random_hex(16)?);
-                dir.rename(&path, &dir, &moved)?;
-                pending.push(moved);
-            } else {
-                dir.remove_file(&path)?;
-            }
-        }
-        dir.remove_dir(&name)?;
-    }
-    Ok(())
-}
-
-/// False if it is no folder. Package caches leave read-only ones, which stop an agent that is not root.
-fn unlock_folder(dir: &Dir, path: &Path) -> io::Result<bool> {
-    let metadata = dir.symlink_metadata(path)?;
-    if metadata.is_dir() && metadata.permissions().mode() & 0o700 != 0o700 {
-        dir.set_permissions(path, Permissions::from_mode(0o700))?;
-    }
-    Ok(metadata.is_dir())
 }

@@ -5,7 +5,7 @@
 //! agent that starts at any point finds what it would have found without this.
 
 use super::record::Record;
-use crate::{account::RunAs, supervisor::short_path};
+use crate::account::RunAs;
 use ranq_proto::v1::{Assignment, AttemptId, Launch};
 use std::{
     collections::BTreeMap,
@@ -76,7 +76,6 @@ impl IdleSupervisors {
 
 /// The record goes last, since it is what says that the heir has started.
 fn hand_over(from: &Record, to: &Record) -> io::Result<()> {
-    short_path::remove(&from.task_dir);
     fs::rename(&from.task_dir, &to.task_dir)?;
     fs::rename(&from.dir, &to.dir)
 }

@@ -1,10 +1,11 @@
 //! Makes an attempt's folder, brings its files, and starts its supervisor.
 
 use super::{
+    cache,
     prefetch::Prefetches,
     record::{Note, Record},
     restored::Restored,
-    task_dir,
+    task_dir, view,
 };
 use crate::{
     account::RunAs,
@@ -48,6 +49,10 @@ pub async fn lay_out(
     create_private_dir(&record.dir)?;
     record.write(Note::KeepFor, assignment.keep_on_node_ms)?;
     record.write_json(Note::RunAs, run_as)?;
+    cache::open(record, &cache::folder(&node.state, assignment, run_as), run_as)?;
+    if node.isolation.is_some_and(|it| it.has_namespaces) || assignment.container.is_some() {
+        view::write_hosts(record, assignment)?;
+    }
     task_dir::move_in(&node.state, record).await?;
     std::os::unix::fs::chown(record.job_dir(), Some(run_as.uid), Some(run_as.gid))?;
     record

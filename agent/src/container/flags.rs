@@ -26,6 +26,8 @@ pub struct Launch<'a> {
     pub assignment: &'a Assignment,
     pub run_as: &'a RunAs,
     pub binds: Vec<Bind>,
+    /// Beside those that the runtime finds for a GPU by itself.
+    pub devices: Vec<PathBuf>,
     /// For what Apptainer would otherwise keep in a few megabytes of memory.
     pub scratch: PathBuf,
     pub node_memory_bytes: u64,
@@ -77,6 +79,7 @@ impl Launch<'_> {
             all.extend(split("--containall --writable-tmpfs --pwd=/"));
             all.push(format!("--workdir={}", self.scratch.display()));
             all.extend(self.has_fabric().then(|| format!("--bind={RDMA_DEVICES}")));
+            all.extend(self.devices.iter().map(|file| format!("--bind={}", file.display())));
         }
         all.extend((!self.assignment.gpus.is_empty()).then(|| "--nv".into()));
         all.extend((self.container.as_root && self.run_as.uid != 0).then(|| "--fakeroot".into()));
@@ -142,6 +145,11 @@ impl Launch<'_> {
         match self.kind {
             Kind::Docker if !gpus.is_empty() => all.push(format!("--gpus=\"device={visible}\"")),
             _ => all.extend(gpus.iter().map(|uuid| format!("--device=nvidia.com/gpu={uuid}"))),
+        }
+        all.extend(self.devices.iter().map(|file| format!("--device={}", file.display())));
+        // NCCL calls get_mempolicy, which Docker's filter ties to this. No account but root gains it.
+        if self.kind == Kind::Docker && !gpus.is_empty() {
+            all.push("--cap-add=SYS_NICE".into());
         }
         if self.has_fabric() {
             all.push(format!("--device={RDMA_DEVICES}"));

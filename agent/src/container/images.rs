@@ -1,8 +1,12 @@
 //! Brings images to the node: for a job, or ahead for the pool.
 
-use super::{Kind, Runtime};
+use super::{
+    Kind, Runtime,
+    access::{Access, Stored},
+};
 use crate::{
     health::{Health, Prep},
+    state_dir::StateDir,
     tool,
 };
 use anyhow::{Result, anyhow};
@@ -28,6 +32,7 @@ const UNUSED_LIFE: Duration = Duration::from_secs(30 * 86_400);
 pub struct Images {
     /// For Apptainer's files, and each pull's scratch folder.
     dir: PathBuf,
+    access: Access,
     /// Held while an image is pulled, with the latest word of that pull.
     pulls: Mutex<BTreeMap<String, Arc<Pull>>>,
     failures: watch::Sender<Vec<String>>,
@@ -49,10 +54,11 @@ impl Drop for Scratch {
 }
 
 impl Images {
-    pub fn new(dir: PathBuf) -> Self {
+    pub fn new(state: &StateDir) -> Self {
+        let (dir, access) = (state.images(), Access(state.image_access()));
         let entries = fs::read_dir(&dir).into_iter().flatten().flatten();
         entries.filter(|entry| entry.path().is_dir()).for_each(|entry| drop(Scratch(entry.path())));
-        Self { dir, pulls: Mutex::default(), failures: watch::Sender::default() }
+        Self { dir, access, pulls: Mutex::default(), failures: watch::Sender::default() }
     }
 
     pub fn warnings(&self) -> Vec<String> {
@@ -103,7 +109,7 @@ impl Images {
                 (is_here, file.to_string_lossy().into_owned())
             }
             _ => (
-                runtime.run(&["image", "inspect", "--format={{.Id}}", given]).await.is_ok(),
+                Stored::find(runtime, given).await.is_ok_and(|it| self.access.allows(&it, login)),
                 given.to_owned(),
             ),
         };
@@ -117,6 +123,8 @@ impl Images {
         } else {
             format!("{registry}/{given}")
         };
+        let is_shared = runtime.kind != Kind::Apptainer;
+        let has_new_guard = is_shared && login.is_some() && self.access.guard(&whole)?;
         for number in 1.. {
             let scratch = Scratch(self.dir.join(random_hex(8)?));
             create_private_dir(&scratch.0)?;
@@ -142,10 +150,16 @@ impl Images {
                     return Ok(name);
                 }
                 Ok(()) => break,
-                Err(error) if number == TRIES => return Err(error),
+                Err(error) if number == TRIES => {
+                    if has_new_guard {
+                        self.access.unguard(&whole);
+                    }
+                    return Err(error);
+                }
                 Err(_) => tokio::time::sleep(Duration::from_secs(number)).await,
             }
         }
+        self.access.note_pull(&Stored::find(runtime, &whole).await?, login)?;
         Ok(whole)
     }
 

@@ -4,7 +4,9 @@
 //! the `ssh` stand-in all work as on the host, secrets never pass through the runtime, and the
 //! container ends with its job.
 
+mod access;
 mod flags;
+pub mod gpus;
 pub mod handover;
 mod images;
 mod portable;

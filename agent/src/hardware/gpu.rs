@@ -7,17 +7,19 @@ use nvml_wrapper::{
     bitmasks::event::EventTypes,
     enum_wrappers::device::{EccCounter, MemoryError, TemperatureSensor},
     enums::{device::SampleValue, event::XidError},
-    error::NvmlError,
+    error::{NvmlError, nvml_sym, nvml_try},
     structs::device::FieldId,
 };
 use ranq_proto::v1::{Gpu, GpuReadings, MigInstance};
 use std::{
     collections::BTreeMap,
     io::{self, Write},
+    mem::MaybeUninit,
 };
 
-/// NVML's ids for rows remapped after corrected and uncorrected errors, pending, and failed.
-const REMAP_FIELDS: [u32; 4] = [142, 143, 144, 145];
+/// NVML's ids for rows remapped after corrected and uncorrected errors, pending, and failed; and
+/// for the recovery action.
+const FIELDS: [u32; 5] = [142, 143, 144, 145, 230];
 const THROTTLE_BITS: [(&str, u64); 5] = [
     ("power_cap", 0x4),
     ("hardware_slowdown", 0x8),
@@ -120,17 +122,19 @@ impl Faults {
 
 fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
     let (uuid, mut faults) = (device.uuid()?, Faults::default());
-    let memory = faults.value(device.memory_info());
+    let memory = faults.value(memory(device));
     let mig_enabled = faults.value(device.mig_mode()).is_some_and(|mode| mode.current == 1);
     let pci = faults.value(device.pci_info());
     let readings = GpuReadings {
-        memory_used_bytes: memory.as_ref().map(|memory| memory.used),
+        memory_used_bytes: memory.map(|(_, used)| used),
+        // With MIG on, the GPU has no NVLink to wait for.
+        nvswitch_state: nvswitch_state(device).filter(|_| !mig_enabled).map(String::from),
         ..readings(device, &mut faults)
     };
     Ok(Gpu {
         uuid,
         name: faults.value(device.name()),
-        memory_bytes: memory.map(|memory| memory.total),
+        memory_bytes: memory.map(|(total, _)| total),
         minor: faults.value(device.minor_number()),
         pci_address: pci
             .map(|pci| format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device)),
@@ -142,6 +146,41 @@ fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
     })
 }
 
+/// Total and used bytes. Drivers before 510 have only the first version of the call.
+fn memory(device: &Device<'_>) -> Result<(u64, u64), NvmlError> {
+    let library = device.nvml().lib();
+    if library.nvmlDeviceGetMemoryInfo_v2.is_ok() {
+        return device.memory_info().map(|memory| (memory.total, memory.used));
+    }
+    let call = nvml_sym(library.nvmlDeviceGetMemoryInfo.as_ref())?;
+    // SAFETY: the struct holds only numbers, and the handle lives as long as `device`.
+    unsafe {
+        let mut memory = MaybeUninit::zeroed();
+        nvml_try(call(device.handle(), memory.as_mut_ptr()))?;
+        let memory = memory.assume_init();
+        Ok((memory.total, memory.used))
+    }
+}
+
+/// Only H100 and later tell it.
+fn nvswitch_state(device: &Device<'_>) -> Option<&'static str> {
+    let call = device.nvml().lib().nvmlDeviceGetGpuFabricInfo.as_ref().ok()?;
+    // SAFETY: as in `memory`.
+    let info = unsafe {
+        let mut info = MaybeUninit::zeroed();
+        nvml_try(call(device.handle(), info.as_mut_ptr())).ok()?;
+        info.assume_init()
+    };
+    // The states are: not supported, not started, in progress, and completed.
+    match (info.state, nvml_try(info.status)) {
+        (1 | 2, _) => Some("pending"),
+        (3, Ok(())) => Some("up"),
+        (3, Err(NvmlError::NotSupported)) => None,
+        (3, Err(_)) => Some("failed"),
+        _ => None,
+    }
+}
+
 /// The count is of slots, and some are empty.
 fn instances(parent: &Device<'_>) -> Vec<MigInstance> {
     let instance = |slot| {
@@ -149,15 +188,14 @@ fn instances(parent: &Device<'_>) -> Vec<MigInstance> {
         Some(MigInstance {
             uuid: device.uuid().ok()?,
             name: device.name().ok(),
-            memory_bytes: device.memory_info().ok().map(|memory| memory.total),
+            memory_bytes: memory(&device).ok().map(|(total, _)| total),
         })
     };
     (0..parent.mig_device_count().unwrap_or(0)).filter_map(instance).collect()
 }
 
 fn readings(device: &Device<'_>, faults: &mut Faults) -> GpuReadings {
-    let fields =
-        faults.value(device.field_values_for(&REMAP_FIELDS.map(FieldId))).unwrap_or_default();
+    let fields = faults.value(device.field_values_for(&FIELDS.map(FieldId))).unwrap_or_default();
     let field = |at: usize| match fields.get(at)?.as_ref().ok()?.value {
         Ok(SampleValue::U32(value)) => Some(u64::from(value)),
         Ok(SampleValue::U64(value)) => Some(value),
@@ -185,5 +223,8 @@ fn readings(device: &Device<'_>, faults: &mut Faults) -> GpuReadings {
         row_remap_pending: field(2).map(|value| value != 0),
         row_remap_failed: field(3).map(|value| value != 0),
         throttling: throttling.collect(),
+        recovery_action: field(4),
+        nvswitch_state: None,
+        is_persistent: device.is_in_persistent_mode().ok(),
     }
 }

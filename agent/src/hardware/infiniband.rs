@@ -1,12 +1,25 @@
 //! RDMA ports, from sysfs. Any file there may be missing or fail to read.
 
-use super::entries;
+use super::{driver_of, entries};
 use ranq_proto::v1::{PartitionKey, RdmaPort};
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{
+    collections::BTreeMap,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    sync::{Mutex, PoisonError},
+};
+
+/// In a card's vital product data, on HGX B200 and later.
+pub(super) const MANAGES_SWITCHES: &str = "SW_MNG";
+pub(super) const COUNTER_FOLDERS: [&str; 3] = ["hw_counters", "counters", "counters_ext"];
 
 pub fn ports(sysfs: &Path) -> Vec<RdmaPort> {
     let mut ports = Vec::new();
     for (device, path) in entries(&sysfs.join("class/infiniband")) {
+        // EFA's link layer reads `Unknown`.
+        let is_efa = driver_of(&path.join("device")).is_some_and(|driver| driver == "efa");
+        let manages_switches = manages_switches(&path);
         for (number, path) in entries(&path.join("ports")) {
             let Ok(port) = number.parse() else { continue };
             let read = |file: &str| {
@@ -21,16 +34,27 @@ pub fn ports(sysfs: &Path) -> Vec<RdmaPort> {
                 device: device.clone(),
                 port,
                 state: known(read("state").split_once(": ").map_or("", |(_, name)| name)),
-                link_layer: known(&read("link_layer")),
+                link_layer: if is_efa { "efa".into() } else { known(&read("link_layer")) },
                 rate_gbps: rate.filter(|rate| rate.is_finite()),
                 is_fabric: false,
-                partition_keys: partition_keys(&path),
-                counters: counters(&path),
+                partition_keys: if is_efa { Vec::new() } else { partition_keys(&path) },
+                counters: counters(&path, is_efa),
+                manages_switches,
             });
         }
     }
     ports.sort_by(|a, b| (&a.device, a.port).cmp(&(&b.device, b.port)));
     ports
+}
+
+/// The card answers that file slowly, so each is read once.
+pub(super) fn manages_switches(device: &Path) -> bool {
+    static KNOWN: Mutex<BTreeMap<(u64, u64), bool>> = Mutex::new(BTreeMap::new());
+    let file = device.join("device/vpd");
+    let Ok(found) = file.metadata() else { return false };
+    let read = || String::from_utf8_lossy(&fs::read(&file).unwrap_or_default()).into_owned();
+    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    *known.entry((found.dev(), found.ino())).or_insert_with(|| read().contains(MANAGES_SWITCHES))
 }
 
 fn partition_keys(port: &Path) -> Vec<PartitionKey> {
@@ -46,15 +70,20 @@ fn partition_keys(port: &Path) -> Vec<PartitionKey> {
 }
 
 /// The 64-bit counters of older cards come last, and replace their narrow namesakes.
-fn counters(port: &Path) -> BTreeMap<String, u64> {
+fn counters(port: &Path, is_efa: bool) -> BTreeMap<String, u64> {
     let counter = |(name, path): (String, _)| {
         let name = name.strip_suffix("_64").unwrap_or(&name).to_owned();
         let value: u64 = fs::read_to_string(path).ok()?.trim().parse().ok()?;
         // Data is counted in words of four bytes, and `lifespan` is a setting.
         let scale = if name == "port_xmit_data" || name == "port_rcv_data" { 4 } else { 1 };
+        let name = match &*name {
+            "tx_bytes" if is_efa => "port_xmit_data".into(),
+            "rx_bytes" if is_efa => "port_rcv_data".into(),
+            _ => name,
+        };
         (name != "lifespan").then(|| (name, value.saturating_mul(scale)))
     };
-    ["hw_counters", "counters", "counters_ext"]
+    COUNTER_FOLDERS
         .into_iter()
         .flat_map(|folder| entries(&port.join(folder)))
         .filter_map(counter)

@@ -1,5 +1,7 @@
 //! What this machine has.
 
+pub mod bundle;
+pub mod fabric_manager;
 mod gpu;
 pub mod infiniband;
 pub mod probe;
@@ -8,8 +10,9 @@ pub mod topology;
 pub use gpu::probe_gpus;
 pub use probe::ProbeOptions;
 
-use probe::{Probe, Reading};
-use ranq_proto::v1::{Hardware, RdmaPort};
+use fabric_manager::FabricManager;
+use probe::Reading;
+use ranq_proto::v1::{Hardware, HealthRules, RdmaPort};
 use std::{
     collections::BTreeMap,
     fs,
@@ -33,15 +36,18 @@ pub struct Scan {
     pub ports: Vec<RdmaPort>,
     /// By PCI address, with their NUMA nodes. They show here with or without a driver.
     pub nvidia_gpus: BTreeMap<String, Option<u32>>,
+    /// The agent is in a container, which may have been given only some of them.
+    pub is_contained: bool,
+    /// `None` if there is no NVSwitch for it to set up, or it cannot be seen from here.
+    pub fabric_manager: Option<FabricManager>,
 }
+
+const NVIDIA: &str = "0x10de";
 
 /// The disk is the one that holds `folder`.
 pub async fn inspect(options: &InspectOptions, folder: &Path) -> Hardware {
-    let reading = match Probe::start(&options.probe) {
-        Ok(mut probe) => probe.read().await,
-        Err(error) => Reading::failed(error),
-    };
-    assemble(fixed_parts(), &scan(&options.sysfs, folder), &reading, false)
+    let reading = Reading::once(&options.probe).await;
+    assemble(fixed_parts(), &scan(&options.sysfs, folder), &reading, &HealthRules::default())
 }
 
 pub fn fixed_parts() -> Hardware {
@@ -57,16 +63,52 @@ pub fn fixed_parts() -> Hardware {
 
 /// Blocks.
 pub fn scan(sysfs: &Path, folder: &Path) -> Scan {
-    let gpu = |(address, path): (String, PathBuf)| {
-        let read = |file: &str| fs::read_to_string(path.join(file)).unwrap_or_default();
-        let is_gpu = read("vendor").trim() == "0x10de" && read("class").starts_with("0x03");
-        is_gpu.then(|| (address, read("numa_node").trim().parse().ok()))
-    };
-    let nvidia_gpus = entries(&sysfs.join("bus/pci/devices")).filter_map(gpu).collect();
-    Scan { disk: disk_space(folder), ports: infiniband::ports(sysfs), nvidia_gpus }
+    let read = |device: &Path, file| fs::read_to_string(device.join(file)).unwrap_or_default();
+    let of_nvidia = Vec::from_iter(nvidia_devices(sysfs));
+    let of_class =
+        |class| of_nvidia.iter().filter(move |(_, it)| read(it, "class").starts_with(class));
+    // One that vfio holds is for a guest, and not for this machine.
+    let nvidia_gpus = of_class("0x03")
+        .filter(|(_, path)| driver_of(path).is_none_or(|driver| driver != "vfio-pci"))
+        .map(|(address, path)| (address.clone(), read(path, "numa_node").trim().parse().ok()));
+    let is_contained = sysfs == Path::new("/sys") && is_in_container();
+    let has_switches = of_class("0x0680").next().is_some();
+    Scan {
+        disk: disk_space(folder),
+        ports: infiniband::ports(sysfs),
+        nvidia_gpus: nvidia_gpus.collect(),
+        is_contained,
+        fabric_manager: (has_switches && !is_contained).then(FabricManager::now),
+    }
 }
 
-pub fn assemble(fixed: Hardware, scan: &Scan, reading: &Reading, roce: bool) -> Hardware {
+fn nvidia_devices(sysfs: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+    let vendor = |path: &Path| fs::read_to_string(path.join("vendor")).unwrap_or_default();
+    entries(&sysfs.join("bus/pci/devices")).filter(move |(_, path)| vendor(path).trim() == NVIDIA)
+}
+
+fn driver_of(device: &Path) -> Option<String> {
+    let settings = fs::read_to_string(device.join("uevent")).ok()?;
+    settings.lines().find_map(|line| line.strip_prefix("DRIVER=")).map(String::from)
+}
+
+fn is_in_container() -> bool {
+    ["/.dockerenv", "/run/.containerenv"].iter().any(|mark| Path::new(mark).exists())
+        || ["container", "KUBERNETES_SERVICE_HOST"].iter().any(|it| std::env::var_os(it).is_some())
+}
+
+fn is_fabric(port: &RdmaPort, rules: &HealthRules) -> bool {
+    match &*port.link_layer {
+        _ if !rules.ports.is_empty() => {
+            rules.ports.contains(&port.device) || rules.ports.contains(&port.name())
+        }
+        _ if port.manages_switches => false,
+        "infiniband" | "efa" => true,
+        other => rules.roce && other == "ethernet",
+    }
+}
+
+pub fn assemble(fixed: Hardware, scan: &Scan, reading: &Reading, rules: &HealthRules) -> Hardware {
     let mut hardware = Hardware {
         disk_bytes: scan.disk.map(|(total, _)| total),
         disk_free_bytes: scan.disk.map(|(_, free)| free),
@@ -80,7 +122,7 @@ pub fn assemble(fixed: Hardware, scan: &Scan, reading: &Reading, roce: bool) -> 
         gpu.numa_node = scan.nvidia_gpus.get(gpu.pci_address()).copied().flatten();
     }
     for port in &mut hardware.infiniband {
-        port.is_fabric = port.link_layer == "infiniband" || (roce && port.link_layer == "ethernet");
+        port.is_fabric = is_fabric(port, rules);
     }
     hardware
 }

@@ -9,12 +9,15 @@ use tokio::{
     process::{Child, ChildStdout},
 };
 
+/// Without persistence mode, a driver that nothing has open takes 40 s to start on 8 GPUs.
+pub const COLD_FACTOR: u64 = 15;
+
 #[derive(clap::Args, Clone, Debug)]
 pub struct ProbeOptions {
     /// Load NVML from this file instead of libnvidia-ml.so.1
     #[arg(long, value_name = "FILE")]
     pub(super) nvml_library: Option<PathBuf>,
-    /// How long the GPU driver may take to answer before it counts as hung
+    /// How long the GPU driver may take to answer before it counts as hung; 15 times that at first
     #[arg(long, value_name = "TIME", default_value = "20s")]
     pub probe_timeout: ranq_spec::Duration,
 }
@@ -64,7 +67,17 @@ impl Probe {
 
     /// After a reading with no driver the probe is of no more use.
     pub async fn read(&mut self) -> Reading {
-        let (timeout, mut xids) = (self.timeout, Vec::new());
+        self.read_within(self.timeout).await
+    }
+
+    /// For a driver that no other probe holds open.
+    pub async fn read_cold(&mut self) -> Reading {
+        let millis = self.timeout.millis().saturating_mul(COLD_FACTOR);
+        self.read_within(ranq_spec::Duration::from_millis(millis)).await
+    }
+
+    async fn read_within(&mut self, timeout: ranq_spec::Duration) -> Reading {
+        let mut xids = Vec::new();
         let ask = async {
             self.child.stdin.as_mut()?.write_all(b"\n").await.ok()?;
             loop {
@@ -90,6 +103,13 @@ impl Probe {
 }
 
 impl Reading {
+    pub async fn once(options: &ProbeOptions) -> Self {
+        match Probe::start(options) {
+            Ok(mut probe) => probe.read_cold().await,
+            Err(error) => Self::failed(error),
+        }
+    }
+
     pub fn failed(error: impl std::fmt::Display) -> Self {
         Self { driver_error: Some(format!("{error:#}")), ..Self::default() }
     }

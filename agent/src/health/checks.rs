@@ -1,7 +1,7 @@
 //! The built-in checks. Pure: what the node has now and what it remembers go in, findings come out.
 
 use super::{Check, names::finding, xid};
-use bytesize::ByteSize;
+use crate::hardware::fabric_manager::FabricManager;
 use ranq_proto::{
     count,
     v1::{Finding, Gpu, Hardware, HealthRules, RdmaPort},
@@ -13,7 +13,8 @@ use std::collections::{BTreeMap, BTreeSet};
 const PORT_DOWN_PATIENCE_MS: u64 = 10_000;
 const FLAPS: usize = 3;
 const FLAP_WINDOW_MS: u64 = 10 * 60_000;
-const LEAST_FREE_BYTES: u64 = 1 << 30;
+/// For a subnet manager to set a port up, and for Fabric Manager the NVSwitches.
+const COMING_UP_MS: u64 = 5 * 60_000;
 
 /// Stored as `health.json`, so that a restart of the agent clears no fault.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -21,8 +22,32 @@ const LEAST_FREE_BYTES: u64 = 1 << 30;
 pub struct Memory {
     boot_id: String,
     resets: u64,
+    has_had_rules: bool,
     gpus: BTreeSet<String>,
+    /// How many GPUs the driver may lack of those on the PCI bus.
+    excused_gpus: Excused,
     this_boot: ThisBoot,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Excused {
+    AtMost(usize),
+    /// After a reset: as many as the next count finds.
+    AsFound,
+}
+
+impl Default for Excused {
+    fn default() -> Self {
+        Self::AtMost(0)
+    }
+}
+
+/// What is wrong with hardware that needs time after a boot.
+pub enum Unready {
+    /// Completes "waiting for ...".
+    ComingUp(String),
+    Overdue(String),
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -31,6 +56,10 @@ struct ThisBoot {
     has_seen_gpus: bool,
     ecc_baselines: BTreeMap<String, u64>,
     fatal_xids: BTreeMap<String, u64>,
+    last_xids: BTreeMap<String, u64>,
+    switches_were_up: bool,
+    switches_awaited_since_ms: Option<u64>,
+    ports_awaited_since_ms: Option<u64>,
     /// Those that have been active.
     ports: BTreeMap<String, PortHistory>,
     most_active_ports: usize,
@@ -56,8 +85,18 @@ impl Memory {
 
     pub fn obey(&mut self, rules: &HealthRules) {
         if self.resets != rules.resets {
-            *self = Self { boot_id: self.boot_id.clone(), resets: rules.resets, ..Self::default() };
+            // A new machine may take the name of a node that was reset long ago.
+            let excused_gpus =
+                if self.has_had_rules { Excused::AsFound } else { Excused::default() };
+            let boot_id = self.boot_id.clone();
+            *self = Self { boot_id, resets: rules.resets, excused_gpus, ..Self::default() };
         }
+        self.has_had_rules = true;
+    }
+
+    /// Whether an agent that restarted with `stored` would miss a GPU as this one would.
+    pub fn has_gpus_of(&self, stored: &Self) -> bool {
+        (&self.gpus, self.resets) == (&stored.gpus, stored.resets)
     }
 
     pub fn has_seen_gpus(&self) -> bool {
@@ -65,6 +104,9 @@ impl Memory {
     }
 
     pub fn note_xid(&mut self, uuid: &str, xid: u64) {
+        if !xid::AFTERMATH.contains(&xid) {
+            self.this_boot.last_xids.insert(uuid.into(), xid);
+        }
         if xid::fatal_meaning(xid).is_some() {
             self.this_boot.fatal_xids.entry(uuid.into()).or_insert(xid);
         }
@@ -101,6 +143,60 @@ impl Memory {
         (now.len() < rules.expected_gpus as usize).then(|| finding(Check::GpuMissing, detail, []))
     }
 
+    pub fn check_bus(&mut self, hardware: &Hardware, on_bus: usize) -> Option<Finding> {
+        let (gpus, lacking) = (hardware.gpus.len(), on_bus.saturating_sub(hardware.gpus.len()));
+        let excused = match self.excused_gpus {
+            Excused::AtMost(most) => most,
+            Excused::AsFound => lacking,
+        };
+        self.excused_gpus = Excused::AtMost(excused);
+        let detail = format!("PCI shows {}, and the driver {gpus}", count(on_bus, "NVIDIA GPU"));
+        (lacking > excused).then(|| finding(Check::GpuMissing, detail, []))
+    }
+
+    /// NVML's word counts where it gives one.
+    pub fn check_switches(
+        &mut self,
+        hardware: &Hardware,
+        manager: Option<FabricManager>,
+        now_ms: u64,
+    ) -> Option<Unready> {
+        let readings = Vec::from_iter(hardware.gpus.iter().filter_map(|gpu| gpu.readings.as_ref()));
+        let states = Vec::from_iter(readings.iter().filter_map(|it| it.nvswitch_state.as_deref()));
+        let boot = &mut self.this_boot;
+        if readings.is_empty() {
+            return None;
+        } else if states.contains(&"failed") {
+            return Some(Unready::Overdue("a GPU could not be joined to the NVSwitches".into()));
+        } else if !states.contains(&"pending")
+            && (!states.is_empty() || manager != Some(FabricManager::NotUp))
+        {
+            boot.switches_were_up = true;
+            return None;
+        }
+        let waited_ms =
+            now_ms.saturating_sub(*boot.switches_awaited_since_ms.get_or_insert(now_ms));
+        Some(match waited_ms < COMING_UP_MS && !boot.switches_were_up {
+            true => Unready::ComingUp("Fabric Manager to set the NVSwitches up".into()),
+            false => Unready::Overdue("Fabric Manager has not set the NVSwitches up".into()),
+        })
+    }
+
+    /// A port that has a link, and that no subnet manager has set up in this boot.
+    pub fn check_new_ports(&mut self, hardware: &Hardware, now_ms: u64) -> Option<Unready> {
+        let ThisBoot { ports, ports_awaited_since_ms: since_ms, .. } = &mut self.this_boot;
+        let is_linked =
+            |port: &&RdmaPort| port.is_fabric && ["init", "armed"].contains(&&*port.state);
+        let mut linked = hardware.infiniband.iter().filter(is_linked).map(RdmaPort::name);
+        let name = linked.find(|name| !ports.contains_key(name))?;
+        Some(match now_ms.saturating_sub(*since_ms.get_or_insert(now_ms)) < COMING_UP_MS {
+            true => Unready::ComingUp(format!("a subnet manager to set port {name} up")),
+            false => Unready::Overdue(format!(
+                "no subnet manager has set port {name} up, so jobs do not use it"
+            )),
+        })
+    }
+
     pub fn check_gpu(&mut self, gpu: &Gpu) -> Vec<Finding> {
         let (uuid, readings) = (&gpu.uuid, gpu.readings.clone().unwrap_or_default());
         let broken =
@@ -108,7 +204,19 @@ impl Memory {
         let mut findings =
             Vec::from_iter(gpu.fault.clone().map(|fault| broken(Check::GpuLost, fault)));
         let of_xid = |&xid| Finding { xid: Some(xid), ..broken(Check::GpuXid, xid::describe(xid)) };
-        findings.extend(self.this_boot.fatal_xids.get(uuid).map(of_xid));
+        match readings.recovery_action {
+            None => findings.extend(self.this_boot.fatal_xids.get(uuid).map(of_xid)),
+            Some(0) => drop(self.this_boot.fatal_xids.remove(uuid)),
+            Some(action) => {
+                let ((wish, stops_job), xid) =
+                    (xid::recovery(action), self.this_boot.last_xids.get(uuid).copied());
+                let cause =
+                    xid.map(|it| format!(" after {}", xid::describe(it))).unwrap_or_default();
+                let detail = format!("{uuid}: the driver asks for {wish}{cause}");
+                let broken = stops_job.then(|| uuid.clone());
+                findings.push(Finding { xid, ..finding(Check::GpuXid, detail, broken) });
+            }
+        }
         if let Some(errors) = readings.ecc_uncorrected {
             let baseline = self.this_boot.ecc_baselines.entry(uuid.clone()).or_insert(errors);
             *baseline = errors.min(*baseline);
@@ -205,12 +313,6 @@ impl PortHistory {
     }
 }
 
-pub fn check_disk(hardware: &Hardware) -> Option<Finding> {
-    let least = LEAST_FREE_BYTES.min(hardware.disk_bytes? / 50);
-    let detail = format!("the disk for jobs is full: less than {} is free", ByteSize(least));
-    (hardware.disk_free_bytes? < least).then(|| finding(Check::DiskFull, detail, []))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -240,6 +342,30 @@ mod tests {
             let found = memory.check_gpu_count(&with_gpus(uuids), &HealthRules::default(), on_bus);
             assert_eq!(found.unwrap_or_default().broken.join(" "), missing, "boot {boot}");
         }
+    }
+
+    fn word(unready: Option<Unready>) -> &'static str {
+        match unready {
+            None => "ready",
+            Some(Unready::ComingUp(_)) => "coming",
+            Some(Unready::Overdue(_)) => "overdue",
+        }
+    }
+
+    #[test]
+    fn switches_and_ports_get_five_minutes_once_in_a_boot() {
+        let mut hardware = with_gpus("a");
+        hardware.gpus[0].readings = Some(Default::default());
+        let port = RdmaPort { state: "init".into(), is_fabric: true, ..RdmaPort::default() };
+        hardware.infiniband.push(port);
+        let (mut memory, down) = (Memory::default(), Some(FabricManager::NotUp));
+        for (seconds, expected) in [(900, "coming"), (1199, "coming"), (1200, "overdue")] {
+            assert_eq!(word(memory.check_switches(&hardware, down, seconds * 1000)), expected);
+            assert_eq!(word(memory.check_new_ports(&hardware, seconds * 1000)), expected);
+        }
+        memory = memory.in_boot("next");
+        assert_eq!(word(memory.check_switches(&hardware, Some(FabricManager::Up), 0)), "ready");
+        assert_eq!(word(memory.check_switches(&hardware, down, 1)), "overdue");
     }
 
     #[test]

@@ -6,18 +6,33 @@ use crate::clock;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
-use http_body_util::{BodyExt, Empty, Limited};
+use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use ranq_proto::v1::EvictionWatch;
 use ranq_spec::Cloud;
 use std::time::Duration;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 const POLL: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Azure switches its service on at the first call, which may take two minutes.
 const FIRST_PATIENCE: Duration = Duration::from_secs(150);
+/// Google announces maintenance an hour ahead to a VM with GPUs. The rest is for jobs to save.
+const WORK_ON_FOR: Duration = Duration::from_secs(45 * 60);
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Notice {
+    pub words: String,
+    /// The node takes no new jobs, but those that it has go on.
+    pub is_distant: bool,
+}
+
+impl From<String> for Notice {
+    fn from(words: String) -> Self {
+        Self { words, is_distant: false }
+    }
+}
 
 impl Health {
     pub(super) async fn watch_for_eviction(&self) {
@@ -40,14 +55,18 @@ impl Health {
         } else {
             "http://169.254.169.254"
         };
-        let mut service = Service { url: watch.url.as_deref().unwrap_or(usual), known: None };
+        let url = watch.url.as_deref().unwrap_or(usual);
+        let mut service = Service { url, known: None, calm_at: None };
         let mut patience = FIRST_PATIENCE;
         loop {
             let ask = async {
+                let has_gpus = self.latest().hardware.iter().any(|it| !it.gpus.is_empty());
+                let is_ready_to_go =
+                    *self.is_empty.borrow() && self.read(|inputs| inputs.eviction.is_some());
                 match cloud {
-                    Cloud::Azure => service.azure(&self.settings.node_name).await,
+                    Cloud::Azure => service.azure(&self.settings.node_name, is_ready_to_go).await,
                     Cloud::Aws => service.aws().await,
-                    Cloud::Gcp => service.gcp().await,
+                    Cloud::Gcp => service.gcp(has_gpus).await,
                 }
             };
             let notice = timeout(patience, ask).await.unwrap_or_else(|_| bail!("no answer"));
@@ -60,7 +79,7 @@ impl Health {
     }
 
     /// A failure to ask withdraws no notice.
-    fn set_notice(&self, answer: Result<Option<String>, String>) {
+    fn set_notice(&self, answer: Result<Option<Notice>, String>) {
         let known = self.read(|inputs| (inputs.eviction.clone(), inputs.eviction_trouble.clone()));
         let now = (answer.clone().unwrap_or(known.0.clone()), answer.err());
         if now != known {
@@ -73,27 +92,30 @@ struct Service<'a> {
     url: &'a str,
     /// The VM's name on Azure, or the token on AWS.
     known: Option<String>,
+    /// When Google last had no maintenance to announce. A notice is no older than that.
+    calm_at: Option<Instant>,
 }
 
 impl Service<'_> {
-    async fn azure(&mut self, node_name: &str) -> Result<Option<String>> {
+    async fn azure(&mut self, node_name: &str, is_ready_to_go: bool) -> Result<Option<Notice>> {
         let header = ("Metadata", "true");
         // Events for the other VMs of a scale set come here too, and name none by its host name.
         if self.known.is_none() {
             let path = "/metadata/instance/compute/name?api-version=2021-02-01&format=text";
             self.known = Some(self.call("GET", path, header).await?.unwrap_or(node_name.into()));
         }
-        let events =
-            self.call("GET", "/metadata/scheduledevents?api-version=2020-07-01", header).await?;
+        let path = "/metadata/scheduledevents?api-version=2020-07-01";
+        let events = self.call("GET", path, header).await?.context("it has no scheduled events")?;
         let own_name = self.known.as_deref().unwrap_or(node_name);
-        Ok(notices::azure(
-            &events.context("it has no scheduled events")?,
-            own_name,
-            clock::unix_ms(),
-        )?)
+        if let Some(approval) =
+            notices::azure_approval(&events, own_name).filter(|_| is_ready_to_go)
+        {
+            self.send("POST", path, header, approval).await?;
+        }
+        Ok(notices::azure(&events, own_name, clock::unix_ms())?.map(Notice::from))
     }
 
-    async fn aws(&mut self) -> Result<Option<String>> {
+    async fn aws(&mut self) -> Result<Option<Notice>> {
         // It is put back only after an answer, so one that has expired is replaced.
         let token = match self.known.take() {
             Some(token) => token,
@@ -110,10 +132,10 @@ impl Service<'_> {
             )
             .await?;
         self.known = Some(token);
-        Ok(notice.map_or(Ok(None), |text| notices::aws(&text))?)
+        Ok(notice.map_or(Ok(None), |text| notices::aws(&text))?.map(Notice::from))
     }
 
-    async fn gcp(&mut self) -> Result<Option<String>> {
+    async fn gcp(&mut self, has_gpus: bool) -> Result<Option<Notice>> {
         let ask = async |name: &str| {
             self.call(
                 "GET",
@@ -124,20 +146,31 @@ impl Service<'_> {
         };
         if ask("preempted").await?.context("it does not say whether the VM is preempted")? == "TRUE"
         {
-            return Ok(Some("Google Cloud preempted it".into()));
+            return Ok(Some("Google Cloud preempted it".to_owned().into()));
         }
         let event = ask("maintenance-event")
             .await?
             .filter(|event| event == "TERMINATE_ON_HOST_MAINTENANCE");
-        Ok(event.map(|_| "Google Cloud announced maintenance of its host".into()))
+        if event.is_none() {
+            self.calm_at = Some(Instant::now());
+        }
+        Ok(event.map(|_| Notice {
+            words: "Google Cloud announced maintenance of its host".into(),
+            is_distant: has_gpus && self.calm_at.is_some_and(|at| at.elapsed() < WORK_ON_FOR),
+        }))
+    }
+
+    async fn call(&self, method: &str, path: &str, header: (&str, &str)) -> Result<Option<String>> {
+        self.send(method, path, header, String::new()).await
     }
 
     /// `None` for "not found".
-    async fn call(
+    async fn send(
         &self,
         method: &str,
         path: &str,
         (name, value): (&str, &str),
+        body: String,
     ) -> Result<Option<String>> {
         let uri: Uri = format!("{}{path}", self.url.trim_end_matches('/')).parse()?;
         let authority = uri.authority().context("the URL has no host")?;
@@ -151,10 +184,10 @@ impl Service<'_> {
             .uri(uri.path_and_query().map_or("/", |path| path.as_str()));
         let request = request
             .header("Host", authority.as_str())
-            .header("Content-Length", "0")
+            .header("Content-Length", body.len())
             .header(name, value);
         let exchange = async move {
-            let response = sender.send_request(request.body(Empty::<Bytes>::new())?).await?;
+            let response = sender.send_request(request.body(Full::new(Bytes::from(body)))?).await?;
             let status = response.status();
             ensure!(status.is_success() || status == StatusCode::NOT_FOUND, "it answers {status}");
             let body = Limited::new(response.into_body(), 1 << 20)

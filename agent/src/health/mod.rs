@@ -2,6 +2,7 @@
 //! everything else reads the latest `View`, and so never waits for a probe.
 
 mod checks;
+pub mod disk;
 mod eviction;
 mod names;
 pub mod notices;
@@ -13,10 +14,16 @@ pub use names::Check;
 
 use crate::{
     clock,
-    hardware::{self, InspectOptions, Scan, probe::Reading},
+    hardware::{
+        self, InspectOptions, Scan,
+        probe::{COLD_FACTOR, Reading},
+    },
     process::Process,
+    state_dir::StateDir,
 };
-use checks::Memory;
+use checks::{Memory, Unready};
+use disk::Filler;
+use eviction::Notice;
 use names::finding;
 use ranq_proto::v1::{Finding, Hardware, HealthRules};
 use std::{
@@ -28,6 +35,10 @@ use std::{
 use tokio::sync::{Notify, watch};
 
 const MOST_XID_KINDS: usize = 512;
+/// A job may fail this long after the write that found the disk full.
+const FILLER_MEMORY_MS: u64 = 60_000;
+/// Counting files takes a while, and every task that fails asks for it.
+const RECOUNT_AFTER_MS: u64 = 5_000;
 
 pub struct Settings {
     pub inspect: InspectOptions,
@@ -36,8 +47,16 @@ pub struct Settings {
     /// Of the machine's GPUs dealt out to `count` local nodes, those of `index`.
     pub gpu_share: Option<(usize, usize)>,
     pub node_name: String,
-    pub jobs_dir: PathBuf,
-    pub memory_file: PathBuf,
+    pub state: StateDir,
+    /// The folder that jobs' accounts must be able to enter, unless they run as the agent does.
+    pub passage: Option<PathBuf>,
+}
+
+impl Settings {
+    /// Blocks.
+    fn check_folders(&self) -> Option<Finding> {
+        disk::check_folders(&[&self.state.jobs(), &self.state.bin()], self.passage.as_deref())
+    }
 }
 
 #[derive(Default)]
@@ -49,9 +68,14 @@ pub struct View {
     pub rules_revision: String,
     /// How often each GPU has had each Xid since the agent started.
     pub xids: BTreeMap<(String, u64), u64>,
-    /// Those that PCI shows and the driver does not. In a container that is no fault.
-    pub hidden_gpus: usize,
-    pub eviction_trouble: Option<String>,
+    /// The hardware that is still coming up. Completes "waiting for ...".
+    pub waiting_for: Option<String>,
+    pub are_switches_awaited: bool,
+    pub warnings: Vec<String>,
+    /// Set while the disk is full, and for a little longer.
+    pub filler: Option<Filler>,
+    /// The cloud's notice leaves the node's jobs time to go on.
+    is_eviction_distant: bool,
     /// The boot time at which the ports' counters were read.
     pub scanned_at_ms: u64,
     looks: [u64; 2],
@@ -62,7 +86,7 @@ impl View {
     pub fn eviction(&self) -> Option<String> {
         self.findings
             .iter()
-            .find(|finding| finding.check == Finding::EVICTION)
+            .find(|finding| finding.check == Finding::EVICTION && !self.is_eviction_distant)
             .map(|finding| format!("was {}", finding.detail))
     }
 }
@@ -72,6 +96,9 @@ struct Inputs {
     scan: Option<Scan>,
     scanned_at_ms: u64,
     scan_hangs: bool,
+    folders: Vec<String>,
+    folder_fault: Option<Finding>,
+    filler: Option<Filler>,
     reading: Option<Reading>,
     /// For each script that has run, how it failed, if it did.
     scripts: BTreeMap<String, Option<String>>,
@@ -79,13 +106,15 @@ struct Inputs {
     suspect_gpus: BTreeMap<String, String>,
     survivors: Vec<(u64, Process)>,
     /// What the cloud has announced, and why it cannot be asked.
-    eviction: Option<String>,
+    eviction: Option<Notice>,
     eviction_trouble: Option<String>,
     is_shutting_down: bool,
     /// The revision of the rules whose volumes have all been tried, and those that fail.
     storage: (Option<String>, Vec<Finding>),
     xids: BTreeMap<(String, u64), u64>,
     memory: Memory,
+    /// As it was when it was last written, or that was tried.
+    stored: Memory,
     /// Counts scans, and GPU readings.
     looks: [u64; 2],
 }
@@ -105,27 +134,48 @@ pub struct Health {
     pub view: watch::Sender<Arc<View>>,
     pub rules: watch::Sender<Option<HealthRules>>,
     pub prep: watch::Sender<Prep>,
+    /// The node has no job, and no file that exists nowhere else.
+    pub is_empty: watch::Sender<bool>,
+    /// Held while the files on a full disk are counted.
+    recount_at_ms: Mutex<u64>,
     rescan: Notify,
     reprobe: Notify,
 }
 
 impl Health {
     pub fn new(settings: Settings, boot_id: &str) -> Self {
-        let stored = std::fs::read(&settings.memory_file).unwrap_or_default();
+        let stored = std::fs::read(settings.state.health_memory()).unwrap_or_default();
         let memory = serde_json::from_slice::<Memory>(&stored).unwrap_or_default().in_boot(boot_id);
         Self {
             settings,
-            inputs: Mutex::new(Inputs { memory, ..Inputs::default() }),
+            inputs: Mutex::new(Inputs { stored: memory.clone(), memory, ..Inputs::default() }),
             view: watch::Sender::default(),
             rules: watch::Sender::new(None),
             prep: watch::Sender::new(Prep::Pending),
+            is_empty: watch::Sender::new(false),
+            recount_at_ms: Mutex::default(),
             rescan: Notify::new(),
             reprobe: Notify::new(),
         }
     }
 
+    /// What a new agent would find at its first look.
+    pub async fn first_look(settings: &Settings) -> View {
+        let (scan, reading) = (
+            hardware::scan(&settings.inspect.sysfs, disk::nearest(&settings.state.jobs())),
+            Reading::once(&settings.inspect.probe).await,
+        );
+        let mut inputs = Inputs {
+            scan: Some(scan),
+            folder_fault: settings.check_folders(),
+            ..Inputs::default()
+        };
+        inputs.take_reading(reading);
+        inputs.judge(settings, Some(&HealthRules::default()))
+    }
+
     /// Never returns.
-    pub async fn keep_watch(&self) {
+    pub async fn keep_watch(self: &Arc<Self>) {
         tokio::join!(
             self.watch_gpus(),
             self.watch_machine(),
@@ -164,12 +214,39 @@ impl Health {
         }
     }
 
+    /// Blocks. Call it before a job's files are removed too, so that its victims can still name it.
+    pub fn look_for_filler(&self) {
+        let is_full = disk::is_full(&self.settings.state.jobs());
+        let mut recount_at_ms = self.recount_at_ms.lock().unwrap_or_else(PoisonError::into_inner);
+        if !is_full {
+            *recount_at_ms = 0;
+        } else if clock::boot_ms() >= *recount_at_ms {
+            let filler = disk::find_filler(&self.settings.state);
+            self.update(|inputs| inputs.filler = filler.or(inputs.filler));
+            *recount_at_ms = clock::boot_ms() + RECOUNT_AFTER_MS;
+        }
+    }
+
+    /// The /path storages that a job's start must open. While one hangs, no such job can start.
+    pub fn watch_folders(&self, folders: Vec<String>) {
+        self.inputs.lock().unwrap_or_else(PoisonError::into_inner).folders = folders;
+    }
+
     /// Looks at the machine again now, and waits for that as long as a probe may take.
     pub async fn refresh(&self) -> Arc<View> {
+        self.refresh_within(self.probe_timeout() * 2).await
+    }
+
+    /// For a driver that has been let go of.
+    pub async fn refresh_cold(&self) {
+        self.refresh_within(self.probe_timeout() * (COLD_FACTOR as u32 + 2)).await;
+    }
+
+    async fn refresh_within(&self, patience: Duration) -> Arc<View> {
         let [scans, readings] = self.latest().looks;
         self.rescan.notify_one();
         self.reprobe.notify_one();
-        let (mut view, patience) = (self.view.subscribe(), self.probe_timeout() * 2);
+        let mut view = self.view.subscribe();
         let _ = tokio::time::timeout(
             patience,
             view.wait_for(|view| view.looks[0] > scans && view.looks[1] > readings),
@@ -191,6 +268,9 @@ impl Health {
         let result = change(&mut inputs);
         self.view
             .send_replace(Arc::new(inputs.judge(&self.settings, self.rules.borrow().as_ref())));
+        if !inputs.memory.has_gpus_of(&inputs.stored) {
+            self.rescan.notify_one();
+        }
         result
     }
 }
@@ -233,29 +313,69 @@ impl Inputs {
         };
         let (Some(scan), Some(reading)) = (&self.scan, &self.reading) else { return view };
         let rules = known_rules.cloned().unwrap_or_default();
-        let mut hardware = hardware::assemble(settings.fixed.clone(), scan, reading, rules.roce);
-        view.hidden_gpus = scan.nvidia_gpus.len().saturating_sub(hardware.gpus.len());
-        let (memory, findings) = (&mut self.memory, &mut view.findings);
+        let mut hardware = hardware::assemble(settings.fixed.clone(), scan, reading, &rules);
+        let (memory, findings, now_ms) = (&mut self.memory, &mut view.findings, clock::boot_ms());
 
         known_rules.inspect(|rules| memory.obey(rules));
-        match &reading.driver_error {
-            Some(error) => findings.push(finding(Check::GpuDriver, error.clone(), [])),
-            None => findings.extend(memory.check_gpu_count(
-                &hardware,
-                &rules,
-                !scan.nvidia_gpus.is_empty(),
-            )),
+        if let Some(error) = &reading.driver_error {
+            findings.push(finding(Check::GpuDriver, error.clone(), []));
+        } else {
+            let on_bus = scan.nvidia_gpus.len();
+            let (missing, off_bus) = (
+                memory.check_gpu_count(&hardware, &rules, on_bus > 0),
+                memory.check_bus(&hardware, on_bus),
+            );
+            // A container may be given only some GPUs, and a laptop's may have no driver for CUDA.
+            let is_whole_machine = !scan.is_contained && settings.gpu_share.is_none();
+            match off_bus {
+                Some(found) if !is_whole_machine => view.warnings.push(found.detail),
+                _ if missing.is_some() => {}
+                found => findings.extend(found),
+            }
+            findings.extend(missing);
+        }
+        match memory.check_switches(&hardware, scan.fabric_manager, now_ms) {
+            Some(Unready::ComingUp(what)) => {
+                (view.waiting_for, view.are_switches_awaited) = (Some(what), true)
+            }
+            Some(Unready::Overdue(why)) => findings.push(finding(Check::GpuSwitches, why, [])),
+            None => {}
         }
         findings
             .extend(reading.unreadable.iter().map(|why| finding(Check::GpuLost, why.clone(), [])));
         findings.extend(hardware.gpus.iter().flat_map(|gpu| memory.check_gpu(gpu)));
         // Which ports are a fabric is the pool's to say.
         if known_rules.is_some() {
-            findings.extend(memory.check_fabric(&hardware, &rules, clock::boot_ms()));
+            let of_fabric = memory.check_fabric(&hardware, &rules, now_ms);
+            let unready = memory.check_new_ports(&hardware, now_ms);
+            // It is too early to count the ports, but not to see that one has broken.
+            let is_early = matches!(unready, Some(Unready::ComingUp(_)));
+            findings.extend(of_fabric.into_iter().filter(|it| !is_early || !it.broken.is_empty()));
+            match unready {
+                Some(Unready::ComingUp(what)) => drop(view.waiting_for.get_or_insert(what)),
+                Some(Unready::Overdue(why)) => view.warnings.push(why),
+                None => {}
+            }
         }
-        findings.extend(checks::check_disk(&hardware));
+        // A person is waiting for a local cluster, and may want neither.
+        if settings.gpu_share.is_some() {
+            view.warnings
+                .extend(view.waiting_for.take().map(|what| format!("it did not wait for {what}")));
+            view.warnings.extend(
+                findings
+                    .extract_if(.., |it| Check::of(it) == Some(Check::GpuSwitches))
+                    .map(|it| it.detail),
+            );
+        }
+        view.filler = self.filler.filter(|filler| now_ms < filler.at_ms + FILLER_MEMORY_MS);
+        findings.extend(disk::check_disk(&hardware, view.filler));
+        findings.extend(self.folder_fault.clone());
         findings.extend(self.scan_hangs.then(|| {
-            finding(Check::ScanHung, "reading sysfs or the disk for jobs hangs".into(), [])
+            finding(
+                Check::ScanHung,
+                "reading sysfs, the disk for jobs or a /path storage hangs".into(),
+                [],
+            )
         }));
         self.survivors.retain(|(_, process)| process.is_alive());
         findings.extend(self.survivors.first().map(|(job, process)| {
@@ -278,14 +398,18 @@ impl Inputs {
         let leaving = self
             .eviction
             .as_ref()
-            .map(|notice| format!("being evicted: {notice}"))
+            .map(|notice| format!("being evicted: {}", notice.words))
             .or(self.is_shutting_down.then(|| "shutting down".into()));
         findings.extend(leaving.map(|detail| finding(Check::Eviction, detail, [])));
-        view.eviction_trouble.clone_from(&self.eviction_trouble);
+        view.is_eviction_distant =
+            !self.is_shutting_down && self.eviction.as_ref().is_some_and(|it| it.is_distant);
+        view.warnings.extend(self.eviction_trouble.clone());
         findings.extend(self.storage.1.iter().cloned());
         let has_mounted =
             rules.volumes.is_empty() || self.storage.0.as_ref() == Some(&rules.revision);
         if has_mounted
+            && view.waiting_for.is_none()
+            && self.memory.has_gpus_of(&self.stored)
             && rules
                 .scripts
                 .iter()

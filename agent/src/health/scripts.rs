@@ -3,7 +3,7 @@
 use super::{Health, Prep};
 use crate::shell::{KillGroup, argv, exit_of};
 use ranq_proto::v1::{Assignment, CheckScript};
-use std::{io, process::Stdio, time::Duration};
+use std::{io, time::Duration};
 use tokio::{io::AsyncReadExt, net::unix::pipe, time::sleep};
 
 const TAIL_BYTES: usize = 4096;
@@ -82,12 +82,8 @@ impl Health {
     ) -> io::Result<Option<String>> {
         let (words, (output, writer)) =
             (argv(&script.command.clone().unwrap_or_default()), io::pipe()?);
-        let mut command = tokio::process::Command::new(&words[0]);
-        command
-            .args(&words[1..])
-            .env("RANQ_NODE", &self.settings.node_name)
-            .current_dir("/")
-            .process_group(0);
+        let mut command = crate::tool::command(&words[0]);
+        command.args(&words[1..]).env("RANQ_NODE", &self.settings.node_name).process_group(0);
         // A repeat tests the GPUs that failed, and keeps off those that other jobs are using.
         if let Some(gpus) = self.read(|inputs| inputs.suspect_gpus.get(&script.name).cloned()) {
             command.env("RANQ_GPUS", &gpus).env("CUDA_VISIBLE_DEVICES", gpus);
@@ -98,8 +94,7 @@ impl Health {
                 .env("RANQ_GPUS", job.gpus.join(","))
                 .env("CUDA_VISIBLE_DEVICES", job.gpus.join(","));
         }
-        let mut child =
-            command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
+        let mut child = command.stdout(writer.try_clone()?).stderr(writer).spawn()?;
         drop(command);
         let _group = KillGroup(child.id().map(|pid| pid as i32));
         let (mut output, mut tail) = (pipe::Receiver::from_owned_fd(output.into())?, Vec::new());

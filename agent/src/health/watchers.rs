@@ -5,7 +5,7 @@ use crate::hardware::{
     self, Scan,
     probe::{Probe, Reading},
 };
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout};
 
 /// A probe that is already running would not notice that the driver's library was replaced.
@@ -28,8 +28,10 @@ impl Health {
         loop {
             let started = Instant::now();
             let mut probe = Probe::start(&self.settings.inspect.probe);
+            let mut is_cold = listening.is_none();
             loop {
                 let reading = match &mut probe {
+                    Ok(probe) if std::mem::take(&mut is_cold) => probe.read_cold().await,
                     Ok(probe) => probe.read().await,
                     Err(error) => Reading::failed(error),
                 };
@@ -72,22 +74,23 @@ impl Health {
         }
     }
 
-    pub(super) async fn watch_machine(&self) {
+    pub(super) async fn watch_machine(self: &Arc<Self>) {
         let mut saved = None;
         loop {
-            let memory = self.read(|inputs| inputs.memory.clone());
-            let is_saved = saved.as_ref() == Some(&memory);
-            let (sysfs, jobs, file) = (
-                self.settings.inspect.sysfs.clone(),
-                self.settings.jobs_dir.clone(),
-                self.settings.memory_file.clone(),
-            );
+            let (health, memory) = (self.clone(), self.read(|inputs| inputs.memory.clone()));
+            let (is_saved, stored) = (saved.as_ref() == Some(&memory), memory.clone());
             let mut scanning = tokio::task::spawn_blocking(move || {
-                let text = || serde_json::json!(memory).to_string();
+                let (settings, text) = (&health.settings, || serde_json::json!(memory).to_string());
+                let file = settings.state.health_memory();
                 // After a failure, such as a full disk, it is written again at the next look.
                 let is_saved =
                     is_saved || ranq_files::write_private(&file, text().as_bytes()).is_ok();
-                (hardware::scan(&sysfs, &jobs), is_saved.then_some(memory))
+                health.look_for_filler();
+                for folder in health.read(|inputs| inputs.folders.clone()) {
+                    let _ = std::fs::canonicalize(folder);
+                }
+                let scan = hardware::scan(&settings.inspect.sysfs, &settings.state.jobs());
+                (scan, settings.check_folders(), is_saved.then_some(memory))
             });
             let scan = match timeout(self.probe_timeout(), &mut scanning).await {
                 Ok(scan) => scan,
@@ -99,10 +102,11 @@ impl Health {
                     scanning.await
                 }
             };
-            let (scan, written) = scan.unwrap_or_default();
+            let (scan, folder_fault, written) = scan.unwrap_or_default();
             saved = written;
             self.update(|inputs| {
                 (inputs.scan, inputs.scan_hangs) = (Some(scan), false);
+                (inputs.folder_fault, inputs.stored) = (folder_fault, stored);
                 inputs.scanned_at_ms = crate::clock::boot_ms();
                 inputs.looks[0] += 1;
             });

@@ -1,9 +1,10 @@
-//! Sets an attempt's cgroup up, while the supervisor still has the agent's rights.
+//! Sets an attempt's cgroup and its view of the node up, while the supervisor still has the agent's rights.
 
 use super::protocol::{Limits, Plan};
 use crate::{
     cgroup::{Cgroup, JOB_LEAF, SUPERVISOR_LEAF},
     device_filter,
+    isolation::Temporary,
     process::keyed_number,
 };
 use std::{
@@ -20,10 +21,24 @@ pub struct Confinement {
     /// The file in which the kernel counts the job's processes that it has killed for memory.
     memory_events: Option<PathBuf>,
     pub warning: Option<String>,
+    pub temporary: Temporary,
+    /// Why it has no view of its own, and so must not start.
+    pub failure: Option<String>,
 }
 
 impl Confinement {
     pub fn set_up(plan: &Plan) -> Self {
+        let limited = Self::in_cgroup(plan);
+        let Some((isolation, run_as)) = plan.isolation.as_ref().zip(plan.run_as.as_ref()) else {
+            return limited;
+        };
+        match isolation.enter(plan.job_dir.as_ref(), run_as) {
+            Ok(temporary) => Self { temporary, ..limited },
+            Err(error) => Self { failure: Some(format!("{error:#}")), ..limited },
+        }
+    }
+
+    fn in_cgroup(plan: &Plan) -> Self {
         let Some(cgroup) = plan.cgroup.as_ref().map(|path| Cgroup(path.into())) else {
             return Self {
                 memory_events: plan.in_container.then(own_memory_events).flatten(),
@@ -35,12 +50,11 @@ impl Confinement {
             Ok(leaf) => Self {
                 memory_events: leaf.as_ref().map(|(leaf, _)| leaf.0.join("memory.events")),
                 leaf,
-                warning: None,
+                ..Self::default()
             },
             Err(error) => Self {
-                leaf: None,
-                memory_events: None,
                 warning: Some(format!("the job's limits could not be set: {error}")),
+                ..Self::default()
             },
         }
     }

@@ -102,7 +102,7 @@ pub fn variables(
     }
     job.inherited.iter().for_each(|(name, value)| all.set(name, value));
     all.0.extend(prepared.login.0.clone());
-    set_account(&mut all, job);
+    set_account(&mut all, job, &prepared.exported);
     set_tuning(&mut all, job, own, place);
     let is_launched = matches!(place, Place::Node | Place::Rank(..));
     let chosen = match place {
@@ -142,12 +142,17 @@ fn chosen_by_job(job: &Job, exported: &Variables) -> Variables {
     Variables(from_job.chain(secrets).chain(exported.0.clone()).filter(is_free).collect())
 }
 
-fn set_account(all: &mut Variables, job: &Job) {
+fn set_account(all: &mut Variables, job: &Job, exported: &Variables) {
     let tmp = job.short_dir.join(TMP);
     let home = Path::new(&job.run_as.home);
     let is_usable = crate::shell::is_a(nix::sys::stat::SFlag::S_IFDIR, home)
         && (!job.in_container || nix::unistd::access(home, nix::unistd::AccessFlags::W_OK).is_ok());
     all.set_path("HOME", if is_usable { home } else { &tmp });
+    all.set_path("RANQ_CACHE", &job.cache_dir);
+    let is_set = |name| job.assignment.env.contains_key(name) || exported.get(name).is_some();
+    if (job.in_container || !is_usable) && !is_set("HOME") && !is_set("XDG_CACHE_HOME") {
+        move_caches(all, job);
+    }
     all.set_path("TMPDIR", &tmp);
     all.set_path("PWD", job.work());
     all.set("USER", &job.run_as.name);
@@ -158,10 +163,26 @@ fn set_account(all: &mut Variables, job: &Job) {
     }
 }
 
+/// For a home folder that goes with the job. An image's own choice or its own files come first.
+fn move_caches(all: &mut Variables, job: &Job) {
+    if all.get("XDG_CACHE_HOME").is_some() {
+        return;
+    }
+    for (name, folder) in
+        [("PIP_CACHE_DIR", "pip"), ("UV_CACHE_DIR", "uv"), ("HF_HOME", "huggingface")]
+    {
+        let baked = Path::new(&job.run_as.home).join(".cache").join(folder);
+        if all.get(name).is_none() && !crate::shell::is_a(nix::sys::stat::SFlag::S_IFDIR, &baked) {
+            all.set_path(name, job.cache_dir.join(folder));
+        }
+    }
+}
+
 fn set_tuning(all: &mut Variables, job: &Job, own: &Peer, place: Place<'_>) {
     // Python holds its output back when that is a pipe, and logs would not be live.
     all.set("PYTHONUNBUFFERED", 1);
-    fabric::set_variables(all, &job.assignment.fabric.clone().unwrap_or_default(), &own.interface);
+    let fabric = job.assignment.fabric.clone().unwrap_or_default();
+    fabric::set_variables(all, &fabric, &own.interface, &job.nccl_settings);
     match (place, job.assignment.cpus) {
         (Place::Rank(_, cores @ [_, ..]), _) => all.set("OMP_NUM_THREADS", cores.len()),
         (Place::Rank(..), Some(cpus)) => {

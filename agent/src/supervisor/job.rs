@@ -1,7 +1,7 @@
 //! The attempt as one supervisor sees it: its place in the gang, and its folder.
 
 use super::{LOGS, TMP, WORK, confinement::Confinement, gpus, login, protocol::Plan, short_path};
-use crate::{account::RunAs, clock, network, shell};
+use crate::{account::RunAs, clock, nccl_conf, network, shell};
 use anyhow::{Context, Result};
 use cap_std::fs::Dir;
 use ranq_proto::{
@@ -25,6 +25,9 @@ pub struct Job {
     pub dir: PathBuf,
     /// The same folder, by a path that leaves room for sockets.
     pub short_dir: PathBuf,
+    pub cache_dir: PathBuf,
+    /// The names of the variables that the site has set for NCCL.
+    pub nccl_settings: Vec<String>,
     pub helper: PathBuf,
     pub python_hook: PathBuf,
     pub visible_gpus: String,
@@ -44,6 +47,8 @@ impl Job {
             members: assignment.members().collect(),
             visible_gpus: gpus::visible_devices(&assignment.gpus, &plan.node_gpus, is_confined),
             short_dir: short_path::make(plan.job_dir.as_ref()),
+            cache_dir: plan.cache_dir.into(),
+            nccl_settings: nccl_conf::read().into_keys().collect(),
             python_hook: plan.python_hook.into(),
             assignment,
             run_as: plan.run_as.unwrap_or_default(),
@@ -156,9 +161,11 @@ impl Job {
     /// Without its ports.
     pub fn describe_self(&self) -> Peer {
         let (interface, other_interfaces) = network::interfaces(self.address());
-        // One container cannot start ranks in another, as one host's mpirun can for local nodes.
+        // One view of a host cannot start ranks in another, as one mpirun can for local nodes.
         let network = fs::read_link(if self.in_container {
             "/proc/self/ns/pid"
+        } else if self.confinement.temporary.is_private() {
+            "/proc/self/ns/mnt"
         } else {
             "/proc/self/ns/net"
         })

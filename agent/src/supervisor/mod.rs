@@ -34,7 +34,7 @@ mod stop;
 mod streams;
 mod tunnel;
 
-use crate::helper::wire;
+use crate::{helper::wire, oom};
 use anyhow::{Context, Result};
 use nix::{
     sys::{
@@ -84,8 +84,10 @@ pub fn supervise(job_dir_in_container: Option<&std::path::Path>) -> Result<()> {
             return Ok(());
         };
         let confinement = confinement::Confinement::set_up(&plan);
-        raise_limits();
-        if !plan.in_container {
+        raise_limits(plan.stack_bytes);
+        oom::rank_job(plan.assignment.iter().any(|it| it.memory_limit_bytes.is_some()));
+        // After a failure it only reports, and a change of account would wait for a thread that hangs.
+        if !plan.in_container && confinement.failure.is_none() {
             plan.run_as.clone().unwrap_or_default().assume()?;
         }
         life::live(plan, first, confinement, control).await
@@ -93,10 +95,12 @@ pub fn supervise(job_dir_in_container: Option<&std::path::Path>) -> Result<()> {
 }
 
 /// Each rank costs four descriptors here, and RDMA pins memory.
-fn raise_limits() {
-    for (resource, enough) in
-        [(Resource::RLIMIT_NOFILE, 1 << 17), (Resource::RLIMIT_MEMLOCK, u64::MAX)]
-    {
+fn raise_limits(stack_bytes: Option<u64>) {
+    for (resource, enough) in [
+        (Resource::RLIMIT_NOFILE, 1 << 17),
+        (Resource::RLIMIT_MEMLOCK, u64::MAX),
+        (Resource::RLIMIT_STACK, stack_bytes.unwrap_or(0)),
+    ] {
         if let Ok((soft, hard)) = getrlimit(resource) {
             let _ = setrlimit(resource, soft.max(hard.min(enough)), hard);
         }

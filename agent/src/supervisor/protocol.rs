@@ -2,7 +2,7 @@
 //!
 //! An upgraded agent adopts older supervisors, so fields may be added but never changed.
 
-use crate::account::RunAs;
+use crate::{account::RunAs, isolation::Isolation};
 use prost::Message;
 use ranq_proto::{
     MAX_MESSAGE_BYTES,
@@ -47,6 +47,14 @@ pub struct Plan {
     /// Its container is given only the job's GPUs.
     #[prost(bool, tag = "14")]
     pub hides_other_gpus: bool,
+    #[prost(message, optional, tag = "15")]
+    pub isolation: Option<Isolation>,
+    /// The user's `$RANQ_CACHE`.
+    #[prost(string, tag = "16")]
+    pub cache_dir: String,
+    /// The limit on the stack that a login to the node has, if it sets one.
+    #[prost(uint64, optional, tag = "17")]
+    pub stack_bytes: Option<u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]

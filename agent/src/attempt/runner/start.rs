@@ -3,11 +3,12 @@
 use super::Runner;
 use crate::{
     attempt::{
+        cache,
         contain::{self, Contained},
         limits,
         mounts::{self, Mounts},
         record::Note,
-        reuse, setup,
+        reuse, setup, view,
     },
     cause::Cause,
     container::Kind,
@@ -106,11 +107,14 @@ impl Runner {
                 })
                 .collect(),
             output: None,
+            folders: Vec::new(),
             container: None,
             ..self.assignment.clone()
         };
+        let run_as = self.run_as.clone().or_else(|| self.record.read_json(Note::RunAs))?;
         let plan = Plan {
-            run_as: Some(self.run_as.clone().or_else(|| self.record.read_json(Note::RunAs))?),
+            cache_dir: cache::folder(&self.node.state, &self.assignment, &run_as).to_str()?.into(),
+            run_as: Some(run_as.clone()),
             job_dir: self.record.job_dir().to_str()?.into(),
             helper: self.node.helper.to_str()?.into(),
             python_hook: self.node.python_hook.to_str()?.into(),
@@ -148,6 +152,9 @@ impl Runner {
                 .chain(self.record.read_json::<Vec<_>>(Note::ImageVariables).unwrap_or_default())
                 .collect(),
             in_container: self.is_contained(),
+            isolation: view::of(&self.node, &self.record, &self.assignment, &run_as)
+                .filter(|_| !self.is_contained()),
+            stack_bytes: limits::login_stack_bytes(),
             warnings: self.record.read_json(Note::Warnings).unwrap_or_default(),
             ..plan
         })

@@ -8,7 +8,7 @@ mod files;
 
 use super::{
     hashing::in_background,
-    listing::{Entries, placeholder, totals},
+    listing::{Entries, Entry, placeholder, totals},
     record::Record,
     restored::Restored,
 };
@@ -39,7 +39,10 @@ const REST_FACTOR: u32 = 50;
 /// A round holds files open, and the scheduler does not say when it gives one up.
 const ROUND_LIFE: Duration = Duration::from_secs(150);
 
-type Asked = (SaveQuestion, oneshot::Sender<Result<SaveAnswer>>);
+enum Asked {
+    Step(SaveQuestion, oneshot::Sender<Result<SaveAnswer>>),
+    SendAhead,
+}
 
 /// Leads each question to the attempt that it is for.
 #[derive(Default)]
@@ -59,10 +62,16 @@ impl Savers {
         let saver = lock(&self.0).get(&question.attempt.unwrap_or_default()).cloned();
         let (reply, answer) = oneshot::channel();
         let ask = async move {
-            saver?.send((question, reply)).await.ok()?;
+            saver?.send(Asked::Step(question, reply)).await.ok()?;
             answer.await.ok()
         };
         ask.await.unwrap_or_else(|| Ok(outdated(String::new())))
+    }
+
+    /// Another node is lost, so no round can pass. A retry would wait for this node's newer files
+    /// to be collected, and they can as well go while the lease runs out.
+    pub fn send_ahead(&self, id: AttemptId) {
+        lock(&self.0).get(&id).map(|saver| saver.try_send(Asked::SendAhead));
     }
 }
 
@@ -125,12 +134,14 @@ impl Saver {
         lock(&savers.0).insert(id, sender);
         let _registration = Registration(savers, id);
         let (mut last_asked, mut rest) = (Instant::now(), Duration::ZERO);
-        let mut next_look = last_asked + FIRST_LOOK;
+        let (mut next_look, mut sends_ahead) = (last_asked + FIRST_LOOK, false);
         loop {
             let asked = timeout_at(next_look, questions.recv()).await.ok().flatten();
             let began = Instant::now();
             match asked {
-                Some((question, reply)) => {
+                Some(Asked::SendAhead) => sends_ahead = true,
+                Some(Asked::Step(question, reply)) => {
+                    sends_ahead = false;
                     drop(reply.send(Box::pin(self.answer(question)).await));
                     (last_asked, next_look) = (Instant::now(), Instant::now() + LOOK_GAP.max(rest));
                 }
@@ -139,13 +150,31 @@ impl Saver {
                     // After an error too, so that the scheduler asks and hears of it.
                     let listed = Box::pin(self.list()).await;
                     let is_news = |it: &SaveAnswer| it.has_changes || it.left_out != self.left_out;
-                    if listed.is_err() || listed.is_ok_and(|it| is_news(&it.answer)) {
+                    if listed.as_ref().map_or(true, |it| is_news(&it.answer)) {
                         let _ = self.outbox.try_send(Body::Unsaved(id));
                     }
                     rest = began.elapsed() * REST_FACTOR;
+                    if let Some(snapshot) = listed.ok().filter(|_| sends_ahead) {
+                        Box::pin(self.send_ahead(snapshot)).await;
+                    }
                     next_look = Instant::now() + LOOK_GAP.max(rest);
                 }
             }
+        }
+    }
+
+    /// It makes no save point, so what fails here is simply collected later.
+    async fn send_ahead(&mut self, snapshot: Snapshot) {
+        let is_sent = |(path, entry): (_, &Entry)| {
+            self.hashed.get(path).is_some_and(|sent: &Entry| sent.stamp == entry.stamp)
+        };
+        let is_settled = snapshot.answer.quiet_ms >= LOOK_GAP.as_millis() as u64;
+        if snapshot.answer.has_changes && is_settled && !snapshot.entries.iter().all(is_sent) {
+            let of_last_round = self.sent.take();
+            if self.upload(snapshot).await.is_ok_and(|answer| !answer.is_outdated) {
+                tracing::info!("has sent the newer files of attempt {} ahead", self.record.id);
+            }
+            self.sent = of_last_round;
         }
     }
 

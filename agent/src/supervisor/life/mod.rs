@@ -24,7 +24,7 @@ use super::{
     mpi,
     ports::{self, ReservedPort},
     protocol::{Order, Plan},
-    remote,
+    remote, short_path,
     signals::Shutdown,
     stop::Stopping,
     tunnel::refuse,
@@ -142,11 +142,16 @@ impl Supervisor {
             (mpsc::channel(64), mpsc::channel(64));
         let (id, handover) = (job.assignment.id, self.handover.take());
         let hushed_until_ms = boot_ms() + if job.is_alone() { HUSH_MS } else { 0 };
-        let set_up = Life::set_up(job, handover, &self.control, request_sender, ending_sender);
-        let mut life = match set_up.await {
+        let set_up = match &job.confinement.failure {
+            Some(why) => Err(Cause::cannot_set_up(why)),
+            None => Life::set_up(job, handover, &self.control, request_sender, ending_sender)
+                .await
+                .map_err(Cause::from),
+        };
+        let mut life = match set_up {
             Ok(life) => life,
-            Err(error) => {
-                let failure = Some(Cause::from(error).noticed_at(unix_ms()));
+            Err(cause) => {
+                let failure = Some(cause.noticed_at(unix_ms()));
                 let phase = Phase::Collecting.into();
                 return self
                     .control
@@ -300,7 +305,11 @@ impl Life {
             && !self.has_children
             && [LOGS, WORK, OUTPUT].into_iter().all(is_empty);
         self.report.collected = left_nothing.then(Collected::default);
-        has_passed && left_nothing && self.job().assignment.task_count > 1 && is_empty(TMP)
+        let may_follow = has_passed && left_nothing && self.job().assignment.task_count > 1;
+        if may_follow {
+            short_path::remove(&self.job().dir);
+        }
+        may_follow && is_empty(TMP) && self.job().confinement.temporary.is_as_new()
     }
 
     fn job(&self) -> &Job {

@@ -78,6 +78,8 @@ pub struct LiveNode {
     pub wanted_rules: String,
     /// The rules by which it last judged itself on this connection.
     pub judged_by: Option<String>,
+    /// The hardware that is still coming up, in its agent's words.
+    pub waiting_for: String,
     pub storage_faults: Vec<StorageFault>,
     /// Its pool's labels, and its own.
     pub labels: BTreeMap<String, String>,

@@ -16,7 +16,12 @@ use ranq_spec::{Image, Pull, did_you_mean, mount_variable};
 pub fn of_job(t: &Tables, job: &Job, task: u32) -> Result<Assignment, Refusal> {
     let (spec, owner) = (&job.spec, t.caller(&job.user)?);
     let pool = t.pool(&spec.pool)?;
-    let mut given = Assignment { env: pool.spec.env.clone(), ..Assignment::default() };
+    let mut given = Assignment {
+        env: pool.spec.env.clone(),
+        shares_tmp: !pool.spec.private_tmp,
+        folders: storage::folder_rules(t, &owner),
+        ..Assignment::default()
+    };
     let from_pool = pool.spec.mounts.iter().map(|mount| (mount, true));
     for ((name, wanted), is_pools) in
         from_pool.chain(spec.mounts.iter().map(|mount| (mount, false)))

@@ -5,9 +5,12 @@ use crate::core::{
     model::{Caller, Machine, Node, Refusal},
     tables::Tables,
 };
-use ranq_proto::v1::{self, NodeState};
-use ranq_spec::StoragePath;
-use std::collections::BTreeSet;
+use ranq_proto::v1::{self, FolderAccess, FolderRule, NodeState};
+use ranq_spec::{Source, StoragePath, TEMPORARY_FOLDERS};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 /// How many nodes are tried for a transfer.
 const GATEWAYS: usize = 3;
@@ -42,6 +45,33 @@ pub fn writable_mount(
             "storage {name} is read-only; `ranq storage list` shows the others"
         ))
     })
+}
+
+/// Where a job's rights to the node's own folders change, from the outside in. A folder allows the
+/// most that any storage around it does, since transfers reach it through that one.
+pub fn folder_rules(t: &Tables, caller: &Caller) -> Vec<FolderRule> {
+    let mut folders = BTreeMap::new();
+    for storage in t.storage.values() {
+        let Source::Folder(path) = &storage.spec.source else { continue };
+        let access = match (storage.admits(caller), storage.spec.read_only) {
+            (false, _) => FolderAccess::Hidden,
+            (true, true) => FolderAccess::ReadOnly,
+            (true, false) => FolderAccess::Writable,
+        };
+        let most = folders.entry(Path::new(path)).or_insert(access);
+        *most = access.max(*most);
+    }
+    // No job could run with its whole node hidden or read-only.
+    folders.remove(Path::new("/"));
+    let rule = |(path, &access): (&&Path, &FolderAccess)| {
+        let around = path.ancestors().skip(1).filter_map(|above| folders.get(above)).max();
+        let is_change = around.map_or(access != FolderAccess::Writable, |around| access > *around);
+        // The job's own /tmp would cover such a storage.
+        let is_temporary = TEMPORARY_FOLDERS.iter().any(|folder| path.starts_with(folder));
+        (is_change || (is_temporary && around.is_none()))
+            .then(|| FolderRule { path: path.display().to_string(), access: access.into() })
+    };
+    folders.iter().filter_map(rule).collect()
 }
 
 /// The nodes to try for a transfer, best first. Those in `known_good` have had it mounted.

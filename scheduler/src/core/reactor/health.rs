@@ -49,6 +49,7 @@ fn take_status(core: &mut Core, name: &str, status: NodeStatus) -> Checked {
     t.nodes.set_hardware(name, status.hardware.unwrap_or_default())?;
     let live = t.nodes.edit_quietly(name)?;
     (live.holds_files, live.is_transferring) = (holds_files, status.is_transferring);
+    live.waiting_for = status.waiting_for;
     let judged_by = Some(status.rules_revision);
     if (&live.judged_by, &live.storage_faults) != (&judged_by, &faults) {
         let live = t.nodes.edit_live(name)?;

@@ -48,6 +48,9 @@ pub fn reason(node: &Node) -> String {
         return Vec::from_iter(parts.into_iter().flatten().filter(|it| !it.is_empty())).join("; ");
     }
     match (node.state(), node.current_prep().filter(|prep| prep.state() != PrepState::Passed)) {
+        (NodeState::Starting, _) if node.is_connected() && !node.live.waiting_for.is_empty() => {
+            format!("waiting for {}", node.live.waiting_for)
+        }
         (NodeState::Starting, _) => "connecting, and checking its health".into(),
         (NodeState::Lost, _) => {
             format!("{}{}", node.live.why_lost, extension_remark(node).unwrap_or_default())
@@ -85,7 +88,8 @@ pub fn prep(pool: &Pool, node: &Node) -> NodePrep {
 pub fn rules(t: &Tables, pool: &Pool, node: &Node) -> HealthRules {
     let ((volumes, images), pool) = (provisions::of_pool(t, pool), &pool.spec);
     let mounted = Vec::from_iter(volumes.iter().map(|volume| [&volume.storage, &volume.revision]));
-    let inputs = serde_json::json!([pool.expect, pool.roce, pool.checks, node.resets, mounted]);
+    let inputs =
+        serde_json::json!([pool.expect, pool.roce, pool.ports, pool.checks, node.resets, mounted]);
     let script = |check: &ranq_spec::Check| CheckScript {
         name: check.name.clone(),
         command: Some(command(&check.command)),
@@ -93,13 +97,14 @@ pub fn rules(t: &Tables, pool: &Pool, node: &Node) -> HealthRules {
         before_job: check.before.is_some(),
         time_limit_ms: check.time_limit.millis(),
     };
-    let eviction = pool.eviction.as_ref();
+    let (eviction, listed) = (pool.eviction.as_ref(), BTreeSet::from_iter(&pool.ports));
     HealthRules {
         revision: sha256_hex(inputs.to_string().as_bytes()),
         expected_gpus: pool.expect.gpus,
-        expected_fabric_ports: pool.expect.fabric_ports,
+        expected_fabric_ports: pool.expect.fabric_ports.max(listed.len() as u32),
         expected_fabric_gbps: pool.expect.fabric_gbps,
         roce: pool.roce,
+        ports: pool.ports.clone(),
         scripts: pool.checks.iter().map(script).collect(),
         resets: node.resets,
         volumes,
