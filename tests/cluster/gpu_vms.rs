@@ -47,6 +47,7 @@ fn ports_that_only_manage_switches_are_left_out_and_a_pool_can_list_its_own() {
     for device in ["mlx5_2", "mlx5_3"] {
         devices[0].set_port(device, "state", "4: ACTIVE");
         devices[0].set_port(device, "link_layer", "InfiniBand");
+        devices[0].set_port(device, "pkeys/0", "0x800b");
     }
     devices[0]
         .set("sys/class/infiniband/mlx5_3/device/vpd", "PN\u{7}VA:MLX:SMDL=SW_MNG:MODL=C7010Z");
@@ -61,8 +62,10 @@ fn ports_that_only_manage_switches_are_left_out_and_a_pool_can_list_its_own() {
             &cluster.write("pool.yaml", format!("name: default\nports: {ports}")),
         ])
     };
-    apply("[mlx5_0, 'mlx5_2:1']").ok();
-    assert_eq!(given(), "=mlx5_0:1,mlx5_2:1\n");
+    apply("['mlx5_2:1']").ok();
+    assert_eq!(given(), "=mlx5_2:1\n");
+    apply("mlx5_0").ok();
+    assert_eq!(given(), "=mlx5_0:1\n");
     apply("[mlx5_0, mlx5_9]").ok();
     wait_reason(&cluster, "unhealthy", "it has 1 active fabric port, and its pool expects 2");
     apply("mlx5_0,mlx5_2").fails(2, "write a list");

@@ -323,7 +323,7 @@ fn stacks_have_the_frames_of_the_images_libraries(runtime: &'static str) {
     cluster.wait_lines(&job, 2);
     let stacks = cluster.ranq(&["stacks", &job]).ok();
     let (odd, other) = stacks.split_once("\nrank 0 on n0\n").expect(&stacks);
-    ["rank 1 on n0 (odd)", "wait_for"].into_iter().for_each(|part| assert_has(odd, part));
+    assert!(odd.contains("rank 1 on n0 (odd)") && odd.contains("wait_for"), "{stacks}");
     assert_has(other, "MPI_Allreduce (libmpi.so");
 }
 

@@ -22,7 +22,8 @@ pub struct Stored {
 
 impl Stored {
     pub async fn find(runtime: &Runtime, name: &str) -> Result<Self> {
-        let format = "--format=[{{json .Id}},{{json .RepoTags}},{{json .RepoDigests}}]";
+        // Podman knows `.Id` only when it stands alone.
+        let format = r#"--format=["{{.Id}}",{{json .RepoTags}},{{json .RepoDigests}}]"#;
         let said = runtime.run(&["image", "inspect", format, name]).await?;
         // Warnings may come before it.
         let (id, tags, digests): (String, Option<Vec<String>>, Option<Vec<String>>) =

@@ -56,7 +56,7 @@ pub async fn take(supervisor: Process, run_as: &RunAs) -> Result<Stacks> {
 /// The whole of that process.
 pub fn print_stacks(request: &str) -> Result<()> {
     let (supervisor, run_as): (Process, RunAs) = serde_json::from_str(request)?;
-    drop_rights(&run_as).context("cannot take the job's account")?;
+    drop_rights(&run_as, supervisor).context("cannot take the job's account")?;
     // What py-spy makes of a process that changes under it must not get into the output.
     std::panic::set_hook(Box::new(|_| {}));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -67,13 +67,17 @@ pub fn print_stacks(request: &str) -> Result<()> {
 }
 
 /// Under Yama only an ancestor may trace a process, so there it keeps the one right that lifts that.
-fn drop_rights(run_as: &RunAs) -> Result<()> {
+fn drop_rights(run_as: &RunAs, supervisor: Process) -> Result<()> {
     let ptrace = CapabilitySet::SYS_PTRACE;
     let keeps_ptrace = kernel::restricts_ptrace()
         && run_as.uid != 0
         && thread::capabilities(None)?.permitted.contains(ptrace);
     thread::set_keep_capabilities(keeps_ptrace)?;
     run_as.assume()?;
+    // Apptainer's FUSE mounts open only within its user namespace. This fails if we are in that already.
+    if let Ok(namespace) = fs::File::open(format!("/proc/{}/ns/user", supervisor.pid)) {
+        let _ = nix::sched::setns(namespace, nix::sched::CloneFlags::CLONE_NEWUSER);
+    }
     if keeps_ptrace {
         let sets = CapabilitySets { effective: ptrace, permitted: ptrace, inheritable: ptrace };
         thread::set_capabilities(None, sets)?;

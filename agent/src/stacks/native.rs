@@ -4,13 +4,12 @@ use super::{FRAMES_LIMIT, Frames, MOST_FRAMES, kernel::Thread};
 use crate::{process::Process, tool};
 use anyhow::{Context, Result, ensure};
 use ranq_proto::v1::StackFrame;
-use std::{fs, os::unix::fs::MetadataExt};
 
 pub async fn frames(process: Process, threads: &[Thread]) -> Result<Frames> {
     // If the tool were killed while it waits for such a thread, its SIGSTOP would arrive later.
     ensure!(!threads.iter().any(|it| it.is_uninterruptible), "it is waiting inside the kernel");
     let (pid, root) = (process.pid.to_string(), format!("/proc/{}/root", process.pid));
-    let identity = |path: &str| fs::metadata(path).map(|it| (it.dev(), it.ino())).ok();
+    let identity = |path: &str| nix::sys::stat::stat(path).map(|it| (it.st_dev, it.st_ino)).ok();
     let is_contained = identity(&root) != identity("/");
     let eu_stack = tool::find("eu-stack").map(|program| {
         let mut command = tool::command(program);
