@@ -5,7 +5,7 @@
 # shellcheck disable=SC2034 # tests/run reads these.
 declare -a \
     usual=(lints cargo postgres postgres_room fixtures api hosts prometheus shares podman apptainer migration few_faults) \
-    slow=(openmpi5 intelmpi pytorch frameworks spark s3 old_rclone new_rclone new_azurite new_mpi new_spark docker horovod hc_cpu faults broken_build flood install guest browser)
+    slow=(all_on_postgres openmpi5 intelmpi pytorch frameworks spark s3 old_rclone new_rclone new_azurite new_mpi new_spark docker horovod hc_cpu faults broken_build flood install guest browser)
 
 unless_corpus=()
 [ -d ../shared/corpus ] || unless_corpus=(--skip corpus)
@@ -47,13 +47,24 @@ need_postgres() {
 }
 
 # The loopback clusters again, on a server of our own, and the tests of failover.
-suite_postgres() {
+on_postgres() {
     need_packages curl openssl
     need_postgres
     run_tests tests/parts/with-postgres "$parts/postgres/usr" \
         cargo test --locked --test cluster -- --include-ignored --skip infiniband --skip corpus --skip prometheus \
-        --skip api:: --skip browser:: --skip schemas:: --skip shell::
+        --skip api:: --skip browser:: --skip schemas:: --skip shell:: "$@"
 }
+
+# What is left out here is the agents' and the client's work, in which the store has little part.
+suite_postgres() {
+    local module skips=()
+    for module in containers docs gpu_vms hardware health images launch local reach spot; do
+        skips+=(--skip "$module::")
+    done
+    on_postgres "${skips[@]}"
+}
+
+suite_all_on_postgres() { on_postgres; }
 
 # A full disk under `--files`. The `hosts` suite has the same on SQLite.
 suite_postgres_room() {
