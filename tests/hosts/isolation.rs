@@ -74,6 +74,18 @@ fn a_pool_can_ask_for_the_nodes_own_folders() {
 }
 
 #[test]
+#[ignore = "needs root and Open MPI; tests/run runs it"]
+fn open_mpi_runs_on_shared_memory_alone() {
+    let cluster = Builder::on_hosts().start(1);
+    cluster.on_host(0, "chmod 700 /dev/shm");
+    cluster
+        .on_hub(&format!("mpicc.openmpi -o allreduce {}", in_project("examples/mpi/allreduce.c")));
+    let flags = "--launch=mpi --mpirun=mpirun.openmpi --ranks-per-node=3 --send=allreduce \
+                 -e OMPI_MCA_pml=ob1 -e OMPI_MCA_btl=vader,self";
+    assert_eq!(cluster.run(flags, "./allreduce").ok().matches("sum 6").count(), 3);
+}
+
+#[test]
 #[ignore = "needs root; tests/run runs it"]
 fn a_process_that_proc_hides_is_still_ended_with_its_job() {
     let host_setup = "mount -t tmpfs tmpfs /sys/fs/cgroup; install -m 711 /bin/sleep /srv/sealed";

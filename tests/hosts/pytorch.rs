@@ -30,3 +30,17 @@ fn training_on_two_hosts_lowers_the_loss_and_brings_back_a_checkpoint() {
         assert!((saved.trim().parse::<f64>().unwrap() - weights[0]).abs() < 0.001);
     }
 }
+
+#[test]
+#[ignore = "needs root and PyTorch; tests/run --full runs it"]
+fn a_data_loaders_workers_share_memory_in_the_jobs_own_view() {
+    let cluster = Builder::on_hosts().start(1);
+    cluster.on_host(0, "chmod 700 /dev/shm");
+    let program = "import torch\n\
+        for strategy in 'file_descriptor', 'file_system':\n\
+        \ttorch.multiprocessing.set_sharing_strategy(strategy)\n\
+        \tbatches = list(torch.utils.data.DataLoader(torch.ones(64, 9), batch_size=8, num_workers=2))\n\
+        \tprint(all(it.is_shared() for it in batches), int(sum(batches).sum()))";
+    let ran = cluster.ranq(&["run", "--", &part("pytorch/bin/python"), "-c", program]);
+    assert_eq!(ran.exits(0).stdout, "True 576\n".repeat(2));
+}

@@ -67,6 +67,8 @@ pub struct Lifecycle {
     /// The boot time from which whatever is left is killed.
     kill_at_ms: Option<u64>,
     next_kill_ms: u64,
+    /// It counts from the first kill, since a suspended machine may wake long after that was due.
+    patience_ends_ms: Option<u64>,
 }
 
 impl Lifecycle {
@@ -87,6 +89,7 @@ impl Lifecycle {
             grace_ends_ms: None,
             kill_at_ms: None,
             next_kill_ms: 0,
+            patience_ends_ms: None,
         }
     }
 
@@ -217,13 +220,14 @@ impl Lifecycle {
 
     fn clear_up(&mut self, report: &mut Report, seen: Seen, now: Clocks) -> Option<Step> {
         let kill_at_ms = self.kill_at_ms?;
-        if !seen.has_remains || now.boot_ms >= kill_at_ms + KILL_PATIENCE_MS {
+        if !seen.has_remains || self.patience_ends_ms.is_some_and(|end| now.boot_ms >= end) {
             report.set_phase(Phase::Collecting);
             return Some(Step::SumUp);
         } else if now.boot_ms < kill_at_ms.max(self.next_kill_ms) {
             return None;
         }
         self.next_kill_ms = now.boot_ms + POLL_MS;
+        self.patience_ends_ms.get_or_insert(now.boot_ms + KILL_PATIENCE_MS);
         Some(Step::Kill)
     }
 
@@ -237,5 +241,26 @@ impl Lifecycle {
             [(self.lease_until_ms, now.boot_ms), (stacks_due_ms, job_ms), (limit_ms, job_ms)];
         let waits = waits.into_iter().filter_map(|(deadline, now)| deadline.checked_sub(now));
         waits.filter(|_| !self.is_paused()).fold(LONGEST_SLEEP_MS, u64::min).max(1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_lingers_is_killed_however_long_the_machine_was_suspended() {
+        let at = |boot_ms| Clocks { boot_ms, unix_ms: 0 };
+        let (mut life, mut report) =
+            (Lifecycle::new(&Assignment::default(), at(0)), Report::default());
+        let seen = Seen { has_own_work: true, has_stopped: false, has_remains: true };
+        let mut step = |goal, boot_ms| {
+            life.obey(&Orders { goal, lease_until_ms: u64::MAX, peers: Vec::new() });
+            life.next(&mut report, seen, at(boot_ms))
+        };
+        assert_eq!(step(Goal::Run, 0), Some(Step::Prepare));
+        assert_eq!(step(Goal::Finish, 1), None);
+        assert_eq!(step(Goal::Finish, 60_000), Some(Step::Kill));
+        assert_eq!(step(Goal::Finish, 60_000 + KILL_PATIENCE_MS), Some(Step::SumUp));
     }
 }
