@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -56,7 +56,7 @@ class Training:
 
 def shares(lines: list[Line], given_up: list[float]) -> dict[str, float]:
     """Each line ends the span of time that it names."""
-    spent: dict[str, float] = Counter()
+    spent: dict[str, float] = defaultdict(float)
     for index, (before, line) in enumerate(pairwise(lines), start=1):
         is_lost = any(later.what == "start" and later.step < line.step for later in lines[index:])
         if line.what == "start":

@@ -54,8 +54,8 @@ class Ranq(System):
 
     def start_agent(self, node: str, *more_flags: str) -> None:
         flags = [f"--state={self.folder / node}", f"--token-file={self.token}", *more_flags]
-        command = [*self.machine.on(node), RANQ, "agent", "run", *flags]
-        self.daemons.append(self.machine.start(node, *command))
+        on_node = self.machine.on(node)
+        self.daemons.append(self.machine.start(node, *on_node, RANQ, "agent", "run", *flags))
 
     def start_scheduler(self) -> None:
         flags = [f"--state={self.folder}/scheduler", f"--listen={HUB}:7400", *self.more_flags]

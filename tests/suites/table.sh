@@ -34,9 +34,12 @@ suite_lints() {
     note_tested
 }
 
+# The clusters spend much of their time waiting for timers, so four run at once even on two cores.
+side_by_side=--test-threads=$(($(nproc) > 4 ? $(nproc) : 4))
+
 suite_cargo() {
     need_packages curl git python3
-    run_tests cargo test --locked --no-fail-fast
+    run_tests cargo test --locked --no-fail-fast -- "$side_by_side"
 }
 
 need_postgres() {
@@ -51,7 +54,7 @@ on_postgres() {
     need_packages curl openssl
     need_postgres
     run_tests tests/parts/with-postgres "$parts/postgres/usr" \
-        cargo test --locked --test cluster -- --include-ignored --skip infiniband --skip corpus --skip prometheus \
+        cargo test --locked --test cluster -- "$side_by_side" --include-ignored --skip infiniband --skip corpus --skip prometheus \
         --skip api:: --skip browser:: --skip schemas:: --skip shell:: "$@"
 }
 
