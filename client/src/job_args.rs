@@ -172,7 +172,8 @@ mod tests {
         let unknown =
             Document::from_bytes("f", b"zzz: 1").unwrap().parse::<Job>().unwrap_err().to_string();
         let fields = unknown.lines().next().unwrap().split_once("the fields are ").unwrap().1;
-        for field in fields.split(", ").filter(|field| !["roles", "needs"].contains(field)) {
+        for field in fields.split(", ").filter(|field| !["roles", "needs", "slurm"].contains(field))
+        {
             let flag = format!("--{}", field.replace('_', "-"));
             let mut base = vec!["--launch=mpi", "--command=base", "--gpus=1", "--image=base"];
             base.extend(match field {

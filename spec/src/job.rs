@@ -1,6 +1,6 @@
 use crate::{
     Array, Command, Count, DEFAULT_POOL, Duration, Image, Mount, Priority, Pull, RanksPerNode,
-    Role, Size, StoragePath, Sweep, SweepMode,
+    Role, Size, Slurm, StoragePath, Sweep, SweepMode,
     command::one_or_many,
     place::MOUNT_VARIABLE_PREFIX,
     scalar::{self, words},
@@ -166,6 +166,9 @@ pub struct Job {
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "Command")]
     pub needs: Vec<String>,
+    /// A Slurm script, as `ranq check` translates it. The job gets Slurm's variables and commands.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slurm: Option<Slurm>,
 }
 
 impl Default for Job {
@@ -221,6 +224,7 @@ impl Default for Job {
             after: Vec::new(),
             after_any: Vec::new(),
             needs: Vec::new(),
+            slurm: None,
             fetch: BTreeMap::new(),
             container_options: Vec::new(),
         }

@@ -6,7 +6,7 @@ use crate::{account::RunAs, isolation::Isolation};
 use prost::Message;
 use ranq_proto::{
     MAX_MESSAGE_BYTES,
-    v1::{Assignment, AttemptId, Goal, Peer, Report, TunnelTarget},
+    v1::{Assignment, AttemptId, Goal, NumberedSignal, Peer, Report, TunnelTarget},
 };
 use std::{collections::BTreeMap, io};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -113,6 +113,12 @@ pub struct Order {
     /// Alone, and first: the connection then carries a user's tunnel, and replaces no other.
     #[prost(message, optional, tag = "9")]
     pub tunnel: Option<TunnelRequest>,
+    /// The latest that users have asked for.
+    #[prost(message, repeated, tag = "10")]
+    pub signals: Vec<NumberedSignal>,
+    /// Replaces the assignment's.
+    #[prost(uint64, optional, tag = "11")]
+    pub time_limit_ms: Option<u64>,
 }
 
 /// `TunnelInput` follows it, and `TunnelReply` answers.

@@ -273,15 +273,13 @@ impl Runner {
                     (view.eviction().or(blame.fault(&view)).or(mounts.loss()), blame.notes(&view));
                 let is_faulty = fault.is_some();
                 let order = Order {
-                    plan: None,
                     goal: goal.into(),
                     peers,
                     lease_until_ms,
-                    abort: false,
                     is_evicted: view.eviction().is_some(),
                     fault,
                     notes,
-                    tunnel: None,
+                    ..Order::default()
                 };
                 if last.replace(order.clone()).as_ref() != Some(&order) {
                     protocol::send(&mut writer, &Order { plan: plan.take(), ..order }).await?;

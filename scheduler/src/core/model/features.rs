@@ -6,13 +6,14 @@ use serde::{Deserialize, Serialize};
 type IsNeeded = fn(&ranq_spec::Job) -> bool;
 
 /// Each feature, what users call it, and which jobs need it.
-const FEATURES: [(Feature, &str, IsNeeded); 6] = [
+const FEATURES: [(Feature, &str, IsNeeded); 7] = [
     (Feature::Containers, "`image`", |job| job.image.is_some()),
     (Feature::Storage, "storage", |job| !job.storage_names().is_empty()),
     (Feature::Roles, "`roles`", |job| !job.roles.is_empty()),
     (Feature::Fetch, "`fetch`", |job| !job.fetch.is_empty()),
     (Feature::Interactive, "`interactive`", |job| job.interactive),
     (Feature::StallLimit, "`stall_limit`", |job| job.stall_limit.is_some()),
+    (Feature::Slurm, "Slurm scripts", |job| job.slurm.is_some()),
 ];
 
 /// A set of them, with one bit for each number of the enum.

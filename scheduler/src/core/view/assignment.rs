@@ -48,6 +48,8 @@ impl<'a> Assignments<'a> {
             ranks_per_socket: spec.ranks_per_socket.unwrap_or(0),
             launch: launch.into(),
             mpirun: spec.mpirun_words(),
+            may_launch_directly: spec.mpirun.is_none() && !spec.host_mpirun,
+            slurm: spec.slurm.as_ref().map(ranq_spec::Slurm::to_json).unwrap_or_default(),
             is_interactive: spec.interactive,
             prep: spec.prep.as_ref().map(command),
             file: job.files.get(id.task as usize).cloned(),
