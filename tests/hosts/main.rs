@@ -19,12 +19,16 @@ mod isolation;
 mod login;
 mod mpi;
 mod node_faults;
+mod pipeline;
 mod pytorch;
 mod room;
 mod servers;
 mod shares;
 mod shipyard;
+mod slurm;
+mod slurm_libraries;
 mod spark;
+mod steps;
 mod supervisors;
 #[path = "../support/mod.rs"]
 mod support;

@@ -55,7 +55,7 @@ on_postgres() {
     need_postgres
     run_tests tests/parts/with-postgres "$parts/postgres/usr" \
         cargo test --locked --test cluster -- "$side_by_side" --include-ignored --skip infiniband --skip corpus --skip prometheus \
-        --skip api:: --skip browser:: --skip schemas:: --skip shell:: "$@"
+        --skip python:: --skip api:: --skip browser:: --skip schemas:: --skip shell:: "$@"
 }
 
 # What is left out here is the agents' and the client's work, in which the store has little part.
@@ -95,7 +95,7 @@ suite_hosts() {
     need_part lmod unpack_packages lmod lmod
     on_hosts --skip open_mpi_5 --skip intel_mpi --skip pytorch --skip shares:: --skip containers:: \
         --skip batchai:: --skip shipyard:: --skip spark:: --skip horovod:: --skip hc_cpu:: \
-        --skip fault_run:: --skip flood:: --skip frameworks:: --skip mpich_5
+        --skip slurm --skip pipeline:: --skip fault_run:: --skip flood:: --skip frameworks:: --skip mpich_5
 }
 
 suite_prometheus() {

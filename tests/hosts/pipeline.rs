@@ -1,0 +1,1 @@
+//! The pipeline example, on two hosts.

@@ -1,0 +1,1 @@
+//! Libraries that drive Slurm, or that find it around them.

@@ -1,0 +1,1 @@
+//! Steps and direct MPI launch, on hosts.
