@@ -47,8 +47,11 @@ async fn queue(token: Token, count: u32) {
             "time_limit": format!("{}m", 10 + index % 1000),
         });
         let idempotency_key = ranq_proto::random_hex(16).unwrap();
-        let request =
-            v1::SubmitJobRequest { job_file: job.to_string(), idempotency_key, inputs: None };
+        let request = v1::SubmitJobRequest {
+            job_file: job.to_string(),
+            idempotency_key,
+            ..Default::default()
+        };
         connection.jobs().submit_job(request).await.unwrap();
     };
     stream::iter(0..count).for_each_concurrent(50, submit).await;

@@ -9,13 +9,18 @@ const FILES: &str =
 /// Messages that the scheduler stores, or that a command reads back as JSON.
 const STORED: &str = "Hardware Gpu MigInstance GpuReadings RdmaPort PartitionKey Finding Fabric \
     Blob AttemptId Account Peer Report Exit RankExit Failure Collected Outputs ShortLog LogStream \
-    Event ResourceSummary IdleGpu StackGroup ProcessStack ThreadStack StackFrame";
+    Event ResourceSummary IdleGpu StackGroup ProcessStack ThreadStack StackFrame \
+    Signal NumberedSignal";
 /// Messages that `--json` prints.
 const PRINTED: &str = "Job Cause Task TaskCounts Explanation Usage Attempt Rank Node Pool User Token Secret StorageFault NamedStorage \
-    SavePoint PhaseTime ResourceUse NodeUse GpuUse UsePoint Readings RankUse Stacks";
+    SavePoint PhaseTime ResourceUse NodeUse GpuUse UsePoint Readings RankUse Stacks NodeGpus";
 
 /// Enum fields, which are numbers in Rust and words in JSON.
-const ENUM_FIELDS: [(&str, &str); 17] = [
+const ENUM_FIELDS: [(&str, &str); 21] = [
+    ("Signal.target", "SignalTarget"),
+    ("Job.end_cause", "EndCause"),
+    ("Task.end_cause", "EndCause"),
+    ("Attempt.end_cause", "EndCause"),
     ("Failure.onset", "Onset"),
     ("Job.wait_cause", "WaitCause"),
     ("Task.wait_cause", "WaitCause"),
@@ -35,11 +40,12 @@ const ENUM_FIELDS: [(&str, &str); 17] = [
     ("Event.kind", "EventKind"),
 ];
 const ENUMS: &str = "JobState RankState Fault NodeState Phase FailureKind Goal FileKind LogSource JobPhase \
-    EventKind WaitCause Feature Onset";
+    EventKind WaitCause Feature Onset SignalTarget EndCause";
 const TIMES: &str = "Job.submitted_at Job.started_at Job.ended_at Attempt.started_at Attempt.ended_at \
                      Token.created_at Token.expires_at Secret.set_at Explanation.estimated_start_at \
                      PhaseTime.started_at NodeUse.sampled_at UsePoint.started_at Event.happened_at \
-                     Node.last_heard_at SavePoint.taken_at Stacks.taken_at";
+                     Node.last_heard_at SavePoint.taken_at Stacks.taken_at \
+                     Job.attempt_started_at Task.started_at Task.ended_at";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=ranq");
@@ -92,7 +98,15 @@ fn main() -> Result<(), Box<dyn Error>> {
         let attribute = format!("#[serde(with = \"crate::json::Word::<{kind}>\")]");
         builder = builder.field_attribute(path(field), attribute);
     }
-    for field in ["Job.wait_cause", "Task.wait_cause", "Explanation.wait_cause", "Failure.onset"] {
+    for field in [
+        "Job.wait_cause",
+        "Task.wait_cause",
+        "Explanation.wait_cause",
+        "Failure.onset",
+        "Job.end_cause",
+        "Task.end_cause",
+        "Attempt.end_cause",
+    ] {
         let attribute = "#[serde(skip_serializing_if = \"crate::json::is_unspecified\")]";
         builder = builder.field_attribute(path(field), attribute);
     }

@@ -104,6 +104,7 @@ impl Agent<'_> {
         match action {
             Action::Run(assignment, orders) => self.runners.run(*assignment, orders),
             Action::Update(id, orders) => self.runners.update(id, orders),
+            Action::Change(id, changes) => self.runners.change(id, changes),
             Action::KeepFiles(id) => {
                 self.registry.prefetches.discard(id);
                 attempt::keep_files(&self.node.state, id);

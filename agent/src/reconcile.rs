@@ -1,8 +1,8 @@
 //! Compares what the scheduler wants with what this node has. Pure: messages in, actions out.
 
 use ranq_proto::v1::{
-    Assign, Assignment, AttemptId, Goal, HealthRules, NodePrep, Peer, Peers, Question, Report,
-    ToAgent, to_agent::Body,
+    Advance, Assign, Assignment, AttemptId, Goal, HealthRules, NodePrep, NumberedSignal, Peer,
+    Peers, Question, Report, ToAgent, to_agent::Body,
 };
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,11 +14,20 @@ pub struct Orders {
     pub lease_until_ms: u64,
 }
 
+/// What users have asked of an attempt since it was assigned.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Changes {
+    /// The latest ones. The supervisor sends each once, however often it hears of it.
+    pub signals: Vec<NumberedSignal>,
+    pub time_limit_ms: Option<u64>,
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Action {
     /// Start it, or adopt it if an earlier agent did.
     Run(Box<Assignment>, Orders),
     Update(AttemptId, Orders),
+    Change(AttemptId, Changes),
     /// Its folder is to stay, whatever has been sent of it.
     KeepFiles(AttemptId),
     /// Kill whatever is left of it.
@@ -34,12 +43,15 @@ struct Wanted {
     assignment: Assignment,
     goal: Goal,
     peers: Vec<Peer>,
+    changes: Changes,
 }
 
 impl Wanted {
     fn read(assign: Assign) -> Result<Self, &'static str> {
         let (goal, peers) = (assign.goal(), unpack(&assign.peers)?);
-        Ok(Self { assignment: assign.assignment.unwrap_or_default(), goal, peers })
+        let assignment = assign.assignment.unwrap_or_default();
+        let changes = Changes { signals: assign.signals, time_limit_ms: assignment.time_limit_ms };
+        Ok(Self { assignment, goal, peers, changes })
     }
 
     fn id(&self) -> AttemptId {
@@ -49,6 +61,7 @@ impl Wanted {
 
 struct Held {
     orders: Orders,
+    changes: Changes,
     report: Option<Report>,
 }
 
@@ -113,11 +126,13 @@ impl Reconciler {
             }
             (_, Some(_)) => return Err("the scheduler's snapshot was cut short"),
             (Body::Assign(assign), None) => self.assign(Wanted::read(*assign)?),
-            (Body::Advance(advance), None) => self.advance(
-                advance.id.unwrap_or_default(),
-                advance.goal(),
-                unpack(&advance.peers)?,
-            ),
+            (Body::Advance(advance), None) => {
+                let id = advance.id.unwrap_or_default();
+                let mut actions = self.advance(id, advance.goal(), unpack(&advance.peers)?);
+                let Advance { signals, time_limit_ms, .. } = advance;
+                actions.extend(self.change(id, Changes { signals, time_limit_ms }));
+                actions
+            }
             (Body::Release(id), None) => {
                 self.held.remove(&id).map(|_| Action::Retire(id)).into_iter().collect()
             }
@@ -146,13 +161,28 @@ impl Reconciler {
     }
 
     fn assign(&mut self, wanted: Wanted) -> Vec<Action> {
-        let (id, Wanted { assignment, goal, peers }) = (wanted.id(), wanted);
-        if self.held.contains_key(&id) {
-            return self.advance(id, goal, peers);
-        }
-        let orders = Orders { goal, peers, lease_until_ms: self.lease_until_ms.unwrap_or(0) };
-        self.held.insert(id, Held { orders: orders.clone(), report: None });
-        vec![Action::Run(assignment.into(), orders)]
+        let (id, Wanted { assignment, goal, peers, changes }) = (wanted.id(), wanted);
+        let mut actions = if self.held.contains_key(&id) {
+            self.advance(id, goal, peers)
+        } else {
+            let orders = Orders { goal, peers, lease_until_ms: self.lease_until_ms.unwrap_or(0) };
+            let held = Held { orders: orders.clone(), changes: Changes::default(), report: None };
+            self.held.insert(id, held);
+            vec![Action::Run(assignment.into(), orders)]
+        };
+        actions.extend(self.change(id, changes));
+        actions
+    }
+
+    /// What `news` leaves out stays as it is.
+    fn change(&mut self, id: AttemptId, news: Changes) -> Option<Action> {
+        let known = &mut self.held.get_mut(&id)?.changes;
+        let changes = Changes {
+            signals: if news.signals.is_empty() { known.signals.clone() } else { news.signals },
+            time_limit_ms: news.time_limit_ms.or(known.time_limit_ms),
+        };
+        (std::mem::replace(known, changes.clone()) != changes)
+            .then_some(Action::Change(id, changes))
     }
 
     fn advance(&mut self, id: AttemptId, goal: Goal, peers: Vec<Peer>) -> Vec<Action> {
@@ -259,6 +289,27 @@ mod tests {
             reconciler.hear(ToAgent { sequence: 4, body: Some(Body::Assign(assign.into())) });
         assert!(heard.unwrap_err().contains("damaged"));
         assert_eq!(reconciler.attempts(), 0);
+    }
+
+    #[test]
+    fn a_signal_outlasts_the_next_goal_and_is_news_only_once() {
+        let mut reconciler = Reconciler::default();
+        session(&mut reconciler, 1, &[1]).unwrap();
+        let signals = vec![NumberedSignal { number: 1, signal: None }];
+        let bare = Advance { id: Some(id(1)), ..Advance::default() };
+        let signal = Advance { signals: signals.clone(), ..bare.clone() };
+        let longer = Advance { time_limit_ms: Some(9), ..bare.clone() };
+        let stop = Advance { goal: Goal::Stop.into(), ..bare };
+        let mut heard = Vec::new();
+        for (sequence, advance) in (5..).zip([signal.clone(), signal, stop, longer]) {
+            let message = ToAgent { sequence, body: Some(Body::Advance(advance)) };
+            heard.extend(reconciler.hear(message).unwrap());
+        }
+        heard.retain(|action| matches!(action, Action::Change(..)));
+        let change = |time_limit_ms| {
+            Action::Change(id(1), Changes { signals: signals.clone(), time_limit_ms })
+        };
+        assert_eq!(heard, [change(None), change(Some(9))]);
     }
 
     #[test]

@@ -123,7 +123,12 @@ impl Client {
 
     pub(crate) async fn cancel(&self, job: u64) -> Result<v1::Job> {
         self.retry(async || {
-            Ok(self.connection.jobs().cancel_job(v1::CancelJobRequest { job }).await?.into_inner())
+            Ok(self
+                .connection
+                .jobs()
+                .cancel_job(v1::CancelJobRequest { job, task: None })
+                .await?
+                .into_inner())
         })
         .await
     }
@@ -160,9 +165,11 @@ impl Client {
         let (mut jobs, mut before) = (Vec::new(), 0);
         loop {
             let limit = (most - jobs.len()).saturating_add(1).try_into().unwrap_or(0);
-            let request = v1::ListJobsRequest { before, limit, only_active };
+            let request = v1::ListJobsRequest { before, limit, only_active, ..Default::default() };
             let page = self
-                .retry(async || Ok(self.connection.jobs().list_jobs(request).await?.into_inner()))
+                .retry(async || {
+                    Ok(self.connection.jobs().list_jobs(request.clone()).await?.into_inner())
+                })
                 .await?;
             jobs.extend(page.jobs);
             before = page.next_before;

@@ -3,8 +3,9 @@
 use crate::Usage;
 use anyhow::Result;
 use ranq_spec::{
-    Array, Command, Count, Duration, Fabric, Image, Job, Launch, Mount, OnLost, Priority, Pull,
-    RanksPerNode, Restore, Size, StopSignal, StoragePath, SweepMode, in_order,
+    AfterMode, Array, Command, Count, Duration, Fabric, Image, Job, Launch, Mount, OnLost,
+    Priority, Pull, RanksPerNode, Restore, SignalName, SignalTarget, Size, StopSignal, StoragePath,
+    SweepMode, in_order,
 };
 
 #[derive(clap::Args, Clone)]
@@ -117,6 +118,18 @@ pub struct Flags {
     /// The time between the stop signal and KILL [default: 10s]
     #[arg(long, value_name = "TIME")]
     grace: Option<Duration>,
+    /// A signal to send shortly before --time-limit, such as USR1
+    #[arg(long, value_name = "SIGNAL")]
+    early_signal: Option<SignalName>,
+    /// How long before [default: 60s]
+    #[arg(long, value_name = "TIME")]
+    early_by: Option<Duration>,
+    /// Who gets it: the `ranks`, the `steps`, the `command` or `all` processes [default: ranks]
+    #[arg(long, value_name = "WHOM")]
+    early_to: Option<SignalTarget>,
+    /// With --requeue=false, no lost node, preemption or `ranq requeue` starts it again
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    requeue: Option<bool>,
     /// How often to try again after the job's own failure [default: 0]
     #[arg(long, value_name = "N")]
     retries: Option<u32>,
@@ -138,6 +151,12 @@ pub struct Flags {
     /// Only nodes with this label; may be repeated
     #[arg(long = "label", alias = "labels", value_name = "NAME=VALUE", value_parser = pair)]
     labels: Vec<(String, String)>,
+    /// Nodes that must be among its nodes
+    #[arg(long, value_name = "NODE,...", value_delimiter = ',')]
+    on_nodes: Vec<String>,
+    /// Nodes that it must not get
+    #[arg(long, value_name = "NODE,...", value_delimiter = ',')]
+    not_on_nodes: Vec<String>,
     /// A task for each index, such as 0-99, 1,5,9, 0-99:10, or 0-99%8 for 8 at a time
     #[arg(long, value_name = "INDICES")]
     array: Option<Array>,
@@ -165,6 +184,24 @@ pub struct Flags {
     /// Start once these jobs have ended, however
     #[arg(long, value_name = "JOB,...", value_delimiter = ',')]
     after_any: Vec<u64>,
+    /// Start once these jobs have started
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',')]
+    after_start: Vec<u64>,
+    /// Start once these jobs have failed or been cancelled
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',')]
+    after_failure: Vec<u64>,
+    /// Start each task once the task of its index in these arrays has succeeded
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',')]
+    after_each: Vec<u64>,
+    /// Wait for `all` of those jobs, or for `any` one [default: all]
+    #[arg(long, value_name = "MODE")]
+    after_mode: Option<AfterMode>,
+    /// Start once your earlier jobs of the same name have ended
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    singleton: Option<bool>,
+    /// Wait in the queue until `ranq release`
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    hold: Option<bool>,
 }
 
 fn variable(text: &str) -> Result<(String, String), String> {
@@ -243,7 +280,14 @@ impl Flags {
             sweep_samples,
             sweep_seed,
             each_file,
-            parallel
+            parallel,
+            early_signal,
+            early_by,
+            early_to,
+            requeue,
+            after_mode,
+            singleton,
+            hold
         );
         if job.interactive && job.launch == Launch::Ranks {
             job.launch = Launch::Leader;
@@ -262,11 +306,10 @@ impl Flags {
                 None => job.sweep.0.push((name, values)),
             }
         }
-        for (given, field) in [(self.after, &mut job.after), (self.after_any, &mut job.after_any)] {
-            if !given.is_empty() {
-                *field = given;
-            }
+        macro_rules! replace {
+            ($($field:ident),*) => { $(if !self.$field.is_empty() { job.$field = self.$field; })* };
         }
+        replace!(after, after_any, after_start, after_failure, after_each, on_nodes, not_on_nodes);
         job.mounts.extend(self.mounts);
         job.fetch.extend(self.fetch);
         job.container_options.extend(self.container_options);

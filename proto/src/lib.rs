@@ -25,7 +25,7 @@ pub use json::word;
 pub use page::{page_headers, refusal_page};
 pub use retry::Backoff;
 pub use stacks::{group_stacks, number_ranges};
-pub use token::{Profile, Token, TokenError, TokenKind, random_hex, sha256_hex};
+pub use token::{Profile, Token, TokenError, TokenKind, job_token_secret, random_hex, sha256_hex};
 
 pub mod v1 {
     tonic::include_proto!("ranq.v1");

@@ -1,5 +1,6 @@
 //! A token is one word that says where the scheduler is, how to know it, and who is calling.
 
+use crate::v1::AttemptId;
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use prost::Message;
 use ring::rand::{SecureRandom, SystemRandom};
@@ -69,6 +70,13 @@ impl Token {
         }
     }
 
+    /// Set if it is a job's token. Whether it is a true one is for the scheduler to say.
+    pub fn attempt(&self) -> Option<AttemptId> {
+        let id = self.secret.get(..32).filter(|_| self.secret.len() == 32 + 64)?;
+        let id = u128::from_str_radix(id, 16).ok()?;
+        Some(AttemptId { job: (id >> 64) as u64, task: (id >> 32) as u32, number: id as u32 })
+    }
+
     /// All that the scheduler stores of it.
     pub fn hash_secret(secret: &str) -> String {
         sha256_hex(secret.as_bytes())
@@ -120,6 +128,11 @@ pub struct Profile {
     /// Replaces the token's addresses, as for a tunnel.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<String>,
+}
+
+/// A job's token names its attempt, so that the scheduler needs no row for it. `proof` is a SHA-256.
+pub fn job_token_secret(AttemptId { job, task, number }: AttemptId, proof: &str) -> String {
+    format!("{job:016x}{task:08x}{number:08x}{proof}")
 }
 
 pub fn sha256_hex(bytes: &[u8]) -> String {

@@ -210,6 +210,7 @@ impl Scheduler {
             authority: Arc::new(authority),
             addresses: addresses.subscribe(),
         };
+        services.share_addresses().await;
         let admin_token = services.token(ranq_proto::TokenKind::Login, admin_secret);
         state_dir.publish(&admin_token, &services.authority)?;
         tracing::info!(
@@ -253,6 +254,7 @@ impl Scheduler {
                     tracing::info!("new tokens lead to {}", all.join(", "));
                     self.admin_token.addresses.clone_from(&all);
                     self.addresses.send_replace(all);
+                    self.services.share_addresses().await;
                     let _ = self.state_dir.publish(&self.admin_token, &self.services.authority);
                 }
             }

@@ -11,6 +11,12 @@ pub const KEY_BYTES: usize = 32;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sealed(String);
 
+impl Sealed {
+    pub fn stored_bytes(&self) -> usize {
+        self.0.len()
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Vault(LessSafeKey);
 

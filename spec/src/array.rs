@@ -41,11 +41,31 @@ impl Array {
             .then(|| range.first + (position - range.before) * range.step)
     }
 
+    pub fn position_of(&self, index: u32) -> Option<u32> {
+        let range =
+            self.ranges[..self.ranges.partition_point(|range| range.first <= index)].last()?;
+        (index <= range.last() && (index - range.first).is_multiple_of(range.step))
+            .then(|| range.before + (index - range.first) / range.step)
+    }
+
     pub fn contains(&self, index: u32) -> bool {
-        let range = self.ranges[..self.ranges.partition_point(|range| range.first <= index)].last();
-        range.is_some_and(|range| {
-            index <= range.last() && (index - range.first).is_multiple_of(range.step)
-        })
+        self.position_of(index).is_some()
+    }
+
+    /// The array of the indices at these positions, which must be in order and not overlap.
+    pub fn select(&self, positions: impl IntoIterator<Item = std::ops::Range<u32>>) -> Self {
+        let mut part = Self { ranges: Vec::new(), parallel: self.parallel };
+        for wanted in positions {
+            let from = self.ranges.partition_point(|it| it.before + it.count <= wanted.start);
+            for range in self.ranges[from..].iter().take_while(|it| it.before < wanted.end) {
+                let start = wanted.start.max(range.before);
+                let count = wanted.end.min(range.before + range.count).saturating_sub(start);
+                let first = range.first + (start - range.before) * range.step;
+                let (step, before) = (if count == 1 { 1 } else { range.step }, part.count());
+                part.ranges.extend((count > 0).then_some(Range { first, step, count, before }));
+            }
+        }
+        part
     }
 }
 
@@ -114,6 +134,8 @@ mod tests {
         assert_eq!(indices, [1, 3, 4, 10, 14, 18]);
         assert_eq!(Vec::from_iter((0..30).filter(|&index| array.contains(index))), indices);
         assert_eq!(array.to_string(), "1,3-4,10-18:4%2");
+        assert_eq!([4, 5, 14].map(|index| array.position_of(index)), [Some(2), None, Some(4)]);
+        assert_eq!(array.select([0..1, 2..2, 2..5]).to_string(), "1,4,10-14:4%2");
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 const MAX_ENV_BYTES: usize = 512 << 10;
 
-pub(crate) fn check(env: &BTreeMap<String, String>) -> Result<(), String> {
+pub fn check(env: &BTreeMap<String, String>) -> Result<(), String> {
     let mut total = 0;
     for (name, value) in env {
         total += name.len() + value.len();

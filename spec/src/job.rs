@@ -1,6 +1,6 @@
 use crate::{
-    Array, Command, Count, DEFAULT_POOL, Duration, Image, Mount, Priority, Pull, RanksPerNode,
-    Role, Size, Slurm, StoragePath, Sweep, SweepMode,
+    AfterMode, Array, Command, Count, DEFAULT_POOL, Duration, Image, Mount, Priority, Pull,
+    RanksPerNode, Role, SignalName, SignalTarget, Size, Slurm, StoragePath, Sweep, SweepMode,
     command::one_or_many,
     place::MOUNT_VARIABLE_PREFIX,
     scalar::{self, words},
@@ -114,6 +114,18 @@ pub struct Job {
     pub stop_signal: StopSignal,
     /// The time between `stop_signal` and KILL.
     pub grace: Duration,
+    /// A signal to send shortly before `time_limit`, such as USR1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub early_signal: Option<SignalName>,
+    /// How long before. By default 60s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub early_by: Option<Duration>,
+    /// Who gets it: the `ranks`, as by default, the `steps`, the `command` or `all` processes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub early_to: Option<SignalTarget>,
+    /// Whether a lost node, a preemption or `ranq requeue` starts it again.
+    #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "Clone::clone")]
+    pub requeue: bool,
     /// More attempts after the job's own failures.
     #[serde(deserialize_with = "scalar::whole")]
     pub retries: u32,
@@ -133,6 +145,14 @@ pub struct Job {
     /// Only nodes that have all of these.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
+    /// Names of nodes that must be among its nodes.
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Command")]
+    pub on_nodes: Vec<String>,
+    /// Names of nodes that it must not get.
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Command")]
+    pub not_on_nodes: Vec<String>,
     /// A task for each index, such as 0-99, 0-99:10, or 0-99%8 for 8 at a time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub array: Option<Array>,
@@ -162,6 +182,27 @@ pub struct Job {
     #[serde(deserialize_with = "scalar::job_ids", skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "crate::schema::job_ids")]
     pub after_any: Vec<u64>,
+    /// Ids of jobs that must first start, or end without starting.
+    #[serde(deserialize_with = "scalar::job_ids", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "crate::schema::job_ids")]
+    pub after_start: Vec<u64>,
+    /// Ids of jobs that must first fail or be cancelled.
+    #[serde(deserialize_with = "scalar::job_ids", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "crate::schema::job_ids")]
+    pub after_failure: Vec<u64>,
+    /// Ids of arrays. Each task waits for their task of the same index to succeed.
+    #[serde(deserialize_with = "scalar::job_ids", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "crate::schema::job_ids")]
+    pub after_each: Vec<u64>,
+    /// Wait for `all` of those jobs, as by default, or for `any` one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after_mode: Option<AfterMode>,
+    /// Wait until your earlier jobs of the same name have ended.
+    #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub singleton: bool,
+    /// Wait in the queue until `ranq release`.
+    #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub hold: bool,
     /// Names of jobs in the same file that must first succeed.
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "Command")]
@@ -206,6 +247,10 @@ impl Default for Job {
             time_limit: None,
             stop_signal: StopSignal::default(),
             grace: Duration::from_secs(10),
+            early_signal: None,
+            early_by: None,
+            early_to: None,
+            requeue: true,
             retries: 0,
             continuations: None,
             restore: None,
@@ -214,6 +259,8 @@ impl Default for Job {
             priority: Priority(0),
             preemptible: false,
             labels: BTreeMap::new(),
+            on_nodes: Vec::new(),
+            not_on_nodes: Vec::new(),
             array: None,
             sweep: Sweep::default(),
             sweep_mode: None,
@@ -223,6 +270,12 @@ impl Default for Job {
             parallel: None,
             after: Vec::new(),
             after_any: Vec::new(),
+            after_start: Vec::new(),
+            after_failure: Vec::new(),
+            after_each: Vec::new(),
+            after_mode: None,
+            singleton: false,
+            hold: false,
             needs: Vec::new(),
             slurm: None,
             fetch: BTreeMap::new(),
@@ -292,6 +345,11 @@ impl Job {
             .map(|place| place.storage.clone())
             .chain(self.files_mount().map(|mount| mount.place.storage))
             .collect()
+    }
+
+    /// How long before its time limit it gets `early_signal`.
+    pub fn early_signal_lead(&self) -> Duration {
+        self.early_by.unwrap_or(Duration::from_secs(60))
     }
 
     pub fn to_json(&self) -> String {

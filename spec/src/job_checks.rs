@@ -32,6 +32,8 @@ impl Job {
         self.check_roles()?;
         self.check_data()?;
         self.check_tasks()?;
+        self.check_dependencies()?;
+        self.check_named_nodes()?;
         check_labels(&self.labels)
             .map_err(|why| Invalid::new("labels", format!("is wrong: {why}")))?;
         env::check(&self.env).map_err(|why| Invalid::new("env", why))?;
@@ -189,6 +191,16 @@ impl Job {
                 "stall_limit",
                 "must be at least 1s",
             ),
+            (
+                self.early_by.is_some() && self.early_signal.is_none(),
+                "early_by",
+                "needs an `early_signal`",
+            ),
+            (
+                self.early_to.is_some() && self.early_signal.is_none(),
+                "early_to",
+                "needs an `early_signal`",
+            ),
             (self.retries > 1000, "retries", "must be at most 1000"),
             (self.continuations > Some(1000), "continuations", "must be at most 1000"),
             (
@@ -197,6 +209,28 @@ impl Job {
                 "needs a `time_limit` at which to go on",
             ),
         ]
+    }
+
+    fn check_named_nodes(&self) -> Result<(), Invalid> {
+        for (field, names) in [("on_nodes", &self.on_nodes), ("not_on_nodes", &self.not_on_nodes)] {
+            let checked = names.iter().try_for_each(|name| check_name("node", name));
+            checked.map_err(|why| Invalid::new(field, format!("is wrong: {why}")))?;
+        }
+        let wanted = std::collections::BTreeSet::from_iter(&self.on_nodes);
+        if let Some(name) = self.not_on_nodes.iter().find(|name| wanted.contains(name)) {
+            let why = format!("has {name}, which `on_nodes` has too; keep it in one of them");
+            return Err(Invalid::new("not_on_nodes", why));
+        }
+        match self.nodes {
+            Count::Exactly(nodes) if wanted.len() > nodes as usize => Err(Invalid::new(
+                "on_nodes",
+                format!(
+                    "names {0} nodes, but the job has {nodes}; set `nodes` to {0}",
+                    wanted.len()
+                ),
+            )),
+            _ => Ok(()),
+        }
     }
 
     fn check_data(&self) -> Result<(), Invalid> {
@@ -239,6 +273,9 @@ impl Job {
                 "the array is one task, with index {index}; for {index} tasks write 0-{}",
                 index - 1
             ));
+        }
+        if self.early_signal.is_some() && self.time_limit.is_none() {
+            warnings.push("`early_signal` is never sent, since the job has no `time_limit`".into());
         }
         if self.env.get("PATH").is_some_and(|path| path.contains("$PATH")) {
             warnings.push(

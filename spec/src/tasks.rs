@@ -24,6 +24,11 @@ impl Job {
         self.array.as_ref().and_then(|array| array.index_at(position)).unwrap_or(position)
     }
 
+    /// The reverse of `task_index_at`, for an index that the job has.
+    pub fn task_position_of(&self, index: u32) -> u32 {
+        self.array.as_ref().and_then(|array| array.position_of(index)).unwrap_or(index)
+    }
+
     pub fn most_at_once(&self) -> Option<u32> {
         self.parallel.or(self.array.as_ref().and_then(|array| array.parallel))
     }
@@ -90,11 +95,6 @@ impl Job {
                 self.parallel.is_some() && !self.has_many_tasks(),
                 "parallel",
                 "needs `array`, `sweep` or `each_file`",
-            ),
-            (
-                self.after.len() + self.after_any.len() > 10_000,
-                "after",
-                "may name at most 10000 jobs",
             ),
         ];
         rules

@@ -110,6 +110,7 @@ fn the_api_has_health_reflection_and_idempotent_submits() {
                 job_file: job_file.into(),
                 idempotency_key: key.into(),
                 inputs: None,
+                ..Default::default()
             };
             connection.jobs().submit_job(request).await.map(|job| job.into_inner().id)
         };

@@ -90,6 +90,10 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
         ("Jobs/ReadLogs", Owner, message!(ReadLogsRequest { job })),
         ("Jobs/ListFiles", Owner, message!(ListFilesRequest { job })),
         ("Jobs/RetrieveFiles", Owner, message!(ListFilesRequest { job })),
+        ("Jobs/HoldJob", Owner, message!(HoldJobRequest { job })),
+        ("Jobs/ReleaseJob", Owner, message!(ReleaseJobRequest { job })),
+        ("Jobs/SignalJob", Owner, message!(SignalJobRequest { job })),
+        ("Jobs/RequeueJob", Owner, message!(RequeueJobRequest { job, task: Some(9) })),
         ("Jobs/CancelJob", Owner, message!(CancelJobRequest { job })),
     ]
 }

@@ -42,6 +42,7 @@ fn from_a_user() {
                 job_file: "command: a".into(),
                 idempotency_key: key,
                 inputs: None,
+                ..Default::default()
             };
             admin.connection.jobs().submit_job(request).await.map(|job| job.into_inner().id)
         };

@@ -70,6 +70,7 @@ fn a_list_may_be_larger_than_a_message() {
             job_file: job_file.clone(),
             idempotency_key: at.to_string(),
             inputs: None,
+            ..Default::default()
         }),
         is_last: at == count,
     };

@@ -161,7 +161,7 @@ impl Agent {
                 self.runners.insert(id, Runner::new(*assignment, orders, machine, scene));
             }
             Action::Update(id, orders) => self.runners.get_mut(&id).unwrap().orders = orders,
-            Action::KeepFiles(_) => {}
+            Action::KeepFiles(_) | Action::Change(..) => {}
             Action::Retire(id) => {
                 trace!(scene, "{name}: retires {id}");
                 self.runners.remove(&id);

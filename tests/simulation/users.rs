@@ -177,7 +177,7 @@ fn serve(request: &Request, scene: &mut Scene, core: &mut Core, disk: &Disk) -> 
 
 fn ended_before(spec: &ranq_spec::Job, core: &Core, disk: &Disk) -> Ended {
     let t = core.tables();
-    let end = |id| Some((id, disk.job(id)?.outcome.as_ref()?.state));
+    let end = |id| Some((id, as_loaded(disk.job(id).filter(|it| it.outcome.is_some())?).into()));
     let others = Job::dependencies(spec).into_keys();
     others
         .filter(|&id| t.jobs.find(id).is_none() && !t.removals.contains_key(&id))

@@ -34,7 +34,12 @@ pub use retire::{
 };
 pub use tunnel::serve_tunnel;
 
-use crate::{node::Node, reconcile::Orders, stacks, state_dir::StateDir};
+use crate::{
+    node::Node,
+    reconcile::{Changes, Orders},
+    stacks,
+    state_dir::StateDir,
+};
 use anyhow::Context;
 use ranq_proto::v1::{Assignment, AttemptId, Stacks, from_agent::Body};
 use record::{Note, Record};
@@ -82,6 +87,7 @@ pub struct Runners {
 
 struct Running {
     orders: watch::Sender<Orders>,
+    changes: watch::Sender<Changes>,
     task: JoinHandle<()>,
     is_bare: bool,
 }
@@ -104,22 +110,34 @@ impl Runners {
         let id = assignment.id.unwrap_or_default();
         self.unclaimed.remove(&id).inspect(JoinHandle::abort);
         let ((orders, receiver), is_bare) = (watch::channel(orders), reuse::is_bare(&assignment));
+        let changes = watch::Sender::default();
         let runner = runner::Runner::new(
             self.node.clone(),
             self.registry.clone(),
             assignment,
-            receiver,
+            (receiver, changes.subscribe()),
             self.outbox.clone(),
         );
         self.running.insert(
             id,
-            Running { orders, is_bare, task: tokio::spawn(runner.run(self.killing.clone())) },
+            Running {
+                orders,
+                changes,
+                is_bare,
+                task: tokio::spawn(runner.run(self.killing.clone())),
+            },
         );
     }
 
     pub fn update(&mut self, id: AttemptId, orders: Orders) {
         if let Some(running) = self.running.get(&id) {
             running.orders.send_replace(orders);
+        }
+    }
+
+    pub fn change(&mut self, id: AttemptId, changes: Changes) {
+        if let Some(running) = self.running.get(&id) {
+            running.changes.send_replace(changes);
         }
     }
 

@@ -7,7 +7,7 @@ use crate::{
 use anyhow::Result;
 use ranq_proto::{
     printable,
-    v1::{Job, JobState, RemoveJobRequest, SecretName, secret_name::Owner},
+    v1::{EndCause, Job, JobState, RemoveJobRequest, SecretName, secret_name::Owner},
     word,
 };
 use std::collections::HashSet;
@@ -97,7 +97,11 @@ impl Narrator {
             job.attempts.len().saturating_sub(usize::from(job.state() != JobState::Queued));
         for attempt in job.attempts.iter().take(retried).skip(self.failures_told) {
             let (number, reason) = (attempt.number, printable(&attempt.reason));
-            say(&format!("attempt {number} of job {} failed, and is retried: {reason}", job.id));
+            say(&match attempt.end_cause() {
+                EndCause::Requeued => format!("attempt {number} of job {} was {reason}", job.id),
+                _ if attempt.state() == JobState::Succeeded => format!("job {} runs again", job.id),
+                _ => format!("attempt {number} of job {} failed, and is retried: {reason}", job.id),
+            });
             self.failures_told += 1;
         }
     }

@@ -1,5 +1,6 @@
 mod access;
 mod batchai;
+mod control;
 mod dashboard;
 mod events;
 mod exec;
@@ -76,6 +77,26 @@ pub enum Command {
         #[arg(allow_negative_numbers = true)]
         priority: ranq_spec::Priority,
     },
+    /// Keep jobs from starting until they are released
+    Hold {
+        #[arg(required = true, value_name = "JOB")]
+        jobs: Vec<u64>,
+    },
+    /// Let held jobs start
+    Release {
+        #[arg(required = true, value_name = "JOB")]
+        jobs: Vec<u64>,
+    },
+    /// Send a signal to a running job
+    Signal(control::Signal),
+    /// Stop jobs and start them again under the same ids, without spending a retry
+    Requeue {
+        #[arg(required = true, value_name = "JOB")]
+        jobs: Vec<u64>,
+        /// Of a job with many tasks, only this one
+        #[arg(long, value_name = "N")]
+        task: Option<u32>,
+    },
     /// Report GPU, CPU and node hours by pool and user
     Usage {
         /// In whole days of UTC, from the one that was this long ago
@@ -101,6 +122,9 @@ pub enum Command {
     Cancel {
         #[arg(required = true, value_name = "JOB")]
         jobs: Vec<u64>,
+        /// Of a job with many tasks, only this one
+        #[arg(long, value_name = "N")]
+        task: Option<u32>,
     },
     /// List a job's outputs
     Files(files::List),
@@ -159,7 +183,16 @@ impl Command {
             Self::Exec(exec) => return exec.execute(&client()?).await,
             Self::Attach { job } => return exec::attach(&client()?, job).await,
             Self::Wait { jobs } => return jobs::wait(&client()?, &jobs).await,
-            Self::Cancel { jobs } => return jobs::cancel(&client()?, &jobs).await,
+            Self::Hold { jobs } => return Ok(control::hold(&client()?, &jobs).await),
+            Self::Release { jobs } => return Ok(control::release(&client()?, &jobs).await),
+            Self::Requeue { jobs, task } => {
+                return Ok(control::requeue(&client()?, &jobs, task).await);
+            }
+            Self::Signal(signal) => signal.execute(&client()?).await,
+            Self::Cancel { jobs, task: Some(index) } => {
+                return Ok(control::cancel_task(&client()?, &jobs, index).await);
+            }
+            Self::Cancel { jobs, task: None } => return jobs::cancel(&client()?, &jobs).await,
             Self::Rm { jobs, force } => return jobs::remove(&client()?, &jobs, force).await,
             Self::Storage(command) => command.execute(&client()?).await,
             Self::Secret(command) => command.execute(&client()?).await,

@@ -111,7 +111,12 @@ pub async fn enqueue(
     inputs: Vec<Option<Blob>>,
 ) -> Result<Vec<Job>> {
     let request = |(spec, inputs): (&ranq_spec::Job, _)| {
-        Ok(SubmitJobRequest { job_file: spec.to_json(), idempotency_key: random_hex(16)?, inputs })
+        Ok(SubmitJobRequest {
+            job_file: spec.to_json(),
+            idempotency_key: random_hex(16)?,
+            inputs,
+            ..Default::default()
+        })
     };
     let list: Vec<_> = jobs.specs.iter().zip(inputs).map(request).collect::<Result<_>>()?;
     let submit = async || {

@@ -46,7 +46,9 @@ pub async fn all(client: &Client, mut request: ListTasksRequest) -> Result<Vec<T
     let mut tasks = Vec::new();
     loop {
         let page = client
-            .retry(async || Ok(client.connection.jobs().list_tasks(request).await?.into_inner()))
+            .retry(async || {
+                Ok(client.connection.jobs().list_tasks(request.clone()).await?.into_inner())
+            })
             .await?;
         tasks.extend(page.tasks);
         let Some(from) = page.next_from else { return Ok(tasks) };

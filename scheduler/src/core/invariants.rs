@@ -3,6 +3,7 @@
 
 use super::{
     model::{Attempt, Held, Job, JobId},
+    policy::dependencies::{Partners, partners},
     tables::Tables,
 };
 use ranq_proto::v1::AttemptId;
@@ -50,7 +51,11 @@ fn check_tasks(t: &Tables, job: &Job) -> Verdict {
             );
         }
         let is_offered = job.live.ready.contains_key(&index) || t.jobs.timers().any(|it| it == id);
-        require!(is_offered || !task.is_waiting(), "has forgotten its task {index}");
+        let awaits_partners = partners(t, job, index) == Partners::Awaited;
+        require!(
+            is_offered || awaits_partners || !task.is_waiting(),
+            "has forgotten its task {index}"
+        );
     }
     let is_waiting = |&index: &u32| job.task(index).is_some_and(|task| task.is_waiting());
     require!(job.live.ready.keys().all(is_waiting), "offers a task that does not wait");
@@ -73,11 +78,13 @@ fn check_job(t: &Tables, job: &Job) -> Verdict {
     );
     let is_counted = t.jobs.backlogs().jobs_of(&job.user, JobId::MAX).any(|id| id == job.id);
     require!(is_counted == is_open, "is miscounted in its user's backlog");
-    for &other in job.blockers.keys().filter(|_| is_open) {
+    for &other in job.blockers.keys().chain(&job.behind).filter(|_| is_open) {
         let will_tell = t.jobs.dependents_of(other).is_some_and(|all| all.contains(&job.id));
         let will_end = t.jobs.find(other).is_some_and(|other| other.outcome.is_none());
         require!(will_tell && will_end, "would wait for job {other} for ever");
     }
+    let is_named = t.jobs.namesakes(job, job.id..JobId(job.id.0 + 1)).next().is_some();
+    require!(is_named == is_open, "is misfiled in the index of names");
     let orphans = t.cluster.orphans().filter(|orphan| JobId::from(orphan.id) == job.id);
     let orphans: usize = orphans.map(|orphan| orphan.nodes.len()).sum();
     require!(job.live.orphans as usize == orphans, "miscounts its {orphans} orphans");

@@ -3,7 +3,7 @@
 use super::{Services, credential::Credential};
 use crate::{
     core::{
-        model::JobId,
+        model::{Caller, JobId},
         reactor,
         view::{self, job::Detail},
     },
@@ -11,7 +11,7 @@ use crate::{
 };
 use ranq_proto::{
     MOST_CANCELLED_AT_ONCE,
-    v1::{Cancellation, Job, JobState},
+    v1::{Cancellation, GetJobRequest, Job, JobState},
 };
 use tonic::Status;
 
@@ -24,6 +24,18 @@ impl Services {
             Ok(view::job::whole(state.tables(), &*state.job(id)?, Detail::Full))
         };
         self.engine.ask(cancel).await
+    }
+
+    pub(super) async fn cancel_task(
+        &self,
+        credential: Credential,
+        job: u64,
+        index: u32,
+    ) -> Result<Job, Status> {
+        let cancel = move |state: &mut State, id: JobId, by: &Caller| {
+            Ok(reactor::on_cancel_task(&mut state.core, id.task(index), &by.name)?)
+        };
+        self.change(credential, GetJobRequest { job, task: Some(index) }, cancel).await
     }
 
     pub(super) async fn cancel_all(

@@ -10,11 +10,20 @@ use crate::{
     state::{Found, State},
 };
 use hyper::{HeaderMap, header::AUTHORIZATION};
-use ranq_proto::Token;
+use ranq_proto::{Token, v1::AttemptId};
 use std::{fmt, sync::Arc};
 use tonic::{Request, Status};
 
 const TOKEN_WANTED: &str = "this call needs the header `authorization: Bearer TOKEN`";
+/// All that a job's token may call. One that ends with `/` is a whole service.
+const OPEN_TO_JOBS: [&str; 6] = [
+    "/ranq.v1.Jobs/",
+    "/ranq.v1.Blobs/",
+    "/ranq.v1.Cluster/GetCaller",
+    "/ranq.v1.Cluster/ListNodes",
+    "/ranq.v1.Cluster/ListPools",
+    "/ranq.v1.Storage/ListStorage",
+];
 
 /// Never two at once, so that the one which a service trusts is the one that the gate watches.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -22,6 +31,11 @@ pub enum Credential {
     #[default]
     Absent,
     Token {
+        secret_hash: String,
+    },
+    /// It stands for the job's user, but never for an admin.
+    JobToken {
+        attempt: AttemptId,
         secret_hash: String,
     },
     Node(Arc<NodeIdentity>),
@@ -58,10 +72,34 @@ impl Credential {
             (Some(node), _) => Ok(Self::Node(node)),
             (None, Some((scheme, token))) if scheme.eq_ignore_ascii_case("bearer") => token
                 .parse::<Token>()
-                .map(|token| Self::Token { secret_hash: Token::hash_secret(&token.secret) })
+                .map(|token| match (token.attempt(), Token::hash_secret(&token.secret)) {
+                    (Some(attempt), secret_hash) => Self::JobToken { attempt, secret_hash },
+                    (None, secret_hash) => Self::Token { secret_hash },
+                })
                 .map_err(|error| Status::unauthenticated(error.to_string())),
             _ => Err(Status::unauthenticated(format!("{TOKEN_WANTED}, or a node's certificate"))),
         }
+    }
+
+    /// Refuses the methods that are closed to its kind.
+    pub fn check_method(&self, path: &str) -> Result<(), Status> {
+        let is_it = |open: &&str| *open == path || (open.ends_with('/') && path.starts_with(open));
+        if !self.is_job() || OPEN_TO_JOBS.iter().any(is_it) {
+            return Ok(());
+        }
+        Err(Status::permission_denied(
+            "a job's token is only for submitting, listing and changing jobs; use your own login",
+        ))
+    }
+
+    pub fn is_job(&self) -> bool {
+        matches!(self, Self::JobToken { .. })
+    }
+
+    /// The job whose token it is, if it is a job's.
+    pub fn calling_job<'a>(&self, state: &'a State) -> Result<Option<&'a Job>, Status> {
+        let Self::JobToken { attempt, secret_hash } = self else { return Ok(None) };
+        Ok(Some(access::authenticate_job(state.tables(), *attempt, secret_hash)?))
     }
 
     /// The reverse of `open`, for one service to call another in its caller's name.
@@ -74,6 +112,8 @@ impl Credential {
     pub fn holder(&self, state: &State) -> Result<Holder, Status> {
         if let Self::Node(_) = self {
             return Ok(Holder::Node(self.node(state)?.to_owned()));
+        } else if self.is_job() {
+            return Ok(Holder::User(self.user(state)?.name));
         }
         Ok(match access::grant(state.tables(), self.secret_hash()?)?.clone() {
             TokenGrant::Login { user } => Holder::User(user),
@@ -93,6 +133,9 @@ impl Credential {
     }
 
     pub fn user(&self, state: &State) -> Result<Caller, Status> {
+        if let Some(job) = self.calling_job(state)? {
+            return Ok(Caller { admin: false, ..state.tables().caller(&job.user)? });
+        }
         Ok(access::authenticate_user(state.tables(), self.secret_hash()?)?)
     }
 

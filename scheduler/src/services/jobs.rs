@@ -17,10 +17,11 @@ use crate::{
 };
 use ranq_proto::v1::{
     CancelJobRequest, CancelJobsRequest, CancelJobsResponse, Explanation, GetJobRequest,
-    GetResourceUseRequest, GetStacksRequest, Job, ListFilesRequest, ListJobsRequest,
-    ListJobsResponse, ListTasksRequest, ListTasksResponse, LogChunk, Manifest, ReadLogsRequest,
-    RemoveJobRequest, RemoveJobResponse, ResourceUse, RetrieveFilesResponse, RetryJobRequest,
-    SetPriorityRequest, Stacks, SubmitJobRequest, SubmitJobsRequest, jobs_server::Jobs,
+    GetResourceUseRequest, GetStacksRequest, HoldJobRequest, Job, ListFilesRequest,
+    ListJobsRequest, ListJobsResponse, ListTasksRequest, ListTasksResponse, LogChunk, Manifest,
+    ReadLogsRequest, ReleaseJobRequest, RemoveJobRequest, RemoveJobResponse, RequeueJobRequest,
+    ResourceUse, RetrieveFilesResponse, RetryJobRequest, SetPriorityRequest, SignalJobRequest,
+    Stacks, SubmitJobRequest, SubmitJobsRequest, jobs_server::Jobs,
 };
 use std::time::{Duration, Instant};
 use tonic::{Request, Response, Status, Streaming};
@@ -161,7 +162,31 @@ impl Jobs for Services {
 
     async fn cancel_job(&self, request: Request<CancelJobRequest>) -> Reply<Job> {
         let (credential, request) = open(request);
-        self.cancel(credential, JobId(request.job)).await.map(Response::new)
+        match request.task {
+            None => self.cancel(credential, JobId(request.job)).await,
+            Some(index) => self.cancel_task(credential, request.job, index).await,
+        }
+        .map(Response::new)
+    }
+
+    async fn hold_job(&self, request: Request<HoldJobRequest>) -> Reply<Job> {
+        let (credential, request) = open(request);
+        self.set_hold(credential, request.job, true).await.map(Response::new)
+    }
+
+    async fn release_job(&self, request: Request<ReleaseJobRequest>) -> Reply<Job> {
+        let (credential, request) = open(request);
+        self.set_hold(credential, request.job, false).await.map(Response::new)
+    }
+
+    async fn signal_job(&self, request: Request<SignalJobRequest>) -> Reply<Job> {
+        let (credential, request) = open(request);
+        self.signal(credential, request).await.map(Response::new)
+    }
+
+    async fn requeue_job(&self, request: Request<RequeueJobRequest>) -> Reply<Job> {
+        let (credential, request) = open(request);
+        self.requeue(credential, request).await.map(Response::new)
     }
 
     async fn cancel_jobs(&self, request: Request<CancelJobsRequest>) -> Reply<CancelJobsResponse> {

@@ -36,7 +36,16 @@ impl Services {
         let limit =
             if request.limit == 0 { JOBS_PER_PAGE } else { request.limit.min(JOBS_PER_PAGE) };
         let filter = JobFilter {
-            user: (!caller.admin).then_some(caller.name),
+            user: match (&*request.user, caller.admin) {
+                ("", true) => None,
+                (user, true) => Some(user.into()),
+                (user, false) if user.is_empty() || user == caller.name => Some(caller.name),
+                _ => {
+                    return Err(Status::permission_denied(
+                        "only an admin can list another user's jobs; `ranq usage --now` shows what they hold",
+                    ));
+                }
+            },
             before: if request.before == 0 { JobId::MAX } else { JobId(request.before) },
             limit,
             only_active: request.only_active,
@@ -55,6 +64,17 @@ impl Services {
             }
         };
         let mut jobs = Vec::from_iter(self.engine.map(rows, line).await?.into_iter().flatten());
+        let is = |wanted: &str, value: &str| wanted.is_empty() || wanted == value;
+        jobs.retain(|job| {
+            is(&request.name, &job.name)
+                && is(&request.pool, &job.pool)
+                && (request.states.is_empty() || request.states.contains(&job.state))
+                && (request.node.is_empty() || job.nodes.contains(&request.node))
+                && job
+                    .ended_at
+                    .zip(request.since)
+                    .is_none_or(|(end, since)| end.seconds >= since.seconds)
+        });
         jobs.iter_mut().for_each(|job| self.note_wait_for_room(job));
         Ok(ListJobsResponse { jobs, next_before })
     }
@@ -67,7 +87,7 @@ impl Services {
         let id = JobId(request.job);
         let is_on_storage =
             self.engine.ask(move |it| Ok(credential.job(it, id)?.spec.output_to.is_some()));
-        let kind = match (request, is_on_storage.await?) {
+        let kind = match (&request, is_on_storage.await?) {
             (ListTasksRequest { only_failed: true, .. }, _) => TaskKind::Failed,
             (ListTasksRequest { only_with_files: true, .. }, false) => TaskKind::WithFiles,
             _ => TaskKind::Any,

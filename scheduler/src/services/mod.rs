@@ -5,6 +5,7 @@ mod agents;
 mod blobs;
 mod cancel;
 mod cluster;
+mod control;
 mod credential;
 mod files;
 mod gate;
@@ -72,6 +73,12 @@ impl Services {
             ca_fingerprint: self.authority.fingerprint.clone(),
             secret,
         }
+    }
+
+    /// Tells the core where the tokens of jobs are to lead.
+    pub async fn share_addresses(&self) {
+        let blank = self.token(TokenKind::Login, String::new());
+        self.engine.tell(move |state| reactor::on_addresses(&mut state.core, blank)).await;
     }
 
     async fn ask_node(&self, node: String, topic: Topic) -> Result<answer::Result, Status> {

@@ -9,7 +9,8 @@ use crate::{
     },
     data::Owner,
     history::store_failed,
-    state::State,
+    state::{Found, State},
+    vault::Sealed,
 };
 use ranq_files::path_of;
 use ranq_proto::{
@@ -20,7 +21,7 @@ use ranq_proto::{
     },
 };
 use ranq_spec::{Document, Size};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use tonic::{Code, Status, Streaming};
 
 const LONGEST_KEY: usize = 200;
@@ -36,7 +37,8 @@ pub(super) async fn receive_list(
     while let Some(SubmitJobsRequest { job, is_last }) = stream.message().await? {
         let job = job.unwrap_or_default();
         let digest = job.inputs.as_ref().map_or(0, |inputs| inputs.sha256.len());
-        bytes += (job.job_file.len() + job.idempotency_key.len() + digest) as u64;
+        let env: usize = job.private_env.iter().map(|(name, value)| name.len() + value.len()).sum();
+        bytes += (job.job_file.len() + job.idempotency_key.len() + digest + env) as u64;
         list.push(job);
         if list.len() > MOST_JOBS_OF_LIST || bytes > MOST_TEXT_OF_LIST.0 {
             return Err(Status::invalid_argument(format!(
@@ -67,7 +69,7 @@ async fn read_job_file(text: String) -> Result<ranq_spec::Job, Status> {
 }
 
 /// Of the jobs that these are `after`, those that have left memory. One that is gone is left out.
-fn ended_before<'a>(
+pub(super) fn ended_before<'a>(
     state: &State,
     credential: &Credential,
     specs: impl Iterator<Item = &'a ranq_spec::Job>,
@@ -76,7 +78,8 @@ fn ended_before<'a>(
     for id in BTreeSet::from_iter(specs.flat_map(|spec| model::Job::dependencies(spec).into_keys()))
     {
         match credential.job(state, id) {
-            Ok(job) => ended.extend(job.outcome.as_ref().map(|outcome| (id, outcome.state))),
+            Ok(Found::Stored(job)) => drop(ended.insert(id, job)),
+            Ok(Found::Live(_)) => {}
             Err(status) if status.code() == Code::NotFound => {}
             Err(status) => refusal = Some(status),
         }
@@ -110,6 +113,18 @@ fn already_queued(
             "job {id} has an `idempotency_key` of this list, but not all of the list was submitted with it"
         ))),
         first => Ok(first.is_some().then_some(ids)),
+    }
+}
+
+/// A job's token must not be a way to its user's other secrets.
+fn check_secrets(parent: &model::Job, list: &[Submission]) -> Result<(), Status> {
+    let mut wanted = list.iter().flat_map(|submission| &submission.spec.secrets);
+    match wanted.find(|name| !parent.spec.secrets.contains(name)) {
+        None => Ok(()),
+        Some(name) => Err(Status::permission_denied(format!(
+            "job {} cannot pass on the secret {name}, which it does not have; add it to that job's `secrets`",
+            parent.id
+        ))),
     }
 }
 
@@ -178,7 +193,7 @@ impl Services {
         &self,
         credential: &Credential,
         user: &str,
-        SubmitJobRequest { job_file, idempotency_key, inputs }: SubmitJobRequest,
+        SubmitJobRequest { job_file, idempotency_key, inputs, private_env }: SubmitJobRequest,
         claims: &mut Vec<Owner>,
     ) -> Result<Submission, Status> {
         let spec = read_job_file(job_file).await?;
@@ -187,6 +202,7 @@ impl Services {
                 "`idempotency_key` must be one line of up to 200 bytes",
             ));
         }
+        let private_env = self.seal_env(private_env)?;
         let (secret, files) =
             (random_hex(32)?, self.matching_files(credential.clone(), &spec).await?);
         match &inputs {
@@ -205,7 +221,16 @@ impl Services {
             }
         }
         let idempotency_key = Some(idempotency_key).filter(|key| !key.is_empty());
-        Ok(Submission { spec, inputs, idempotency_key, secret, files })
+        let is_from_job = credential.is_job();
+        Ok(Submission { spec, inputs, idempotency_key, secret, files, private_env, is_from_job })
+    }
+
+    fn seal_env(&self, mut env: BTreeMap<String, String>) -> Result<Option<Sealed>, Status> {
+        ranq_spec::check_env(&env)
+            .map_err(|why| Status::invalid_argument(format!("`private_env` {why}")))?;
+        env.retain(|name, _| !ranq_spec::is_set_by_ranq(name));
+        let seal = || self.settings.vault.seal(&serde_json::json!(env).to_string());
+        Ok((!env.is_empty()).then(seal).transpose()?)
     }
 
     async fn matching_files(
@@ -298,6 +323,7 @@ impl Services {
             } else if state.tables().store_room == StoreRoom::None {
                 return Err(Status::resource_exhausted(NO_ROOM));
             }
+            credential.calling_job(state)?.map_or(Ok(()), |parent| check_secrets(parent, &list))?;
             let ended = ended_before(state, &credential, list.iter().map(|it| &it.spec))?;
             Ok(Some((
                 reactor::on_submit(&mut state.core, &user, std::mem::take(&mut list), &ended)?,

@@ -18,6 +18,7 @@ impl PageRequest<'_> {
             // One more shows whether there is another page.
             limit: PAGE_LENGTH as u32 + 1,
             only_active: self.query.has("active"),
+            ..Default::default()
         };
         let mut jobs = self.services.list_jobs(self.ask(request)).await?.into_inner().jobs;
         let next = jobs.get(PAGE_LENGTH).map(|next| next.id + 1);
@@ -56,7 +57,7 @@ impl PageRequest<'_> {
             job: self.query.required("job")?,
             from: self.query.or_default("from")?,
             only_failed: self.query.has("failed"),
-            only_with_files: false,
+            ..Default::default()
         };
         let mut tasks = self.services.list_tasks(self.ask(request)).await?.into_inner().tasks;
         let next = tasks.get(PAGE_LENGTH).map(|next| next.index);

@@ -23,7 +23,7 @@ use crate::{
     cause::{Cause, excuse_full_disk},
     clock,
     node::Node,
-    reconcile::Orders,
+    reconcile::{Changes, Orders},
     supervisor::protocol::{self, Order, Status},
 };
 use ranq_proto::v1::{Assignment, Goal, Phase, Report, from_agent::Body};
@@ -40,6 +40,7 @@ pub struct Runner {
     record: Record,
     assignment: Assignment,
     orders: watch::Receiver<Orders>,
+    changes: watch::Receiver<Changes>,
     outbox: mpsc::Sender<Body>,
     progress: Progress,
     /// The files that save points have read, with their digests.
@@ -57,7 +58,7 @@ impl Runner {
         node: Arc<Node>,
         registry: Arc<Registry>,
         assignment: Assignment,
-        orders: watch::Receiver<Orders>,
+        (orders, changes): (watch::Receiver<Orders>, watch::Receiver<Changes>),
         outbox: mpsc::Sender<Body>,
     ) -> Self {
         let record = Record::new(&node.state, assignment.id.unwrap_or_default());
@@ -76,6 +77,7 @@ impl Runner {
             record,
             assignment,
             orders,
+            changes,
             outbox,
             progress,
             digests: Arc::default(),
@@ -264,10 +266,12 @@ impl Runner {
             (BufReader::with_capacity(1024, reader), self.orders.clone());
         let (blame, mut health) = (self.blame.clone(), self.node.health.view.subscribe());
         let mounts = self.mounts.borrow().clone();
+        let mut changes = self.changes.clone();
         let command = async {
             let mut last = None;
             loop {
                 let Orders { goal, peers, lease_until_ms } = orders.borrow_and_update().clone();
+                let Changes { signals, time_limit_ms } = changes.borrow_and_update().clone();
                 let view = health.borrow_and_update().clone();
                 let (fault, notes) =
                     (view.eviction().or(blame.fault(&view)).or(mounts.loss()), blame.notes(&view));
@@ -279,6 +283,8 @@ impl Runner {
                     is_evicted: view.eviction().is_some(),
                     fault,
                     notes,
+                    signals,
+                    time_limit_ms,
                     ..Order::default()
                 };
                 if last.replace(order.clone()).as_ref() != Some(&order) {
@@ -286,6 +292,7 @@ impl Runner {
                 }
                 tokio::select! {
                     changed = orders.changed() => changed.map_err(io::Error::other)?,
+                    Ok(()) = changes.changed() => {}
                     Ok(()) = health.changed() => {}
                     () = mounts.until_lost(), if !is_faulty => {}
                 }

@@ -2,12 +2,15 @@
 
 use super::{Checked, Impossible, Outcome, Quiet, Time, Timeline};
 use ranq_proto::v1::{
-    AttemptId, Fabric, Failure, FailureKind, Goal, Peers, Phase, Report, ResourceSummary,
-    StackGroup,
+    AttemptId, Fabric, Failure, FailureKind, Goal, NumberedSignal, Peers, Phase, Report,
+    ResourceSummary, Signal, StackGroup,
 };
 use ranq_spec::Launch;
 use serde::{Deserialize, Serialize};
 use std::{cmp::Reverse, collections::BTreeMap, ops::Range};
+
+/// A node that is out of reach while more than this many are sent misses the oldest.
+const SIGNALS_KEPT: usize = 32;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attempt {
@@ -31,6 +34,9 @@ pub struct Attempt {
     /// Where its ranks were, just before a stall or its time limit stopped it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stacks: Option<Box<LastStacks>>,
+    /// The latest that users have asked for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub signals: Vec<NumberedSignal>,
     #[serde(skip)]
     pub live: LiveAttempt,
 }
@@ -80,7 +86,7 @@ pub enum StoppedBy {
     /// It runs, or has ended by itself.
     Nobody,
     Cancel,
-    /// For a stall, or to make room for another job.
+    /// For a stall, for a requeue, or to make room for another job.
     Scheduler(Box<Failure>),
 }
 
@@ -173,6 +179,7 @@ impl Attempt {
             save_trouble: None,
             quiet: None,
             stacks: None,
+            signals: Vec::new(),
             live: LiveAttempt::default(),
         }
     }
@@ -230,11 +237,30 @@ impl Attempt {
         Ok(())
     }
 
+    /// Unlike a stop, it also counts for one that is ending already: a script may ask for it from its
+    /// handler of the stop signal, or just before it exits.
+    pub fn requeue(&mut self, why: Failure) {
+        if !self.is_cancelled() {
+            self.stopped_by = StoppedBy::Scheduler(why.into());
+        }
+    }
+
+    pub fn is_requeued(&self) -> bool {
+        matches!(&self.stopped_by, StoppedBy::Scheduler(why) if why.kind() == FailureKind::Requeued)
+    }
+
+    pub fn add_signal(&mut self, signal: Signal) {
+        let number = self.signals.last().map_or(0, |last| last.number).saturating_add(1);
+        self.signals.drain(..self.signals.len().saturating_sub(SIGNALS_KEPT - 1));
+        self.signals.push(NumberedSignal { number, signal: Some(signal) });
+    }
+
     /// It may have run to its end before the scheduler's order to stop reached it.
     pub fn forget_needless_stop(&mut self, ranks: u32) {
         let exits = self.shares.iter().flat_map(|share| &share.report.exits);
         let passed = exits.filter(|it| !it.stopped && it.exit.is_some_and(|exit| exit.code == 0));
-        if matches!(self.stopped_by, StoppedBy::Scheduler(_)) && passed.count() == ranks as usize {
+        let is_optional = matches!(self.stopped_by, StoppedBy::Scheduler(_)) && !self.is_requeued();
+        if is_optional && passed.count() == ranks as usize {
             self.stopped_by = StoppedBy::Nobody;
         }
     }

@@ -1,10 +1,12 @@
 //! A job, and what follows from its tasks.
 
 use super::{
-    Attempt, Class, JobId, Millis, Outcome, Position, Progress, Shape, Task, Time, spec::Spec,
+    Attempt, Class, Condition, Indices, JobId, Millis, Outcome, Position, Progress, Refusal, Shape,
+    Task, Time, spec::Spec,
 };
+use crate::vault::Sealed;
 use ranq_proto::{
-    count, sha256_hex,
+    count, job_token_secret, sha256_hex,
     v1::{Account, AttemptId, Blob, FailureKind, JobState},
 };
 use ranq_spec::StoragePath;
@@ -44,9 +46,29 @@ pub struct Job {
     pub level: i32,
     #[serde(default)]
     pub level_by_admin: bool,
-    /// The jobs that it still waits for, and whether each must succeed.
-    #[serde(default)]
-    pub blockers: BTreeMap<JobId, bool>,
+    /// The jobs that it still waits for.
+    #[serde(default, deserialize_with = "super::dependency::read_blockers")]
+    pub blockers: BTreeMap<JobId, Condition>,
+    /// With `singleton`: the job of its name that it waits for now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub behind: Option<JobId>,
+    /// For each ended job of its `after_each`: the tasks that can never start because of it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub ruled_out: BTreeMap<JobId, Indices>,
+    /// The job whose end has cancelled it, or some of its tasks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cancelled_for: Option<JobId>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_retried: bool,
+    /// Its user may not release it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_held_by_admin: bool,
+    /// A job's token submitted it, so it has no admin's rights even if its user does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_from_job: bool,
+    /// The submitter's variables, as a JSON object.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub private_env: Option<Sealed>,
     /// Only a job of many tasks has this, as a row of its own.
     #[serde(skip)]
     pub progress: Option<Box<Progress>>,
@@ -74,6 +96,8 @@ pub struct LiveJob {
     pub has_told_unsaved: bool,
     /// An event has said that some task has gone quiet.
     pub has_told_quiet: bool,
+    /// Where the index of names has it.
+    pub name_hash: u64,
     pub suspicions: Vec<Suspicion>,
     pub failed_on: BTreeSet<String>,
     /// When one of its tasks last passed at the first try.
@@ -123,6 +147,11 @@ impl Job {
         claim_key(&self.secret)
     }
 
+    /// The secret of an attempt's job token.
+    pub fn token_secret(&self, id: AttemptId) -> String {
+        job_token_secret(id, &sha256_hex(format!("token {id} {}", self.secret).as_bytes()))
+    }
+
     /// The random part keeps another cluster's job of the same id from resuming from its files.
     pub fn output_root(&self) -> Option<StoragePath> {
         Some(self.spec.output_to.as_ref()?.join(&format!("{}-{}", self.id, &self.claim_key()[..6])))
@@ -158,22 +187,9 @@ impl Job {
         self.task(id.task)?.active_attempt().filter(|attempt| attempt.id == id)
     }
 
-    /// The jobs that it is `after`, and whether each must succeed.
-    pub fn dependencies(spec: &ranq_spec::Job) -> BTreeMap<JobId, bool> {
-        let must_end = spec.after_any.iter().map(|&other| (JobId(other), false));
-        must_end.chain(spec.after.iter().map(|&other| (JobId(other), true))).collect()
-    }
-
-    /// Takes note of another job's end. Returns how this one must end, if it can now never start.
-    pub fn unblock(&mut self, (other, state): (JobId, JobState), now: Time) -> Option<Outcome> {
-        if !*self.blockers.get(&other)? || state == JobState::Succeeded {
-            self.blockers.remove(&other);
-            return None;
-        }
-        // The other stays among the blockers, so that a retry knows of it.
-        let how = if state == JobState::Failed { "failed" } else { "was cancelled" };
-        let reason = format!("cancelled, since it was to run after job {other}, which {how}");
-        Some(Outcome::cancelled(reason, now))
+    /// Who has cancelled the task, alone or with its job.
+    pub fn canceller_of(&self, task: u32) -> Option<&str> {
+        self.cancelled_by.as_deref().or_else(|| self.task(task)?.cancelled_by.as_deref())
     }
 
     /// Whether the task has ended, but a `ranq retry` has yet to come to it.
@@ -181,6 +197,16 @@ impl Job {
         let left = self.progress.as_ref().and_then(|progress| progress.reopening);
         left.is_some_and(|left| task.index >= left.from && !self.is_closing())
             && task.outcome.as_ref().is_some_and(|outcome| outcome.state != JobState::Succeeded)
+    }
+
+    pub fn check_requeue(&self) -> Result<(), Refusal> {
+        if self.spec.requeue {
+            return Ok(());
+        }
+        let id = self.id;
+        Err(Refusal::NotNow(format!(
+            "job {id} has `requeue: false`; cancel it, and submit it again"
+        )))
     }
 
     /// Saves memory until its file is next looked at.
@@ -209,12 +235,14 @@ impl Job {
 
     /// How many tasks could start now, if there were room.
     pub fn startable(&self) -> u32 {
-        let is_blocked = !self.blockers.is_empty() || self.live.orphans > 0;
-        if self.outcome.is_some() || self.is_closing() || is_blocked {
+        let waits = self.is_blocked() || self.live.orphans > 0;
+        if self.outcome.is_some() || self.is_closing() || waits || self.spec.hold {
             return 0;
         }
         // New tasks wait for a retry's last page, or those that failed would be in it too.
         let progress = self.progress.as_ref().filter(|progress| progress.reopening.is_none());
+        // While tasks wait for partners, each gets its row when its partners have passed.
+        let progress = progress.filter(|_| self.blockers.is_empty());
         let unstarted = progress.map_or(0, |progress| progress.total - progress.started);
         let most = self.spec.most_at_once().unwrap_or(u32::MAX);
         (self.live.ready.len() as u32 + unstarted).min(most.saturating_sub(self.live.running))
@@ -225,7 +253,7 @@ impl Job {
         if self.startable() == 0 {
             return None;
         }
-        let unstarted = || Some(self.spec.task_index_at(self.progress.as_ref()?.started));
+        let unstarted = || Some(self.spec.task_index_at(self.progress.as_ref()?.next_position()));
         self.live.ready.keys().next().copied().or_else(unstarted)
     }
 
@@ -274,6 +302,15 @@ impl Job {
                 first.exit_code,
                 format!("{} of {all} failed; task {index}: {}", progress.failed, first.reason),
             ),
+            None if progress.failed == 0 => {
+                let (cancelled, passed) = (progress.cancelled, progress.succeeded);
+                let why =
+                    self.cancelled_for.map(|other| format!(" with their partners in job {other}"));
+                let why = why.unwrap_or_default();
+                let reason =
+                    format!("cancelled in {cancelled} of {all}{why}, and {passed} succeeded");
+                return Some(Outcome::cancelled(reason, at));
+            }
             None => {
                 let passed = progress.succeeded;
                 (

@@ -4,10 +4,12 @@
 
 mod attempt;
 mod cluster;
+mod dependency;
 mod error;
 mod features;
 mod habit;
 mod ids;
+mod indices;
 mod job;
 mod machine;
 mod meter;
@@ -27,10 +29,12 @@ mod user;
 
 pub use attempt::{Attempt, AttemptState, Ending, Grant, LastStacks, Share, StoppedBy};
 pub use cluster::{Cluster, Orphan, Restoration, Settings, StoreRoom};
+pub use dependency::{Condition, Ended};
 pub use error::{Checked, Impossible, Refusal};
 pub use features::Features;
 pub use habit::{Habit, Quiet};
 pub use ids::{JobId, SessionId, TaskId};
+pub use indices::Indices;
 pub use job::{BrokenNode, Job, LiveJob, Removal, Suspicion, claim_key};
 pub use machine::{Machine, PowerCommand, PowerStep, PowerVerb};
 pub use meter::Meter;

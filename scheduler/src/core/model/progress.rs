@@ -1,8 +1,9 @@
 //! How far a job of many tasks has come. Its tasks that have not started are only a position in
 //! a range, and those that have ended only a count: their rows live in the store.
 
-use super::{Outcome, Task, Time};
+use super::{Indices, Outcome, Task, Time};
 use ranq_proto::v1::{JobState, Outputs};
+use ranq_spec::MOST_PAIRED_TASKS;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -12,7 +13,14 @@ const FAILURES_LISTED: usize = 20;
 #[serde(default)]
 pub struct Progress {
     pub total: u32,
+    /// How many have a row. One that is cancelled by itself gets one without running.
     pub started: u32,
+    /// The positions of those that got their rows out of turn, beyond `next_position`.
+    #[serde(skip_serializing_if = "Indices::is_empty")]
+    pub ahead: Indices,
+    /// The indices of those that failed or were cancelled, if the job is small enough for `after_each`.
+    #[serde(skip_serializing_if = "Indices::is_empty")]
+    pub unsuccessful: Indices,
     pub succeeded: u32,
     pub failed: u32,
     pub cancelled: u32,
@@ -44,6 +52,27 @@ impl Progress {
         self.started.saturating_sub(self.succeeded + self.failed + self.cancelled)
     }
 
+    /// That of the first task which has no row.
+    pub fn next_position(&self) -> u32 {
+        self.started - self.ahead.count()
+    }
+
+    pub fn has_started(&self, position: u32) -> bool {
+        position < self.next_position() || self.ahead.contains(position)
+    }
+
+    pub fn start(&mut self, position: u32) {
+        let next = self.next_position();
+        self.started += 1;
+        self.ahead.insert(position);
+        self.ahead.remove_run_from(next);
+    }
+
+    /// False for a large job with failures, and for failures from before an upgrade.
+    pub fn knows_results(&self) -> bool {
+        self.unsuccessful.count() == self.failed + self.cancelled
+    }
+
     /// `sign` is 1 for a task that has ended, and -1 for one that is about to be reopened.
     pub fn count(&mut self, task: &Task, sign: i32) {
         let Some(outcome) = &task.outcome else { return };
@@ -53,6 +82,11 @@ impl Progress {
             _ => &mut self.cancelled,
         };
         *tally = tally.saturating_add_signed(sign);
+        if sign < 0 {
+            self.unsuccessful.remove(task.index);
+        } else if outcome.state != JobState::Succeeded && self.total <= MOST_PAIRED_TASKS {
+            self.unsuccessful.insert(task.index);
+        }
         let (sums, own) = (&mut self.outputs, task.outputs());
         let parts = [
             (&mut sums.files, own.files),

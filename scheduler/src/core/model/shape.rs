@@ -43,6 +43,8 @@ pub struct Shape {
     pub storage: BTreeSet<String>,
     pub labels: BTreeMap<String, String>,
     pub features: Features,
+    pub on_nodes: BTreeSet<String>,
+    pub not_on_nodes: BTreeSet<String>,
     /// Nodes on which the task has just failed, or which would take its user over a limit.
     pub avoided: BTreeSet<String>,
 }
@@ -73,6 +75,8 @@ impl Shape {
             storage: spec.storage_names(),
             labels: spec.labels.clone(),
             features: Features::needed_by(spec),
+            on_nodes: spec.on_nodes.iter().cloned().collect(),
+            not_on_nodes: spec.not_on_nodes.iter().cloned().collect(),
             avoided: BTreeSet::new(),
         }
     }
@@ -136,6 +140,7 @@ impl Shape {
         let hardware = &node.hardware;
         node.pool == self.pool
             && self.has_labels(node)
+            && self.allows(node)
             && hardware.cpus >= self.cpus_on(hardware).max(1)
             && hardware.memory_bytes >= self.memory_bytes
             && hardware.offered_gpus().filter(|gpu| self.accepts(gpu)).count()
@@ -149,6 +154,13 @@ impl Shape {
 
     pub fn has_labels(&self, node: &Node) -> bool {
         self.labels.iter().all(|(name, value)| node.live.labels.get(name) == Some(value))
+    }
+
+    /// Whether `on_nodes` and `not_on_nodes` leave it a place in the gang.
+    pub fn allows(&self, node: &Node) -> bool {
+        let has_no_place_left = self.nodes == Count::Exactly(self.on_nodes.len() as u32);
+        !self.not_on_nodes.contains(&node.name)
+            && (!has_no_place_left || self.on_nodes.contains(&node.name))
     }
 
     /// Whether it suits, and nothing keeps it off the node for now.
@@ -208,7 +220,24 @@ impl Shape {
     }
 
     /// The first `size` of the nodes that share a partition; or any, unless it needs the fabric.
+    /// Those of `on_nodes` are among them.
     pub fn pick<'a>(
+        &self,
+        size: usize,
+        nodes: impl Iterator<Item = &'a Node>,
+    ) -> Option<Vec<&'a Node>> {
+        if self.on_nodes.is_empty() {
+            return self.pick_first(size, nodes);
+        }
+        let (named, mut others): (Vec<_>, Vec<_>) =
+            nodes.partition(|node| self.on_nodes.contains(&node.name));
+        let partition = named.first().filter(|_| named.len() == self.on_nodes.len())?.partition();
+        others.sort_by_key(|node| node.partition() != partition);
+        others.truncate(size.checked_sub(named.len())?);
+        self.pick_first(size, named.into_iter().chain(others))
+    }
+
+    fn pick_first<'a>(
         &self,
         size: usize,
         nodes: impl Iterator<Item = &'a Node>,
@@ -250,6 +279,13 @@ impl Shape {
         .chain(self.labels.iter().map(|(name, value)| format!("the label {name}={value}")))
         .collect();
         let nodes = count(nodes, if self.exclusive { "whole node" } else { "node" });
+        let named = [("including", &self.on_nodes), ("not", &self.not_on_nodes)]
+            .into_iter()
+            .filter_map(|(how, names)| match (names.first()?, names.len() - 1) {
+                (only, 0) => Some(format!(" ({how} {only})")),
+                (first, more) => Some(format!(" ({how} {first} and {more} more)")),
+            });
+        let nodes = nodes + &String::from_iter(named);
         if parts.is_empty() { nodes } else { format!("{nodes} with {}", parts.join(" and ")) }
     }
 }

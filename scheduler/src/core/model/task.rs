@@ -16,6 +16,9 @@ pub struct Task {
     #[serde(default)]
     pub round_start: u32,
     pub outcome: Option<Outcome>,
+    /// Set if it was cancelled by itself, and not with its job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cancelled_by: Option<Box<str>>,
     /// The last one, unless an attempt has ended whole since.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub save_point: Option<Box<SavePoint>>,
@@ -57,6 +60,7 @@ impl Task {
     /// Makes an ended task wait again, with its retries afresh.
     pub fn reopen(&mut self, at: Time) {
         (self.outcome, self.round_start, self.not_before) = (None, self.attempts.len() as u32, at);
+        self.cancelled_by = None;
     }
 
     pub fn attempt(&self, number: u32) -> Result<&Attempt, Refusal> {

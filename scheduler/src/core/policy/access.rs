@@ -5,8 +5,8 @@ use crate::core::{
     tables::Tables,
 };
 use ranq_proto::{
-    TokenError, sha256_hex,
-    v1::{Account, SecretName, secret_name::Owner},
+    Token, TokenError, sha256_hex,
+    v1::{Account, AttemptId, SecretName, secret_name::Owner},
 };
 use ranq_spec::check_secret_name;
 
@@ -29,6 +29,22 @@ pub fn authenticate_user(t: &Tables, secret_hash: &str) -> Result<Caller, Refusa
         TokenGrant::Login { user } => t.caller(user),
         TokenGrant::Join { .. } => Err(Refusal::Unknown(TokenError::LoginWanted.to_string())),
     }
+}
+
+/// Returns the job whose token this is.
+pub fn authenticate_job<'a>(
+    t: &'a Tables,
+    attempt: AttemptId,
+    secret_hash: &str,
+) -> Result<&'a Job, Refusal> {
+    let job = t.jobs.find_active(attempt).map(|(job, _)| job);
+    job.filter(|job| Token::hash_secret(&job.token_secret(attempt)) == secret_hash).ok_or_else(
+        || {
+            Refusal::Unknown(
+                "a job's token ends with its attempt; use `ranq login` with your own".into(),
+            )
+        },
+    )
 }
 
 /// Returns the pool that the token lets a node into.

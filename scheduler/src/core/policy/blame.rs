@@ -25,7 +25,9 @@ pub fn is_excused(attempt: &Attempt) -> bool {
         // An mpirun that was paused while starting may give up, and exit with 0.
         return attempt.shares.iter().any(|share| share.report.paused_unix_ms.is_some());
     };
-    failure.kind() == FailureKind::Node || gave_way(attempt) || follows_pause(attempt, failure)
+    matches!(failure.kind(), FailureKind::Node | FailureKind::Requeued)
+        || gave_way(attempt)
+        || follows_pause(attempt, failure)
 }
 
 pub fn gave_way(attempt: &Attempt) -> bool {
@@ -45,9 +47,8 @@ pub fn follows_pause(attempt: &Attempt, failure: &Failure) -> bool {
 pub fn suspects(attempt: &Attempt) -> impl Iterator<Item = &str> {
     let blamed = match attempt.cause().map(|(at, failure)| (at, failure.kind())) {
         Some((_, FailureKind::Stalled)) => &attempt.shares[..],
-        Some((at, kind)) if !gave_way(attempt) && kind != FailureKind::TimeLimit => {
-            &attempt.shares[at..=at]
-        }
+        Some((_, FailureKind::TimeLimit | FailureKind::Requeued)) => &[],
+        Some((at, _)) if !gave_way(attempt) => &attempt.shares[at..=at],
         _ => &[],
     };
     blamed.iter().map(|share| share.node.as_str())

@@ -23,7 +23,8 @@ pub fn gang_size(t: &Tables, shape: &Shape) -> usize {
             && !leases::is_over(t, node)
     };
     let members = t.nodes.in_pool(&shape.pool);
-    let members = members.filter(|node| shape.has_labels(node) && node.drained.is_none());
+    let members = members
+        .filter(|node| shape.has_labels(node) && shape.allows(node) && node.drained.is_none());
     let switched = members.clone().filter(|node| node.power.is_some()).count();
     let others = members.filter(|node| node.power.is_none()).filter(in_service).count();
     (switched.min(most_on(t, &shape.pool).unwrap_or(0)) + others).max(1)

@@ -29,7 +29,7 @@ impl Paper {
     }
 
     fn suits(&self, shape: &Shape) -> bool {
-        !self.node.is_known() || shape.may_use(&self.node)
+        if self.node.is_known() { shape.may_use(&self.node) } else { shape.allows(&self.node) }
     }
 }
 
@@ -51,7 +51,12 @@ impl Plan {
     ) -> Option<usize> {
         let fit = (from..self.nodes.len())
             .filter(|&at| self.nodes[at].suits(shape) && is_fit(&self.nodes[at]));
-        let gang: Vec<_> = fit.take(size).collect();
+        let is_named = |at: &usize| shape.on_nodes.contains(&self.nodes[*at].node.name);
+        let named = Vec::from_iter(fit.clone().filter(is_named).take(shape.on_nodes.len()));
+        let others =
+            size.checked_sub(named.len()).filter(|_| named.len() == shape.on_nodes.len())?;
+        let mut gang = Vec::from_iter(fit.filter(|at| !is_named(at)).take(others).chain(named));
+        gang.sort_unstable();
         let started = gang.iter().filter(|&&at| !self.nodes[at].is_on).count();
         self.room = self.room.checked_sub(started).filter(|_| gang.len() == size)?;
         for &at in &gang {

@@ -5,6 +5,7 @@ pub mod addresses;
 pub mod blame;
 pub mod capacity;
 pub mod demand;
+pub mod dependencies;
 pub mod fair_share;
 pub mod leases;
 pub mod limits;

@@ -11,10 +11,11 @@ use crate::{
 };
 use ranq_proto::v1::{self, Assignment};
 use ranq_spec::{Image, Pull, did_you_mean, mount_variable};
+use std::collections::BTreeMap;
 
 /// Returns an assignment with only those fields set.
 pub fn of_job(t: &Tables, job: &Job, task: u32) -> Result<Assignment, Refusal> {
-    let (spec, owner) = (&job.spec, t.caller(&job.user)?);
+    let (spec, owner) = (&job.spec, t.owner(job)?);
     let pool = t.pool(&spec.pool)?;
     let mut given = Assignment {
         env: pool.spec.env.clone(),
@@ -43,6 +44,14 @@ pub fn of_job(t: &Tables, job: &Job, task: u32) -> Result<Assignment, Refusal> {
         .output_folder(task)
         .map(|folder| storage::writable_mount(t, &folder, &owner))
         .transpose()?;
+    if let Some(sealed) = &job.private_env {
+        let swept = spec.sweep_values(task);
+        for (name, value) in private_env(t, sealed)? {
+            if !spec.env.contains_key(&name) && swept.iter().all(|(other, _)| *other != name) {
+                given.secrets.insert(name, v1::Hidden { value });
+            }
+        }
+    }
     for name in &spec.secrets {
         given.secrets.insert(name.clone(), secret(t, &owner.name, name)?);
     }
@@ -57,6 +66,17 @@ pub fn of_job(t: &Tables, job: &Job, task: u32) -> Result<Assignment, Refusal> {
         given.container = Some(container(t, spec, image, pool, &owner)?);
     }
     Ok(given)
+}
+
+fn private_env(t: &Tables, sealed: &Sealed) -> Result<BTreeMap<String, String>, Refusal> {
+    let opened = t.settings.vault.open(sealed).and_then(|it| serde_json::from_str(&it.value).ok());
+    opened.ok_or_else(|| {
+        Refusal::NotNow(
+            "the variables that were submitted with the job cannot be decrypted; submit it again, \
+             or restore the scheduler's secrets.key"
+                .into(),
+        )
+    })
 }
 
 fn container(

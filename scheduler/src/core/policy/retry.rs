@@ -14,6 +14,8 @@ const FOR_NODE_FAULTS: usize = 10;
 /// A run of a week may well meet more than ten.
 const FOR_NODE_FAULTS_OF_LONG_ATTEMPTS: usize = 100;
 const FOR_GIVING_WAY: usize = 100;
+/// Each attempt adds to its task's row, so a script that always requeues itself must end some time.
+const FOR_REQUEUES: usize = 1000;
 pub const LONGEST_BACK_OFF: Millis = Millis::minutes(1);
 /// How long a retry waits for other nodes than those on which it failed.
 pub const AVOID_FOR: Millis = Millis::seconds(30);
@@ -62,6 +64,8 @@ pub fn keeps_nodes(job: &Job, attempt: &Attempt) -> bool {
     let is_unheard = || attempt.shares.iter().any(|share| !share.has_reached(Phase::Exited));
     attempt.open_shares().next().is_some()
         && !job.is_closing()
+        && job.spec.requeue
+        && !attempt.is_requeued()
         && job.spec.on_lost == OnLost::Pause
         && attempt.failed_as().is_some_and(|kind| kind != FailureKind::Preempted)
         && (blame::is_excused(attempt) || is_unheard())
@@ -77,10 +81,12 @@ pub fn after_failure(
     let gave_way = blame::gave_way(attempt);
     let is_timed_out = |it: &Attempt| it.failed_as() == Some(FailureKind::TimeLimit);
     let continues = is_timed_out(attempt) && !spent_retry;
-    let is_long = |it: &Attempt| !spent_retry && !gave_way && blame::ran_long(it);
+    let is_long =
+        |it: &Attempt| !spent_retry && !gave_way && !it.is_requeued() && blame::ran_long(it);
     let has_lost_a_node = attempt.shares.iter().any(|share| share.written_off);
     let is_alike = |other: &&Attempt| {
         other.ending().is_some_and(|ending| ending.spent_retry == spent_retry)
+            && other.is_requeued() == attempt.is_requeued()
             && blame::gave_way(other) == gave_way
             && is_long(other) == is_long(attempt)
             && (spent_retry || !is_timed_out(other))
@@ -91,6 +97,7 @@ pub fn after_failure(
     };
     let (free, free_for) = match gave_way {
         true => (FOR_GIVING_WAY, "evictions and preemptions"),
+        false if attempt.is_requeued() => (FOR_REQUEUES, "requeues"),
         false if is_long(attempt) => (FOR_NODE_FAULTS_OF_LONG_ATTEMPTS, "faults of its nodes"),
         false => (FOR_NODE_FAULTS, "faults of its nodes"),
     };
@@ -103,10 +110,15 @@ pub fn after_failure(
         give_up(&format!("; given up after {free} retries for {free_for}"))
     } else if let Some(closing) = job.closing_outcome(outcome.at) {
         Next::End(closing)
+    } else if let Some(by) = &task.cancelled_by {
+        Next::End(Outcome::cancelled_by(by, outcome.at))
+    } else if !job.spec.requeue && blame::is_excused(attempt) {
+        give_up("; not started again, since it has `requeue: false`")
     } else if job.spec.on_lost == OnLost::Keep && has_lost_a_node {
         give_up("; not retried, since with `on_lost: keep` it may still be running there")
-    } else if !spent_retry
-        && (gave_way || continues || earlier == 0 || has_lost_a_node || is_long(attempt))
+    } else if attempt.is_requeued()
+        || (!spent_retry
+            && (gave_way || continues || earlier == 0 || has_lost_a_node || is_long(attempt)))
     {
         // While it backs off, a job is out of the queue, and others take its nodes.
         Next::RetryAfter(Millis::ZERO)

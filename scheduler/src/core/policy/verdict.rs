@@ -52,6 +52,7 @@ pub fn describe_cause(spec: &ranq_spec::Job, attempt: &Attempt) -> Option<String
     };
     let reason = match failure.kind() {
         FailureKind::Preempted => format!("gave way to {what}"),
+        FailureKind::Requeued => format!("requeued by {what}"),
         FailureKind::Stalled => format!(
             "stalled: it neither logged nor touched $RANQ_PROGRESS{}",
             spec.stall_limit.map(|limit| format!(" for {limit}")).unwrap_or_default()

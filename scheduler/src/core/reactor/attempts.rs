@@ -1,11 +1,11 @@
 //! An attempt from start to end: its nodes' reports move its goal, and its end decides on a retry.
 
-use super::{blame, events, jobs, save_points};
+use super::{blame, dependencies, events, jobs, save_points};
 use crate::core::{
     Core,
     model::{
         Attempt, AttemptState, Checked, Ending, Grant, Held, Impossible, JobId, Outcome, Shape,
-        Share, StoppedBy, Task, TaskId, Timeline,
+        Share, StoppedBy, TaskId, Timeline,
     },
     policy::{
         addresses, capacity,
@@ -28,16 +28,16 @@ pub(super) fn start(core: &mut Core, job_id: JobId, gang: Vec<(String, Grant)>) 
         job.next_task().ok_or_else(|| Impossible(format!("job {job_id} has no task to start")))?;
     let (shares, is_new) = (shares(t, &job.spec, gang)?, job.task(index).is_none());
     let (submitted_at, now) = (job.submitted_at, t.now);
+    let is_first = job.state_for_dependents().is_none();
     // The job runs with the rights that its user has now, whatever they were at its submission.
     if let Some(user) = t.users.get(&job.user).filter(|user| user.account != job.account) {
         t.jobs.edit(job_id, |job| job.account = user.account.clone())?;
     }
     if is_new {
-        t.jobs.insert_task(job_id, Task { index, ..Task::default() })?;
-        t.jobs.edit_progress(job_id, |progress| {
-            progress.started += 1;
-            progress.started_at.get_or_insert(now);
-        })?;
+        jobs::add_task(t, job_id.task(index))?;
+    }
+    if is_first && t.jobs.get(job_id)?.progress.is_some() {
+        t.jobs.edit_progress(job_id, |progress| progress.started_at = Some(now))?;
     }
     let id = t.jobs.edit_task(job_id.task(index), |task| {
         let id = job_id.task(index).attempt(task.attempts.len() as u32 + 1);
@@ -45,7 +45,10 @@ pub(super) fn start(core: &mut Core, job_id: JobId, gang: Vec<(String, Grant)>) 
         id
     })?;
     hold(t, id)?;
-    events::attempt_started(core, id)?;
+    if is_first {
+        dependencies::tell_of_start(t, job_id)?;
+    }
+    events::attempt_started(core, id, is_first)?;
     let (t, outbox) = (&core.tables, &mut core.outbox);
     let (job, attempt) = t.jobs.get_active(id)?;
     let assignments = view::assignment::Assignments::of(t, job, attempt);
@@ -150,16 +153,37 @@ pub(super) fn advance(core: &mut Core, id: AttemptId) -> Checked {
     }
     let launch = job.spec.launch;
     let goal = match next_goal(attempt, launch) {
-        Goal::Finish if job.cancelled_by.is_some() => Goal::GiveUp,
+        Goal::Finish if job.canceller_of(id.task).is_some() => Goal::GiveUp,
         goal => goal,
     };
     if Some(goal) > attempt.goal() {
         let attempt = t.jobs.edit_attempt(id)?;
         attempt.move_to(goal.into())?;
-        let order = Advance { id: Some(id), goal: goal.into(), peers: attempt.peers(launch) };
+        let order = Advance {
+            id: Some(id),
+            goal: goal.into(),
+            peers: attempt.peers(launch),
+            ..Advance::default()
+        };
         for share in attempt.open_shares() {
             core.outbox.send(t.nodes.get(&share.node)?, Body::Advance(order.clone()));
         }
+    }
+    Ok(())
+}
+
+/// Sends its nodes the attempt's signals and time limit. One that is away gets them when it returns.
+pub(super) fn send_changes(core: &mut Core, id: AttemptId) -> Checked {
+    let (job, attempt) = core.tables.jobs.get_active(id)?;
+    // The first goal moves no node, and so needs no list of peers.
+    let order = Advance {
+        id: Some(id),
+        signals: attempt.signals.clone(),
+        time_limit_ms: job.spec.time_limit.map(ranq_spec::Duration::millis),
+        ..Advance::default()
+    };
+    for share in attempt.open_shares() {
+        core.outbox.send(core.tables.nodes.get(&share.node)?, Body::Advance(order.clone()));
     }
     Ok(())
 }
@@ -215,7 +239,7 @@ fn close(t: &mut Tables, id: AttemptId) -> Checked<(Outcome, bool)> {
     let ranks = attempt.followed_ranks(&job.spec);
     t.jobs.edit_attempt(id)?.forget_needless_stop(ranks);
     let ((job, attempt), (_, task)) = (t.jobs.get_active(id)?, t.jobs.get_task(id.into())?);
-    let outcome = match &job.cancelled_by {
+    let outcome = match job.canceller_of(id.task) {
         Some(by) if attempt.is_cancelled() => Outcome::cancelled_by(by, t.now),
         _ => verdict::outcome(&job.spec, attempt, t.now),
     };

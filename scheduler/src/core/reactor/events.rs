@@ -45,10 +45,10 @@ pub(super) fn job_queued(core: &mut Core, id: JobId, kind: EventKind) -> Checked
 }
 
 /// Of a job with many tasks, only the first start is told of.
-pub(super) fn attempt_started(core: &mut Core, id: AttemptId) -> Checked {
+pub(super) fn attempt_started(core: &mut Core, id: AttemptId, is_first: bool) -> Checked {
     let (job, attempt) = core.tables.jobs.get_active(id)?;
     let (text, attempt) = match (&job.progress, &attempt.shares[..]) {
-        (Some(progress), _) if progress.started == 1 && id.number == 1 => {
+        (Some(progress), _) if is_first => {
             (format!("started the first of {}", count(progress.total, "task")), None)
         }
         (None, [first, others @ ..]) => {
@@ -67,6 +67,14 @@ pub(super) fn attempt_started(core: &mut Core, id: AttemptId) -> Checked {
 /// The last failure of a job with one task is told of as the job's end.
 pub(super) fn attempt_failed(core: &mut Core, id: AttemptId, is_retried: bool) -> Checked {
     let jobs = &mut core.tables.jobs;
+    let last = jobs.get_task(id.into())?.1.attempts.last().filter(|_| is_retried);
+    if let Some(outcome) = last.filter(|it| it.is_requeued()).and_then(|it| it.outcome()) {
+        let task = jobs.get(id.into())?.progress.as_ref().map(|_| id.task);
+        let which = task.map(|index| format!(" in task {index}")).unwrap_or_default();
+        let text = format!("was {}{which}", outcome.reason);
+        let event = Event { text, task, attempt: Some(id.number), ..Event::default() };
+        return of_job(core, id.into(), EventKind::JobRetried, event);
+    }
     let index = match &jobs.get(id.into())?.progress {
         Some(progress) if progress.failures_told < FAILURES_TOLD => {
             jobs.edit_progress(id.into(), |progress| progress.failures_told += 1)?;

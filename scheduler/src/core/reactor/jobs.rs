@@ -1,10 +1,14 @@
 //! A job's tasks join the queue and end, and with the last of them the job ends.
 
-use super::events;
+use super::{control, dependencies, events};
 use crate::core::{
     Core,
-    model::{Caller, Checked, Impossible, JobId, Outcome, Refusal, TaskId},
-    policy::retry::{self, AVOID_FOR, LONGEST_BACK_OFF},
+    model::{Caller, Checked, Impossible, JobId, Outcome, Refusal, Task, TaskId},
+    policy::{
+        dependencies::{Partners, partners},
+        retry::{self, AVOID_FOR, LONGEST_BACK_OFF},
+    },
+    tables::Tables,
 };
 use ranq_spec::Priority;
 use std::collections::BTreeSet;
@@ -15,8 +19,7 @@ pub fn on_set_priority(
     priority: Priority,
     by: &Caller,
 ) -> Result<(), Refusal> {
-    let job = core.tables.jobs.find(id).filter(|job| job.outcome.is_none());
-    let job = job.ok_or_else(|| Refusal::NotNow(format!("job {id} has ended")))?;
+    let job = control::open_job(&core.tables, id)?;
     if !by.admin && job.level < 0 && job.level_by_admin {
         return Err(Refusal::Forbidden(format!(
             "an admin has put job {id} behind the others, and only an admin can undo that"
@@ -26,6 +29,13 @@ pub fn on_set_priority(
         (job.level, job.level_by_admin) = (by.level(priority), by.admin);
         job.spec = ranq_spec::Job { priority, ..(*job.spec).clone() }.into();
     })?)
+}
+
+/// Gives a task of many its row.
+pub(super) fn add_task(t: &mut Tables, id: TaskId) -> Checked {
+    let position = t.jobs.get(id.job)?.spec.task_position_of(id.index);
+    t.jobs.insert_task(id.job, Task { index: id.index, ..Task::default() })?;
+    t.jobs.edit_progress(id.job, |progress| progress.start(position))
 }
 
 pub(super) fn offer_tasks(core: &mut Core, id: JobId) -> Checked {
@@ -39,6 +49,18 @@ pub(super) fn offer_task(core: &mut Core, id: TaskId) -> Checked {
     let Some((job, task)) = t.jobs.get_task(id).ok().filter(|(_, task)| task.is_waiting()) else {
         return Ok(());
     };
+    match partners(t, job, id.index) {
+        Partners::Passed => {}
+        Partners::Awaited => return Ok(()),
+        Partners::FailedIn(other) => {
+            if job.cancelled_for.is_none() {
+                t.jobs.edit(id.job, |job| job.cancelled_for = Some(other))?;
+            }
+            let why = format!("cancelled, since its partner in job {other} did not succeed");
+            let outcome = Outcome::cancelled(why, t.now);
+            return end_task(core, id, outcome).and_then(|()| end_if_over(core, id.job));
+        }
+    }
     // An earlier scheduler's clock may have been ahead of this one's.
     let due = task.not_before.min(t.now + LONGEST_BACK_OFF);
     if due > t.now {
@@ -78,9 +100,8 @@ pub(super) fn end(core: &mut Core, id: JobId, outcome: Outcome) -> Checked {
     end_alone(core, id, outcome)?;
     while let Some((other, state)) = ended.pop() {
         for id in core.tables.jobs.take_dependents(other) {
-            let (jobs, now) = (&mut core.tables.jobs, core.tables.now);
-            let waits = jobs.find(id).is_some_and(|job| job.outcome.is_none());
-            if waits && let Some(outcome) = jobs.edit(id, |job| job.unblock((other, state), now))? {
+            if let Some(outcome) = dependencies::tell_of_end(&mut core.tables, (other, state), id)?
+            {
                 ended.push((id, outcome.state));
                 end_alone(core, id, outcome)?;
             }

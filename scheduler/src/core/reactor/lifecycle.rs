@@ -1,8 +1,8 @@
 //! The scheduler's start and stop, the passing of time, and the end of each turn.
 
 use super::{
-    attempts, blame, cancel, events, for_each, jobs, leases, nodes, placement, pools, power,
-    restore, spares,
+    attempts, blame, cancel, dependencies, events, for_each, jobs, leases, nodes, placement, pools,
+    power, restore, spares,
 };
 use crate::core::{
     Core,
@@ -46,6 +46,11 @@ pub fn on_stop(core: &mut Core) {
     leases::lengthen_for_stop(core);
 }
 
+/// `blank` leads to this scheduler and its fellows. The tokens of jobs are made from it.
+pub fn on_addresses(core: &mut Core, blank: ranq_proto::Token) {
+    core.tables.blank_token = Some(blank);
+}
+
 pub fn on_room(core: &mut Core, room: StoreRoom) {
     if std::mem::replace(&mut core.tables.store_room, room) != room {
         core.tables.jobs.queue_mut().set_pass_due(true);
@@ -55,6 +60,7 @@ pub fn on_room(core: &mut Core, room: StoreRoom) {
 /// Comes after the turn's other calls, and before its commit.
 pub fn on_turn_end(core: &mut Core) {
     cancel::go_on_closing(core);
+    dependencies::review_paired_tasks(core);
     let touched = core.tables.nodes.take_touched();
     if !touched.is_empty() || core.tables.pools.has_changed() {
         core.tables.jobs.queue_mut().set_pass_due(true);

@@ -6,6 +6,8 @@
 mod attempts;
 mod blame;
 mod cancel;
+mod control;
+mod dependencies;
 mod events;
 mod hangs;
 mod health;
@@ -25,13 +27,14 @@ mod storage;
 mod submit;
 mod users;
 
-pub use cancel::on_cancel;
+pub use cancel::{on_cancel, on_cancel_task};
+pub use control::{on_requeue, on_set_hold, on_signal};
 pub use events::on_announced;
 pub use hangs::on_stacks;
 pub use health::{on_prep_status, on_status};
 pub use jobs::on_set_priority;
 pub use leases::on_heartbeat;
-pub use lifecycle::{on_room, on_start, on_stop, on_tick, on_turn_end};
+pub use lifecycle::{on_addresses, on_room, on_start, on_stop, on_tick, on_turn_end};
 pub use nodes::{on_connect, on_discard, on_disconnect, on_join, on_node_change};
 pub use pools::{on_apply_pool, on_remove_pool, on_resize_pool};
 pub use power::{on_power_result, on_transfer_wanted};
@@ -40,10 +43,12 @@ pub use reports::{on_report, on_sample};
 pub use restore::{is_unheard_since_restore, on_unknown_node};
 pub use save_points::{on_save_point, on_save_trouble, on_unsaved};
 pub use storage::{on_add_storage, on_remove_secret, on_remove_storage, on_set_secret};
-pub use submit::{Ended, Submission, on_retry, on_submit, on_tasks_loaded};
+pub use submit::{Submission, on_requeue_ended, on_retry, on_submit, on_tasks_loaded};
 pub use users::{
     on_add_token, on_add_user, on_remove_user, on_revoke_token, on_usage_wanted, on_user_leaving,
 };
+
+pub use super::model::Ended;
 
 use super::{Core, model::Checked};
 

@@ -18,20 +18,23 @@ pub(super) fn place(core: &mut Core) {
     }
     let (pools, mut is_cut_short) = (Vec::from_iter(queue.pools().keys().cloned()), false);
     for_each(core, pools, |core, pool| {
-        is_cut_short |= place_in(core, &pool)? == STARTS_PER_PASS;
+        is_cut_short |= place_in(core, &pool)?;
         Ok(())
     });
     core.tables.jobs.queue_mut().set_pass_due(is_cut_short);
 }
 
-/// Returns how many tasks it started.
-fn place_in(core: &mut Core, pool: &str) -> Checked<usize> {
+/// Returns whether another pass may start more.
+fn place_in(core: &mut Core, pool: &str) -> Checked<bool> {
+    let mut has_let_others_go = false;
     let (mut pass, mut started, now) = (Pass::new(&core.tables, pool), 0, core.tables.now);
     while started < STARTS_PER_PASS
         && let Some(decision) = pass.next(&core.tables)
     {
         match decision {
             Decision::Start { job, gang, uses_turn } => {
+                has_let_others_go |= core.tables.jobs.dependents_of(job).is_some()
+                    && core.tables.jobs.get(job)?.state_for_dependents().is_none();
                 attempts::start(core, job, gang)?;
                 started += 1;
                 if uses_turn {
@@ -46,5 +49,5 @@ fn place_in(core: &mut Core, pool: &str) -> Checked<usize> {
         }
     }
     core.tables.jobs.queue_mut().set_reservation(pool, pass.finish());
-    Ok(started)
+    Ok(started == STARTS_PER_PASS || has_let_others_go)
 }

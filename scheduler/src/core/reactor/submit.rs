@@ -1,13 +1,15 @@
 //! How a job comes in: for the first time, or again through `ranq retry`.
 
-use super::{events, jobs, reporting};
+use super::{dependencies, events, jobs, reporting};
 use crate::core::{
     Core,
-    model::{Checked, Job, JobId, Progress, Refusal, Reopening, Task},
+    model::{Caller, Checked, Condition, Ended, Job, JobId, Progress, Refusal, Reopening, Task},
     policy::{provisions, storage},
     tables::{Jobs, Tables},
 };
+use crate::vault::Sealed;
 use ranq_proto::v1::{Blob, EventKind, JobState};
+use ranq_spec::{AfterMode, MOST_PAIRED_TASKS};
 use std::collections::BTreeMap;
 
 #[derive(Default)]
@@ -18,10 +20,10 @@ pub struct Submission {
     pub secret: String,
     /// What `each_file` has matched.
     pub files: Vec<String>,
+    pub private_env: Option<Sealed>,
+    /// It comes with a job's token.
+    pub is_from_job: bool,
 }
-
-/// Of the jobs that new ones are `after`, those that have left memory, and how they ended.
-pub type Ended = BTreeMap<JobId, JobState>;
 
 /// Queues all of the jobs or none, and returns their ids. A job's `needs` names earlier ones.
 pub fn on_submit(
@@ -47,6 +49,7 @@ pub fn on_submit(
             })?);
         }
         named.extend(spec.name.clone().map(|name| (name, id.0)));
+        check_references(t, spec, ended)?;
         let job = new_job(t, id, user, submission)?;
         provisions::of_job(t, &job, 0)?;
         new.push(job);
@@ -69,10 +72,33 @@ fn removed_dependencies(
     others.filter(|other| t.jobs.find(*other).is_none() && !ended.contains_key(other))
 }
 
+/// Whether the nodes and the arrays that it names can be what it takes them for.
+fn check_references(t: &Tables, spec: &ranq_spec::Job, ended: &Ended) -> Result<(), Refusal> {
+    for name in &spec.on_nodes {
+        let pool = &t.node(name)?.pool;
+        if *pool != spec.pool {
+            return Err(Refusal::Invalid(format!(
+                "`on_nodes` has {name}, which is not in pool {}; set `pool` to {pool}",
+                spec.pool
+            )));
+        }
+    }
+    let find = |&id: &u64| t.jobs.find(JobId(id)).or(ended.get(&JobId(id)).map(|job| &**job));
+    match spec.after_each.iter().filter_map(find).find(|it| it.task_count() > MOST_PAIRED_TASKS) {
+        None => Ok(()),
+        Some(large) => Err(Refusal::Invalid(format!(
+            "`after_each` has job {}, which has more than {MOST_PAIRED_TASKS} tasks; use `after`",
+            large.id
+        ))),
+    }
+}
+
 fn new_job(t: &Tables, id: JobId, user: &str, submission: Submission) -> Result<Job, Refusal> {
-    let Submission { mut spec, inputs, idempotency_key, secret, files } = submission;
+    let Submission { mut spec, inputs, idempotency_key, secret, files, private_env, is_from_job } =
+        submission;
     // As with the pool's mounts, a user who may not use that storage does without.
     let (owner, of_pool) = (t.caller(user)?, &t.pool(&spec.pool)?.spec.output_to);
+    let owner = Caller { admin: owner.admin && !is_from_job, ..owner };
     let of_pool =
         of_pool.as_ref().filter(|place| storage::writable_mount(t, place, &owner).is_ok());
     spec.output_to = spec.output_to.or_else(|| of_pool.cloned());
@@ -86,7 +112,10 @@ fn new_job(t: &Tables, id: JobId, user: &str, submission: Submission) -> Result<
         level: owner.level(spec.priority),
         tasks: progress.is_none().then(|| (0, Box::default())).into_iter().collect(),
         submitted_at: t.now,
+        blockers: Job::dependencies(&spec),
         spec: spec.into(),
+        private_env,
+        is_from_job,
         inputs,
         idempotency_key,
         secret,
@@ -97,33 +126,49 @@ fn new_job(t: &Tables, id: JobId, user: &str, submission: Submission) -> Result<
 }
 
 /// `job` is as the store has it. The tasks of a large one follow through `on_tasks_loaded`.
-pub fn on_retry(core: &mut Core, mut job: Job, ended: &Ended) -> Result<(), Refusal> {
+pub fn on_retry(core: &mut Core, job: Job, ended: &Ended) -> Result<(), Refusal> {
+    if job.outcome.as_ref().is_some_and(|outcome| outcome.state == JobState::Succeeded) {
+        let why =
+            format!("job {} succeeded, so there is nothing to retry; submit it again", job.id);
+        return Err(Refusal::Invalid(why));
+    }
+    reopen(core, job, ended)
+}
+
+/// Like `on_retry`, but a job of one task runs again even if it has succeeded.
+pub fn on_requeue_ended(core: &mut Core, job: Job, ended: &Ended) -> Result<(), Refusal> {
+    job.check_requeue()?;
+    if job.progress.is_some() { on_retry(core, job, ended) } else { reopen(core, job, ended) }
+}
+
+fn reopen(core: &mut Core, mut job: Job, ended: &Ended) -> Result<(), Refusal> {
     let (t, id) = (&core.tables, job.id);
-    match job.outcome.take().filter(|_| t.jobs.find(id).is_none()).map(|outcome| outcome.state) {
-        _ if t.removals.contains_key(&id) => return Err(Refusal::no_job(id)),
-        None => return Err(Refusal::not_ended(id, "wait for it, or cancel it first")),
-        Some(JobState::Succeeded) => {
-            let why = format!("job {id} succeeded, so there is nothing to retry; submit it again");
-            return Err(Refusal::Invalid(why));
-        }
-        Some(_) => {}
+    if t.removals.contains_key(&id) {
+        return Err(Refusal::no_job(id));
+    } else if job.outcome.take().is_none() || t.jobs.find(id).is_some() {
+        return Err(Refusal::not_ended(id, "wait for it, or cancel it first"));
+    }
+    let unmet = std::mem::take(&mut job.blockers);
+    if job.spec.after_mode != Some(AfterMode::Any) || !unmet.is_empty() {
+        job.blockers = Job::dependencies(&job.spec);
     }
     // Those that had let it go may have been removed since.
-    let mut ended = ended.clone();
-    for other in Vec::from_iter(removed_dependencies(t, &job.spec, &ended)) {
-        if job.blockers.get(&other) == Some(&true) {
+    for other in Vec::from_iter(removed_dependencies(t, &job.spec, ended)) {
+        let has_ruled_out = job.ruled_out.get(&other).is_some_and(|tasks| !tasks.is_empty());
+        if has_ruled_out || unmet.get(&other).is_some_and(|it| *it > Condition::End) {
             return Err(Refusal::NotNow(format!(
                 "job {id} was to run after job {other}, which has been removed; submit it anew"
             )));
         }
-        ended.insert(other, JobState::Succeeded);
+        job.blockers.remove(&other);
     }
     provisions::of_job(t, &job, 0)?;
     t.jobs.backlogs().admit(&job.user, std::slice::from_ref(&job))?;
     if !job.level_by_admin {
-        job.level = t.caller(&job.user)?.level(job.spec.priority);
+        job.level = t.owner(&job)?.level(job.spec.priority);
     }
     (job.cancelled_by, job.halted, job.broken_nodes) = (None, None, Vec::new());
+    job.was_retried = true;
     let orphans = t.cluster.orphans().filter(|orphan| JobId::from(orphan.id) == id);
     job.live.orphans = orphans.map(|orphan| orphan.nodes.len() as u32).sum();
     job.tasks.values_mut().for_each(|task| task.reopen(t.now));
@@ -132,7 +177,7 @@ pub fn on_retry(core: &mut Core, mut job: Job, ended: &Ended) -> Result<(), Refu
         let all = Reopening { asked_at: t.now, from: 0, failed, cancelled };
         (progress.reopening, progress.failures_told) = ((failed + cancelled > 0).then_some(all), 0);
     }
-    Ok(open(core, job, &ended, EventKind::JobRetried)?)
+    Ok(open(core, job, ended, EventKind::JobRetried)?)
 }
 
 /// `tasks` are the next failed and cancelled ones of a job in `Jobs::wanting_tasks`.
@@ -148,23 +193,27 @@ pub fn on_tasks_loaded(core: &mut Core, id: JobId, mut tasks: Vec<Task>) {
             core.tables.jobs.insert_task(id, task)?;
             jobs::offer_task(core, id.task(index))?;
         }
+        let job = core.tables.jobs.get(id)?;
+        let is_whole = job.progress.as_ref().is_some_and(|it| it.reopening.is_none());
+        if is_whole && !job.spec.after_each.is_empty() {
+            core.tables.jobs.review_all_tasks(id);
+        }
         jobs::end_if_over(core, id)
     });
 }
 
+/// `job.blockers` has all of its dependencies.
 fn open(core: &mut Core, mut job: Job, ended: &Ended, how: EventKind) -> Checked {
-    let id = job.id;
-    job.blockers = Job::dependencies(&job.spec);
-    // One of the same list may have ended at once, if it was to run after a job that had failed.
-    let state_of = |other: JobId| match core.tables.jobs.find(other) {
-        Some(other) => other.outcome.as_ref().map(|outcome| outcome.state),
-        None => ended.get(&other).copied(),
-    };
-    let over = Vec::from_iter(job.blockers.keys().filter_map(|&it| Some((it, state_of(it)?))));
-    let in_vain = over.iter().find_map(|&it| job.unblock(it, core.tables.now));
-    core.tables.jobs.insert(job);
+    let (t, id) = (&mut core.tables, job.id);
+    let in_vain = dependencies::resolve(t, &mut job, ended);
+    let is_over = |other: &JobId| t.jobs.find(*other).is_none_or(|it| it.outcome.is_some());
+    let over = Vec::from_iter(job.blockers.keys().copied().filter(is_over));
+    if !job.spec.after_each.is_empty() {
+        t.jobs.review_all_tasks(id);
+    }
+    t.jobs.insert(job);
     // Nothing else would clear the lists of jobs that have ended already.
-    over.iter().for_each(|(other, _)| drop(core.tables.jobs.take_dependents(*other)));
+    over.iter().for_each(|other| drop(t.jobs.take_dependents(*other)));
     events::job_queued(core, id, how)?;
     match in_vain {
         Some(outcome) => jobs::end(core, id, outcome),

@@ -17,7 +17,8 @@ struct Backlog {
 }
 
 fn weight(job: &Job) -> usize {
-    job.spec.json_bytes() + job.files.iter().map(String::len).sum::<usize>()
+    let private_env = job.private_env.as_ref().map_or(0, |sealed| sealed.stored_bytes());
+    job.spec.json_bytes() + private_env + job.files.iter().map(String::len).sum::<usize>()
 }
 
 impl Backlogs {

@@ -8,7 +8,11 @@ use crate::core::model::{
     Attempt, Checked, Impossible, Job, JobId, LiveJob, Millis, Progress, Task, TaskId, Time,
 };
 use ranq_proto::v1::{AttemptId, JobState};
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::{DefaultHasher, Hash, Hasher},
+    ops::Range,
+};
 
 /// A younger attempt gets no commit for the sake of its phases alone.
 const WORTH_SAVING: Millis = Millis::seconds(1);
@@ -22,6 +26,10 @@ pub struct Jobs {
     timers: BTreeSet<(Time, TaskId)>,
     /// For each job that has not ended, those that wait for it.
     dependents: BTreeMap<JobId, BTreeSet<JobId>>,
+    /// Each job that has not ended, with each whose tasks wait for its own one by one.
+    pairs: BTreeSet<(JobId, JobId)>,
+    /// The tasks whose partners have changed in this turn. `None` stands for all of a job's.
+    to_review: BTreeSet<(JobId, Option<u32>)>,
     marks: Marks,
     /// These attempts have phases that are not stored yet.
     unsaved: BTreeSet<AttemptId>,
@@ -32,6 +40,8 @@ pub struct Jobs {
 struct Indexes {
     queue: Queue,
     backlogs: Backlogs,
+    /// The jobs that have not ended, by `name_hash`.
+    names: BTreeSet<(u64, JobId)>,
     closing: BTreeSet<JobId>,
     wanting_tasks: BTreeSet<JobId>,
     /// How many have ended in each way since this scheduler started.
@@ -60,6 +70,12 @@ impl Marks {
         self.progress.insert(id);
         self.seen.insert(id);
     }
+}
+
+fn name_hash(job: &Job) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (&job.user, job.spec.display_name()).hash(&mut hasher);
+    hasher.finish()
 }
 
 fn missing(what: impl std::fmt::Display) -> Impossible {
@@ -96,6 +112,7 @@ impl Indexes {
         if let Some(outcome) =
             job.outcome.as_ref().filter(|_| !is_open && self.backlogs.remove(job))
         {
+            self.names.remove(&(job.live.name_hash, job.id));
             *self.ended.entry(outcome.state).or_default() += 1;
         }
     }
@@ -182,6 +199,15 @@ impl Jobs {
         self.dependents.get(&id)
     }
 
+    /// The jobs with these ids that have its user and name, and have not ended.
+    pub fn namesakes(&self, job: &Job, ids: Range<JobId>) -> impl DoubleEndedIterator<Item = &Job> {
+        let (hash, name) = (name_hash(job), job.spec.display_name());
+        let found = self.indexes.names.range((hash, ids.start)..(hash, ids.end));
+        found
+            .filter_map(|&(_, id)| self.find(id))
+            .filter(move |other| other.user == job.user && other.spec.display_name() == name)
+    }
+
     /// The jobs that others wait for.
     pub fn awaited(&self) -> impl Iterator<Item = JobId> {
         self.dependents.keys().copied()
@@ -194,9 +220,12 @@ impl Jobs {
     fn index_new(&mut self, job: &mut Job) {
         job.live.running = job.tasks.values().filter_map(|it| it.active_attempt()).count() as u32;
         job.live.closing_from = job.is_closing().then_some(0);
-        for &other in job.blockers.keys() {
-            self.dependents.entry(other).or_default().insert(job.id);
+        for &other in job.blockers.keys().chain(&job.behind) {
+            self.add_dependent(other, job.id);
         }
+        self.pairs.extend(job.paired_with().map(|other| (other, job.id)));
+        job.live.name_hash = name_hash(job);
+        self.indexes.names.insert((job.live.name_hash, job.id));
         self.indexes.backlogs.insert(job);
         self.indexes.update(job, self.now);
     }
@@ -263,6 +292,10 @@ impl Jobs {
             job.live.ready.remove(&id.index);
         }
         job.progress.iter_mut().for_each(|progress| progress.count(task, 1));
+        if task.outcome.is_some() {
+            let pairs = self.pairs.range((id.job, JobId(0))..=(id.job, JobId::MAX));
+            self.to_review.extend(pairs.map(|&(_, waiter)| (waiter, Some(id.index))));
+        }
         self.marks.tasks.insert(id);
         self.marks.progress(id.job);
         self.indexes.update(job, self.now);
@@ -321,8 +354,21 @@ impl Jobs {
         self.timers.extract_if(..later, |_| true).map(|(_, task)| task).collect()
     }
 
+    pub fn add_dependent(&mut self, of: JobId, waiter: JobId) {
+        self.dependents.entry(of).or_default().insert(waiter);
+    }
+
+    pub fn review_all_tasks(&mut self, id: JobId) {
+        self.to_review.insert((id, None));
+    }
+
+    pub fn take_task_to_review(&mut self) -> Option<(JobId, Option<u32>)> {
+        self.to_review.pop_first()
+    }
+
     /// A job among these may have ended since it began to wait.
     pub fn take_dependents(&mut self, id: JobId) -> BTreeSet<JobId> {
+        self.pairs.extract_if((id, JobId(0))..=(id, JobId::MAX), |_| true).for_each(drop);
         self.dependents.remove(&id).unwrap_or_default()
     }
 

@@ -1,7 +1,7 @@
 //! Finds rows by the names that users type, with words for those that are not there.
 
 use super::{Table, Tables};
-use crate::core::model::{Caller, Node, Pool, Refusal, Secret, Storage, User};
+use crate::core::model::{Caller, Job, Node, Pool, Refusal, Secret, Storage, User};
 use ranq_spec::did_you_mean;
 use std::collections::BTreeMap;
 
@@ -24,6 +24,11 @@ impl Tables {
     /// The user, with the rights that they have now.
     pub fn caller(&self, name: &str) -> Result<Caller, Refusal> {
         Ok(Caller { name: name.to_owned(), admin: self.user(name)?.admin })
+    }
+
+    /// The rights with which the job starts now.
+    pub fn owner(&self, job: &Job) -> Result<Caller, Refusal> {
+        self.caller(&job.user).map(|user| Caller { admin: user.admin && !job.is_from_job, ..user })
     }
 
     pub fn pool(&self, name: &str) -> Result<&Pool, Refusal> {

@@ -29,6 +29,8 @@ pub struct Tables {
     /// When this scheduler started.
     pub started_at: Time,
     pub store_room: StoreRoom,
+    /// A login token without its secret, which says how jobs reach this scheduler.
+    pub blank_token: Option<ranq_proto::Token>,
     pub cluster: Single<Cluster>,
     pub users: Table<String, User>,
     pub tokens: Table<String, StoredToken>,
@@ -51,6 +53,7 @@ impl Tables {
             now,
             started_at: now,
             store_room: StoreRoom::Plenty,
+            blank_token: None,
             cluster: Single::new(stored.cluster),
             users: stored.users.into(),
             tokens: stored.tokens.into(),

@@ -6,10 +6,10 @@ use crate::core::{
     tables::Tables,
 };
 use ranq_proto::{
-    sha256_hex,
-    v1::{self, Assign, Assignment, AttemptId, Gang, Role},
+    Token, sha256_hex,
+    v1::{self, Assign, Assignment, AttemptId, EarlySignal, Gang, Hidden, Role},
 };
-use ranq_spec::{Launch, OnLost};
+use ranq_spec::{Launch, OnLost, SignalTarget};
 
 /// This is for all of an attempt's nodes together, since these logs are part of its task's row.
 const SHORT_LOG_BYTES: u32 = 4096;
@@ -50,6 +50,12 @@ impl<'a> Assignments<'a> {
             mpirun: spec.mpirun_words(),
             may_launch_directly: spec.mpirun.is_none() && !spec.host_mpirun,
             slurm: spec.slurm.as_ref().map(ranq_spec::Slurm::to_json).unwrap_or_default(),
+            job_token: t.blank_token.as_ref().filter(|_| spec.slurm.is_some()).map(|blank| {
+                Hidden {
+                    value: Token { secret: job.token_secret(id), ..blank.clone() }.to_string(),
+                }
+            }),
+            early_signal: early_signal(spec),
             is_interactive: spec.interactive,
             prep: spec.prep.as_ref().map(command),
             file: job.files.get(id.task as usize).cloned(),
@@ -84,8 +90,24 @@ impl<'a> Assignments<'a> {
             ..self.shared.clone()
         };
         let goal = self.attempt.goal().unwrap_or(v1::Goal::Finish).into();
-        Assign { assignment: Some(assignment), goal, peers: self.peers.clone() }
+        Assign {
+            assignment: Some(assignment),
+            goal,
+            peers: self.peers.clone(),
+            signals: self.attempt.signals.clone(),
+        }
     }
+}
+
+fn early_signal(spec: &ranq_spec::Job) -> Option<EarlySignal> {
+    let target = match spec.early_to.unwrap_or_default() {
+        SignalTarget::Ranks => v1::SignalTarget::Ranks,
+        SignalTarget::Steps => v1::SignalTarget::Steps,
+        SignalTarget::Command => v1::SignalTarget::Command,
+        SignalTarget::All => v1::SignalTarget::All,
+    };
+    let signal = v1::Signal { name: format!("SIG{}", spec.early_signal?), target: target.into() };
+    Some(EarlySignal { signal: Some(signal), before_ms: spec.early_signal_lead().millis() })
 }
 
 fn has_files_to_restore(t: &Tables, job: &Job, attempt: &Attempt, number: u32) -> bool {

@@ -7,7 +7,7 @@ use crate::core::{
     tables::Tables,
 };
 use ranq_proto::v1::{
-    self, FailureKind, Fault, JobState, LogSource, LogStream, NodeState, Phase, RankState,
+    self, EndCause, FailureKind, Fault, JobState, LogSource, LogStream, NodeState, Phase, RankState,
 };
 
 /// The attempt, node rank and stream whose last lines explain the task's latest failure.
@@ -49,7 +49,7 @@ pub fn quiet_remark(job: &Job, attempt: &Attempt) -> Option<String> {
 pub(super) fn state(t: &Tables, job: &Job, attempt: &Attempt) -> (JobState, String) {
     let doing = |usual: &str| activity(t, attempt).unwrap_or_else(|| usual.to_owned());
     let finishing = |usual| {
-        let why = match &job.cancelled_by {
+        let why = match job.canceller_of(attempt.id.task) {
             Some(by) if attempt.is_cancelled() => Some(format!("cancelled by {by}")),
             _ => verdict::describe_cause(&job.spec, attempt),
         };
@@ -88,7 +88,34 @@ pub(super) fn whole(t: &Tables, job: &Job, attempt: &Attempt) -> v1::Attempt {
         ranks: ranks.map(|(share, at)| rank(attempt, share, at, culprit)).collect(),
         phases: attempt.phase_times(),
         resources: resources::summary(t, attempt),
+        end_cause: end_cause(attempt).into(),
+        exit_code: attempt.outcome().map(|outcome| outcome.exit_code),
+        gpus: (shares.iter().filter(|share| !share.grant.gpus.is_empty()))
+            .map(|share| v1::NodeGpus { node: share.node.clone(), uuids: share.grant.gpus.clone() })
+            .collect(),
     }
+}
+
+pub(super) fn end_cause(attempt: &Attempt) -> EndCause {
+    use FailureKind::*;
+    match attempt.failed_as() {
+        _ if !attempt.has_ended() => EndCause::Unspecified,
+        _ if attempt.is_cancelled() => EndCause::Cancelled,
+        None | Some(Prep | Rank | Launcher) => EndCause::Exited,
+        Some(Node) => EndCause::NodeFailure,
+        Some(Setup | Storage | Upload | Unflushed) => EndCause::SetupOrStorage,
+        Some(TimeLimit) => EndCause::TimeLimit,
+        Some(Memory) => EndCause::OutOfMemory,
+        Some(Evicted | Preempted) => EndCause::Preempted,
+        Some(Stalled) => EndCause::Stalled,
+        Some(Requeued) => EndCause::Requeued,
+    }
+}
+
+/// The GPUs and the CPUs that they were given, in all.
+pub(super) fn granted<'a>(attempts: impl IntoIterator<Item = &'a Attempt>) -> (u32, u32) {
+    let grants = attempts.into_iter().flat_map(|attempt| &attempt.shares).map(|share| &share.grant);
+    grants.fold((0, 0), |(gpus, cpus), grant| (gpus + grant.gpus.len() as u32, cpus + grant.cpus))
 }
 
 fn rank(
@@ -119,8 +146,8 @@ fn rank(
 }
 
 pub(super) fn cause(attempt: &Attempt) -> Option<v1::Cause> {
-    let (at, failure) =
-        attempt.cause().filter(|(_, failure)| failure.kind() != FailureKind::Preempted)?;
+    let is_no_fault = |kind| matches!(kind, FailureKind::Preempted | FailureKind::Requeued);
+    let (at, failure) = attempt.cause().filter(|(_, failure)| !is_no_fault(failure.kind()))?;
     let fault = match blame::is_excused(attempt) {
         true => Fault::Node,
         // A node that has yet to say how its ranks ended may turn out to be gone or broken.

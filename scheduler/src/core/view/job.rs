@@ -3,9 +3,11 @@
 use super::{attempt, wait, warnings};
 use crate::core::{
     model::{Job, Outcome, Progress, Saved, Task, Time},
+    policy::dependencies::{Partners, partners},
     tables::Tables,
 };
-use ranq_proto::v1::{self, JobState, TaskCounts, WaitCause};
+use ranq_proto::v1::{self, EndCause, JobState, TaskCounts, WaitCause};
+use ranq_spec::{Array, Count, Duration};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Detail {
@@ -52,16 +54,55 @@ fn bare(job: &Job, outcome: Option<&Outcome>, standing: Standing, detail: Detail
         exit_code: outcome.map(|outcome| outcome.exit_code),
         submitted_at: Some(job.submitted_at.timestamp()),
         ended_at: outcome.map(|outcome| outcome.at.timestamp()),
+        time_limit_ms: job.spec.time_limit.map(Duration::millis),
+        array: job.spec.array.as_ref().map(Array::to_string).unwrap_or_default(),
+        requested_nodes: exactly(job.spec.nodes),
+        requested_gpus_per_node: exactly(job.spec.gpus),
         spec: if detail == Detail::Full { job.spec.to_json() } else { String::new() },
         ..v1::Job::default()
     }
+}
+
+fn exactly(count: Count) -> Option<u32> {
+    if let Count::Exactly(count) = count { Some(count) } else { None }
+}
+
+/// `task` is `None` for a job of many as a whole.
+fn end_cause(job: &Job, task: Option<&Task>, outcome: Option<&Outcome>) -> EndCause {
+    let by_hand = job.cancelled_by.is_some() || task.is_some_and(|it| it.cancelled_by.is_some());
+    let last = task.and_then(|task| task.this_round().last());
+    match (outcome.map(|outcome| outcome.state), last) {
+        (None, _) => EndCause::Unspecified,
+        (Some(JobState::Cancelled), _) if job.cancelled_for.is_some() && !by_hand => {
+            EndCause::Dependency
+        }
+        (Some(JobState::Cancelled), _) => EndCause::Cancelled,
+        (_, Some(last)) => attempt::end_cause(last),
+        (Some(JobState::Failed), None) if job.halted.is_some() => EndCause::NodeFailure,
+        (_, None) => EndCause::Exited,
+    }
+}
+
+fn unstarted_tasks(job: &Job, progress: &Progress) -> String {
+    let all = || format!("0-{}", progress.total.saturating_sub(1)).parse().ok();
+    let left = progress.ahead.gaps(progress.next_position()..progress.total);
+    let left = job.spec.array.clone().or_else(all).map(|array: Array| array.select(left));
+    left.filter(|left| left.count() > 0).map(|left| left.to_string()).unwrap_or_default()
 }
 
 /// One task, as if it were the whole job.
 pub fn of_task(t: &Tables, job: &Job, task: &Task, detail: Detail) -> v1::Job {
     let (latest, outcome) =
         (task.attempts.last(), task.outcome.as_ref().filter(|_| !job.will_reopen(task)));
+    let (gpus, cpus) = attempt::granted(latest);
     let mut view = v1::Job {
+        nodes: latest.iter().flat_map(|it| &it.shares).map(|share| share.node.clone()).collect(),
+        attempt_started_at: latest.map(|attempt| attempt.started_at.timestamp()),
+        gpus,
+        cpus,
+        attempt_count: task.attempts.len() as u32,
+        end_cause: end_cause(job, Some(task), outcome).into(),
+        variables: job.task_variables(task.index),
         started_at: task.attempts.first().map(|first| first.started_at.timestamp()),
         node_count: latest.map(|attempt| attempt.shares.len() as u32),
         output_folder: job.output_folder(task.index).map(|folder| folder.to_string()),
@@ -121,7 +162,12 @@ fn of_many_tasks(t: &Tables, job: &Job, progress: &Progress, detail: Detail) -> 
             Standing { reason: format!("{counts}; {}", wait.reason), ..wait.into() }
         }
     };
+    let (gpus, cpus) = attempt::granted(job.tasks.values().filter_map(|it| it.active_attempt()));
     let mut view = v1::Job {
+        gpus,
+        cpus,
+        end_cause: end_cause(job, None, job.outcome.as_ref()).into(),
+        unstarted_tasks: unstarted_tasks(job, progress),
         tasks: Some(counts),
         started_at: progress.started_at.map(Time::timestamp),
         output_folder: job.output_root().map(|folder| folder.to_string()),
@@ -147,16 +193,23 @@ fn of_many_tasks(t: &Tables, job: &Job, progress: &Progress, detail: Detail) -> 
 /// A task as a line of `ranq tasks`.
 pub fn task_line(t: &Tables, job: &Job, task: &Task) -> v1::Task {
     let Standing { state, reason, wait_cause } = standing(t, job, task);
+    let (latest, outcome) =
+        (task.attempts.last(), task.outcome.as_ref().filter(|_| state.has_ended()));
+    let (gpus, cpus) = attempt::granted(latest);
     v1::Task {
         index: task.index,
         state: state.into(),
         reason,
         wait_cause: wait_cause.into(),
-        exit_code: task
-            .outcome
-            .as_ref()
-            .map(|outcome| outcome.exit_code)
-            .filter(|_| state.has_ended()),
+        exit_code: outcome.map(|outcome| outcome.exit_code),
+        nodes: latest.iter().flat_map(|it| &it.shares).map(|share| share.node.clone()).collect(),
+        started_at: latest.map(|attempt| attempt.started_at.timestamp()),
+        gpus,
+        cpus,
+        ended_at: outcome.map(|outcome| outcome.at.timestamp()),
+        time_limit_ms: job.spec.time_limit.map(Duration::millis),
+        end_cause: end_cause(job, Some(task), outcome).into(),
+        metrics: Default::default(),
         attempt_count: task.attempts.len() as u32,
         variables: job.task_variables(task.index),
     }
@@ -168,9 +221,19 @@ fn standing(t: &Tables, job: &Job, task: &Task) -> Standing {
     } else if let Some(active) = task.active_attempt() {
         return attempt::state(t, job, active).into();
     }
-    let mut wait = if task.not_before > t.now { wait::retry_delay() } else { wait::of(t, job) };
+    let mut wait = match partners(t, job, task.index) {
+        _ if job.spec.hold => wait::of(t, job),
+        Partners::Awaited => wait::for_other_jobs(job),
+        _ if task.not_before > t.now => wait::retry_delay(),
+        _ => wait::of(t, job),
+    };
     if let Some((last, outcome)) = task.attempts.last().and_then(|it| Some((it, it.outcome()?))) {
-        wait.reason += &format!(" (attempt {} failed: {})", last.id.number, outcome.reason);
+        let how = match outcome.state {
+            JobState::Succeeded => "succeeded:",
+            _ if last.is_requeued() => "was",
+            _ => "failed:",
+        };
+        wait.reason += &format!(" (attempt {} {how} {})", last.id.number, outcome.reason);
     }
     wait.into()
 }

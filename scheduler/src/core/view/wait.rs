@@ -1,7 +1,7 @@
 //! Why a job waits: as a cause for programs, and in words and numbers for people.
 
 use crate::core::{
-    model::{Class, Job, JobId, Node, Shape},
+    model::{Class, Condition, Job, JobId, Node, Shape},
     policy::{
         capacity,
         limits::{self, Excess},
@@ -13,7 +13,7 @@ use ranq_proto::{
     v1::{NodeState, WaitCause},
     word,
 };
-use ranq_spec::{Fabric, Size};
+use ranq_spec::{AfterMode, Fabric, Size};
 use std::collections::{BTreeMap, BTreeSet};
 
 pub const NO_ROOM: &str =
@@ -41,7 +41,10 @@ pub fn of(t: &Tables, job: &Job) -> Wait {
     } else if job.live.orphans > 0 {
         let why = "it was started after the backup was made, and waits for that run to end";
         return wait(WaitCause::Restore, why);
-    } else if !job.blockers.is_empty() {
+    } else if job.spec.hold {
+        let who = if job.is_held_by_admin { " by an admin, whose" } else { ";" };
+        return wait(WaitCause::Held, format!("held{who} `ranq release {}` lets it start", job.id));
+    } else if job.is_blocked() || (!job.blockers.is_empty() && job.live.ready.is_empty()) {
         return for_other_jobs(job);
     }
     let Some((class, _)) = &job.live.queued_as else {
@@ -71,14 +74,24 @@ pub fn for_ever(t: &Tables, job: &Job) -> Option<Wait> {
     unfit(t, &shape).or_else(|| Some(over_limit(job, hopeless()?)))
 }
 
-fn for_other_jobs(job: &Job) -> Wait {
-    let describe = |(other, must_pass): (&JobId, &bool)| {
-        format!("job {other} to {}", if *must_pass { "succeed" } else { "end" })
+pub(super) fn for_other_jobs(job: &Job) -> Wait {
+    if let Some(other) = job.behind.filter(|_| job.blockers.is_empty()) {
+        let why = format!("it is a singleton, and waits for job {other} of the same name to end");
+        return wait(WaitCause::Dependency, why);
+    }
+    let describe = |(other, condition): (&JobId, &Condition)| match condition {
+        Condition::Start => format!("job {other} to start"),
+        Condition::End => format!("job {other} to end"),
+        Condition::Each => format!("its partners in job {other} to succeed"),
+        Condition::Success => format!("job {other} to succeed"),
+        Condition::Failure => format!("job {other} to fail"),
     };
     let mut list = Vec::from_iter(job.blockers.iter().take(BLOCKERS_LISTED).map(describe));
     let more = job.blockers.len() - list.len();
     list.extend((more > 0).then(|| format!("and {more} more")));
-    wait(WaitCause::Dependency, format!("waiting for {}", list.join(", ")))
+    let is_one_enough = job.spec.after_mode == Some(AfterMode::Any) && list.len() > 1;
+    let any = if is_one_enough { "one of: " } else { "" };
+    wait(WaitCause::Dependency, format!("waiting for {any}{}", list.join(", ")))
 }
 
 fn over_limit(job: &Job, excess: Excess) -> Wait {
@@ -163,7 +176,10 @@ fn unfit(t: &Tables, shape: &Shape) -> Option<Wait> {
     let unseen =
         members.iter().filter(|it| !it.is_known() && (it.power.is_none() || is_hopeful)).count();
     let would_do = |nodes: &[&Node]| {
-        size <= unseen || shape.pick(size - unseen, nodes.iter().copied()).is_some()
+        let is_unseen = |node: &&Node| !node.is_known() && shape.on_nodes.contains(&node.name);
+        size <= unseen
+            || members.iter().any(is_unseen)
+            || shape.pick(size - unseen, nodes.iter().copied()).is_some()
     };
     let (suited, old): (Vec<_>, Vec<_>) =
         large.iter().partition(|it| it.features.includes(shape.features));
@@ -200,7 +216,14 @@ fn what_pool_has(
         .for_each(|it| *partitions.entry(it).or_default() += 1);
     let largest = partitions.into_values().max().unwrap_or(0);
     let labelled = members.iter().filter(|node| shape.has_labels(node)).count();
-    if shape.fabric == Fabric::Ib && (largest < size || suited >= size) {
+    let is_suited =
+        |name: &str| members.iter().any(|it| it.name == name && shape.suits_hardware(it));
+    let allowed = members.iter().filter(|node| shape.allows(node)).count();
+    if let Some(name) = shape.on_nodes.iter().find(|name| !is_suited(name)) {
+        format!("no such node named {name}")
+    } else if allowed < size.min(members.len()) {
+        format!("{allowed} beside those of `not_on_nodes`")
+    } else if shape.fabric == Fabric::Ib && (largest < size || suited >= size) {
         format!("at most {} in any one", largest.min(size - 1))
     } else if suited == members.len() {
         let other = t.nodes.iter().next().filter(|_| members.is_empty());

@@ -66,6 +66,7 @@ impl Gate {
         let pass = self.passes.get(&self.engine, &credential).await?;
         pass.admit(&peer)?;
         self.strangers.forget(&peer);
+        credential.check_method(request.uri().path())?;
         let slot = pass.call()?;
         request.extensions_mut().insert(credential);
         let request = request.map(|body| Guarded::request(body, pass.ended()));

@@ -1,0 +1,91 @@
+//! What a user can do to a job that has not ended: hold it, signal it, and start it again.
+
+use super::attempts;
+use crate::core::{
+    Core,
+    model::{Attempt, Caller, Features, Job, JobId, Refusal},
+    tables::Tables,
+};
+use ranq_proto::v1::{Failure, FailureKind, Feature, Goal, Signal};
+
+pub(super) fn open_job(t: &Tables, id: JobId) -> Result<&Job, Refusal> {
+    let job = t.jobs.find(id).filter(|job| job.outcome.is_none());
+    job.ok_or_else(|| Refusal::NotNow(format!("job {id} has ended")))
+}
+
+/// Of the one task, or else of all.
+pub(super) fn active_attempts(job: &Job, task: Option<u32>) -> impl Iterator<Item = &Attempt> {
+    let tasks = job.tasks.range(task.unwrap_or(0)..=task.unwrap_or(u32::MAX));
+    tasks.filter_map(|(_, task)| task.active_attempt())
+}
+
+pub fn on_set_hold(core: &mut Core, id: JobId, hold: bool, by: &Caller) -> Result<(), Refusal> {
+    let job = open_job(&core.tables, id)?;
+    if !hold && job.is_held_by_admin && !by.admin {
+        return Err(Refusal::Forbidden(format!(
+            "an admin has held job {id}, and only an admin can release it"
+        )));
+    }
+    Ok(core.tables.jobs.edit(id, |job| {
+        job.is_held_by_admin = hold && (job.is_held_by_admin || by.name != job.user);
+        job.spec = ranq_spec::Job { hold, ..(*job.spec).clone() }.into();
+    })?)
+}
+
+/// An older agent would drop a signal or a new time limit without a word.
+pub(super) fn check_agents(t: &Tables, attempt: &Attempt, what: &str) -> Result<(), Refusal> {
+    let mut nodes = attempt.open_shares().filter_map(|share| t.nodes.find(&share.node));
+    match nodes.find(|node| !node.features.includes(Features::of(Feature::Signals))) {
+        None => Ok(()),
+        Some(old) => Err(Refusal::NotNow(format!(
+            "the agent on {} is too old to {what}; an admin must upgrade it",
+            old.name
+        ))),
+    }
+}
+
+pub fn on_signal(
+    core: &mut Core,
+    id: JobId,
+    task: Option<u32>,
+    signal: &Signal,
+) -> Result<(), Refusal> {
+    let (t, job) = (&core.tables, open_job(&core.tables, id)?);
+    let has_processes = |it: &&Attempt| matches!(it.goal(), Some(Goal::Run | Goal::Stop));
+    let check = |it: &Attempt| check_agents(t, it, "pass a signal on").map(|()| it.id);
+    let running: Vec<_> =
+        active_attempts(job, task).filter(has_processes).map(check).collect::<Result<_, _>>()?;
+    if running.is_empty() {
+        let which = task.map(|index| format!("task {index} of ")).unwrap_or_default();
+        return Err(Refusal::NotNow(format!(
+            "{which}job {id} is not running, so it has no process to signal; `ranq show {id}` says why"
+        )));
+    }
+    for attempt in running {
+        core.tables.jobs.edit_attempt(attempt)?.add_signal(signal.clone());
+        attempts::send_changes(core, attempt)?;
+    }
+    Ok(())
+}
+
+/// A task that waits is left as it is.
+pub fn on_requeue(core: &mut Core, id: JobId, task: Option<u32>, by: &str) -> Result<(), Refusal> {
+    let job = open_job(&core.tables, id)?;
+    job.check_requeue()?;
+    if job.is_closing() || task.is_some_and(|index| job.canceller_of(index).is_some()) {
+        return Err(Refusal::NotNow(format!(
+            "job {id} is being stopped for good; once it has ended, `ranq retry {id}` runs it again"
+        )));
+    }
+    let why = Failure {
+        kind: FailureKind::Requeued.into(),
+        at_unix_ms: core.tables.now.0,
+        detail: by.into(),
+        ..Failure::default()
+    };
+    for attempt in Vec::from_iter(active_attempts(job, task).map(|attempt| attempt.id)) {
+        core.tables.jobs.edit_attempt(attempt)?.requeue(why.clone());
+        attempts::advance(core, attempt)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! Holds, releases, signals and requeues a job.
+
+use super::{Services, credential::Credential, submit::ended_before};
+use crate::{
+    core::{
+        model::{Caller, JobId, Refusal},
+        reactor,
+        view::{self, job::Detail},
+    },
+    state::State,
+};
+use ranq_proto::v1::{
+    GetJobRequest, Job, RequeueJobRequest, Signal, SignalJobRequest, SignalTarget,
+};
+use ranq_spec::SignalName;
+use tonic::Status;
+
+impl Services {
+    /// Makes the change if the caller may reach the job and it has that task, and returns how they
+    /// then look. `change` runs again if it misses rows, so it must look before it changes anything.
+    pub(super) async fn change(
+        &self,
+        credential: Credential,
+        target: GetJobRequest,
+        change: impl Fn(&mut State, JobId, &Caller) -> Result<(), Status> + Send + 'static,
+    ) -> Result<Job, Status> {
+        let (caller, id) = (credential, JobId(target.job));
+        let work = move |state: &mut State| {
+            let (by, job) = (caller.user(state)?, caller.job(state, id)?);
+            target.task.map(|index| state.task(&job, index)).transpose()?;
+            change(state, id, &by)
+        };
+        self.engine.ask(work).await?;
+        // The token of a job that has stopped itself may be gone by now, so it is not checked again.
+        let view = move |state: &mut State| {
+            let job = state.job(id)?;
+            Ok(match target.task {
+                None => view::job::whole(state.tables(), &job, Detail::Full),
+                Some(index) => view::job::of_task(
+                    state.tables(),
+                    &job,
+                    &*state.task(&job, index)?,
+                    Detail::Full,
+                ),
+            })
+        };
+        self.engine.ask(view).await
+    }
+
+    pub(super) async fn set_hold(
+        &self,
+        credential: Credential,
+        job: u64,
+        hold: bool,
+    ) -> Result<Job, Status> {
+        let set = move |state: &mut State, id, by: &Caller| {
+            Ok(reactor::on_set_hold(&mut state.core, id, hold, by)?)
+        };
+        self.change(credential, GetJobRequest { job, task: None }, set).await
+    }
+
+    pub(super) async fn signal(
+        &self,
+        credential: Credential,
+        SignalJobRequest { job, task, signal }: SignalJobRequest,
+    ) -> Result<Job, Status> {
+        let send = move |state: &mut State, id, _: &Caller| {
+            Ok(reactor::on_signal(&mut state.core, id, task, &checked(signal.as_ref())?)?)
+        };
+        self.change(credential, GetJobRequest { job, task }, send).await
+    }
+
+    pub(super) async fn requeue(
+        &self,
+        credential: Credential,
+        RequeueJobRequest { job, task }: RequeueJobRequest,
+    ) -> Result<Job, Status> {
+        let caller = credential.clone();
+        let requeue = move |state: &mut State, id, by: &Caller| {
+            let job = state.job(id)?;
+            if let Some(index) = task.filter(|_| job.progress.is_some())
+                && state.task(&job, index)?.outcome.is_some()
+            {
+                return Err(Status::failed_precondition(format!(
+                    "task {index} of job {id} has ended; once the job has, `ranq retry {id}` runs \
+                     the tasks that did not succeed"
+                )));
+            } else if job.outcome.is_none() {
+                return Ok(reactor::on_requeue(&mut state.core, id, task, &by.name)?);
+            }
+            let (ended, job) =
+                (ended_before(state, &caller, [&*job.spec].into_iter())?, (*job).clone());
+            Ok(reactor::on_requeue_ended(&mut state.core, job, &ended)?)
+        };
+        self.change(credential, GetJobRequest { job, task }, requeue).await
+    }
+}
+
+/// The signal under the name that nodes know it by.
+fn checked(signal: Option<&Signal>) -> Result<Signal, Refusal> {
+    let signal = signal.ok_or_else(|| Refusal::Invalid("give a `signal`, such as USR1".into()))?;
+    let name: SignalName = signal.name.parse().map_err(Refusal::Invalid)?;
+    let target = SignalTarget::try_from(signal.target)
+        .map_err(|_| Refusal::Invalid("the signal's `target` is not known here".into()))?;
+    Ok(Signal { name: format!("SIG{name}"), target: target.into() })
+}
