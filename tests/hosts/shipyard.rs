@@ -141,8 +141,10 @@ fn a_multi_instance_task_gets_its_mpirun_line() {
 /// No image has these MPIs, so the translated job runs on the hosts themselves.
 fn spreads_without_its_image(mpi: &str) {
     let cluster = Builder::on_hosts().start(2);
+    // MPICH's mpirun fails if the first rank has gone before it has passed on the end of the input.
+    let command = "sh -c 'test $PMI_RANK != 0 || cat; hostname'";
     let task = format!(
-        "{{image: none, command: hostname, multi_instance: {{num_instances: 2, {mpi}, processes_per_node: 2}}}}}}"
+        "{{image: none, command: {command}, multi_instance: {{num_instances: 2, {mpi}, processes_per_node: 2}}}}}}"
     );
     cluster.write("yard/jobs.yaml", format!("job_specifications: [{{id: j, tasks: [{task}]}}]"));
     let mut job = cluster.ranq(&["check", "yard", "--json"]).json()[0].take();
