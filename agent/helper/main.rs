@@ -2,6 +2,8 @@
 //!
 //! - `ssh` runs a command on another of the job's nodes;
 //! - `ranq-ssh` does that for mpirun, and takes its environment along;
+//! - `ranq-step` starts a step, which is a set of tasks on the job's nodes;
+//! - `ranq-slurm`, `srun` and Slurm's other names run `ranq slurm`;
 //! - `ranq-rank` wraps one MPI rank;
 //! - `mpiexec.hydra` adds one flag for Intel MPI;
 //! - `ranq-enter` starts a supervisor in a container;
@@ -10,13 +12,16 @@
 mod enter;
 mod hydra;
 mod rank;
+mod relay;
+mod slurm;
 mod ssh;
 mod ssh_args;
+mod step;
 mod wire;
 
 use std::{
     env,
-    ffi::OsString,
+    ffi::{CStr, OsString, c_char, c_int, c_ulong},
     fs::File,
     io::{self, Write},
     os::{fd::AsRawFd, unix::ffi::OsStringExt, unix::net::UnixStream},
@@ -32,12 +37,16 @@ fn main() -> ExitCode {
     let called_as = PathBuf::from(args.next().unwrap_or_default());
     let name = called_as.file_name().unwrap_or_default().to_string_lossy().into_owned();
     // The link that led here is in the job's `bin` or `run` folder.
-    let from_link = called_as.ancestors().nth(2).map(Path::to_owned);
-    let job_dir = env::var_os("RANQ_JOB_DIR").map(PathBuf::from).or(from_link).unwrap_or_default();
+    let from_link = || started_as().ancestors().nth(2).map(Path::to_owned);
+    let job_dir =
+        env::var_os("RANQ_JOB_DIR").map(PathBuf::from).or_else(from_link).unwrap_or_default();
     let args: Vec<OsString> = args.collect();
     let result = match name.as_str() {
         "ssh" => ssh::run(&job_dir, &args, false),
         "ranq-ssh" => ssh::run(&job_dir, &args, true),
+        "ranq-step" => step::run(&job_dir, args),
+        "ranq-slurm" => slurm::run(&job_dir, None, &args),
+        name if wire::SLURM_COMMANDS.contains(&name) => slurm::run(&job_dir, Some(name), &args),
         "ranq-rank" => rank::run(job_dir),
         "mpiexec.hydra" => hydra::run(&args),
         "ranq-enter" => enter::run(&called_as, &args),
@@ -50,6 +59,18 @@ fn main() -> ExitCode {
         let _ = writeln!(io::stderr(), "{name}: {error}");
         FAILED
     }))
+}
+
+unsafe extern "C" {
+    fn getauxval(kind: c_ulong) -> *const c_char;
+    fn signal(number: c_int, handler: extern "C" fn(c_int)) -> usize;
+}
+
+/// The path that was run, which the first argument lacks after a search of PATH.
+fn started_as() -> PathBuf {
+    const AT_EXECFN: c_ulong = 31;
+    // SAFETY: Linux gives every process this text, and it lasts as long as the process.
+    OsString::from_vec(unsafe { CStr::from_ptr(getauxval(AT_EXECFN)) }.to_bytes().into()).into()
 }
 
 fn environment() -> Vec<Vec<u8>> {

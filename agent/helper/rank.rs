@@ -1,7 +1,7 @@
 //! What mpirun starts for each rank. It gives the real command its node's variables and its
 //! own logs, and tells the supervisor how it ended.
 
-use crate::{connect, receive, send, wire};
+use crate::{connect, receive, send, signal, wire};
 use std::{
     env,
     ffi::{OsStr, c_int},
@@ -21,10 +21,6 @@ const STOP_SIGNALS: [c_int; 4] = [1, 2, 3, 15];
 const USER_SIGNALS: [c_int; 2] = [10, 12];
 
 static TOLD_TO_STOP: AtomicBool = AtomicBool::new(false);
-
-unsafe extern "C" {
-    fn signal(number: c_int, handler: extern "C" fn(c_int)) -> usize;
-}
 
 extern "C" fn note_signal(number: c_int) {
     TOLD_TO_STOP.fetch_or(STOP_SIGNALS.contains(&number), Ordering::Relaxed);

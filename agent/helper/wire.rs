@@ -7,6 +7,10 @@ use std::io;
 
 /// Within a job's folder.
 pub const SOCKET: &str = "run/launch.sock";
+/// Within the folder of a job with `slurm`: a link to the program that takes the arguments of `ranq`.
+pub const PROGRAM: &str = "run/ranq";
+pub const SLURM_COMMANDS: [&str; 7] =
+    ["srun", "sbatch", "squeue", "scancel", "sacct", "sinfo", "scontrol"];
 
 /// The variable that lists the job's secrets for `ranq-env`.
 pub const SECRET_NAMES: &str = "__ranq_secrets";
@@ -32,6 +36,31 @@ pub const RANK: u8 = 9;
 pub const START: u8 = 10;
 /// The folder of the node, on this same machine, that the rank belongs to.
 pub const REDIRECT: u8 = 11;
+/// List: working folder, the count of arguments, the arguments of `ranq-step`, the variables.
+pub const STEP: u8 = 12;
+/// A `Call`, for the first node to coordinate.
+pub const CALL: u8 = 13;
+/// A `Share` of a step. Its tasks start on `GO`, once every node has accepted.
+pub const SHARE: u8 = 14;
+pub const GO: u8 = 15;
+/// Bytes: the number of a signal for the step's tasks.
+pub const SIGNAL: u8 = 16;
+/// The last `STDIN` has been written. A step's caller waits for it, so input never holds a signal up.
+pub const TAKEN: u8 = 17;
+/// Bytes that MPI's ranks exchange at the next `FENCE`.
+pub const FENCE_DATA: u8 = 18;
+/// All tasks of the sender have come to a fence; or, in answer, all of the step's have.
+pub const FENCE: u8 = 19;
+/// The rank, in four bytes, of a task that has joined an MPI program.
+pub const JOINED: u8 = 20;
+/// A `TaskEnd`.
+pub const TASK_ENDED: u8 = 21;
+/// A `TaskEnd`, with the code that the task gave to MPI_Abort.
+pub const ABORTED: u8 = 22;
+/// The rank, in four bytes, of a task that has left its MPI program.
+pub const FINALIZED: u8 = 23;
+/// Asks for the job's login token, and answers with it.
+pub const TOKEN: u8 = 24;
 
 pub const HEADER_BYTES: usize = 5;
 const MOST_PAYLOAD_BYTES: u32 = 8 << 20;

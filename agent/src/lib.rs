@@ -76,4 +76,4 @@ pub use health::notices;
 pub use process::Process;
 pub use stacks::print_stacks;
 pub use storage::{run_fenced, run_worker};
-pub use supervisor::{lifecycle, supervise};
+pub use supervisor::{host_pmix, lifecycle, supervise};

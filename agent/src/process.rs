@@ -14,11 +14,15 @@ use std::{
 
 /// As /proc names them, cut to 15 bytes.
 const LAUNCHERS: &str = "mpirun mpiexec mpirun.openmpi mpiexec.openmpi mpirun.mpich mpiexec.mpich mpiexec.hydra \
-                         orterun orted prterun prte prted hydra_pmi_proxy hydra_bstrap_pr ranq-ssh ranq-rank ssh";
+                         orterun orted prterun prte prted hydra_pmi_proxy hydra_bstrap_pr ranq-ssh ranq-rank ranq-step ssh";
 
 /// Whether a process of this name only starts ranks, or stands between them and their launcher.
 pub fn is_launcher(name: &str) -> bool {
     LAUNCHERS.split_whitespace().any(|launcher| launcher == name)
+}
+
+pub fn is_shell(name: &str) -> bool {
+    ["sh", "bash", "dash", "zsh", "fish", "ksh", "tcsh"].contains(&name)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -36,6 +40,8 @@ struct Stat {
     /// Its own, and those of the children that it has waited for.
     cpu_ticks: u64,
     resident_pages: u64,
+    /// A bit for each signal that it has a handler for.
+    handlers: u64,
 }
 
 static WHOLE_VIEW: OnceLock<(fs::File, String)> = OnceLock::new();
@@ -65,6 +71,7 @@ fn stat(pid: i32) -> Option<Stat> {
         stopped: fields[0] == "T",
         cpu_ticks: fields.get(11..15)?.iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),
         resident_pages: fields.get(21)?.parse().ok()?,
+        handlers: fields.get(31)?.parse().ok()?,
     })
 }
 
@@ -136,6 +143,10 @@ impl Process {
 
     pub(crate) fn resident_bytes(self) -> u64 {
         self.stat().map_or(0, |stat| stat.resident_pages * rustix::param::page_size() as u64)
+    }
+
+    pub(crate) fn catches(self, signal: Signal) -> bool {
+        self.stat().is_some_and(|stat| stat.handlers >> (signal as i32 - 1) & 1 == 1)
     }
 
     pub(crate) fn name(self) -> String {
@@ -216,7 +227,7 @@ impl Family {
         self.0.get(&pid).into_iter().flatten().copied()
     }
 
-    fn with_descendants(&self, mut found: Vec<Process>) -> Vec<Process> {
+    pub fn with_descendants(&self, mut found: Vec<Process>) -> Vec<Process> {
         // One may descend from another, and a pid that was reused while we listed them can make a loop.
         let mut seen: HashSet<_> = found.iter().copied().collect();
         let mut next = 0;

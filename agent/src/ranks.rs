@@ -3,14 +3,15 @@
 //!
 //! It reads the processes' memory through /proc, which can hang on one that is stuck in a driver.
 
-use crate::process::{Family, Process, is_launcher};
+use crate::process::{Family, Process, is_launcher, is_shell};
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     fs,
 };
 
 const MPI_RANKS: [&str; 3] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"];
-const SHELLS: [&str; 4] = ["sh", "bash", "dash", "zsh"];
+/// In a step, where every task has the variables above, these show that an mpirun has set them.
+const SIGNS_OF_MPIRUN: [&str; 2] = ["OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID"];
 
 pub struct Rank {
     pub number: u32,
@@ -23,6 +24,7 @@ pub struct Rank {
 /// What a process's variables say of its place. A rank's workers inherit it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Claim {
+    step: Option<u32>,
     local_rank: Option<u32>,
     rank: Option<u32>,
     node_rank: Option<u32>,
@@ -39,11 +41,17 @@ impl Claim {
         let number =
             |name: &str| str::from_utf8(variables.get(name.as_bytes())?).ok()?.parse().ok();
         let is_elastic = variables.contains_key(&b"TORCHELASTIC_RUN_ID"[..]);
-        if let Some(rank) = MPI_RANKS.into_iter().find_map(number).filter(|_| !is_elastic) {
-            return Some(Self { rank: Some(rank), has_launcher: true, ..Self::default() });
+        let step = number("RANQ_STEP");
+        let has_mpirun = step.is_none() || SIGNS_OF_MPIRUN.into_iter().find_map(number).is_some();
+        if let Some(rank) =
+            MPI_RANKS.into_iter().find_map(number).filter(|_| has_mpirun && !is_elastic)
+        {
+            return Some(Self { step, rank: Some(rank), has_launcher: true, ..Self::default() });
         }
-        let (rank, local_rank) = (number("RANK"), number("LOCAL_RANK"));
+        let rank = ["RANK", "RANQ_STEP_RANK", "SLURM_PROCID"].into_iter().find_map(number);
+        let local_rank = number("LOCAL_RANK");
         rank.or(local_rank).map(|_| Self {
+            step,
             local_rank,
             rank,
             node_rank: number("NODE_RANK"),
@@ -81,11 +89,8 @@ pub fn find(family: &Family, supervisor: Process) -> Vec<Rank> {
         let name = process.name();
         let is_worker = command == parents_command
             || String::from_utf8_lossy(&command).contains("from multiprocessing.");
-        let weight = (
-            !is_launcher(&name) && !SHELLS.contains(&&*name),
-            !is_worker,
-            process.resident_bytes(),
-        );
+        let weight =
+            (!is_launcher(&name) && !is_shell(&name), !is_worker, process.resident_bytes());
         members.extend(claim.map(|claim| Member { process, claim, above, log, weight }));
         pending.extend(family.children(process.pid).map(|it| (it, claim, log, command.clone())));
     }
@@ -93,6 +98,10 @@ pub fn find(family: &Family, supervisor: Process) -> Vec<Rank> {
 }
 
 fn group(mut members: Vec<Member>) -> Vec<Rank> {
+    // A script that waits for its steps is no rank.
+    if members.iter().any(|member| member.claim.step.is_some()) {
+        members.retain(|member| member.claim.step.is_some());
+    }
     // Lightning's first rank starts the others itself, and gives none of them local rank 0.
     let launcher = |it: &Member| {
         let is_launched = it.claim.has_launcher || it.claim.local_rank == Some(0);

@@ -101,6 +101,8 @@ pub enum AgentCommand {
         in_container: Option<PathBuf>,
     },
     #[command(hide = true)]
+    Pmix,
+    #[command(hide = true)]
     StorageWorker { task: String },
     #[command(hide = true)]
     Stacks { request: String },
@@ -164,6 +166,7 @@ impl Command {
             Self::Agent(AgentCommand::Supervise { in_container, .. }) => {
                 ranq_agent::supervise(in_container.as_deref())
             }
+            Self::Agent(AgentCommand::Pmix) => ranq_agent::host_pmix(),
             Self::Agent(AgentCommand::StorageWorker { task }) => {
                 return Ok(ranq_agent::run_worker(&task));
             }

@@ -147,6 +147,43 @@ fn names_the_rank_that_fails(mpi: &Mpi) {
     wait_until("every rank to go", || cluster.is_quiet());
 }
 
+fn sums_in_steps(mpi: &Mpi) {
+    let cluster = Builder::on_hosts().start(2);
+    let log = mpi.run(&cluster, "leader", "ranq-step ./allreduce", &[]).ok();
+    assert_eq!(sorted_lines(&log), mpi.each_rank(|rank, node| mpi.sum_line(rank, &node)));
+    let at_once = "ranq-step -w n1,n0 ./allreduce & ranq-step -w n1 ./allreduce && wait $!";
+    assert_eq!(
+        sorted_lines(&mpi.run(&cluster, "leader", at_once, &[]).ok()),
+        [
+            "rank 0 of 1, node n1, host n1: sum 1",
+            "rank 0 of 2, node n1, host n1: sum 3",
+            "rank 1 of 2, node n0, host n0: sum 3"
+        ]
+    );
+    if mpi.ranks_per_host > 1 {
+        let log =
+            mpi.run(&cluster, "leader", "ranq-step -w n0:1,n1:3 --cyclic ./allreduce", &[]).ok();
+        assert_eq!(log.matches("sum 10").count(), 4, "{log}");
+    }
+    wait_until("every process to go", || cluster.is_quiet());
+}
+
+fn names_the_task_that_ends_a_step(mpi: &Mpi) {
+    let cluster = Builder::on_hosts().start(2);
+    let last = mpi.ranks() - 1;
+    let said = [("abort", 9, "called MPI_Abort with code 9"), ("exit", 7, "exited with code 7")];
+    for (how, code, what) in said {
+        let job = mpi.job("run", "leader", &format!("ranq-step ./steps {how}:{last} wait:never"));
+        let run = cluster.start(&strs(&job));
+        wait_until("every rank's first step", || run.stdout().lines().count() == mpi.ranks());
+        cluster.on_host(1, "touch /srv/fail");
+        run.finish().fails(code, &format!("; in step 0 (steps), task {last} on n1 {what}"));
+        cluster.on_host(1, "rm /srv/fail");
+    }
+    let absent = "ranq-step sh -c '[ $RANK = 1 ] || exec ./allreduce'";
+    mpi.run(&cluster, "leader", absent, &[]).fails(1, "exited without calling MPI_Init");
+}
+
 fn gives_every_rank_its_grace(mpi: &Mpi) {
     let cluster = Builder::on_hosts().start(2);
     let rank = |code| {
@@ -227,6 +264,7 @@ macro_rules! for_each_mpi {
     ($($mpi:ident),*) => {$(
         mod $mpi {
             for_each_mpi!(@ $mpi: sums_in_mpi_mode, sums_in_leader_mode, names_the_rank_that_fails,
+                          sums_in_steps, names_the_task_that_ends_a_step,
                           gives_every_rank_its_grace, runs_on_local_nodes, takes_any_node_name);
         }
     )*};

@@ -16,11 +16,15 @@ pub struct Portable(PathBuf);
 
 impl Portable {
     /// Beside the helper. Each build has a copy of its own, which running jobs keep.
-    pub async fn install(helper: &Path) -> Result<Self> {
-        let bin = helper.parent().unwrap_or(helper).to_owned();
+    pub fn of_this_build(helper: &Path) -> Result<Self> {
         let own = fs::metadata("/proc/self/exe")?;
         let stamp = format!("{} {:?} {}", own.len(), own.modified()?, helper.display());
-        let dir = bin.join(format!("{PREFIX}{}", &ranq_proto::sha256_hex(stamp.as_bytes())[..12]));
+        let name = format!("{PREFIX}{}", &ranq_proto::sha256_hex(stamp.as_bytes())[..12]);
+        Ok(Self(helper.with_file_name(name)))
+    }
+
+    pub async fn install(helper: &Path) -> Result<Self> {
+        let (Self(dir), bin) = (Self::of_this_build(helper)?, helper.parent().unwrap_or(helper));
         if dir.exists() {
             return Ok(Self(dir));
         }
@@ -38,7 +42,7 @@ impl Portable {
                 .and_then(|()| Ok(fs::rename(&unfinished, &dir)?));
             copied.inspect_err(|_| drop(fs::remove_dir_all(&unfinished))).map(|()| Self(dir))
         };
-        tokio::task::spawn_blocking(copy).await?.context("cannot copy ranq for containers")
+        tokio::task::spawn_blocking(copy).await?.context("cannot copy ranq for its jobs")
     }
 
     /// The program that takes the arguments of `ranq`.

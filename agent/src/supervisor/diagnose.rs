@@ -1,4 +1,4 @@
-//! Reads between the lines: a forgotten `launch: mpi`, and the rank behind an MPI_Abort.
+//! Reads between the lines: which MPI a program uses, and the rank behind an MPI_Abort.
 
 use super::programs::find_program;
 use crate::shell::is_a;
@@ -7,36 +7,82 @@ use std::{ffi::OsStr, fs::File, io::Read, path::Path};
 
 /// A dynamic program's imports are near its start.
 const SNIFFED_BYTES: u64 = 2 << 20;
+const ELF: &str = "\x7fELF";
 const SNIFFED_WORDS: usize = 32;
 
-/// The first word of a command that names an MPI program.
-pub fn mpi_program(argv: &[String], work: &Path, path: &OsStr) -> Option<String> {
+/// The words of a command that may name programs. There are none if it has a launcher.
+fn words(argv: &[String]) -> Vec<&str> {
     let words = argv
         .iter()
         .flat_map(|part| part.split(|c: char| c.is_whitespace() || ";&|()'\"".contains(c)));
     let words: Vec<_> = words.filter(|word| !word.is_empty()).take(SNIFFED_WORDS).collect();
-    if words.iter().any(|word| ["mpirun", "mpiexec"].iter().any(|launcher| word.contains(launcher)))
-    {
-        return None;
+    let is_launcher = |word: &&str| ["mpirun", "mpiexec"].iter().any(|name| word.contains(name));
+    let is_shell = |word: &&str| *word == crate::shell::shell();
+    if words.iter().any(is_launcher) {
+        Vec::new()
+    } else {
+        words.into_iter().filter(|it| !is_shell(it)).collect()
     }
+}
+
+fn start_of(file: &Path) -> String {
+    let mut start = Vec::new();
+    let _ = File::open(file).and_then(|file| file.take(SNIFFED_BYTES).read_to_end(&mut start));
+    String::from_utf8_lossy(&start).into_owned()
+}
+
+/// The first word of a command that names an MPI program.
+pub fn mpi_program(argv: &[String], work: &Path, path: &OsStr) -> Option<String> {
     let is_mpi = |word: &&str| {
         let in_work = || Some(work.join(word)).filter(|file| is_a(SFlag::S_IFREG, file));
         let file = if word.ends_with(".py") { in_work() } else { find_program(word, work, path) };
-        file.is_some_and(|file| *word != crate::shell::shell() && calls_mpi(&file))
+        let text = file.map(|file| start_of(&file)).unwrap_or_default();
+        let signs: &[_] = if text.starts_with(ELF) {
+            &["MPI_Init\0", "MPI_Init_thread\0", "mpi_init_"]
+        } else {
+            &["from mpi4py", "import mpi4py", "import horovod"]
+        };
+        signs.iter().any(|sign| text.contains(sign))
     };
-    words.into_iter().find(is_mpi).map(String::from)
+    words(argv).into_iter().find(is_mpi).map(String::from)
 }
 
-fn calls_mpi(file: &Path) -> bool {
-    let mut start = Vec::new();
-    let _ = File::open(file).and_then(|file| file.take(SNIFFED_BYTES).read_to_end(&mut start));
-    let text = String::from_utf8_lossy(&start);
-    let signs: &[_] = if start.starts_with(b"\x7fELF") {
-        &["MPI_Init\0", "MPI_Init_thread\0", "mpi_init_"]
-    } else {
-        &["from mpi4py", "import mpi4py", "import horovod"]
-    };
-    signs.iter().any(|sign| text.contains(sign))
+pub struct OpenMpiProgram {
+    pub name: String,
+    /// It spawns ranks, or connects to another program's.
+    pub starts_others: bool,
+}
+
+/// The first word of a command that names a program linked to Open MPI.
+pub fn open_mpi_program(argv: &[String], work: &Path, path: &OsStr) -> Option<OpenMpiProgram> {
+    const DYNAMIC: [&str; 5] = [
+        "mpi_comm_spawn",
+        "mpi_comm_connect",
+        "mpi_comm_accept",
+        "mpi_comm_join",
+        "mpi_publish_name",
+    ];
+    words(argv).into_iter().find_map(|word| {
+        let text = start_of(&find_program(word, work, path)?);
+        let is_linked =
+            ["libmpi.so.40\0", "libmpi_mpifh.so.40\0"].iter().any(|it| text.contains(it));
+        let text = (text.starts_with(ELF) && is_linked).then(|| text.to_ascii_lowercase())?;
+        Some(OpenMpiProgram {
+            name: word.into(),
+            starts_others: DYNAMIC.iter().any(|it| text.contains(it)),
+        })
+    })
+}
+
+/// The program of a command that runs no other.
+pub fn only_program(argv: &[String]) -> Option<&str> {
+    match argv {
+        [shell, _, text] if shell == crate::shell::shell() => {
+            let text = Some(text.trim()).filter(|text| !text.contains([';', '&', '|', '\n']))?;
+            text.split_whitespace().next()
+        }
+        _ => argv.first().map(String::as_str),
+    }
 }
 
 /// The rank and the code of an MPI_Abort. The launcher then kills every rank before its

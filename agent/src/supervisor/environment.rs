@@ -2,7 +2,7 @@
 //! ranq's tuning, the job's `env` and secrets, what prep exported, and last the ones that say where
 //! a rank is.
 
-use super::{OUTPUT, TMP, fabric, job::Job, mpi, python, wire};
+use super::{OUTPUT, TMP, fabric, job::Job, mpi, python, step::Share, wire};
 use crate::{hardware::topology::Core, shell::shell};
 use ranq_proto::{
     Member,
@@ -56,6 +56,12 @@ impl Variables {
         self.0.iter().map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'='))
     }
 
+    /// Each is `NAME=VALUE` to set, or `NAME` to unset.
+    pub fn apply(&mut self, changes: &[Vec<u8>]) {
+        changes.iter().for_each(|name| drop(self.0.remove(OsStr::from_bytes(name))));
+        self.0.extend(Self::parse(changes.iter().map(Vec::as_slice)).0);
+    }
+
     /// What a script has set or changed since it was given `before`, less a shell's own noise.
     pub fn changes_since(mut self, before: &Self) -> Self {
         let is_noise = |name: &str| {
@@ -78,6 +84,8 @@ pub enum Place<'a> {
     Node,
     /// With the cores that it is pinned to, if any.
     Rank(u32, &'a [Core]),
+    /// Of a step: the job that the step would be by itself, and the task's place on this node.
+    Task(&'a Job, u32),
 }
 
 /// What the node's shell scripts have set up for the job.
@@ -103,24 +111,34 @@ pub fn variables(
     job.inherited.iter().for_each(|(name, value)| all.set(name, value));
     all.0.extend(prepared.login.0.clone());
     set_account(&mut all, job, &prepared.exported);
-    set_tuning(&mut all, job, own, place);
-    let is_launched = matches!(place, Place::Node | Place::Rank(..));
+    let is_launched = !matches!(place, Place::Login | Place::Prep);
+    // Whose ranks are counted, and as which of them the process stands.
+    let (ranked, as_rank) = match place {
+        Place::Task(step, local) => (step, Place::Rank(step.own_ranks().start + local, &[])),
+        _ => (job, place),
+    };
+    set_tuning(&mut all, ranked, own, as_rank);
     let chosen = match place {
         Place::Login => Variables::default(),
         _ => chosen_by_job(job, &prepared.exported),
     };
     if is_launched {
-        python::set_variables(&mut all, job, peers, place);
-        all.set("NODE_RANK", job.node_rank());
-        all.set("GROUP_RANK", job.node_rank());
+        python::set_hook_variables(&mut all, job);
+        if !job.is_for_slurm() {
+            python::set_variables(&mut all, ranked, peers, as_rank);
+            all.set("NODE_RANK", ranked.node_rank());
+            all.set("GROUP_RANK", ranked.node_rank());
+        }
         mpi::set_variables(&mut all, job, own, peers, &chosen);
     }
     all.0.extend(chosen.0);
     if is_launched {
         python::add_hook(&mut all);
     }
-    if matches!((place, job.launch()), (Place::Node, _) | (Place::Rank(..), Launch::Leader))
-        || prepared.has_stand_ins
+    if matches!(
+        (place, job.launch()),
+        (Place::Node, _) | (Place::Rank(..) | Place::Task(..), Launch::Leader)
+    ) || prepared.has_stand_ins
     {
         all.prepend("PATH", job.bin());
     }
@@ -130,15 +148,55 @@ pub fn variables(
             Vec::from_iter(job.assignment.secrets.keys().cloned()).join(" "),
         );
     }
-    set_position(&mut all, job, peers, place);
+    set_position(&mut all, job);
+    // Programs look for these before Slurm's own, and a script may set them for itself.
+    if !job.is_for_slurm() {
+        set_rank(&mut all, ranked, peers, as_rank);
+    }
     all
+}
+
+/// Whether it says where a process stands, so that a step's tasks must not have their caller's.
+pub fn is_of_one_task(job: &Job, name: &str) -> bool {
+    const OF_RANKS: [&str; 4] = ["NODE_RANK", "GROUP_RANK", "PET_NODE_RANK", "RANQ_GRANT"];
+    const STARTS: [&str; 6] =
+        ["RANQ_STEP", "PMI_", "PMIX_", "OMPI_COMM_WORLD_", "OMPI_MCA_ess", "OMPI_MCA_schizo"];
+    (is_ours(job, name) && name != "MASTER_PORT")
+        || (OF_RANKS.contains(&name) && !job.is_for_slurm())
+        || (STARTS.iter().any(|start| name.starts_with(start)) && !name.starts_with("PMIX_MCA_"))
+}
+
+fn is_ours(job: &Job, name: &str) -> bool {
+    ranq_spec::is_set_by_ranq(name)
+        && (!job.is_for_slurm() || name.starts_with("RANQ_") || name == "CUDA_VISIBLE_DEVICES")
+}
+
+pub fn set_task_position(all: &mut Variables, job: &Job, share: &Share, rank: u32, local: u32) {
+    all.set("RANQ_STEP", share.step);
+    all.set("RANQ_STEP_RANK", rank);
+    all.set("RANQ_STEP_SIZE", share.layout.size());
+    all.set("RANQ_STEP_LOCAL_RANK", local);
+    all.set("RANQ_STEP_NODE_RANK", share.place);
+    if !job.is_for_slurm() {
+        all.set("RANK", rank);
+    }
+    let each = share.gpus_per_task.map(|each| each as usize);
+    let places =
+        share.gpus.iter().skip(each.unwrap_or(0) * local as usize).take(each.unwrap_or(usize::MAX));
+    let of = |list: &str| {
+        let list = Vec::from_iter(list.split(','));
+        Vec::from_iter(places.clone().filter_map(|&place| list.get(place as usize).copied()))
+            .join(",")
+    };
+    all.set("CUDA_VISIBLE_DEVICES", of(&job.visible_gpus));
+    all.set("RANQ_GPUS", of(&job.assignment.gpus.join(",")));
 }
 
 fn chosen_by_job(job: &Job, exported: &Variables) -> Variables {
     let from_job = job.assignment.env.iter().map(|(name, value)| (name.into(), value.into()));
     let secrets =
         job.assignment.secrets.iter().map(|(name, secret)| (name.into(), (&secret.value).into()));
-    let is_free = |(name, _): &(OsString, _)| !name.to_str().is_some_and(ranq_spec::is_set_by_ranq);
+    let is_free = |(name, _): &(OsString, _)| !name.to_str().is_some_and(|name| is_ours(job, name));
     Variables(from_job.chain(secrets).chain(exported.0.clone()).filter(is_free).collect())
 }
 
@@ -184,6 +242,7 @@ fn set_tuning(all: &mut Variables, job: &Job, own: &Peer, place: Place<'_>) {
     let fabric = job.assignment.fabric.clone().unwrap_or_default();
     fabric::set_variables(all, &fabric, &own.interface, &job.nccl_settings);
     match (place, job.assignment.cpus) {
+        _ if job.is_for_slurm() => {}
         (Place::Rank(_, cores @ [_, ..]), _) => all.set("OMP_NUM_THREADS", cores.len()),
         (Place::Rank(..), Some(cpus)) => {
             all.set("OMP_NUM_THREADS", (cpus / job.me().ranks.max(1)).max(1))
@@ -192,7 +251,7 @@ fn set_tuning(all: &mut Variables, job: &Job, own: &Peer, place: Place<'_>) {
     }
 }
 
-fn set_position(all: &mut Variables, job: &Job, peers: &[Peer], place: Place<'_>) {
+fn set_position(all: &mut Variables, job: &Job) {
     let id = job.assignment.id.unwrap_or_default();
     let list =
         |field: fn(&Member) -> &str| job.members().iter().map(field).collect::<Vec<_>>().join(",");
@@ -223,6 +282,9 @@ fn set_position(all: &mut Variables, job: &Job, peers: &[Peer], place: Place<'_>
     if !job.assignment.gpus.is_empty() {
         all.set("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
     }
+}
+
+fn set_rank(all: &mut Variables, job: &Job, peers: &[Peer], place: Place<'_>) {
     all.set("WORLD_SIZE", job.world_size());
     all.set("LOCAL_WORLD_SIZE", job.me().ranks);
     all.set("MASTER_ADDR", job.members().first().map_or("", |first| &first.address));

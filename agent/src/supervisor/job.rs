@@ -1,12 +1,15 @@
 //! The attempt as one supervisor sees it: its place in the gang, and its folder.
 
-use super::{LOGS, TMP, WORK, confinement::Confinement, gpus, login, protocol::Plan, short_path};
+use super::{
+    LOGS, TMP, WORK, confinement::Confinement, gpus, login, protocol::Plan, short_path,
+    step::Share, wire,
+};
 use crate::{account::RunAs, clock, nccl_conf, network, shell};
 use anyhow::{Context, Result};
 use cap_std::fs::Dir;
 use ranq_proto::{
     Member,
-    v1::{Assignment, Launch, Peer, Role},
+    v1::{Assignment, Gang, Launch, Peer, Role},
 };
 use rustix::fs::{Mode, OFlags, RawDir, openat};
 use std::{
@@ -18,6 +21,7 @@ use std::{
     path::PathBuf,
 };
 
+#[derive(Clone)]
 pub struct Job {
     pub assignment: Assignment,
     members: Vec<Member>,
@@ -29,6 +33,9 @@ pub struct Job {
     /// The names of the variables that the site has set for NCCL.
     pub nccl_settings: Vec<String>,
     pub helper: PathBuf,
+    /// A copy of ranq that the job's account can run, if the job has `slurm`.
+    program: PathBuf,
+    node_cpus: u32,
     pub python_hook: PathBuf,
     pub visible_gpus: String,
     pub places: BTreeMap<String, String>,
@@ -54,11 +61,48 @@ impl Job {
             run_as: plan.run_as.unwrap_or_default(),
             dir: plan.job_dir.into(),
             helper: plan.helper.into(),
+            program: plan.program.into(),
+            node_cpus: plan.node_cpus,
             places: plan.places,
             inherited: plan.inherited,
             in_container: plan.in_container,
             warnings: plan.warnings,
             confinement,
+        }
+    }
+
+    /// The `launch: ranks` job that a step would be by itself.
+    pub fn narrowed_to(&self, share: &Share) -> Self {
+        let (mut step, mut gang) = (self.clone(), Gang::default());
+        for (&node, &tasks) in share.layout.nodes.iter().zip(&share.layout.counts) {
+            self.members.get(node as usize).inspect(|it| gang.add(&it.name, &it.address, tasks));
+        }
+        step.assignment.gang = Some(gang);
+        step.assignment.node_rank = share.place;
+        step.assignment.set_launch(Launch::Ranks);
+        // To a launcher, a task with GPUs of its own is like a node's only rank.
+        step.assignment.gpus.truncate(share.gpus.len());
+        step.members = step.assignment.members().collect();
+        step
+    }
+
+    pub fn is_for_slurm(&self) -> bool {
+        !self.assignment.slurm.is_empty()
+    }
+
+    /// The job's CPUs and GPUs on one of its nodes.
+    pub fn grant_on(&self, node: usize) -> (u32, u32) {
+        let uneven = self.assignment.gang.as_ref().and_then(|gang| gang.gpus.get(node).copied());
+        let cpus = self.assignment.cpus.unwrap_or(self.node_cpus);
+        (cpus, uneven.unwrap_or(self.assignment.gpus.len() as u32))
+    }
+
+    /// Programs that take the arguments of `ranq`, best first. A library of an image needs the newer
+    /// of two C libraries: the image's, if ranq can run on that, and otherwise our own.
+    pub fn ways_to_run_ranq(&self) -> Vec<PathBuf> {
+        match std::env::args_os().next().map(PathBuf::from).filter(|_| self.in_container) {
+            Some(own) => vec![own.clone(), own.with_file_name("ranq-enter")],
+            None => vec!["/proc/self/exe".into()],
         }
     }
 
@@ -140,7 +184,13 @@ impl Job {
                 self.run_file("ranq-rank"),
                 self.bin().join("ssh"),
                 self.bin().join("mpiexec.hydra"),
+                self.bin().join("ranq-step"),
             ]);
+        }
+        if self.is_for_slurm() {
+            let names = wire::SLURM_COMMANDS.into_iter().chain(["ranq-slurm"]);
+            links.extend(names.map(|name| self.bin().join(name)));
+            self.write_for_slurm()?;
         }
         // One is there already if the agent died while it handed this supervisor to another task.
         for link in links.iter().filter(|link| !link.is_symlink()) {
@@ -156,6 +206,20 @@ impl Job {
                 .transpose()?;
         }
         Ok(())
+    }
+
+    /// What `ranq slurm` reads of the job.
+    fn write_for_slurm(&self) -> std::io::Result<()> {
+        let line = |(node, member): (usize, &Member)| {
+            let (cpus, gpus) = self.grant_on(node);
+            format!("{} {} {cpus} {gpus}\n", member.name, member.ranks)
+        };
+        fs::write(
+            self.run_file("grant"),
+            String::from_iter(self.members.iter().enumerate().map(line)),
+        )?;
+        fs::write(self.run_file("slurm.json"), &self.assignment.slurm)?;
+        std::os::unix::fs::symlink(&self.program, self.dir.join(wire::PROGRAM))
     }
 
     /// Without its ports.
@@ -176,6 +240,7 @@ impl Job {
             machine: format!("{} {}", clock::boot_id().unwrap_or_default(), network.display()),
             interface: interface.unwrap_or_default(),
             other_interfaces,
+            takes_steps: true,
             ..Peer::default()
         }
     }

@@ -1,5 +1,7 @@
 //! Starts the job's processes: prep, ranks, mpirun, and commands for the other nodes.
 
+mod tasks;
+
 use super::{
     baseline::Baseline,
     diagnose,
@@ -10,7 +12,8 @@ use super::{
     mpi,
     programs::{Unstarted, find_binary},
     python,
-    remote::Session,
+    session::Session,
+    step::Welcome,
     streams::Streams,
     wire,
 };
@@ -30,7 +33,7 @@ use std::{
     fs,
     io::{self, Write},
     net::SocketAddr,
-    os::unix::{ffi::OsStrExt, process::CommandExt},
+    os::unix::{ffi::OsStrExt, net::UnixStream, process::CommandExt},
     path::Path,
     process::{Command, Stdio},
 };
@@ -53,9 +56,9 @@ pub struct Launcher {
     is_successor: bool,
 }
 
-/// Where a command is to run, and the request to send there. No address means here.
+/// Where a command is to run, and the request to send there.
 pub struct Route {
-    pub address: Option<SocketAddr>,
+    pub node: usize,
     pub exec: Vec<u8>,
 }
 
@@ -139,9 +142,11 @@ impl Launcher {
         variables: &Variables,
         stdin: Stdio,
         log: (LogSource, u32),
+        pmi: Option<UnixStream>,
     ) -> Result<Pid, Unstarted> {
         let cores = if log.0 == LogSource::Rank { self.cores_of(log.1) } else { &[] };
         let mut command = self.command(argv, variables, cores);
+        tasks::pass_pmi(&mut command, pmi);
         let started = self.logs.pipes(log.0, log.1).and_then(|(stdout, stderr)| {
             // In a group of its own, so that a script's `kill 0` reaches no other rank, nor us.
             command.process_group(0).stdin(stdin).stdout(stdout).stderr(stderr).spawn()
@@ -213,7 +218,7 @@ impl Launcher {
             false => argv(prep),
         };
         let log = (LogSource::Prep, self.job.assignment.node_rank);
-        self.spawn_logged(&argv, &self.variables(Place::Prep), Stdio::null(), log)
+        self.spawn_logged(&argv, &self.variables(Place::Prep), Stdio::null(), log, None)
     }
 
     pub fn after_prep(&mut self) -> io::Result<()> {
@@ -260,13 +265,14 @@ impl Launcher {
         ))
     }
 
-    pub fn start_rank(&mut self, rank: u32) -> Result<Pid, Unstarted> {
-        self.spawn_logged(
-            &self.job.argv_of(rank),
-            &self.rank_variables(rank),
-            Stdio::null(),
-            (LogSource::Rank, rank),
-        )
+    pub fn start_rank(&mut self, rank: u32, welcome: Welcome) -> Result<Pid, Unstarted> {
+        let mut variables = self.rank_variables(rank);
+        if welcome.pmi.is_some() {
+            mpi::set_rank_variables(&mut variables, &self.job, rank);
+        }
+        variables.0.extend(welcome.variables.0);
+        let (argv, log) = (self.job.argv_of(rank), (LogSource::Rank, rank));
+        self.spawn_logged(&argv, &variables, Stdio::null(), log, welcome.pmi)
     }
 
     /// Returns its stdin too, to be held open: MPICH can die of SIGPIPE while passing on the end of it.
@@ -275,7 +281,13 @@ impl Launcher {
             .map_or((Stdio::null(), None), |(reader, writer)| (reader.into(), Some(writer)));
         let argv = mpi::launcher_argv(&self.job);
         Ok((
-            self.spawn_logged(&argv, &self.node_variables(), stdin, (LogSource::Launcher, 0))?,
+            self.spawn_logged(
+                &argv,
+                &self.node_variables(),
+                stdin,
+                (LogSource::Launcher, 0),
+                None,
+            )?,
             held,
         ))
     }
@@ -326,19 +338,27 @@ impl Launcher {
             .or_else(|| mpi::node_in_host_files(&self.job, host))
             .or_else(by_host_name)?;
         let peer = self.peers.get(node)?;
-        let address = SocketAddr::new(members[node].address.parse().ok()?, peer.relay_port as u16);
-        // Paths in the job's folder mean the same place in that node's.
-        let moved = |text: &[u8]| {
-            let (own, short) = (self.own.job_dir.as_bytes(), self.job.short_dir.as_os_str());
-            replace(&replace(text, short.as_bytes(), own), own, peer.job_dir.as_bytes())
-        };
+        let moved =
+            |text: &[u8]| replace(&self.at_full_path(text), &self.own.job_dir, &peer.job_dir);
         let changes = variables.changes_since(&self.node_variables());
         let exec = wire::join(
             [host.into(), moved(command)]
                 .into_iter()
                 .chain(changes.items().map(|item| moved(&item))),
         );
-        Some(Route { address: (node != self.job.node_rank()).then_some(address), exec })
+        Some(Route { node, exec })
+    }
+
+    /// Paths in the job's folder mean the same place in another node's, which has no link to it.
+    fn at_full_path(&self, text: &[u8]) -> Vec<u8> {
+        replace(text, &self.job.short_dir.to_string_lossy(), &self.own.job_dir)
+    }
+
+    /// With the node's name. `None` for this node.
+    pub fn address_of(&self, node: usize) -> Option<(String, SocketAddr)> {
+        let member = self.job.members().get(node).filter(|_| node != self.job.node_rank())?;
+        let port = self.peers.get(node).map_or(0, |peer| peer.relay_port as u16);
+        Some((member.name.clone(), SocketAddr::new(member.address.parse().ok()?, port)))
     }
 
     /// With no command, the shell reads one from stdin.
@@ -346,7 +366,7 @@ impl Launcher {
         &self,
         script: OsString,
         changes: Variables,
-    ) -> io::Result<(Pid, oneshot::Sender<Exit>, Session)> {
+    ) -> io::Result<(Session, oneshot::Sender<Exit>)> {
         let mut variables = self.node_variables();
         variables.0.extend(changes.0);
         // A launcher that was started this way must not start itself on the other nodes.
@@ -357,8 +377,8 @@ impl Launcher {
             &variables,
             &[],
         );
-        let (streams, (exited, exit)) = (Streams::pipes_to(&mut command)?, oneshot::channel());
-        Ok((pid_of(command.spawn()?), exited, Session { streams, exit }))
+        let streams = Streams::pipes_to(&mut command)?;
+        Ok(Session::of(pid_of(command.spawn()?), Some(streams)))
     }
 }
 
@@ -373,7 +393,8 @@ fn cpu_set(cores: &[Core]) -> Option<CpuSet> {
     (!cores.is_empty()).then_some(set)
 }
 
-fn replace(mut text: &[u8], from: &[u8], to: &[u8]) -> Vec<u8> {
+fn replace(mut text: &[u8], from: &str, to: &str) -> Vec<u8> {
+    let (from, to) = (from.as_bytes(), to.as_bytes());
     let mut replaced = Vec::with_capacity(text.len());
     while let Some(at) = text.windows(from.len().max(1)).position(|window| window == from) {
         replaced.extend([&text[..at], to].concat());

@@ -1,17 +1,18 @@
-//! Serves the helper: the stand-in for ssh, and the wrappers of MPI ranks.
+//! Serves the helper: the stand-in for ssh, `ranq-step`, and the wrappers of MPI ranks.
 
 use super::{
     environment::Variables,
-    gang_tls::GangTls,
     launch::Route,
     life::{RankEnded, Request},
-    remote::{self, receive, send},
+    remote::{Stream, receive, send},
+    step::Steps,
     wire,
 };
 use crate::process::Process;
 use cap_std::fs::Dir;
-use ranq_proto::v1::Exit;
-use std::{io, os::fd::AsRawFd, time::Duration};
+use prost::Message;
+use ranq_proto::v1::{Exit, Hidden};
+use std::{io, os::fd::AsRawFd, rc::Rc, time::Duration};
 use tokio::{
     net::{UnixListener, UnixStream},
     sync::{mpsc, oneshot},
@@ -20,8 +21,9 @@ use tokio::{
 
 #[derive(Clone)]
 pub struct Server {
-    pub tls: Option<GangTls>,
-    pub requests: mpsc::Sender<Request>,
+    pub steps: Rc<Steps>,
+    pub is_first_node: bool,
+    pub token: Option<Hidden>,
     pub endings: mpsc::Sender<RankEnded>,
 }
 
@@ -49,6 +51,22 @@ impl Server {
                 Err(io::Error::other("this socket is another account's"))
             }
             wire::EXEC => self.exec(&mut stream, &payload).await,
+            wire::STEP => {
+                match Request::ask(self.requests(), |reply| Request::Call { payload, reply }).await
+                {
+                    Ok(call) if self.is_first_node => {
+                        return self.steps.serve(Box::new(stream), call).await;
+                    }
+                    Ok(call) => {
+                        self.pass_on(&mut stream, 0, wire::CALL, &call.encode_to_vec()).await
+                    }
+                    Err(error) => Err(error),
+                }
+            }
+            wire::TOKEN => match &self.token {
+                Some(token) => send(&mut stream, wire::TOKEN, token.value.as_bytes()).await,
+                None => Err(io::Error::other("the scheduler has given this job no login")),
+            },
             wire::RANK => {
                 self.rank(&mut stream, &payload, caller.pid().and_then(Process::find)).await
             }
@@ -65,29 +83,32 @@ impl Server {
         let host = String::from_utf8_lossy(items.next().unwrap_or_default()).into_owned();
         let (command, variables) =
             (items.next().unwrap_or_default().to_vec(), Variables::parse(items));
-        let route = Request::ask(&self.requests, |reply| Request::Route {
+        let route = Request::ask(self.requests(), |reply| Request::Route {
             host: host.clone(),
             command,
             variables,
             reply,
         });
-        match (route.await?, &self.tls) {
-            (Some(Route { address: None, exec }), _) => {
-                remote::run(stream, &exec, &self.requests).await
-            }
-            (Some(Route { address: Some(address), exec }), Some(tls)) => {
-                let unreachable = |error| {
-                    io::Error::other(format!(
-                        "cannot reach {host} at {address}: {error}; may nodes connect to each other?"
-                    ))
-                };
-                let mut peer = tls.connect(address).await.map_err(unreachable)?;
-                send(&mut peer, wire::EXEC, &exec).await?;
-                let _ = tokio::io::copy_bidirectional(stream, &mut peer).await;
-                Ok(())
-            }
-            _ => send(stream, wire::UNKNOWN_HOST, &[]).await,
+        match route.await? {
+            Some(Route { node, exec }) => self.pass_on(stream, node, wire::EXEC, &exec).await,
+            None => send(stream, wire::UNKNOWN_HOST, &[]).await,
         }
+    }
+
+    async fn pass_on(
+        &self,
+        caller: &mut UnixStream,
+        node: usize,
+        tag: u8,
+        payload: &[u8],
+    ) -> io::Result<()> {
+        let mut peer: Stream = self.steps.dialer.open(node, tag, payload).await?;
+        let _ = tokio::io::copy_bidirectional(caller, &mut peer).await;
+        Ok(())
+    }
+
+    fn requests(&self) -> &mpsc::Sender<Request> {
+        &self.steps.dialer.requests
     }
 
     async fn rank(
@@ -100,7 +121,7 @@ impl Server {
         let wrapper =
             wrapper.ok_or_else(|| io::Error::other("the rank's process cannot be seen"))?;
         let (tag, payload) =
-            Request::ask(&self.requests, |reply| Request::Rank { rank, wrapper, reply }).await??;
+            Request::ask(self.requests(), |reply| Request::Rank { rank, wrapper, reply }).await??;
         let sent = send(stream, tag, &payload).await;
         if tag != wire::START {
             return sent;

@@ -101,6 +101,14 @@ impl Lifecycle {
         }
     }
 
+    pub fn set_time_limit(&mut self, report: &mut Report, limit_ms: u64) {
+        report.is_near_time_limit &= self.time_limit_ms.replace(limit_ms) == Some(limit_ms);
+    }
+
+    pub fn time_limit_ms(&self) -> Option<u64> {
+        self.time_limit_ms
+    }
+
     pub fn abort(&mut self, now: Clocks) {
         self.kill_at_ms = Some(now.boot_ms);
     }

@@ -28,11 +28,15 @@ mod programs;
 pub mod protocol;
 mod python;
 mod remote;
+mod session;
 pub mod short_path;
 mod signals;
+mod step;
 mod stop;
 mod streams;
 mod tunnel;
+
+pub use step::pmix::host_pmix;
 
 use crate::{helper::wire, oom};
 use anyhow::{Context, Result};

@@ -1,9 +1,9 @@
 //! What makes a bare `mpirun` span the job's nodes. Each MPI reads its own variables and
 //! ignores the others', so ranq never needs to know which one the job has.
 
-use super::{environment::Variables, job::Job, open_mpi_conf};
+use super::{environment::Variables, job::Job, open_mpi_conf, programs::find_program};
 use ranq_proto::v1::{Launch, Peer};
-use std::{collections::BTreeSet, fs, io};
+use std::{collections::BTreeSet, ffi::OsStr, fs, io, path::Path};
 
 /// One line for each rank: the only form that every MPI reads.
 pub const HOSTFILE: &str = "hostfile";
@@ -154,6 +154,54 @@ fn set_hydra(all: &mut Variables, job: &Job, own: &Peer) {
     all.set("I_MPI_HYDRA_BOOTSTRAP", "ssh");
     all.set("I_MPI_PIN", "off");
     all.set("I_MPI_PERHOST", job.me().ranks);
+}
+
+/// Open MPI 4 takes a rank that its own mpirun did not start for a lone program, unless it sees Slurm.
+pub fn set_direct_launch(all: &mut Variables, job: &Job) {
+    if !job.is_for_slurm() {
+        all.set("OMPI_MCA_schizo", "ompi");
+    }
+}
+
+/// What mpirun would have told one of the job's own ranks.
+pub fn set_rank_variables(all: &mut Variables, job: &Job, rank: u32) {
+    set_direct_launch(all, job);
+    let (size, local) = (job.world_size(), rank - job.own_ranks().start);
+    for (name, value) in [
+        ("COMM_WORLD_RANK", rank),
+        ("COMM_WORLD_SIZE", size),
+        ("COMM_WORLD_LOCAL_RANK", local),
+        ("COMM_WORLD_NODE_RANK", local),
+        ("COMM_WORLD_LOCAL_SIZE", job.me().ranks),
+        ("UNIVERSE_SIZE", size),
+    ] {
+        all.set(&format!("OMPI_{name}"), value);
+    }
+}
+
+/// Whether the job has chosen something that only mpirun would obey, such as how to bind its ranks.
+pub fn has_settings_for_mpirun(job: &Job, exported: &Variables) -> bool {
+    const STARTS: [&str; 6] = [
+        "PRTE_",
+        "OMPI_MCA_orte",
+        "OMPI_MCA_hwloc",
+        "OMPI_MCA_rmaps",
+        "OMPI_MCA_plm",
+        "OMPI_MCA_mca_base_env",
+    ];
+    let exported = exported.0.keys().filter_map(|name| name.to_str());
+    let mut names = job.assignment.env.keys().map(String::as_str).chain(exported);
+    names.any(|name| STARTS.iter().any(|start| name.starts_with(start)))
+}
+
+/// First the one that came with the Open MPI on `path`, and last whichever the loader finds.
+pub fn pmix_libraries(folder: &Path, path: &OsStr) -> Vec<String> {
+    const NAME: &str = "libpmix.so.2";
+    let tool = find_program("ompi_info", folder, path).and_then(|tool| tool.canonicalize().ok());
+    let prefix = tool.iter().filter_map(|tool| tool.ancestors().nth(2));
+    let files =
+        prefix.flat_map(|it| ["lib", "lib64", "lib/openmpi"].map(|lib| it.join(lib).join(NAME)));
+    files.map(|file| file.to_string_lossy().into()).chain([NAME.into()]).collect()
 }
 
 /// The command line for `launch: mpi`. Nodes may keep their jobs at different paths, so a

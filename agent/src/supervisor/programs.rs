@@ -42,6 +42,7 @@ pub fn find_binary(name: &OsStr, path: &OsStr) -> Option<PathBuf> {
 }
 
 /// A process that could not be started.
+#[derive(Clone)]
 pub struct Unstarted {
     pub exit: Exit,
     pub detail: String,

@@ -55,6 +55,11 @@ pub struct Plan {
     /// The limit on the stack that a login to the node has, if it sets one.
     #[prost(uint64, optional, tag = "17")]
     pub stack_bytes: Option<u64>,
+    /// For a job with `slurm`: a program that takes the arguments of `ranq`.
+    #[prost(string, tag = "18")]
+    pub program: String,
+    #[prost(uint32, tag = "19")]
+    pub node_cpus: u32,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -42,12 +42,6 @@ pub fn set_variables(all: &mut Variables, job: &Job, peers: &[Peer], place: Plac
     all.set("PET_MASTER_PORT", port);
     // It would give the others its host's name, which need not resolve.
     all.set("PET_LOCAL_ADDR", job.address());
-    let grace_seconds = job.assignment.grace_ms.div_ceil(1000);
-    all.set("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", grace_seconds.max(LEAST_SHUTDOWN_SECONDS));
-
-    all.set_path(HOOK, &job.python_hook);
-    all.set("RANQ_STOP_SIGNAL", &job.assignment.stop_signal);
-    all.set("RANQ_GRACE_SECONDS", grace_seconds);
     // A launcher in one role does not span the others' ranks, and mpirun's daemons are no ranks.
     let has_roles = job.assignment.roles.iter().any(|role| !role.name.is_empty());
     if !has_roles && matches!(place, Place::Rank(..)) {
@@ -59,6 +53,14 @@ pub fn set_variables(all: &mut Variables, job: &Job, peers: &[Peer], place: Plac
         });
         all.set("RANQ_GRANT", grant);
     }
+}
+
+pub fn set_hook_variables(all: &mut Variables, job: &Job) {
+    let grace_seconds = job.assignment.grace_ms.div_ceil(1000);
+    all.set("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", grace_seconds.max(LEAST_SHUTDOWN_SECONDS));
+    all.set_path(HOOK, &job.python_hook);
+    all.set("RANQ_STOP_SIGNAL", &job.assignment.stop_signal);
+    all.set("RANQ_GRACE_SECONDS", grace_seconds);
 }
 
 /// Each launcher's count of workers, if those differ.

@@ -1,21 +1,43 @@
-//! Runs a command for another of the job's nodes, as sshd would.
+//! Connections between the supervisors of a job, for `ssh` and for steps.
 //!
 //! Supervisors connect to each other directly. MPI needs that path anyway, and this way a
 //! restart of an agent or the scheduler cannot break a session.
 
-use super::{environment::Variables, gang_tls::GangTls, life::Request, streams::Streams, wire};
-use ranq_proto::v1::Exit;
-use std::{ffi::OsStr, io, os::unix::ffi::OsStrExt, time::Duration};
+use super::{
+    gang_tls::GangTls,
+    life::Request,
+    session,
+    step::{Call, Share, Steps, share},
+    wire,
+};
+use prost::Message;
+use std::{io, rc::Rc, time::Duration};
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
-    net::{TcpListener, unix::pipe},
-    sync::{Mutex, mpsc, oneshot},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf},
+    net::TcpListener,
+    sync::{Mutex, mpsc},
     task::spawn_local,
 };
 
-pub struct Session {
-    pub streams: Streams,
-    pub exit: oneshot::Receiver<Exit>,
+const FENCE_PIECE_BYTES: usize = 1 << 20;
+const LOCAL_BUFFER_BYTES: usize = 128 << 10;
+
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
+pub type Stream = Box<dyn Duplex>;
+
+/// The sending half of a connection, which several tasks share.
+pub struct Link(Mutex<WriteHalf<Stream>>);
+
+impl Link {
+    pub fn split(stream: Stream) -> (ReadHalf<Stream>, Self) {
+        let (reader, writer) = tokio::io::split(stream);
+        (reader, Self(writer.into()))
+    }
+
+    pub async fn send(&self, tag: u8, payload: &[u8]) -> io::Result<()> {
+        send(&mut *self.0.lock().await, tag, payload).await
+    }
 }
 
 pub async fn send(
@@ -35,87 +57,105 @@ pub async fn receive(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<(u8, V
     Ok((tag, payload))
 }
 
-pub async fn serve_peers(listener: TcpListener, tls: GangTls, requests: mpsc::Sender<Request>) {
+/// The data of a large gang's fence is more than one frame may hold.
+pub fn fence_frames(data: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
+    let (pieces, last) = data.as_chunks::<FENCE_PIECE_BYTES>();
+    pieces.iter().map(|piece| (wire::FENCE_DATA, &piece[..])).chain([(wire::FENCE, last)])
+}
+
+/// Puts a fence's frames together again, though others may come between them.
+#[derive(Default)]
+pub struct FencePieces(Vec<u8>);
+
+impl FencePieces {
+    pub fn add(&mut self, (tag, payload): (u8, Vec<u8>)) -> Option<(u8, Vec<u8>)> {
+        if ![wire::FENCE_DATA, wire::FENCE].contains(&tag) {
+            return Some((tag, payload));
+        }
+        self.0.extend(payload);
+        (tag == wire::FENCE).then(|| (tag, std::mem::take(&mut self.0)))
+    }
+
+    pub async fn receive(
+        &mut self,
+        reader: &mut (impl AsyncRead + Unpin),
+    ) -> io::Result<(u8, Vec<u8>)> {
+        loop {
+            if let Some(frame) = self.add(receive(reader).await?) {
+                return Ok(frame);
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Dialer {
+    pub tls: Option<GangTls>,
+    pub requests: mpsc::Sender<Request>,
+}
+
+impl Dialer {
+    /// Sends a request to one of the job's nodes, which may be this one.
+    pub async fn open(&self, node: usize, tag: u8, payload: &[u8]) -> io::Result<Stream> {
+        let found = Request::ask(&self.requests, |reply| Request::Address { node, reply });
+        let (Some((name, address)), Some(tls)) = (found.await?, &self.tls) else {
+            let (ours, theirs) = tokio::io::duplex(LOCAL_BUFFER_BYTES);
+            spawn_local(run(Box::new(theirs), tag, payload.to_vec(), self.requests.clone()));
+            return Ok(Box::new(ours));
+        };
+        let mut stream = tls.connect(address).await.map_err(|error| {
+            io::Error::other(format!(
+                "cannot reach {name} at {address}: {error}; may nodes connect to each other?"
+            ))
+        })?;
+        send(&mut stream, tag, payload).await?;
+        Ok(Box::new(stream))
+    }
+}
+
+pub async fn serve_peers(listener: TcpListener, tls: GangTls, steps: Rc<Steps>) {
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let (tls, requests) = (tls.clone(), requests.clone());
+        let (tls, steps) = (tls.clone(), steps.clone());
         spawn_local(async move {
-            let mut stream = tls.accept(stream).await?;
+            let mut stream: Stream = Box::new(tls.accept(stream).await?);
             match receive(&mut stream).await? {
-                (wire::EXEC, exec) => run(stream, &exec, &requests).await,
-                _ => {
-                    send(&mut stream, wire::REFUSED, b"that node's ranq is too old for this").await
-                }
+                (wire::CALL, call) => steps.serve(stream, Call::decode(&call[..])?).await,
+                (tag, payload) => run(stream, tag, payload, steps.dialer.requests.clone()).await,
             }
         });
     }
 }
 
-/// If the caller goes away the command loses its pipes but lives on, until the job ends:
-/// Open MPI's daemons count on that.
-pub async fn run(
-    mut stream: impl AsyncRead + AsyncWrite + Unpin,
-    exec: &[u8],
-    requests: &mpsc::Sender<Request>,
-) -> io::Result<()> {
-    let mut items = wire::split(exec).skip(1);
-    let command = OsStr::from_bytes(items.next().unwrap_or_default()).to_owned();
-    let variables = Variables::parse(items);
-    let started =
-        Request::ask(requests, |reply| Request::Exec { command, variables, reply }).await?;
-    let Session { streams: Streams { stdin, stdout, stderr }, exit } = match started {
-        Ok(session) => session,
-        Err(error) => {
-            return send(
-                &mut stream,
-                wire::REFUSED,
-                format!("cannot start a shell: {error}").as_bytes(),
-            )
-            .await;
-        }
-    };
-    send(&mut stream, wire::ACCEPTED, &[]).await?;
-    let (reader, writer) = tokio::io::split(stream);
-    let writer = Mutex::new(writer);
-    let output = async {
-        tokio::try_join!(
-            forward(Some(stdout), wire::STDOUT, &writer),
-            forward(stderr, wire::STDERR, &writer)
-        )?;
-        let exit = exit.await.map_err(io::Error::other)?;
-        send(&mut *writer.lock().await, wire::EXITED, &[exit.code as u8]).await
-    };
-    tokio::try_join!(feed(reader, stdin), output).map(drop)
-}
-
-async fn forward(
-    pipe: Option<pipe::Receiver>,
+async fn run(
+    mut stream: Stream,
     tag: u8,
-    writer: &Mutex<impl AsyncWrite + Unpin>,
+    payload: Vec<u8>,
+    requests: mpsc::Sender<Request>,
 ) -> io::Result<()> {
-    let Some(mut pipe) = pipe else { return Ok(()) };
-    let mut buffer = vec![0; 16 << 10];
-    while let length @ 1.. = pipe.read(&mut buffer).await? {
-        send(&mut *writer.lock().await, tag, &buffer[..length]).await?;
+    match tag {
+        wire::EXEC => session::run_shell(stream, &payload, &requests).await,
+        wire::SHARE => share::run(stream, Share::decode(&payload[..])?, &requests).await,
+        _ => send(&mut stream, wire::REFUSED, b"that node's ranq is too old for this").await,
     }
-    Ok(())
 }
 
-/// Reads on until the caller hangs up. Closing with input unread would reset the
-/// connection, and could lose the last of the output.
-async fn feed(
-    mut reader: impl AsyncRead + Unpin,
-    mut stdin: Option<pipe::Sender>,
-) -> io::Result<()> {
-    loop {
-        let (tag, data) = receive(&mut reader).await?;
-        if let Some(pipe) = stdin.as_mut().filter(|_| tag == wire::STDIN)
-            && (data.is_empty() || pipe.write_all(&data).await.is_err())
-        {
-            stdin = None;
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fence_arrives_whole_whatever_its_size() {
+        for length in [0, 5, FENCE_PIECE_BYTES, 9 * FENCE_PIECE_BYTES + 1] {
+            let (data, mut pieces) = (vec![7; length], FencePieces::default());
+            let frames = fence_frames(&data).flat_map(|frame| [(wire::STDOUT, &[][..]), frame]);
+            let frames = frames.filter_map(|(tag, payload)| pieces.add((tag, payload.to_vec())));
+            assert!(
+                frames.filter(|(tag, _)| *tag != wire::STDOUT).eq([(wire::FENCE, data.clone())])
+            );
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::{
         reuse, setup, view,
     },
     cause::Cause,
-    container::Kind,
+    container::{Kind, Portable},
     supervisor::protocol::Plan,
 };
 use ranq_proto::v1::{Assignment, JobPhase, Mount};
@@ -65,6 +65,14 @@ impl Runner {
         for (path, url) in self.assignment.fetch.clone() {
             self.say(format!("fetching {path}")).await;
             crate::attempt::fetch::fetch(&self.record, &run_as, &path, &url).await?;
+        }
+        if !self.assignment.slurm.is_empty() {
+            let install = || Portable::install(&self.node.helper);
+            self.node
+                .portable
+                .get_or_try_init(install)
+                .await
+                .map_err(|error| Cause::cannot_set_up(format!("{error:#}")))?;
         }
         killing.closed().await;
         if !self.assignment.mounts.is_empty() || self.assignment.output.is_some() {
@@ -138,7 +146,11 @@ impl Runner {
             self.is_contained() && !name.ends_with("PATH") && !name.starts_with('L')
         });
         let cgroup = self.record.cgroup().filter(|_| !self.is_contained());
+        let has_slurm = !assignment.slurm.is_empty();
+        let program = has_slurm.then(|| Portable::of_this_build(&self.node.helper).ok()).flatten();
         Some(Plan {
+            program: program.map(|it| it.entry().to_string_lossy().into()).unwrap_or_default(),
+            node_cpus: self.node.health.latest().hardware.as_ref().map_or(1, |it| it.cpus),
             assignment: Some(assignment),
             cgroup: cgroup.and_then(|cgroup| Some(cgroup.0.to_str()?.into())),
             limits: limits::of(&self.node, &self.record, &self.assignment),

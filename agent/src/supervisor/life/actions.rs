@@ -1,6 +1,6 @@
-//! Carries out the steps that the lifecycle calls for: prep, ranks, pause, stop, and the final kill.
+//! Carries out what the lifecycle calls for: prep, ranks, pause, stop, and the final kill.
 
-use super::{Child, Life, now};
+use super::{Child, Life, Request, now};
 use crate::{
     cause::Cause,
     clock::unix_ms,
@@ -10,11 +10,13 @@ use crate::{
         lifecycle::{Seen, Step},
         login::PROFILE,
         pause,
+        step::Welcome,
         stop::{Stopping, whole_job},
     },
 };
 use nix::sys::signal::Signal;
 use ranq_proto::v1::{Launch, Phase};
+use tokio::task::spawn_local;
 
 /// For mpirun to return once it has killed a rank. What a rank left may hold its pipes open for ever.
 const LAUNCHER_PATIENCE_MS: i64 = 10_000;
@@ -34,6 +36,7 @@ impl Life {
         }
         if !self.lifecycle.is_paused() && !self.lifecycle.is_ending() {
             self.watch_console();
+            self.warn_of_time_limit();
             if let Some(watch) = &self.connections {
                 self.report.is_unconnected = watch.is_unconnected();
             }
@@ -120,16 +123,12 @@ impl Life {
             _ if self.job().assignment.is_interactive => return self.await_console(),
             Launch::Ranks => self.job().own_ranks(),
             Launch::Leader => 0..1,
-            Launch::Mpi => {
-                return match self.launcher.start_mpirun() {
-                    Ok((pid, _stdin)) => self.started(Ok(pid), Child::Mpirun { _stdin }),
-                    Err(unstarted) => self.started(Err(unstarted), Child::Mpirun { _stdin: None }),
-                };
-            }
+            Launch::Mpi if self.launcher.can_launch_directly() => return self.lead_ranks(),
+            Launch::Mpi => return self.start_mpirun(),
         };
         for rank in ranks {
             if self.report.failure.is_none() {
-                let started = self.launcher.start_rank(rank);
+                let started = self.launcher.start_rank(rank, Welcome::default());
                 self.started(started, Child::Rank(rank));
             }
         }
@@ -139,12 +138,30 @@ impl Life {
         }
     }
 
-    /// Services, and commands run for other nodes or by `exec`, do not count.
+    fn lead_ranks(&mut self) {
+        let Some(steps) = self.steps.clone() else { return };
+        self.leads_ranks = true;
+        spawn_local(async move {
+            steps.dialer.requests.send(Request::RanksOver(steps.run_ranks().await)).await
+        });
+    }
+
+    pub(super) fn start_mpirun(&mut self) {
+        match self.launcher.start_mpirun() {
+            Ok((pid, _stdin)) => self.started(Ok(pid), Child::Mpirun { _stdin }),
+            Err(unstarted) => self.started(Err(unstarted), Child::Mpirun { _stdin: None }),
+        }
+    }
+
+    /// Services, steps, and commands run for other nodes or by `exec`, do not count.
     fn has_own_work(&self) -> bool {
         self.tunnels.is_awaited()
+            || self.leads_ranks
             || self.children.values().any(|child| match child {
                 Child::Rank(rank) => self.job().role_of(*rank).is_none_or(|role| !role.is_service),
-                other => !matches!(other, Child::Session(_) | Child::UserCommand(_)),
+                other => {
+                    !matches!(other, Child::Session(_) | Child::Task(..) | Child::UserCommand(_))
+                }
             })
     }
 
@@ -155,12 +172,14 @@ impl Life {
     fn stop(&mut self) {
         // Under our own mpirun the wrappers tell us exactly which processes are ranks.
         let is_mpi = self.lifecycle.has_launched() && self.job().launch() == Launch::Mpi;
-        let children = self.children.iter().filter(|(_, it)| !matches!(it, Child::UserCommand(_)));
-        let mains = match self.mains_behind_console() {
-            Some(mains) => mains,
-            None if is_mpi => self.wrappers.values().copied().collect(),
-            None => children.filter_map(|(pid, _)| Process::find(pid.as_raw())).collect(),
+        let is_main = |child: &Child| match child {
+            Child::Task(..) => true,
+            other => !is_mpi && !matches!(other, Child::UserCommand(_)),
         };
+        let children = self.children.iter().filter(|(_, child)| is_main(child));
+        let children = children.filter_map(|(pid, _)| Process::find(pid.as_raw()));
+        let mains = (self.mains_behind_console())
+            .unwrap_or_else(|| children.chain(self.wrappers.values().copied()).collect());
         let signal = self.job().assignment.stop_signal.parse().unwrap_or(Signal::SIGTERM);
         self.stopping = Some(Stopping::begin(mains, signal));
     }

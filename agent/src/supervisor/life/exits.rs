@@ -45,6 +45,10 @@ impl Life {
     fn ended(&mut self, child: Child, exit: Exit, detail: String) {
         let cause = match child {
             Child::Session(waiter) => return waiter.send(exit).unwrap_or(()),
+            Child::Task(waiter, rank) => {
+                let _ = waiter.send(exit);
+                return rank.map_or((), |rank| self.ended(Child::Rank(rank), exit, detail));
+            }
             Child::UserCommand(_) if self.lifecycle.is_finishing() && exit.signal.is_some() => {
                 return;
             }
@@ -61,6 +65,8 @@ impl Life {
                     exit: Some(exit),
                     stopped: self.lifecycle.is_ending(),
                 });
+                let step = self.steps.as_ref().and_then(|steps| steps.last_failure());
+                let detail = step.map_or(detail, |step| format!("{exit}; {step}"));
                 Cause::Rank { rank, exit: Some(exit), detail }
             }
         };

@@ -1,10 +1,11 @@
-//! The supervisor's state and its event loop. Events change the state; `steps` then does
+//! The supervisor's state and its event loop. Events change the state; `actions` then does
 //! whatever the lifecycle calls for.
 
+mod actions;
 mod exits;
+mod notices;
 mod requests;
 mod stall;
-mod steps;
 mod tunnels;
 
 pub use requests::{RankEnded, Request};
@@ -24,8 +25,10 @@ use super::{
     mpi,
     ports::{self, ReservedPort},
     protocol::{Order, Plan},
-    remote, short_path,
+    remote::{self, Dialer},
+    short_path,
     signals::Shutdown,
+    step::Steps,
     stop::Stopping,
     tunnel::refuse,
 };
@@ -41,6 +44,7 @@ use ranq_proto::v1::{AttemptId, Collected, Exit, Launch, Peer, Phase, Report};
 use std::{
     collections::{BTreeMap, HashMap},
     io,
+    rc::Rc,
     sync::Arc,
     time::Duration,
 };
@@ -62,6 +66,8 @@ enum Child {
         _stdin: Option<io::PipeWriter>,
     },
     Session(oneshot::Sender<Exit>),
+    /// Of a step. It may be one of the job's own ranks too.
+    Task(oneshot::Sender<Exit>, Option<u32>),
     /// A user's `exec`.
     UserCommand(watch::Sender<Option<Exit>>),
 }
@@ -77,6 +83,11 @@ struct Life {
     wrappers: BTreeMap<u32, Process>,
     /// MPI ranks that mpirun ended, and when.
     killed_by_launcher: Vec<(u32, i64)>,
+    /// Absent with `launch: ranks`.
+    steps: Option<Rc<Steps>>,
+    /// The job's ranks run as a step, which this node coordinates.
+    leads_ranks: bool,
+    notices: notices::Notices,
     signs: stall::Signs,
     connections: Option<Arc<connections::Watch>>,
     tunnels: tunnels::Tunnels,
@@ -247,6 +258,7 @@ impl Life {
             .then(|| last_port.filter(ReservedPort::is_free).map_or_else(reserve, Ok))
             .transpose()?;
         own.master_port = master_port.as_ref().map_or(0, |port| port.number.into());
+        let mut steps = None;
         if job.launch() != Launch::Ranks {
             let splits_mpirun = |c: char| c.is_whitespace() || c == ':';
             ensure!(
@@ -256,14 +268,17 @@ impl Life {
             );
             let tls =
                 (!job.is_alone()).then(|| GangTls::new(&job.assignment.gang_secret)).transpose()?;
-            if let Some(tls) = &tls {
+            let steps = steps.insert(Steps::new(&job, Dialer { tls: tls.clone(), requests }));
+            if let Some(tls) = tls {
                 let listener = TcpListener::bind((job.address(), 0)).await;
                 let listener =
                     listener.with_context(|| format!("cannot listen on {}", job.address()))?;
                 own.relay_port = listener.local_addr()?.port().into();
-                spawn_local(remote::serve_peers(listener, tls.clone(), requests.clone()));
+                spawn_local(remote::serve_peers(listener, tls, steps.clone()));
             }
-            launch_socket::Server { tls, requests, endings }.start(&dir)?;
+            let (is_first_node, token) = (job.node_rank() == 0, job.assignment.job_token.clone());
+            launch_socket::Server { steps: steps.clone(), is_first_node, token, endings }
+                .start(&dir)?;
         }
         let logs = Logs::new(dir.open_dir(LOGS)?, &job.assignment, control.logs_grew.clone());
         Ok(Self {
@@ -280,6 +295,9 @@ impl Life {
             has_children: false,
             wrappers: BTreeMap::new(),
             killed_by_launcher: Vec::new(),
+            steps,
+            leads_ranks: false,
+            notices: notices::Notices::default(),
             signs: stall::Signs::default(),
             connections: None,
             tunnels: tunnels::Tunnels::default(),
@@ -330,6 +348,10 @@ impl Life {
                 Cause::NodeBroke(detail)
             });
         }
+        if let Some(limit_ms) = order.time_limit_ms {
+            self.lifecycle.set_time_limit(&mut self.report, limit_ms);
+        }
+        self.send_signals(&order.signals);
         if !order.notes.is_empty() {
             self.report.notes = order.notes;
         }

@@ -3,7 +3,7 @@
 use super::{Child, Life};
 use crate::{
     cause::Cause,
-    process::{Family, Process},
+    process::{self, Family, Process},
     shell,
     supervisor::{
         programs::Unstarted,
@@ -26,7 +26,6 @@ use tokio::{
 
 /// As long as a scheduler may be away for an upgrade.
 const DESERTED_MINUTES: u64 = 30;
-const SHELLS: [&str; 7] = ["sh", "bash", "dash", "zsh", "fish", "ksh", "tcsh"];
 
 #[derive(Default)]
 pub struct Tunnels {
@@ -104,7 +103,7 @@ impl Life {
     pub(super) fn mains_behind_console(&self) -> Option<Vec<Process>> {
         let console = self.tunnels.console.as_ref().filter(|console| console.is_terminal)?;
         // By its name now, since it may have become something else with `exec`.
-        let is_shell = SHELLS.contains(&&*Process::find(console.pid.as_raw())?.name())
+        let is_shell = process::is_shell(&Process::find(console.pid.as_raw())?.name())
             && self.job().argv_of(0).iter().skip(1).all(|flag| flag.starts_with('-'));
         is_shell.then(|| Family::now().take_children(console.pid.as_raw()))
     }
