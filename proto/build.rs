@@ -79,6 +79,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(path("FromAgent.body.status"))
         .boxed(path("FromAgent.body.sample"))
         .field_attribute(path("Report.stage"), "#[serde(skip)]")
+        .field_attribute(
+            path("Report.metrics"),
+            "#[serde(skip_serializing_if = \"std::collections::BTreeMap::is_empty\")]",
+        )
+        .field_attribute(path("Job.revived"), "#[serde(skip)]")
         .field_attribute(path("Event.happened_at"), "#[serde(skip_deserializing)]")
         .type_attribute(path("AttemptId"), "#[derive(PartialOrd, Ord)]")
         .type_attribute(path("LogStream"), "#[derive(PartialOrd, Ord)]")

@@ -3,9 +3,9 @@
 use crate::Usage;
 use anyhow::Result;
 use ranq_spec::{
-    AfterMode, Array, Command, Count, Duration, Fabric, Image, Job, Launch, Mount, OnLost,
-    Priority, Pull, RanksPerNode, Restore, SignalName, SignalTarget, Size, StopSignal, StoragePath,
-    SweepMode, in_order,
+    AfterMode, Array, Command, Count, Duration, Fabric, Image, Job, JobInput, Launch, Mount,
+    OnLost, Priority, Pull, RanksPerNode, Restore, SignalName, SignalTarget, Size, StopSignal,
+    StoragePath, SweepMode, in_order,
 };
 
 #[derive(clap::Args, Clone)]
@@ -91,6 +91,9 @@ pub struct Flags {
     /// Storage to find at $RANQ_MOUNT_NAME; may be repeated
     #[arg(long = "mount", alias = "mounts", value_name = "NAME=STORAGE[/PATH][:ro]", value_parser = mount)]
     mounts: Vec<(String, Mount)>,
+    /// Wait for that job, and find its outputs at $RANQ_INPUT_NAME; may be repeated
+    #[arg(long = "input", alias = "inputs", value_name = "NAME=JOB[/PATH]", value_parser = input)]
+    inputs: Vec<(String, JobInput)>,
     /// Make $RANQ_OUTPUT a new folder here [default: the pool's, or else the scheduler keeps the outputs]
     #[arg(long, value_name = "STORAGE[/PATH]")]
     output_to: Option<StoragePath>,
@@ -219,6 +222,11 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
 }
 
+fn input(text: &str) -> Result<(String, JobInput), String> {
+    let (name, input) = text.split_once('=').ok_or("write NAME=JOB, such as data=17")?;
+    Ok((name.into(), input.parse()?))
+}
+
 /// With no name, it takes its storage's.
 fn mount(text: &str) -> Result<(String, Mount), String> {
     match text.split_once('=').filter(|(name, _)| !name.contains('/')) {
@@ -311,6 +319,7 @@ impl Flags {
         }
         replace!(after, after_any, after_start, after_failure, after_each, on_nodes, not_on_nodes);
         job.mounts.extend(self.mounts);
+        job.inputs.extend(self.inputs);
         job.fetch.extend(self.fetch);
         job.container_options.extend(self.container_options);
         job.secrets.extend(self.secrets);

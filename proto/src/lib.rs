@@ -39,3 +39,11 @@ pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
 /// The most ids in one call of `CancelJobs`.
 pub const MOST_CANCELLED_AT_ONCE: usize = 10_000;
+
+/// A task reports at most this many metrics, since they are stored in its row.
+pub const MOST_METRICS: usize = 64;
+
+/// JSON has no way to store a number that is not finite.
+pub fn is_fit_metric(name: &str, value: f64) -> bool {
+    value.is_finite() && (1..=100).contains(&name.len())
+}

@@ -15,7 +15,7 @@ use crate::{
     services::{self, Retention, Services},
     state::State,
     state_dir::StateDir,
-    store::Store,
+    store::{Store, index_old_jobs},
     watchers::Watchers,
     webhook,
 };
@@ -160,7 +160,11 @@ impl Scheduler {
         store: Box<dyn Store>,
     ) -> Result<Self> {
         let folder = state_dir.clone();
-        let load = spawn_blocking(move || folder.load(&*store).map(|snapshot| (store, snapshot)));
+        let load = spawn_blocking(move || {
+            let snapshot = folder.load(&*store)?;
+            index_old_jobs(&*store).context("cannot index the jobs of an earlier release")?;
+            anyhow::Ok((store, snapshot))
+        });
         let (store, snapshot) = load.await??;
         let ((listener, own_addresses), http) = (bind(&options).await?, options.bind_http().await?);
         let authority =
@@ -200,6 +204,7 @@ impl Scheduler {
             history,
             clock,
             removals: Default::default(),
+            input_manifests: Default::default(),
             retention: Retention { keep_jobs: options.keep_jobs, quota: options.quota },
             tickets: Arc::default(),
             save_points: Arc::default(),

@@ -1,6 +1,6 @@
 use crate::{
-    AfterMode, Array, Command, Count, DEFAULT_POOL, Duration, Image, Mount, Priority, Pull,
-    RanksPerNode, Role, SignalName, SignalTarget, Size, Slurm, StoragePath, Sweep, SweepMode,
+    AfterMode, Array, Command, Count, DEFAULT_POOL, Duration, Image, JobInput, Mount, Priority,
+    Pull, RanksPerNode, Role, SignalName, SignalTarget, Size, Slurm, StoragePath, Sweep, SweepMode,
     command::one_or_many,
     place::MOUNT_VARIABLE_PREFIX,
     scalar::{self, words},
@@ -85,6 +85,9 @@ pub struct Job {
     /// `NAME: STORAGE[/PATH][:ro]`, found at `$RANQ_MOUNT_NAME`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub mounts: BTreeMap<String, Mount>,
+    /// `NAME: JOB[/PATH]`: wait for that job, and find its outputs at `$RANQ_INPUT_NAME`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub inputs: BTreeMap<String, JobInput>,
     /// Runs on every node. Ranks start once it has passed on all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prep: Option<Command>,
@@ -239,6 +242,7 @@ impl Default for Job {
             as_root: false,
             host_mpirun: false,
             mounts: BTreeMap::new(),
+            inputs: BTreeMap::new(),
             secrets: Vec::new(),
             output_to: None,
             prep: None,

@@ -34,6 +34,7 @@ impl Job {
         self.check_tasks()?;
         self.check_dependencies()?;
         self.check_named_nodes()?;
+        self.check_inputs()?;
         check_labels(&self.labels)
             .map_err(|why| Invalid::new("labels", format!("is wrong: {why}")))?;
         env::check(&self.env).map_err(|why| Invalid::new("env", why))?;

@@ -3,8 +3,8 @@
 //! A schema knows each value's form. Rules between fields are left to `check`.
 
 use crate::{
-    Array, Command, Count, Duration, Image, Job, Mount, Pool, Priority, RanksPerNode, Size,
-    StoragePath, Sweep,
+    Array, Command, Count, Duration, Image, Job, JobInput, Mount, Pool, Priority, RanksPerNode,
+    Size, StoragePath, Sweep,
 };
 use schemars::{
     JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings, json_schema,
@@ -158,6 +158,7 @@ written_as!(Command, command());
 written_as!(Count, whole_or(&["all"]));
 written_as!(Duration, duration());
 written_as!(Image, text_like(r"[0-9A-Za-z][\w./:@-]*|[^:]*\.(sif|simg)"));
+written_as!(JobInput, text_like("[^/].*"));
 written_as!(Mount, text_like(&format!("{STORAGE_NAME}(/[^:]*)?(:[rR][oOwW])?")));
 written_as!(
     Priority,

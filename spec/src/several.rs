@@ -11,10 +11,10 @@ pub fn in_order(jobs: Vec<Job>) -> Result<Vec<Job>, Invalid> {
     }
     let mut dependents = vec![Vec::new(); jobs.len()];
     for (at, job) in jobs.iter().enumerate() {
-        for name in &job.needs {
+        for (field, name) in job.needed_names() {
             let Some(&[needed]) = places.get(name.as_str()).map(Vec::as_slice) else {
                 return Err(Invalid::new(
-                    "needs",
+                    field,
                     format!(
                         "has {name}, which must be the `name` of just one job of the same file"
                     ),
@@ -23,7 +23,7 @@ pub fn in_order(jobs: Vec<Job>) -> Result<Vec<Job>, Invalid> {
             dependents[needed].push(at);
         }
     }
-    let mut unmet = Vec::from_iter(jobs.iter().map(|job| job.needs.len()));
+    let mut unmet = Vec::from_iter(jobs.iter().map(|job| job.needed_names().count()));
     let mut ready = BTreeSet::from_iter((0..jobs.len()).filter(|&at| unmet[at] == 0));
     let (mut left, mut ordered) = (Vec::from_iter(jobs.into_iter().map(Some)), Vec::new());
     while let Some(at) = ready.pop_first() {
@@ -36,7 +36,7 @@ pub fn in_order(jobs: Vec<Job>) -> Result<Vec<Job>, Invalid> {
     match left.iter().flatten().next() {
         None => Ok(ordered),
         Some(stuck) => Err(Invalid::new(
-            "needs",
+            stuck.needed_names().next().map_or("needs", |(field, _)| field),
             format!("goes round in a circle, so {} could never start", stuck.display_name()),
         )),
     }

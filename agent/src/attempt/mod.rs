@@ -9,8 +9,10 @@ mod deletion;
 mod fetch;
 mod guard;
 mod hashing;
+mod job_inputs;
 mod limits;
 mod listing;
+mod metrics;
 mod mounts;
 mod prefetch;
 pub mod progress;
@@ -29,6 +31,7 @@ mod view;
 
 pub use cache::keep_room;
 pub use collect::retrieve;
+pub use metrics::Metrics;
 pub use retire::{
     discard, discard_all, end_all, end_all_jobs, keep_files, tidy_retired, unretired,
 };

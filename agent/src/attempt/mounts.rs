@@ -1,7 +1,10 @@
 //! One attempt's mounts. They appear in `mounts/JOB.TASK`, a path that its retries have too, and
 //! that lies outside every folder which is ever deleted with its contents.
 
-use super::record::{Note, Record};
+use super::{
+    Metrics,
+    record::{Note, Record},
+};
 use crate::{
     account::RunAs,
     cause::Cause,
@@ -33,6 +36,7 @@ const OUTPUT_VARIABLE: &str = "RANQ_OUTPUT";
 /// Within the attempt's outputs.
 const UNSENT: &str = ".unsent";
 const TRIES: u32 = 3;
+const METRICS_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Stored in the attempt's record.
 #[derive(Clone, Serialize, Deserialize)]
@@ -168,6 +172,16 @@ impl Mounts {
         std::future::pending().await
     }
 
+    /// Those in a `$RANQ_OUTPUT` on storage.
+    pub async fn read_metrics(&self) -> Result<Metrics> {
+        let output = self.0.iter().find(|(attached, _)| attached.variable == OUTPUT_VARIABLE);
+        let Some((attached, _)) = output.filter(|_| self.loss().is_none()) else {
+            return Ok(Metrics::default());
+        };
+        let printed = Task::ReadMetrics(attached.location.clone()).output(METRICS_PATIENCE).await?;
+        Ok(serde_json::from_str(&printed)?)
+    }
+
     /// Returns once the job's writes are on their servers.
     pub async fn flush(&self, waiting: &watch::Sender<Waiting>) -> Result<()> {
         for (attached, volume) in self.0.iter().filter(|(attached, _)| !attached.read_only) {
@@ -205,6 +219,11 @@ fn name_of(variable: &str) -> String {
     name.strip_prefix("mount_").filter(|name| *name != OUTPUT).unwrap_or(&name).into()
 }
 
+/// Where a job finds a mount that is read-only.
+pub fn view_of(record: &Record, variable: &str) -> PathBuf {
+    record.views.join(name_of(variable))
+}
+
 async fn attach_one(
     node: &Node,
     record: &Record,
@@ -239,7 +258,7 @@ async fn attach_one(
     let generation =
         ready.await.map_err(|error| blame(error, volume.condition.borrow().has_worked))?;
 
-    let view = record.views.join(name_of(variable));
+    let view = view_of(record, variable);
     let real: PathBuf = volume.root().join(&path).components().collect();
     // A folder of the node is best known by its own path. A runtime would follow links in that as root.
     let keeps_path = volume.definition.folder().is_some() && !mount.read_only;

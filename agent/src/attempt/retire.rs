@@ -3,6 +3,7 @@
 use super::{
     contain,
     deletion::empty_out,
+    job_inputs::INPUTS,
     listing::Listing,
     mounts,
     record::{Note, Record},
@@ -183,8 +184,9 @@ fn try_to_put_away(record: &Record) -> io::Result<()> {
         return remove(record);
     }
     let sent = record.has(Note::OutputCollected).then_some([OUTPUT, LOGS]);
-    let spent =
-        Vec::from_iter([TMP].into_iter().chain(OWN_FOLDERS).chain(sent.into_iter().flatten()));
+    let spent = Vec::from_iter(
+        [TMP, INPUTS].into_iter().chain(OWN_FOLDERS).chain(sent.into_iter().flatten()),
+    );
     let _ = empty_out(record.job_dir(), |name| spent.iter().any(|it| name == Path::new(it)));
     moved?;
     let keep_ms = record.read(Note::KeepFor).and_then(|text| text.parse().ok()).unwrap_or(i64::MAX);

@@ -34,6 +34,7 @@ pub fn can_share(assignment: &Assignment) -> bool {
         && assignment.gpus.is_empty()
         && assignment.prep.is_none()
         && assignment.inputs.is_none()
+        && assignment.job_inputs.is_empty()
         && assignment.fetch.is_empty()
         && !assignment.restore_outputs
 }

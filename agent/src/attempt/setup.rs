@@ -1,7 +1,7 @@
 //! Makes an attempt's folder, brings its files, and starts its supervisor.
 
 use super::{
-    cache,
+    cache, job_inputs,
     prefetch::Prefetches,
     record::{Note, Record},
     restored::Restored,
@@ -96,6 +96,7 @@ async fn download(
             skipped.extend(remote.download_tree(restored.files(from_work), &folder, root).await?);
         }
     }
+    skipped.extend(job_inputs::download(node, record, assignment).await?);
     // Some of what was fetched ahead may have been replaced since.
     let _ = folder.run(|dir| dir.remove_dir_all(STAGING)).await;
     Ok(skipped.into_iter().next())

@@ -2,7 +2,7 @@
 //! path is a user's. No link on a share can lead it out of that share.
 
 use super::file_access::serve_requests;
-use crate::{account::RunAs, mount_table, tool};
+use crate::{account::RunAs, attempt::Metrics, mount_table, tool};
 use anyhow::{Context, Result, anyhow, bail};
 use cap_std::fs::Dir;
 use nix::{
@@ -38,6 +38,8 @@ pub enum Task {
     Attach { location: Location, make: bool, view: Option<PathBuf>, read_only: bool },
     /// Returns once the kernel has written its file system out.
     Sync(Location),
+    /// Prints the metrics in the folder, as JSON.
+    ReadMetrics(Location),
     /// Everything at or beneath this path.
     Unmount(PathBuf),
     /// From stdin, with replies to stdout.
@@ -52,10 +54,11 @@ impl Task {
     }
 
     pub async fn run(&self, limit: Duration) -> Result<()> {
-        tool::run(self.command(), limit)
-            .await
-            .map(drop)
-            .map_err(|failed| anyhow!(describe(&failed)))
+        self.output(limit).await.map(drop)
+    }
+
+    pub async fn output(&self, limit: Duration) -> Result<String> {
+        tool::run(self.command(), limit).await.map_err(|failed| anyhow!(describe(&failed)))
     }
 }
 
@@ -87,6 +90,10 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::Sync(location) => {
             Ok(unistd::syncfs(location.open(false)?.open(".")?).map_err(io::Error::from)?)
+        }
+        Task::ReadMetrics(location) => {
+            let metrics = Metrics::in_folder(&location.open(false)?, ".".as_ref());
+            Ok(serde_json::to_writer(io::stdout(), &metrics)?)
         }
         Task::Unmount(folder) => unmount(&folder),
         Task::Transfer { location, follows_no_link } => {

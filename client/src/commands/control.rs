@@ -77,6 +77,7 @@ pub async fn requeue(client: &Client, ids: &[u64], task: Option<u32>) -> u8 {
             anyhow::bail!("job {job} was {}", now.reason);
         }
         remark(&format!("job {job} is requeued; `ranq wait {job}` waits for it"));
+        super::tasks::tell_of_revived(&now);
         Ok(())
     };
     for_each(ids, requeue).await

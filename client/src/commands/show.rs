@@ -19,7 +19,7 @@ pub async fn show(client: &Client, id: u64, task: Option<u32>, format: Format) -
     print_facts(facts(&job))?;
     if let Some(first) = job.failures.first() {
         print("")?;
-        super::tasks::print_tasks(&job.failures)?;
+        super::tasks::print_tasks(&job.failures, None)?;
         print(&format!(
             "\n`ranq tasks {id} --failed` lists all that failed, and `ranq show {id} --task {}` tells of one.",
             first.index

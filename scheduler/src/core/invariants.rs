@@ -83,6 +83,10 @@ fn check_job(t: &Tables, job: &Job) -> Verdict {
         let will_end = t.jobs.find(other).is_some_and(|other| other.outcome.is_none());
         require!(will_tell && will_end, "would wait for job {other} for ever");
     }
+    for from in job.input_sources.values() {
+        let is_guarded = t.jobs.readers_of(from.job).any(|reader| reader == job.id);
+        require!(is_guarded == is_open, "is misfiled among the readers of job {}", from.job);
+    }
     let is_named = t.jobs.namesakes(job, job.id..JobId(job.id.0 + 1)).next().is_some();
     require!(is_named == is_open, "is misfiled in the index of names");
     let orphans = t.cluster.orphans().filter(|orphan| JobId::from(orphan.id) == job.id);

@@ -130,7 +130,7 @@ impl History {
     }
 
     /// Also returns where the next page begins.
-    pub async fn page_of_tasks(
+    async fn page_of_tasks(
         &self,
         job: JobId,
         kind: TaskKind,

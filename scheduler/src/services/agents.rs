@@ -117,6 +117,11 @@ impl Agents for Services {
         Ok(Response::new(Box::pin(self.tickets.tunnels.redeem(&ticket, (replies, line))?.map(Ok))))
     }
 
+    async fn get_job_inputs(&self, request: Request<AttemptId>) -> Reply<Blob> {
+        let (credential, id) = open(request);
+        self.job_inputs(credential, id).await.map(Response::new)
+    }
+
     async fn get_earlier_outputs(&self, request: Request<AttemptId>) -> Reply<Blob> {
         let (credential, id) = open(request);
         // A node that prefetches asks for the attempt after the one that runs.

@@ -73,9 +73,9 @@ impl Services {
 
     /// The newest job that a user of this name has.
     async fn last_job_of(&self, name: &str) -> Result<Option<JobId>, Status> {
-        let filter =
-            JobFilter { user: Some(name.into()), before: JobId::MAX, limit: 1, only_active: false };
-        Ok(self.history.read(move |store| store.job_ids(&filter)).await?.pop().map(|(id, _)| id))
+        let filter = JobFilter { user: Some(name.into()), ..JobFilter::default() };
+        let page = self.history.read(move |store| store.find_jobs(&filter, JobId::MAX, 1)).await?;
+        Ok(page.jobs.first().map(|(id, _)| *id))
     }
 }
 

@@ -92,7 +92,8 @@ impl Services {
                 (ended_before(state, &caller, [&*job.spec].into_iter())?, (*job).clone());
             Ok(reactor::on_requeue_ended(&mut state.core, job, &ended)?)
         };
-        self.change(credential, GetJobRequest { job, task }, requeue).await
+        let job = self.change(credential.clone(), GetJobRequest { job, task }, requeue).await?;
+        self.with_revived(credential, job).await
     }
 }
 

@@ -9,17 +9,20 @@ mod control;
 mod credential;
 mod files;
 mod gate;
+mod job_inputs;
 mod jobs;
 mod listing;
 mod logs;
 mod removal;
 mod retention;
+mod retry;
 mod save_points;
 mod server;
 mod stacks;
 mod storage;
 mod storage_relay;
 mod submit;
+mod task_listing;
 mod tickets;
 mod tunnels;
 mod watching;
@@ -58,6 +61,7 @@ pub struct Services {
     pub clock: Clock,
     pub settings: Arc<Settings>,
     pub removals: removal::UnderWay,
+    pub input_manifests: job_inputs::InputManifests,
     pub retention: Retention,
     pub save_points: Arc<save_points::SavePoints>,
     pub tickets: Arc<tickets::Tickets>,

@@ -336,19 +336,4 @@ impl Services {
         };
         self.engine.ask_then(submit, look).await
     }
-
-    pub(super) async fn retry(&self, credential: Credential, id: JobId) -> Result<Job, Status> {
-        let retry = move |state: &mut State| {
-            let job = credential.job(state, id)?;
-            if job.outcome.is_none() {
-                return Err(model::Refusal::not_ended(id, "wait for it, or cancel it first").into());
-            }
-            let (ended, job) =
-                (ended_before(state, &credential, [&*job.spec].into_iter())?, (*job).clone());
-            reactor::on_retry(&mut state.core, job, &ended)?;
-            Ok(Some(vec![id]))
-        };
-        let view = self.engine.ask_then(retry, |state, ids| view_at_once(state, &ids)).await?;
-        self.views(vec![id], view).await?.pop().ok_or_else(|| model::Refusal::no_job(id).into())
-    }
 }

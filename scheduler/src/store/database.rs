@@ -4,7 +4,7 @@ use crate::core::model::{JobId, StoreRoom, Time};
 use anyhow::{Result, anyhow};
 
 /// Every table of state, with its columns.
-const TABLES: [(&str, &str); 14] = [
+const TABLES: [(&str, &str); 15] = [
     ("cluster", "name, body"),
     ("users", "name, body"),
     ("tokens", "name, body"),
@@ -16,6 +16,7 @@ const TABLES: [(&str, &str); 14] = [
     ("usage", "name, body"),
     ("removals", "name, body"),
     ("jobs", r#"id, "user", idempotency_key, active, body, ended_at"#),
+    ("job_keys", "job, kind, value"),
     ("tasks", "job, task, body, state, has_files, left_files"),
     ("meters", "job, task, attempt, active, body"),
     ("events", r#"id, happened_at, job, "user", node, body"#),

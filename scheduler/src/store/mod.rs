@@ -4,12 +4,14 @@ mod database;
 mod events;
 mod postgres;
 mod rows;
+mod search;
 mod sqlite;
 
 pub use database::{Database, copy};
 pub use events::EventFilter;
 pub use postgres::{LeaderWatch, Postgres, Server};
 pub use rows::write;
+pub use search::{JobFilter, JobPage, index_old_jobs};
 pub use sqlite::Sqlite;
 
 use crate::core::{
@@ -19,14 +21,6 @@ use crate::core::{
 use anyhow::Result;
 use ranq_proto::v1::{AttemptId, Event};
 use std::collections::BTreeMap;
-
-pub struct JobFilter {
-    /// `None` is everyone.
-    pub user: Option<String>,
-    pub before: JobId,
-    pub limit: u32,
-    pub only_active: bool,
-}
 
 #[derive(Clone, Copy)]
 pub enum TaskKind {
@@ -56,8 +50,10 @@ pub trait Store: Database {
     /// In order of index, starting at `from`.
     fn tasks(&self, job: JobId, kind: TaskKind, from: u32, limit: u32) -> Result<Vec<Task>>;
 
-    /// Newest first, each with whether it has ended.
-    fn job_ids(&self, filter: &JobFilter) -> Result<Vec<(JobId, bool)>>;
+    /// A page may be short, or empty, and still not be the last.
+    fn find_jobs(&self, filter: &JobFilter, before: JobId, limit: usize) -> Result<JobPage>;
+    /// The ended jobs that this one's end had cancelled, in whole or in part.
+    fn jobs_cancelled_for(&self, id: JobId) -> Result<Vec<JobId>>;
 
     fn jobs_ended_before(&self, time: Time) -> Result<Vec<JobId>>;
     /// The user's jobs that have these idempotency keys.

@@ -1,6 +1,8 @@
 //! Turns the core's state into rows and back.
 
-use super::{Database, EventFilter, JobFilter, Store, TaskKind, database::Value, events};
+use super::{
+    Database, EventFilter, JobFilter, JobPage, Store, TaskKind, database::Value, events, search,
+};
 use crate::core::{
     model::{Cluster, Job, JobId, Meter, Task, TaskId, Time},
     tables::{Row, Snapshot},
@@ -154,6 +156,7 @@ pub fn write(database: &dyn Database, row: &Row<'_>) -> Result<()> {
         }
         Row::Removal(id, removal) => {
             database.execute("DELETE FROM jobs WHERE id = ?1", values![id])?;
+            search::forget_job(database, id)?;
             put(database, "progress", &id.to_string(), None::<&()>)?;
             put(database, "removals", &id.to_string(), removal)
         }
@@ -162,6 +165,7 @@ pub fn write(database: &dyn Database, row: &Row<'_>) -> Result<()> {
             database.execute(&sql, values![job, *tasks.start(), *tasks.end()])
         }),
         Row::Job(job) => {
+            search::index_job(database, job)?;
             let (key, ended_at) =
                 (job.idempotency_key.as_deref(), job.outcome.as_ref().map(|outcome| outcome.at));
             database.execute(
@@ -171,6 +175,7 @@ pub fn write(database: &dyn Database, row: &Row<'_>) -> Result<()> {
             )
         }
         Row::Task(job, task) => {
+            search::index_task(database, job, task)?;
             let state = task.outcome.as_ref().map_or(0, |outcome| outcome.state as u32);
             let left_files = task.has_left_files();
             let has_files = left_files || task.outputs().files > 0;
@@ -264,15 +269,12 @@ impl<D: Database> Store for D {
         collect(self, &sql, values![job, from, limit], |row| task_of(job, &row[0]))
     }
 
-    fn job_ids(&self, filter: &JobFilter) -> Result<Vec<(JobId, bool)>> {
-        let user = if filter.user.is_some() { r#"AND "user" = ?3"# } else { "" };
-        let active = if filter.only_active { "AND active" } else { "" };
-        let sql = format!(
-            "SELECT id, active FROM jobs WHERE id < ?1 {user} {active} ORDER BY id DESC LIMIT ?2"
-        );
-        let mut values = values![filter.before, filter.limit];
-        values.extend(filter.user.clone().map(Value::from));
-        collect(self, &sql, values, |row| Ok((row[0].job()?, row[1].number()? == 0)))
+    fn find_jobs(&self, filter: &JobFilter, before: JobId, limit: usize) -> Result<JobPage> {
+        search::find(self, filter, before, limit)
+    }
+
+    fn jobs_cancelled_for(&self, id: JobId) -> Result<Vec<JobId>> {
+        search::cancelled_for(self, id)
     }
 
     fn jobs_ended_before(&self, time: Time) -> Result<Vec<JobId>> {

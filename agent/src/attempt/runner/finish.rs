@@ -2,7 +2,7 @@
 
 use super::Runner;
 use crate::{
-    attempt::{collect, mounts, progress::Outcome, record::Note, retire, ship::Shipper},
+    attempt::{Metrics, collect, mounts, progress::Outcome, record::Note, retire, ship::Shipper},
     cause::Cause,
     storage::Waiting,
 };
@@ -22,6 +22,11 @@ impl Runner {
             let _ = std::fs::remove_file(self.record.path(Note::Cpus));
             self.send().await;
         }
+        let mounts = self.mounts.borrow().clone();
+        let metrics = Metrics::of_attempt(&self.record, &self.assignment, &mounts).await;
+        drop(mounts);
+        self.progress.report.metrics = metrics.numbers;
+        self.progress.report.warnings.extend(metrics.warning);
         self.flush(shipper).await;
         self.collect(shipper).await;
         Outcome::Collected

@@ -7,7 +7,7 @@ use super::{
     Registry,
     blame::Blame,
     contain::Contained,
-    guard,
+    guard, job_inputs,
     listing::Entries,
     mounts::{self, Mounts},
     progress::{Evidence, Outcome, Progress, Stage},
@@ -57,11 +57,12 @@ impl Runner {
     pub fn new(
         node: Arc<Node>,
         registry: Arc<Registry>,
-        assignment: Assignment,
+        mut assignment: Assignment,
         (orders, changes): (watch::Receiver<Orders>, watch::Receiver<Changes>),
         outbox: mpsc::Sender<Body>,
     ) -> Self {
         let record = Record::new(&node.state, assignment.id.unwrap_or_default());
+        job_inputs::add_variables(&record, &mut assignment);
         let progress =
             Progress::new(&assignment, &node.boot_id, record.was_started(), clock::unix_ms());
         let blame = Blame::new(&assignment, node.health.latest());

@@ -2,7 +2,7 @@
 
 use super::{Indices, Job, JobId, Outcome, Time};
 use ranq_proto::v1::JobState;
-use ranq_spec::AfterMode;
+use ranq_spec::{AfterMode, JobInput, StoragePath};
 use serde::{Deserialize, Deserializer, Serialize};
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -31,6 +31,14 @@ impl Condition {
             Self::Failure => state.has_ended() && state != JobState::Succeeded,
         }
     }
+}
+
+/// Where one of a job's `inputs` comes from. It never changes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InputSource {
+    pub job: JobId,
+    /// Set if that job's outputs are on storage.
+    pub folder: Option<StoragePath>,
 }
 
 /// Release 0.1.0 stored only whether each must succeed.
@@ -68,6 +76,13 @@ impl Job {
                 if spec.after_mode != Some(AfterMode::Any) {
                     *known = condition;
                 }
+            }
+        }
+        // One that is in `after_any` too gives what it has left, however it ends.
+        for id in spec.inputs.values().filter_map(JobInput::id) {
+            let known = all.entry(JobId(id)).or_insert(Condition::Success);
+            if matches!(known, Condition::Start | Condition::Each) {
+                *known = Condition::Success;
             }
         }
         all

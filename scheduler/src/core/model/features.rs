@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 type IsNeeded = fn(&ranq_spec::Job) -> bool;
 
 /// Each feature, what users call it, and which jobs need it.
-const FEATURES: [(Feature, &str, IsNeeded); 8] = [
+const FEATURES: [(Feature, &str, IsNeeded); 9] = [
     (Feature::Containers, "`image`", |job| job.image.is_some()),
     (Feature::Storage, "storage", |job| !job.storage_names().is_empty()),
     (Feature::Roles, "`roles`", |job| !job.roles.is_empty()),
@@ -15,6 +15,7 @@ const FEATURES: [(Feature, &str, IsNeeded); 8] = [
     (Feature::StallLimit, "`stall_limit`", |job| job.stall_limit.is_some()),
     (Feature::Slurm, "Slurm scripts", |job| job.slurm.is_some()),
     (Feature::Signals, "`early_signal`", |job| job.early_signal.is_some()),
+    (Feature::JobInputs, "`inputs`", |job| !job.inputs.is_empty()),
 ];
 
 /// A set of them, with one bit for each number of the enum.

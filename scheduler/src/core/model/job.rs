@@ -1,8 +1,8 @@
 //! A job, and what follows from its tasks.
 
 use super::{
-    Attempt, Class, Condition, Indices, JobId, Millis, Outcome, Position, Progress, Refusal, Shape,
-    Task, Time, spec::Spec,
+    Attempt, Class, Condition, Indices, InputSource, JobId, Millis, Outcome, Position, Progress,
+    Refusal, Shape, Task, Time, spec::Spec,
 };
 use crate::vault::Sealed;
 use ranq_proto::{
@@ -49,6 +49,9 @@ pub struct Job {
     /// The jobs that it still waits for.
     #[serde(default, deserialize_with = "super::dependency::read_blockers")]
     pub blockers: BTreeMap<JobId, Condition>,
+    /// By the names in its `inputs`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub input_sources: BTreeMap<String, InputSource>,
     /// With `singleton`: the job of its name that it waits for now.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub behind: Option<JobId>,

@@ -29,7 +29,7 @@ mod user;
 
 pub use attempt::{Attempt, AttemptState, Ending, Grant, LastStacks, Share, StoppedBy};
 pub use cluster::{Cluster, Orphan, Restoration, Settings, StoreRoom};
-pub use dependency::{Condition, Ended};
+pub use dependency::{Condition, Ended, InputSource};
 pub use error::{Checked, Impossible, Refusal};
 pub use features::Features;
 pub use habit::{Habit, Quiet};

@@ -3,6 +3,7 @@
 use super::{Attempt, Refusal, SavePoint, Share, Time};
 use ranq_proto::v1::JobState;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 const EXIT_CANCELLED: i32 = 130;
 
@@ -73,6 +74,12 @@ impl Task {
     /// Whether any node may hold files of it that the scheduler lacks.
     pub fn has_left_files(&self) -> bool {
         self.attempts.iter().flat_map(|attempt| &attempt.shares).any(Share::has_left_files)
+    }
+
+    /// Those of its latest attempt, from the first node that has any.
+    pub fn metrics(&self) -> Option<&BTreeMap<String, f64>> {
+        let shares = self.attempts.last().into_iter().flat_map(|attempt| &attempt.shares);
+        shares.map(|share| &share.report.metrics).find(|metrics| !metrics.is_empty())
     }
 
     pub fn ran_on(&self, node: &str) -> bool {

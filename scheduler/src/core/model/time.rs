@@ -131,3 +131,9 @@ impl Div<i64> for Millis {
         Self(self.0 / parts)
     }
 }
+
+impl From<prost_types::Timestamp> for Time {
+    fn from(time: prost_types::Timestamp) -> Self {
+        Self(time.seconds.saturating_mul(1000).saturating_add(i64::from(time.nanos) / 1_000_000))
+    }
+}

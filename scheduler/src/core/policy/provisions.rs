@@ -10,7 +10,7 @@ use crate::{
     vault::Sealed,
 };
 use ranq_proto::v1::{self, Assignment};
-use ranq_spec::{Image, Pull, did_you_mean, mount_variable};
+use ranq_spec::{Image, Pull, did_you_mean, input_mount_variable, input_variable, mount_variable};
 use std::collections::BTreeMap;
 
 /// Returns an assignment with only those fields set.
@@ -51,6 +51,16 @@ pub fn of_job(t: &Tables, job: &Job, task: u32) -> Result<Assignment, Refusal> {
                 given.secrets.insert(name, v1::Hidden { value });
             }
         }
+    }
+    for ((name, input), from) in spec.inputs.iter().zip(job.input_sources.values()) {
+        if let Some(folder) = &from.folder {
+            let mount = v1::Mount { read_only: true, ..storage::mount(t, folder, &owner)? };
+            given.mounts.insert(input_mount_variable(name), mount);
+        }
+        // A job that another has submitted has that one's variables.
+        given.secrets.remove(&input_variable(name));
+        let (name, path) = (name.clone(), input.path.clone());
+        given.job_inputs.push(v1::JobInput { name, path, is_on_storage: from.folder.is_some() });
     }
     for name in &spec.secrets {
         given.secrets.insert(name.clone(), secret(t, &owner.name, name)?);

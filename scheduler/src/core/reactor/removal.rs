@@ -11,6 +11,10 @@ use std::ops::RangeInclusive;
 pub fn on_remove(core: &mut Core, id: JobId, removal: Removal) -> Result<(), Refusal> {
     if core.tables.jobs.find(id).is_some() {
         return Err(Refusal::not_ended(id, &format!("`ranq cancel {id}` first")));
+    } else if let Some(reader) = core.tables.jobs.readers_of(id).next() {
+        return Err(Refusal::NotNow(format!(
+            "job {reader} has not ended, and needs the outputs of job {id}; wait for it, or cancel it"
+        )));
     }
     core.tables.removals.insert(id, removal);
     Ok(())

@@ -7,7 +7,10 @@ use crate::core::{
     policy::retry,
     tables::Tables,
 };
-use ranq_proto::v1::{AttemptId, Failure, FailureKind, Phase, Report, Sample};
+use ranq_proto::{
+    MOST_METRICS, is_fit_metric,
+    v1::{AttemptId, Failure, FailureKind, Phase, Report, Sample},
+};
 
 /// The node's rank in the attempt, if it still has a say there. This is what fences late reports.
 fn open_share<'a>(
@@ -32,6 +35,8 @@ fn take(core: &mut Core, id: AttemptId, node: &str, mut report: Report) -> Check
     };
     let (old, ranks) = (&attempt.shares[at].report, attempt.shares[at].rank_range());
     report.short_logs.retain(|log| log.stream.is_some_and(|it| it.belongs_to(at as u32, &ranks)));
+    report.metrics.retain(|name, value| is_fit_metric(name, *value));
+    report.metrics = report.metrics.into_iter().take(MOST_METRICS).collect();
     if report.phase() < old.phase() || report == *old {
         return hangs::take_stacks_if_due(core, id);
     }

@@ -3,13 +3,16 @@
 use super::{dependencies, events, jobs, reporting};
 use crate::core::{
     Core,
-    model::{Caller, Checked, Condition, Ended, Job, JobId, Progress, Refusal, Reopening, Task},
+    model::{
+        Caller, Checked, Condition, Ended, InputSource, Job, JobId, Progress, Refusal, Reopening,
+        Task,
+    },
     policy::{provisions, storage},
     tables::{Jobs, Tables},
 };
 use crate::vault::Sealed;
 use ranq_proto::v1::{Blob, EventKind, JobState};
-use ranq_spec::{AfterMode, MOST_PAIRED_TASKS};
+use ranq_spec::{AfterMode, JobRef, MOST_PAIRED_TASKS};
 use std::collections::BTreeMap;
 
 #[derive(Default)]
@@ -39,18 +42,11 @@ pub fn on_submit(
         if let Some(other) = removed_dependencies(t, spec, ended).next() {
             return Err(Refusal::no_job(other));
         }
-        for name in std::mem::take(&mut spec.needs) {
-            spec.after.push(*named.get(&name).ok_or_else(|| {
-                let what =
-                    if is_list { "an earlier job of the list" } else { "for a list of jobs" };
-                Refusal::Invalid(format!(
-                    "`needs: {name}` must be {what}; or give an id in `after`"
-                ))
-            })?);
-        }
+        replace_names(spec, &named, is_list)?;
         named.extend(spec.name.clone().map(|name| (name, id.0)));
         check_references(t, spec, ended)?;
-        let job = new_job(t, id, user, submission)?;
+        let mut job = new_job(t, id, user, submission)?;
+        job.input_sources = input_sources(t, &job, (&new, ended))?;
         provisions::of_job(t, &job, 0)?;
         new.push(job);
     }
@@ -61,6 +57,50 @@ pub fn on_submit(
         open(core, job, ended, EventKind::JobSubmitted)?;
     }
     Ok(ids)
+}
+
+/// Puts the ids of the list's earlier jobs in the place of their names.
+fn replace_names(
+    spec: &mut ranq_spec::Job,
+    named: &BTreeMap<String, u64>,
+    is_list: bool,
+) -> Result<(), Refusal> {
+    let id_of = |name: &String, field: &str, way_out: &str| {
+        let what = if is_list { "an earlier job of the list" } else { "for a list of jobs" };
+        let why = || Refusal::Invalid(format!("`{field}: {name}` must be {what}; {way_out}"));
+        named.get(name).copied().ok_or_else(why)
+    };
+    for name in std::mem::take(&mut spec.needs) {
+        spec.after.push(id_of(&name, "needs", "or give an id in `after`")?);
+    }
+    for input in spec.inputs.values_mut() {
+        if let JobRef::Name(name) = &input.job {
+            input.job = JobRef::Id(id_of(name, "inputs", "or give its id")?);
+        }
+    }
+    Ok(())
+}
+
+/// `listed` are the jobs that come before it in its list.
+fn input_sources(
+    t: &Tables,
+    job: &Job,
+    (listed, ended): (&[Job], &Ended),
+) -> Result<BTreeMap<String, InputSource>, Refusal> {
+    let source = |(name, input): (&String, &ranq_spec::JobInput)| {
+        let id = JobId(input.id().unwrap_or_default());
+        let listed = listed.binary_search_by_key(&id, |other| other.id).ok().map(|at| &listed[at]);
+        let other = listed.or(t.jobs.find(id)).or(ended.get(&id).map(|other| &**other));
+        match other.ok_or_else(|| Refusal::no_job(id))? {
+            other if other.user == job.user => {
+                Ok((name.clone(), InputSource { job: id, folder: other.output_root() }))
+            }
+            _ => Err(Refusal::Forbidden(format!(
+                "job {id} is another user's, so it cannot be an input; share its files through a storage"
+            ))),
+        }
+    };
+    job.spec.inputs.iter().map(source).collect()
 }
 
 fn removed_dependencies(
@@ -155,7 +195,8 @@ fn reopen(core: &mut Core, mut job: Job, ended: &Ended) -> Result<(), Refusal> {
     // Those that had let it go may have been removed since.
     for other in Vec::from_iter(removed_dependencies(t, &job.spec, ended)) {
         let has_ruled_out = job.ruled_out.get(&other).is_some_and(|tasks| !tasks.is_empty());
-        if has_ruled_out || unmet.get(&other).is_some_and(|it| *it > Condition::End) {
+        let is_input = job.input_sources.values().any(|from| from.job == other);
+        if has_ruled_out || is_input || unmet.get(&other).is_some_and(|it| *it > Condition::End) {
             return Err(Refusal::NotNow(format!(
                 "job {id} was to run after job {other}, which has been removed; submit it anew"
             )));

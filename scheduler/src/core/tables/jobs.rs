@@ -42,6 +42,8 @@ struct Indexes {
     backlogs: Backlogs,
     /// The jobs that have not ended, by `name_hash`.
     names: BTreeSet<(u64, JobId)>,
+    /// Each job that is among the `inputs` of one that has not ended, with that one.
+    readers: BTreeSet<(JobId, JobId)>,
     closing: BTreeSet<JobId>,
     wanting_tasks: BTreeSet<JobId>,
     /// How many have ended in each way since this scheduler started.
@@ -113,6 +115,9 @@ impl Indexes {
             job.outcome.as_ref().filter(|_| !is_open && self.backlogs.remove(job))
         {
             self.names.remove(&(job.live.name_hash, job.id));
+            job.input_sources
+                .values()
+                .for_each(|from| _ = self.readers.remove(&(from.job, job.id)));
             *self.ended.entry(outcome.state).or_default() += 1;
         }
     }
@@ -208,6 +213,11 @@ impl Jobs {
             .filter(move |other| other.user == job.user && other.spec.display_name() == name)
     }
 
+    /// The jobs that have not ended, and have this one among their `inputs`.
+    pub fn readers_of(&self, id: JobId) -> impl Iterator<Item = JobId> {
+        self.indexes.readers.range((id, JobId(0))..=(id, JobId::MAX)).map(|(_, reader)| *reader)
+    }
+
     /// The jobs that others wait for.
     pub fn awaited(&self) -> impl Iterator<Item = JobId> {
         self.dependents.keys().copied()
@@ -224,6 +234,7 @@ impl Jobs {
             self.add_dependent(other, job.id);
         }
         self.pairs.extend(job.paired_with().map(|other| (other, job.id)));
+        self.indexes.readers.extend(job.input_sources.values().map(|from| (from.job, job.id)));
         job.live.name_hash = name_hash(job);
         self.indexes.names.insert((job.live.name_hash, job.id));
         self.indexes.backlogs.insert(job);

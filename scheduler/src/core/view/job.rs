@@ -103,6 +103,7 @@ pub fn of_task(t: &Tables, job: &Job, task: &Task, detail: Detail) -> v1::Job {
         attempt_count: task.attempts.len() as u32,
         end_cause: end_cause(job, Some(task), outcome).into(),
         variables: job.task_variables(task.index),
+        metrics: task.metrics().cloned().unwrap_or_default(),
         started_at: task.attempts.first().map(|first| first.started_at.timestamp()),
         node_count: latest.map(|attempt| attempt.shares.len() as u32),
         output_folder: job.output_folder(task.index).map(|folder| folder.to_string()),
@@ -209,7 +210,7 @@ pub fn task_line(t: &Tables, job: &Job, task: &Task) -> v1::Task {
         ended_at: outcome.map(|outcome| outcome.at.timestamp()),
         time_limit_ms: job.spec.time_limit.map(Duration::millis),
         end_cause: end_cause(job, Some(task), outcome).into(),
-        metrics: Default::default(),
+        metrics: task.metrics().cloned().unwrap_or_default(),
         attempt_count: task.attempts.len() as u32,
         variables: job.task_variables(task.index),
     }

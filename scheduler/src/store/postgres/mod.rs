@@ -26,8 +26,12 @@ use tokio_postgres::{
 };
 
 /// The schema version is the number of these that have run. Add to the end; never edit one.
-const MIGRATIONS: &[&str] =
-    &[include_str!("001.sql"), include_str!("002.sql"), include_str!("003.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("001.sql"),
+    include_str!("002.sql"),
+    include_str!("003.sql"),
+    include_str!("004.sql"),
+];
 /// For each answer. The others would have replaced a leader that waited longer.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Statements that are sent without waiting for the answers between.
