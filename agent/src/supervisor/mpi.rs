@@ -156,11 +156,14 @@ fn set_hydra(all: &mut Variables, job: &Job, own: &Peer) {
     all.set("I_MPI_PERHOST", job.me().ranks);
 }
 
-/// Open MPI 4 takes a rank that its own mpirun did not start for a lone program, unless it sees Slurm.
+/// For a rank that is offered both PMI and PMIx.
 pub fn set_direct_launch(all: &mut Variables, job: &Job) {
+    // Open MPI 4 takes a rank that its own mpirun did not start for a lone program, unless it sees Slurm.
     if !job.is_for_slurm() {
         all.set("OMPI_MCA_schizo", "ompi");
     }
+    // MPICH 5 refuses to choose.
+    all.0.entry("MPIR_CVAR_PMI_VERSION".into()).or_insert("1".into());
 }
 
 /// What mpirun would have told one of the job's own ranks.

@@ -47,7 +47,9 @@ impl Life {
             Child::Session(waiter) => return waiter.send(exit).unwrap_or(()),
             Child::Task(waiter, rank) => {
                 let _ = waiter.send(exit);
-                return rank.map_or((), |rank| self.ended(Child::Rank(rank), exit, detail));
+                let Some(rank) = rank else { return };
+                let detail = self.aborts.remove(&rank).unwrap_or(detail);
+                return self.ended(Child::Rank(rank), exit, detail);
             }
             Child::UserCommand(_) if self.lifecycle.is_finishing() && exit.signal.is_some() => {
                 return;

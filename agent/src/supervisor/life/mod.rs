@@ -87,6 +87,8 @@ struct Life {
     steps: Option<Rc<Steps>>,
     /// The job's ranks run as a step, which this node coordinates.
     leads_ranks: bool,
+    /// What such ranks said as they called MPI_Abort.
+    aborts: BTreeMap<u32, String>,
     notices: notices::Notices,
     signs: stall::Signs,
     connections: Option<Arc<connections::Watch>>,
@@ -297,6 +299,7 @@ impl Life {
             killed_by_launcher: Vec::new(),
             steps,
             leads_ranks: false,
+            aborts: BTreeMap::new(),
             notices: notices::Notices::default(),
             signs: stall::Signs::default(),
             connections: None,

@@ -52,6 +52,12 @@ pub enum Request {
         welcomes: Vec<Welcome>,
         reply: oneshot::Sender<Vec<Result<Session, Unstarted>>>,
     },
+    /// One of the job's own ranks is about to exit, for this reason.
+    Aborted {
+        rank: u32,
+        detail: String,
+        reply: oneshot::Sender<()>,
+    },
     Fail(Cause),
     /// The job's ranks have run as a step, or could not.
     RanksOver(io::Result<bool>),
@@ -97,6 +103,10 @@ impl Life {
             Request::Address { node, reply } => drop(reply.send(self.launcher.address_of(node))),
             Request::Call { payload, reply } => drop(reply.send(self.launcher.read_call(&payload))),
             Request::Share { share, reply } => drop(reply.send(self.launcher.open_share(&share))),
+            Request::Aborted { rank, detail, reply } => {
+                self.aborts.insert(rank, detail);
+                let _ = reply.send(());
+            }
             Request::Fail(cause) => self.fail(cause),
             Request::RanksOver(ran) => {
                 self.leads_ranks = false;

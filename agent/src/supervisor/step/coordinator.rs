@@ -23,6 +23,7 @@ use prost::Message;
 use ranq_proto::Member;
 use std::{
     cell::{Cell, RefCell},
+    collections::BTreeMap,
     ffi::OsString,
     io,
     os::unix::ffi::OsStringExt,
@@ -36,6 +37,16 @@ use tokio::{
 };
 
 const USAGE_ERROR: u8 = 2;
+/// For a task to exit by itself after MPI_Abort.
+const ABORT_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Limit,
+    Wait,
+    Abort,
+    Grace,
+}
 
 /// What all of a job's steps have in common.
 pub struct Steps {
@@ -250,7 +261,7 @@ impl Steps {
             let mut course = Course::default();
             course.kills_on_failure = options.is_some_and(|options| options.kill_on_failure);
             let limit = options.and_then(|options| options.time_limit);
-            let mut deadline = limit.map(|limit| (after(limit), "it reached its time limit"));
+            let mut timers = BTreeMap::from_iter(limit.map(|limit| (Timer::Limit, after(limit))));
             let (mut fence, mut at_fence, mut have_taken) = (Vec::new(), 0, 0);
             let mut overdue = None;
             while course.ended() < layout.size() {
@@ -259,12 +270,14 @@ impl Steps {
                     Some((tag, payload)) = from_caller => tell_all(tag, &payload).await,
                     Some((tag, payload)) = heard.recv() => match tag {
                         wire::JOINED => course.is_mpi = true,
-                        wire::ABORTED => course.task_aborted(TaskEnd::decode(&payload[..])?),
+                        wire::ABORTED => {
+                            course.task_aborted(TaskEnd::decode(&payload[..])?);
+                            timers.entry(Timer::Abort).or_insert(Instant::now() + ABORT_PATIENCE);
+                        }
                         wire::TASK_ENDED => {
                             course.task_ended(TaskEnd::decode(&payload[..])?);
                             let wait = options.and_then(|it| it.wait).filter(|_| course.ended() == 1);
-                            let wait = wait.map(|wait| (after(wait), "its other tasks outlasted the first"));
-                            deadline = deadline.into_iter().chain(wait).min();
+                            timers.extend(wait.map(|wait| (Timer::Wait, after(wait))));
                         }
                         wire::FENCE => {
                             fence.extend(payload);
@@ -273,12 +286,12 @@ impl Steps {
                         wire::TAKEN => have_taken += 1,
                         _ => {}
                     },
-                    () = sleep_until(deadline.map_or_else(Instant::now, |it| it.0)), if deadline.is_some() => {
-                        let why = deadline.take().map(|(_, why)| why);
-                        match course.is_stopping {
-                            true => tell_all(wire::SIGNAL, &[Signal::SIGKILL as u8]).await,
-                            false => overdue = why,
-                        }
+                    timer = ring(&mut timers) => match timer {
+                        Timer::Grace => tell_all(wire::SIGNAL, &[Signal::SIGKILL as u8]).await,
+                        _ if course.is_stopping => {}
+                        Timer::Abort => course.has_settled = true,
+                        Timer::Limit => overdue = Some("it reached its time limit"),
+                        Timer::Wait => overdue = Some("its other tasks outlasted the first"),
                     }
                 }
                 if have_taken == links.len() {
@@ -298,13 +311,11 @@ impl Steps {
                 }
                 course.is_stopping = true;
                 if options.is_some() {
-                    deadline = Some((Instant::now() + self.grace, ""));
+                    timers.insert(Timer::Grace, Instant::now() + self.grace);
                     tell_all(wire::SIGNAL, &[Signal::SIGTERM as u8]).await;
-                } else if let Some((end, detail)) =
-                    course.culprit().filter(|it| it.0.exit.code == 0)
-                {
-                    // A rank's own node reports every other failure.
-                    let cause = Cause::Rank { rank: end.rank, exit: None, detail };
+                } else if let Some((end, detail)) = course.culprit() {
+                    // Its own node cannot tell a failure from an exit with code 0.
+                    let cause = Cause::Rank { rank: end.rank, exit: Some(end.exit), detail };
                     let _ = self.dialer.requests.send(Request::Fail(cause)).await;
                 }
             }
@@ -324,6 +335,15 @@ impl Steps {
             decided = decide => decided,
         }
     }
+}
+
+/// Takes the first, when it is due.
+async fn ring(timers: &mut BTreeMap<Timer, Instant>) -> Timer {
+    let first = timers.iter().min_by_key(|(_, due)| **due);
+    let Some((&timer, &due)) = first else { return std::future::pending().await };
+    sleep_until(due).await;
+    timers.remove(&timer);
+    timer
 }
 
 fn world_name() -> io::Result<String> {

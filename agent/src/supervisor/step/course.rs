@@ -12,7 +12,10 @@ pub struct Course {
     pub is_stopping: bool,
     ended: u32,
     highest_code: i32,
-    aborted: Option<TaskEnd>,
+    /// In order. The first need not be the cause, since MPIs abort when they lose a peer.
+    aborts: Vec<TaskEnd>,
+    /// Those that have aborted have had time to exit.
+    pub has_settled: bool,
     first_failure: Option<TaskEnd>,
     /// The first to end without MPI_Finalize; and of those, the first that failed or never joined.
     first_unfinished: Option<TaskEnd>,
@@ -23,7 +26,8 @@ impl Course {
     pub fn task_ended(&mut self, end: TaskEnd) {
         self.ended += 1;
         self.highest_code = self.highest_code.max(end.exit.code);
-        let (has_failed, is_unfinished) = (end.exit.code != 0, end.mpi() != MpiState::Finalized);
+        let has_failed = end.exit.code != 0 || self.abort_of(&end).is_some();
+        let is_unfinished = end.mpi() != MpiState::Finalized;
         for (first, applies) in [
             (&mut self.first_failure, has_failed),
             (&mut self.first_unfinished, is_unfinished),
@@ -38,9 +42,12 @@ impl Course {
         }
     }
 
-    /// It counts even after others have failed, since word of what it did to them may come first.
-    pub fn task_aborted(&mut self, end: TaskEnd) {
-        self.aborted.get_or_insert(end);
+    pub fn task_aborted(&mut self, abort: TaskEnd) {
+        self.aborts.extend((!self.is_stopping).then_some(abort));
+    }
+
+    fn abort_of(&self, end: &TaskEnd) -> Option<&TaskEnd> {
+        self.aborts.iter().find(|abort| abort.rank == end.rank)
     }
 
     pub fn ended(&self) -> u32 {
@@ -51,7 +58,8 @@ impl Course {
     fn broke_mpi(&self) -> Option<&TaskEnd> {
         let crashed = self.first_crashed.as_ref().filter(|_| self.is_mpi);
         let is_awaited = self.first_unfinished.as_ref().filter(|_| self.is_at_fence);
-        self.aborted.as_ref().or(crashed).or(is_awaited)
+        let lingers = self.aborts.first().filter(|_| self.has_settled);
+        crashed.or(is_awaited).or(lingers).map(|end| self.abort_of(end).unwrap_or(end))
     }
 
     pub fn must_stop(&self) -> bool {
@@ -62,7 +70,7 @@ impl Course {
     pub fn culprit(&self) -> Option<(&TaskEnd, String)> {
         let end = self.broke_mpi().or(self.first_failure.as_ref())?;
         let what = match end.exit.code {
-            _ if self.aborted.is_some() => end.describe_abort(),
+            _ if self.abort_of(end).is_some() => end.describe_abort(),
             0 if end.mpi() == MpiState::Outside => {
                 "exited without calling MPI_Init, as others did".into()
             }
@@ -97,8 +105,25 @@ mod tests {
         course.is_stopping = true;
         course.task_ended(end(0, 143, false));
         assert_eq!((course.exit_code(), course.culprit().unwrap().0.rank), (7, 2));
-        course.task_aborted(end(1, 9, false));
-        assert_eq!((course.exit_code(), course.culprit().unwrap().0.rank), (9, 1));
+    }
+
+    #[test]
+    fn the_first_to_go_is_to_blame_and_not_the_first_to_abort() {
+        let after_abort = |ends: &[TaskEnd]| {
+            let mut course = Course { is_mpi: true, ..Course::default() };
+            course.task_aborted(end(1, 9, false));
+            assert!(!course.must_stop());
+            ends.iter().for_each(|end| course.task_ended(end.clone()));
+            course.has_settled = true;
+            (course.exit_code(), course.culprit().unwrap().1)
+        };
+        let aborted = (9, "called MPI_Abort with code 9".into());
+        assert_eq!(
+            after_abort(&[end(2, 7, false), end(1, 9, false)]),
+            (7, "exited with code 7".into())
+        );
+        assert_eq!(after_abort(&[end(1, 137, false), end(2, 7, false)]), aborted);
+        assert_eq!(after_abort(&[]), aborted);
     }
 
     #[test]

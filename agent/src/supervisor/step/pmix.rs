@@ -63,8 +63,11 @@ impl Plan {
                 "{program} uses Open MPI, which needs libpmix ({why}); install that, or use mpirun"
             )));
         }
-        // Open MPI 4 now fails in MPI_Init, where it would have run as separate programs.
-        welcomes.iter_mut().for_each(|it| it.variables.set("OMPI_MCA_ess", "pmi"));
+        // With a world but no rank, Open MPI fails in MPI_Init. It would have run as separate programs.
+        for welcome in welcomes.iter_mut().filter(|_| self.setup.share.layout.size() > 1) {
+            welcome.variables.set("OMPI_MCA_ess", "pmi");
+            welcome.variables.set("PMIX_NAMESPACE", &self.setup.share.world);
+        }
         Ok(None)
     }
 }

@@ -1,13 +1,10 @@
 //! A step's MPI world as one node sees it, whichever protocol its tasks speak.
 
 use super::{MpiState, Share, TaskEnd};
-use crate::{
-    cause::Cause,
-    supervisor::{
-        life::Request,
-        remote::{Link, fence_frames},
-        wire,
-    },
+use crate::supervisor::{
+    life::Request,
+    remote::{Link, fence_frames},
+    wire,
 };
 use prost::Message;
 use ranq_proto::v1::Exit;
@@ -45,8 +42,8 @@ impl World<'_> {
     pub async fn abort(&self, rank: u32, code: i32) -> io::Result<()> {
         let end = self.end_of(rank, Exit::with_code(code & 0xff));
         if self.share.call.is_none() {
-            let cause = Cause::Rank { rank, exit: Some(end.exit), detail: end.describe_abort() };
-            let _ = self.requests.send(Request::Fail(cause)).await;
+            let detail = end.describe_abort();
+            Request::ask(self.requests, |reply| Request::Aborted { rank, detail, reply }).await?;
         }
         self.link.send(wire::ABORTED, &end.encode_to_vec()).await
     }
