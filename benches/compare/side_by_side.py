@@ -77,7 +77,8 @@ def mpi(machine: Machine) -> Iterator[Row]:
     steps = machine.compile("mpicc.openmpi", "steps")
     with all_systems(machine) as systems:
         hello: dict[str, Sequence[str | Path]] = {
-            "ranq": [RANQ, "run", "-N4", *RANQ_MPI, "--", steps],
+            "ranq": [RANQ, "run", "-N4", "--launch=mpi", "--", steps],
+            "ranq with mpirun": [RANQ, "run", "-N4", *RANQ_MPI, "--", steps],
             "Slurm": ["srun", "-N4", "--mpi=pmix", steps],
             "local mpirun": [*MPIRUN, "-np", "4", steps],
         }

@@ -56,14 +56,14 @@ impl Site {
     }
 }
 
-fn results(log: &str) -> Vec<&str> {
+pub fn results(log: &str) -> Vec<&str> {
     let mut found: Vec<_> =
         log.lines().filter_map(|it| Some(it.split_once("RESULT ")?.1)).collect();
     found.sort_unstable();
     found
 }
 
-fn expected(gpus: &[&str]) -> Vec<String> {
+pub fn expected(gpus: &[&str]) -> Vec<String> {
     let sum = gpus.len() * (gpus.len() + 1) / 2;
     gpus.iter()
         .enumerate()

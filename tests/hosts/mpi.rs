@@ -1,10 +1,11 @@
-use crate::support::*;
+use crate::{containers::Rig, support::*};
 use serde_json::json;
 
 pub struct Mpi {
     /// Shell text that puts its `mpirun` and `mpicc` on PATH.
     load: String,
     ranks_per_host: usize,
+    fits_the_image: bool,
 }
 
 /// Debian has both of its MPIs in /usr/bin, under longer names.
@@ -15,6 +16,7 @@ fn debian(flavour: &str, ranks_per_host: usize) -> Mpi {
     Mpi {
         load: format!("for tool in mpirun mpicc; do {script}; done; export PATH=$TMPDIR:$PATH"),
         ranks_per_host,
+        fits_the_image: flavour == "openmpi",
     }
 }
 
@@ -33,17 +35,22 @@ fn mpich_5() -> Mpi {
         "export PATH={}/bin:$PATH MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp",
         part("mpich5")
     );
-    Mpi { load, ranks_per_host: 2 }
+    Mpi { load, ranks_per_host: 2, fits_the_image: true }
 }
 
 fn open_mpi_5() -> Mpi {
-    Mpi { load: format!("export PATH={}/bin:$PATH", part("openmpi5")), ranks_per_host: 2 }
+    Mpi {
+        load: format!("export PATH={}/bin:$PATH", part("openmpi5")),
+        ranks_per_host: 2,
+        fits_the_image: true,
+    }
 }
 
 fn intel_mpi() -> Mpi {
     Mpi {
         load: format!("export I_MPI_ROOT={0} PATH={0}/bin:$PATH", part("intelmpi")),
         ranks_per_host: 2,
+        fits_the_image: true,
     }
 }
 
@@ -168,6 +175,32 @@ fn sums_in_steps(mpi: &Mpi) {
     wait_until("every process to go", || cluster.is_quiet());
 }
 
+/// The script runs in a copy of the folder, which holds the program.
+fn sums_under_srun(mpi: &Mpi) {
+    // The image has Debian's Open MPI. The others that need only a C library are mounted into it.
+    let rig = Rig::new("podman", 2, &["mpi"]);
+    let (cluster, sources) =
+        (&rig.cluster, [in_project("examples/mpi"), in_project("tests/parts")]);
+    cluster.on_hub(&format!(
+        "mkdir job; cd job; cp {}/allreduce.c {}/ucx_close.c .; TMPDIR=$PWD; {}; mpicc -o allreduce allreduce.c $more",
+        sources[0], sources[1], mpi.load
+    ));
+    cluster.ranq(&["storage", "add", "parts", &part("")]).ok();
+    let lines = ["srun ./allreduce", "srun --mpi=pmi2 ./allreduce", "mpirun ./allreduce"];
+    for image in [None, Some("--container-image=localhost/mpi").filter(|_| mpi.fits_the_image)] {
+        let header =
+            format!("-N2 --ntasks-per-node={} {}", mpi.ranks_per_host, image.unwrap_or(""));
+        let body = format!("{}\n{}", mpi.load, lines.join("\n"));
+        let script =
+            cluster.write("job/sum.sbatch", format!("#!/bin/bash -e\n#SBATCH {header}\n{body}"));
+        let mut run = cluster.client(ADMIN, &["run", "--mount=parts=parts:ro", &script]);
+        let log = Started::new(run.current_dir(cluster.path("job"))).finish().ok();
+        let each = mpi.each_rank(|rank, node| mpi.sum_line(rank, &node));
+        let all = Vec::from_iter(each.iter().flat_map(|line| lines.map(|_| line)));
+        assert_eq!(sorted_lines(&log), all, "{image:?}");
+    }
+}
+
 fn names_the_task_that_ends_a_step(mpi: &Mpi) {
     let cluster = Builder::on_hosts().start(2);
     let last = mpi.ranks() - 1;
@@ -264,7 +297,7 @@ macro_rules! for_each_mpi {
     ($($mpi:ident),*) => {$(
         mod $mpi {
             for_each_mpi!(@ $mpi: sums_in_mpi_mode, sums_in_leader_mode, names_the_rank_that_fails,
-                          sums_in_steps, names_the_task_that_ends_a_step,
+                          sums_in_steps, sums_under_srun, names_the_task_that_ends_a_step,
                           gives_every_rank_its_grace, runs_on_local_nodes, takes_any_node_name);
         }
     )*};
@@ -348,4 +381,69 @@ fn a_list_of_interfaces_in_open_mpis_own_file_is_left_to_stand() {
             assert_eq!(log.matches("sum 10").count(), 4, "{setting}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs root and hpcc; tests/run runs it"]
+fn hpcc_verifies_itself_under_srun() {
+    let cluster = Builder::on_hosts().start(2);
+    let script =
+        "#!/bin/sh\n#SBATCH -N2\nOMPI_MCA_mpi_yield_when_idle=1 srun hpcc && cat hpccoutf.txt";
+    let input = format!("--send={}", in_project("tests/parts/hpccinf.txt"));
+    let report = cluster.ranq(&["run", &input, &cluster.write("hpcc.sbatch", script)]).ok();
+    assert_has(&report, "\nSuccess=1\n");
+    assert_has(&report, "\nCommWorldProcs=2\n");
+}
+
+#[test]
+#[ignore = "needs root and Open MPI; tests/run runs it"]
+fn open_mpi_starts_without_mpirun_unless_the_job_may_need_it() {
+    let cluster = Builder::on_hosts().start(2);
+    cluster.on_hub(&format!(
+        "mpicc.openmpi -o allreduce {}; mpicc.openmpi -o spawn {1}; mpicc.openmpi -DLEAVE -o leave {1}
+        printf '#!/bin/sh\\necho launcher; exec mpirun.openmpi \"$@\"' >mpirun; chmod +x mpirun",
+        in_project("examples/mpi/allreduce.c"),
+        in_project("tests/parts/spawn.c")
+    ));
+    let run = |flags: &str, command: &str| {
+        let sent = "--send=allreduce --send=spawn --send=leave --send=mpirun";
+        cluster.run(&format!("-N2 --launch=mpi {sent} --prep=PATH=$PWD:$PATH {flags}"), command)
+    };
+    let said = |ran: Ran| ran.stdout + &ran.stderr;
+    let direct = said(run("", "./allreduce").exits(0));
+    assert_eq!((direct.matches("sum 3").count(), direct.contains("launcher")), (2, false));
+    for (flags, command, result) in [
+        ("--mpirun=mpirun", "./allreduce", "sum 3"),
+        ("-e OMPI_MCA_hwloc_base_binding_policy=none", "./allreduce", "sum 3"),
+        ("", "true; ./allreduce", "sum 3"),
+        ("", "./spawn $PWD/spawn", "spawned"),
+    ] {
+        let log = said(run(flags, command).exits(0));
+        assert_eq!((log.matches(result).count(), log.contains("launcher")), (2, true), "{log}");
+    }
+    run("", "./leave").fails(1, "rank 1 on n1 exited without calling MPI_Finalize");
+}
+
+#[test]
+#[ignore = "needs root and Open MPI 5; tests/run --full runs it"]
+fn open_mpi_5_never_runs_as_separate_programs_where_no_libpmix_is_found() {
+    let hide = "for it in /usr/lib/*/libpmix.so.2; do mount --bind /dev/null $it; done";
+    let cluster = Builder { host_setup: hide, ..Builder::on_hosts() }.start(2);
+    let run = |command| open_mpi_5().run(&cluster, "leader", command, &[]);
+    assert_eq!(run("ranq-step ./allreduce").ok().matches("sum 10").count(), 4);
+    run("PATH=$RANQ_JOB_DIR/bin ranq-step ./allreduce").fails(255, "needs libpmix");
+    let unseen = run("P=./allreduce PATH=$RANQ_JOB_DIR/bin ranq-step /bin/sh -c '$P'");
+    assert_eq!(unseen.stdout, "");
+    assert_has(unseen.stderr, "An error occurred in MPI_Init");
+}
+
+#[test]
+#[ignore = "needs root, Intel MPI and libpmi2; tests/run --full runs it"]
+fn intel_mpi_sums_through_slurms_library_for_pmi_2() {
+    let cluster = Builder::on_hosts().start(2);
+    let command =
+        "I_MPI_DEBUG=6 I_MPI_PMI_LIBRARY=$(echo /usr/lib/*/libpmi2.so.0) ranq-step ./allreduce";
+    let log = intel_mpi().run(&cluster, "leader", command, &[]).ok();
+    assert_eq!(log.matches("sum 10").count(), 4, "{log}");
+    assert_has(log, "pmi2");
 }

@@ -116,3 +116,21 @@ fn a_step_outlives_the_daemons_is_measured_and_gets_its_grace() {
     cluster.ranq(&["wait", &job]).exits(130);
     assert_eq!(cluster.files(&job), ["0", "1", "2", "3"]);
 }
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn a_users_signal_goes_to_the_steps_and_past_a_shell_with_no_handler() {
+    let cluster = Builder::on_hosts().start(2);
+    let program = r#"sh -c 'trap "echo told; exit" USR1; echo up; while :; do sleep .05; done'"#;
+    for (flags, script) in [
+        (LEADER, format!("trap 'echo wrong' USR1; ranq-step {program}; :")),
+        ("-N2 --ranks-per-node 2", format!("{program}; :")),
+    ] {
+        let job = cluster.submit(flags, &script);
+        cluster.wait_lines(&job, 4);
+        cluster.ranq(&["signal", &job, "USR1"]).ok();
+        cluster.ranq(&["wait", &job]).ok();
+        let log = cluster.ranq(&["logs", &job]).ok();
+        assert_eq!((log.matches("told").count(), log.lines().count()), (4, 8), "{log}");
+    }
+}

@@ -92,6 +92,7 @@ suite_api() {
 
 suite_hosts() {
     need_packages openmpi-bin libopenmpi-dev mpich libmpich-dev hpcc nftables curl elfutils python3-venv
+    need_images
     need_part lmod unpack_packages lmod lmod
     on_hosts --skip open_mpi_5 --skip intel_mpi --skip pytorch --skip shares:: --skip containers:: \
         --skip batchai:: --skip shipyard:: --skip spark:: --skip horovod:: --skip hc_cpu:: \
@@ -113,12 +114,14 @@ suite_browser() {
 
 suite_openmpi5() {
     need_wheels openmpi5 openmpi==5.0.11
+    need_images
     on_hosts open_mpi_5
 }
 
 # Open MPI's newest is the one above. Intel has no impi-devel to match its newest impi-rt.
 suite_new_mpi() {
     need_wheels mpich5 mpich
+    need_images
     on_hosts mpich_5
     need_intelmpi
     need_wheels new_intelmpi impi-rt
@@ -128,6 +131,8 @@ suite_new_mpi() {
 
 suite_intelmpi() {
     need_intelmpi
+    need_packages libpmi2-0
+    need_images
     on_hosts intel_mpi
 }
 
