@@ -32,3 +32,4 @@ mod steps;
 mod supervisors;
 #[path = "../support/mod.rs"]
 mod support;
+mod verify;

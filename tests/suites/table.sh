@@ -96,7 +96,7 @@ suite_hosts() {
     need_part lmod unpack_packages lmod lmod
     on_hosts --skip open_mpi_5 --skip intel_mpi --skip pytorch --skip shares:: --skip containers:: \
         --skip batchai:: --skip shipyard:: --skip spark:: --skip horovod:: --skip hc_cpu:: \
-        --skip slurm --skip pipeline:: --skip fault_run:: --skip flood:: --skip frameworks:: --skip mpich_5
+        --skip slurm --skip verify:: --skip pipeline:: --skip fault_run:: --skip flood:: --skip frameworks:: --skip mpich_5
 }
 
 suite_prometheus() {

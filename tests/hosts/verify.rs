@@ -1,0 +1,1 @@
+//! `ranq pool verify`, on hosts.

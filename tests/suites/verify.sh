@@ -1,0 +1,2 @@
+# shellcheck shell=bash
+# The suites of `ranq pool verify`.
