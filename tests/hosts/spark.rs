@@ -83,23 +83,21 @@ fn deploy_and_boot(cluster: &Cluster) {
 }
 
 fn start_driver(cluster: &Cluster) -> Started {
-    let protos = in_project("proto");
-    cluster.on_hub(&format!(
-        "mkdir stubs; {} -m grpc_tools.protoc -I {protos} --python_out=stubs --grpc_python_out=stubs {protos}/ranq/v1/*.proto",
-        part("spark/bin/python")
-    ));
+    // This runs off the hub, which has no route to the package's dependencies.
+    let mut pip = cluster.command(part("spark/bin/pip"));
+    pip.args(["install", "--quiet", "--target=site", &in_project("python")]);
+    Started::new(&mut pip).finish().ok();
     cluster.write("login-token", cluster.add_user("ada"));
     let mut driver = cluster.hub_command("sh");
     driver.args(["-c", r#"PATH=$0:$PATH exec spark-submit "$@""#, &part("spark/bin")]);
     driver.args(["--master=local[2]", "--conf=spark.ui.enabled=false"]);
     // Spark and the job share one HDFS user, but on a plain folder they are two accounts.
     driver.arg("--conf=spark.hadoop.fs.permissions.umask-mode=000");
-    driver.args([&example("spark_driver.py"), "--ca=scheduler/ca.pem", "--token-file=login-token"]);
-    driver.args(["--scheduler", &cluster.admin_token().addresses[0], "--storage=hdfs"]);
+    driver.args([&example("spark_driver.py"), "--token-file=login-token", "--storage=hdfs"]);
     driver.args(["--url", &format!("file://{}", cluster.at("hdfs")), "--rows=3000"]);
-    driver.env("PYTHONPATH", cluster.path("stubs")).env("SPARK_LOCAL_DIRS", cluster.path(""));
+    driver.env("PYTHONPATH", cluster.path("site")).env("SPARK_LOCAL_DIRS", cluster.path(""));
     driver.env("SPARK_LOCAL_IP", "127.0.0.1").env("SPARK_LOCAL_HOSTNAME", "localhost");
-    Started::new(driver.env("no_grpc_proxy", SCHEDULER_ADDRESS))
+    Started::new(&mut driver)
 }
 
 /// The share of a grid's points that the model puts on the right side of the circle.

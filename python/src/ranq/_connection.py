@@ -1,0 +1,94 @@
+"""A connection to the scheduler that rides out its restarts."""
+
+import math
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import grpc
+
+from ranq._channel import open_channel
+from ranq._errors import Error, Unavailable, from_status
+from ranq._token import Token
+
+T = TypeVar("T")
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.1, 3.0
+# A try that lasted this long got somewhere, so patience starts afresh.
+PROGRESS_SECONDS = 20
+# Of several schedulers, none may listen for a few seconds.
+FAILOVER_SECONDS = 10
+
+
+class Connection:
+    def __init__(self, token: Token, patience: float) -> None:
+        self._token, self._patience = token, patience
+        self._lock = threading.Lock()
+        self._channel: grpc.Channel | None = None
+        self._has_connected = self._is_closed = False
+
+    def channel(self) -> grpc.Channel:
+        with self._lock:
+            if self._is_closed:
+                raise Error("this Cluster is closed; make a new one")
+            if self._channel is None:
+                self._channel, self._has_connected = open_channel(self._token), True
+            return self._channel
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            if self._channel is not None:
+                self._channel.close()
+
+    def _forget(self, channel: grpc.Channel | None) -> None:
+        """The next call looks for the leader. Other threads' calls on the old channel go on."""
+        with self._lock:
+            if self._channel is channel and not self._is_closed:
+                self._channel = None
+
+    def call(self, work: Callable[[grpc.Channel], T]) -> T:
+        """For work that is safe to repeat."""
+        [result] = self.stream(lambda channel: [work(channel)])
+        return result
+
+    def stream(
+        self, work: Callable[[grpc.Channel], Iterable[T]], until: float | None = None
+    ) -> Iterator[T]:
+        """Starts `work` again after a break, so that must know where to resume.
+
+        `until` is a time on the monotonic clock that takes the place of the usual patience.
+        """
+        pause, failing_since = FIRST_PAUSE, math.inf
+        while True:
+            channel, started = None, time.monotonic()
+            try:
+                channel = self.channel()
+                yield from work(channel)
+                return
+            except grpc.RpcError as failure:
+                error = from_status(failure)
+            except Unavailable as unreachable:
+                error = unreachable
+            if not isinstance(error, Unavailable):
+                raise error
+            self._forget(channel)
+            now = time.monotonic()
+            if channel is not None and now - started > PROGRESS_SECONDS:
+                pause, failing_since = FIRST_PAUSE, now
+            failing_since = min(failing_since, now)
+            left = self._give_up_at(failing_since, until) - now
+            if left <= 0:
+                raise error
+            time.sleep(min(left, pause * random.uniform(0.5, 1)))
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+    def _give_up_at(self, failing_since: float, until: float | None) -> float:
+        usual = failing_since + self._patience if until is None else until
+        if self._has_connected:
+            return usual
+        # A scheduler that was never there is more likely a wrong address than a restart.
+        has_standby = len(self._token.addresses) > 1
+        return min(usual, failing_since + (FAILOVER_SECONDS if has_standby else 0))
