@@ -1,4 +1,5 @@
 import pickle
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -124,3 +125,19 @@ def test_a_sweeps_tasks_have_their_values_and_logs(cluster):
     assert [it.text for it in cluster.logs(job, task=1)] == ["2"]
     with pytest.raises(ranq.Invalid, match="choose one with `task=`"):
         cluster.logs(job)
+
+
+def test_jobs_are_found_by_each_filter(cluster, run):
+    ended = run("true", name="sought")
+    queued = cluster.submit({**NEVER_STARTS, "name": "sought"})
+
+    def found(**filters):
+        return [job.id for job in cluster.jobs(name="sought", **filters)]
+
+    assert found(user="admin", pool="default", since=timedelta(hours=1)) == [queued.id, ended.id]
+    assert found(state="queued") == found(since=datetime.now() + timedelta(hours=1)) == [queued.id]
+    assert found(state=["failed", "succeeded"]) == [ended.id]
+    assert found(node=ended.proto.attempts[0].nodes[0]) == [ended.id]
+    with pytest.raises(ranq.Invalid, match="'done' is not a state; choose from queued, "):
+        cluster.jobs(state="done")
+    cluster.cancel(queued)

@@ -231,3 +231,32 @@ fn the_pages_of_a_long_list_miss_and_repeat_nothing() {
     assert_eq!(all("tasks", "job=1&from", "index"), Value::from_iter(0..100));
     assert_eq!(all("files", "job=2&from", "path"), json!(cluster.files("2")));
 }
+
+#[test]
+fn the_head_of_a_long_queue_and_old_matches_of_a_search_are_found() {
+    let cluster = Cluster::new(1);
+    cluster.run("--name first", "false").exits(1);
+    cluster.submit("--exclusive", "echo started; exec sleep 600");
+    cluster.wait_lines("2", 1);
+    cluster.ranq(&["submit", &cluster.write("jobs.yaml", "- command: 'true'\n".repeat(1300))]).ok();
+    let visitor = Visitor::new(&cluster, ADMIN);
+    let queue = visitor.get("api/queue").json();
+    assert_eq!(column(&queue["jobs"], "id"), Value::from_iter(2..=11));
+    assert_eq!((&queue["active"], &queue["has_more"]), (&json!(1000), &json!(true)));
+
+    let found = |filters: &str| {
+        let (mut ids, mut next) = (Vec::new(), json!(0));
+        while !next.is_null() {
+            let mut page = visitor.get(&format!("api/jobs?{filters}&before={next}")).json();
+            ids.extend(page["jobs"].as_array().unwrap().iter().map(|job| job["id"].clone()));
+            next = page["next"].take();
+        }
+        ids
+    };
+    assert_eq!(found("name=first&user=admin&pool=default&since=1h"), [1]);
+    assert_eq!(found("state=failed"), [1]);
+    assert_eq!(found("node=n0"), [2, 1]);
+    assert_eq!(found("node=n0&state=active"), [2]);
+    assert_eq!(found("name=first&since=1ms"), [0; 0]);
+    visitor.get("api/jobs?state=done").fails(400, "done is not a state");
+}

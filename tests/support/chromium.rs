@@ -7,6 +7,8 @@ use super::{
 use serde_json::{Value, json};
 use std::io;
 
+pub const BACKSPACE: char = '\u{e003}';
+
 pub struct Chromium {
     address: String,
     /// The path that its commands are beneath.
@@ -96,6 +98,47 @@ impl Chromium {
             id.and_then(|id| self.send("POST", &format!("/element/{id}/click"), json!({})).ok())
                 .is_some_and(|reply| reply.status == 200)
         });
+    }
+
+    /// Waits until the script returns something other than `null` or `false`, and returns that.
+    #[track_caller]
+    pub fn wait_script(&self, script: &str) -> Value {
+        wait_for(script, || Some(self.run(script)).filter(|it| !it.is_null() && *it != false))
+    }
+
+    /// What each matching element shows.
+    pub fn texts(&self, selector: &str) -> Vec<String> {
+        let all =
+            format!("return [...document.querySelectorAll({selector:?})].map(it => it.innerText)");
+        serde_json::from_value(self.run(&all)).unwrap()
+    }
+
+    #[track_caller]
+    pub fn focus(&self, selector: &str) {
+        self.wait_script(&format!(
+            "const it = document.querySelector({selector:?}); it?.focus(); return !!it"
+        ));
+    }
+
+    /// Presses keys in whatever has the focus. The pauses are the input, as a person's would be.
+    pub fn type_keys(&self, text: &str, pauses_ms: impl IntoIterator<Item = u64>) {
+        let press = |(key, pause): (char, u64)| {
+            let event = |kind| json!({"type": kind, "value": key});
+            [event("keyDown"), event("keyUp"), json!({"type": "pause", "duration": pause})]
+        };
+        let actions = Vec::from_iter(text.chars().zip(pauses_ms).flat_map(press));
+        let keyboard = json!({"type": "key", "id": "keyboard", "actions": actions});
+        self.command("POST", "actions", json!({"actions": [keyboard]}));
+    }
+
+    /// Delays each answer, as a distant scheduler does.
+    pub fn set_latency(&self, millis: u32) {
+        let conditions = json!({"latency": millis, "throughput": 1 << 30});
+        self.command(
+            "POST",
+            "chromium/network_conditions",
+            json!({"network_conditions": conditions}),
+        );
     }
 
     pub fn wait_download(&self, name: &str) -> String {

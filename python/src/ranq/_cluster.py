@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,7 +17,7 @@ from ranq._errors import Invalid, JobFailed, NotFound, Timeout, TransferFailed, 
 from ranq._fetch import Fetch
 from ranq._job_file import Fields, StrPath, load_jobs
 from ranq._logs import LogLine, read_logs
-from ranq._model import Job, Task, job_from, task_from
+from ranq._model import STATES, Job, Task, job_from, task_from
 from ranq._profile import find_profile, load_profile
 from ranq._submit import submit
 from ranq._token import parse_token
@@ -34,6 +35,15 @@ def _id_of(job: Job | int) -> int:
     if not isinstance(job, int) or job < 0:
         raise Invalid(f"{job!r} is not a job; give a Job, or its id as an int")
     return job
+
+
+def _state_names(states: Iterable[str]) -> list[str]:
+    names = []
+    for state in states:
+        if state not in STATES.values():
+            raise Invalid(f"{state!r} is not a state; choose from {', '.join(STATES.values())}")
+        names.append(f"JOB_STATE_{state.upper()}")
+    return names
 
 
 class Cluster:
@@ -102,9 +112,32 @@ class Cluster:
         request = jobs_pb2.GetJobRequest(job=_id_of(job), task=task)
         return job_from(self.call(lambda it: JobsStub(it).GetJob(request)))
 
-    def jobs(self, *, active: bool = False) -> Iterator[Job]:
-        """The newest first. They are read a page at a time, as you iterate."""
-        request = jobs_pb2.ListJobsRequest(only_active=active)
+    def jobs(
+        self,
+        *,
+        active: bool = False,
+        name: str | None = None,
+        user: str | None = None,
+        state: str | Iterable[str] = (),
+        pool: str | None = None,
+        node: str | None = None,
+        since: datetime | timedelta | None = None,
+    ) -> Iterator[Job]:
+        """The jobs that pass every filter, the newest first. They are read as you iterate.
+
+        `since` is a time, or how long ago: the jobs had not ended by then.
+        """
+        states = _state_names([state] if isinstance(state, str) else state)
+        request = jobs_pb2.ListJobsRequest(
+            only_active=active, name=name, user=user, states=states, pool=pool, node=node
+        )
+        if isinstance(since, timedelta):
+            since = datetime.now(timezone.utc) - since
+        if since is not None:
+            request.since.FromDatetime(since.astimezone(timezone.utc))
+        return self._jobs(request)
+
+    def _jobs(self, request: jobs_pb2.ListJobsRequest) -> Iterator[Job]:
         while True:
             page = self.call(lambda it: JobsStub(it).ListJobs(request))
             yield from map(job_from, page.jobs)
@@ -112,9 +145,22 @@ class Cluster:
                 return
             request.before = page.next_before
 
-    def tasks(self, job: Job | int, *, failed: bool = False) -> Iterator[Task]:
-        """The tasks of an array or a sweep that have started, in order of index."""
-        return self._tasks(jobs_pb2.ListTasksRequest(job=_id_of(job), only_failed=failed))
+    def tasks(
+        self,
+        job: Job | int,
+        *,
+        failed: bool = False,
+        sort: str | None = None,
+        descending: bool = False,
+    ) -> Iterator[Task]:
+        """The tasks of an array or a sweep that have started, in order of index.
+
+        With `sort`, they are the first 1000 that have that metric, the lowest first.
+        """
+        request = jobs_pb2.ListTasksRequest(
+            job=_id_of(job), only_failed=failed, sort_by=sort, descending=descending
+        )
+        return self._tasks(request)
 
     def _tasks(self, request: jobs_pb2.ListTasksRequest) -> Iterator[Task]:
         while True:

@@ -10,11 +10,10 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from ranq.v1 import jobs_pb2
 
 STATES = {
-    name.removeprefix("JOB_STATE_").lower(): number
+    number: name.removeprefix("JOB_STATE_").lower()
     for name, number in jobs_pb2.JobState.items()
     if number
 }
-_STATE_NAMES = {number: name for name, number in STATES.items()}
 
 
 def _time(stamp: Timestamp) -> datetime:
@@ -38,6 +37,8 @@ class Job:
     ended_at: datetime | None = field(repr=False)
     output_folder: str | None = field(repr=False)
     """With `output_to`, its $RANQ_OUTPUT as STORAGE/PATH."""
+    metrics: dict[str, float] = field(repr=False)
+    """The numbers in its $RANQ_OUTPUT/metrics.json."""
     proto: jobs_pb2.Job = field(repr=False)
     """All that the scheduler said of it, such as its attempts."""
 
@@ -55,13 +56,15 @@ class Task:
     exit_code: int | None
     variables: dict[str, str]
     """Its sweep's values, or its file."""
+    metrics: dict[str, float]
+    """The numbers in its $RANQ_OUTPUT/metrics.json."""
 
 
 def job_from(job: jobs_pb2.Job) -> Job:
     return Job(
         id=job.id,
         name=job.name,
-        state=_STATE_NAMES.get(job.state, "unknown"),
+        state=STATES.get(job.state, "unknown"),
         reason=job.reason,
         exit_code=job.exit_code if job.HasField("exit_code") else None,
         user=job.user,
@@ -70,6 +73,7 @@ def job_from(job: jobs_pb2.Job) -> Job:
         started_at=_time(job.started_at) if job.HasField("started_at") else None,
         ended_at=_time(job.ended_at) if job.HasField("ended_at") else None,
         output_folder=job.output_folder or None,
+        metrics=dict(job.metrics),
         proto=job,
     )
 
@@ -77,8 +81,9 @@ def job_from(job: jobs_pb2.Job) -> Job:
 def task_from(task: jobs_pb2.Task) -> Task:
     return Task(
         index=task.index,
-        state=_STATE_NAMES.get(task.state, "unknown"),
+        state=STATES.get(task.state, "unknown"),
         reason=task.reason,
         exit_code=task.exit_code if task.HasField("exit_code") else None,
         variables=dict(task.variables),
+        metrics=dict(task.metrics),
     )

@@ -9,7 +9,8 @@ macro_rules! by_name {
 
 const FILES: &[(&str, &str)] = &by_name!(
     "index.html" "icon.svg" "style.css" "api.js" "app.js" "dom.js" "events.js" "files.js" "format.js"
-    "job.js" "jobs.js" "log.js" "map.js" "node.js" "parts.js" "plots.js" "route.js"
+    "job.js" "jobs.js" "lines.js" "log.js" "map.js" "node.js" "parts.js" "plots.js" "route.js"
+    "tasks.js"
 );
 
 pub fn get(path: &str) -> Answer {

@@ -1,31 +1,16 @@
-//! Jobs and their tasks, in the form that `--json` prints.
+//! A job and its tasks, in the form that `--json` prints.
 
 use super::{
     PAGE_LENGTH, PageRequest,
     answer::{self, Answer},
 };
 use ranq_proto::v1::{
-    GetJobRequest, GetResourceUseRequest, JobState, ListJobsRequest, ListTasksRequest,
-    jobs_server::Jobs,
+    GetJobRequest, GetResourceUseRequest, JobState, ListTasksRequest, jobs_server::Jobs,
 };
 use serde_json::json;
 use tonic::Status;
 
 impl PageRequest<'_> {
-    pub(super) async fn jobs(&self) -> Answer {
-        let request = ListJobsRequest {
-            before: self.query.or_default("before")?,
-            // One more shows whether there is another page.
-            limit: PAGE_LENGTH as u32 + 1,
-            only_active: self.query.has("active"),
-            ..Default::default()
-        };
-        let mut jobs = self.services.list_jobs(self.ask(request)).await?.into_inner().jobs;
-        let next = jobs.get(PAGE_LENGTH).map(|next| next.id + 1);
-        jobs.truncate(PAGE_LENGTH);
-        answer::json(&json!({"jobs": jobs, "next": next}))
-    }
-
     pub(super) fn job_or_task(&self) -> Result<GetJobRequest, Status> {
         Ok(GetJobRequest { job: self.query.required("job")?, task: self.query.optional("task")? })
     }
@@ -57,6 +42,10 @@ impl PageRequest<'_> {
             job: self.query.required("job")?,
             from: self.query.or_default("from")?,
             only_failed: self.query.has("failed"),
+            sort_by: self.query.or_default("sort")?,
+            descending: self.query.has("descending"),
+            // One more shows whether there is another page.
+            limit: PAGE_LENGTH as u32 + 1,
             ..Default::default()
         };
         let mut tasks = self.services.list_tasks(self.ask(request)).await?.into_inner().tasks;

@@ -5,10 +5,10 @@ use super::{
     answer::{self, Answer},
 };
 use base64::{Engine, engine::general_purpose::STANDARD};
-use futures_util::{TryStreamExt, future};
+use futures_util::{StreamExt, TryStreamExt, future};
 use ranq_proto::v1::{LogSource, LogStream, ReadLogsRequest, jobs_server::Jobs};
 use serde_json::json;
-use tonic::Status;
+use tonic::{Code, Status};
 
 impl PageRequest<'_> {
     fn logs_of_attempt(&self) -> Result<ReadLogsRequest, Status> {
@@ -30,13 +30,20 @@ impl PageRequest<'_> {
         // The stream's headers go out before its first chunk, which may be hours away.
         self.services.get_job(self.ask(self.job_or_task()?)).await?;
         let chunks = self.services.skim_logs(self.credential.clone(), request)?.into_inner();
-        answer::json_lines(chunks.map_ok(|chunk| {
-            let line = json!({
-                "stream": chunk.stream.unwrap_or_default().to_string(),
-                "offset": chunk.offset,
-                "data": STANDARD.encode(chunk.data),
-            });
-            format!("{line}\n").into()
+        answer::json_lines(chunks.map(|chunk| {
+            let line = match chunk {
+                Ok(chunk) => json!({
+                    "stream": chunk.stream.unwrap_or_default().to_string(),
+                    "offset": chunk.offset,
+                    "data": STANDARD.encode(chunk.data),
+                }),
+                // After the headers, a browser would take any error for a broken connection.
+                Err(status) if status.code() == Code::NotFound => {
+                    json!({"refusal": status.message()})
+                }
+                Err(status) => return Err(status),
+            };
+            Ok(format!("{line}\n").into())
         }))
     }
 

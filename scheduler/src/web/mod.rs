@@ -9,6 +9,8 @@ mod jobs;
 mod logs;
 mod nodes;
 mod query;
+mod queue;
+mod search;
 
 use crate::services::{Credential, Replies, Reply, Services, open};
 use answer::Answer;
@@ -38,6 +40,7 @@ impl PageRequest<'_> {
             "api/caller" => answer::json(self.caller().await?.get_ref()),
             "api/map" => self.map().await,
             "api/node" => self.node().await,
+            "api/queue" => self.queue().await,
             "api/jobs" => self.jobs().await,
             "api/job" => self.job().await,
             "api/tasks" => self.tasks().await,

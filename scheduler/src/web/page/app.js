@@ -14,10 +14,12 @@ import { current, here, to } from "./route.js";
 const VIEWS = new Map([["jobs", jobsView], ["job", jobView], ["node", nodeView], ["events", eventsView]]);
 const LEAST_GAP_MS = 2000;
 const LONGEST_GAP_MS = 20_000;
+const SLOW_ANSWER_MS = 3000;
+const TYPING_PAUSE_MS = 250;
 
 const [header, notice, main] = ["header", "#notice", "main"].map((it) => document.querySelector(it));
-let caller, timer, shownSubject;
-let turn = 0;
+let caller, timer, slowTimer, shownSubject, turnedList;
+let [turn, lastCost] = [0, 0];
 
 function drawHeader(view, isLive) {
   const tab = (label, target, ...others) =>
@@ -35,10 +37,22 @@ function explain(failure) {
   return { title, body: h("div.message", h("h1", title), h("p", prose(text))) };
 }
 
-async function draw() {
+function showStatus(view, isLive, problem) {
+  drawHeader(view, isLive);
+  render(notice, problem && h("p.callout.warning", "Not updating: ", prose(problem)));
+}
+
+// A draw that is under way will be dropped.
+function nextTurn() {
   clearTimeout(timer);
-  const [myTurn, started, { view, params }] = [++turn, performance.now(), current()];
-  const subject = JSON.stringify([view, params.job, params.task, params.name]);
+  return ++turn;
+}
+
+async function draw() {
+  const [myTurn, started, { view, params }] = [nextTurn(), performance.now(), current()];
+  // A frozen scheduler breaks no connection. The wait goes on, since it may only be busy.
+  slowTimer ??= setTimeout(() => showStatus(current().view, false, "the scheduler does not answer; still trying"), SLOW_ANSWER_MS);
+  const subject = JSON.stringify([view, params.job, params.task, view === "node" && params.name]);
   let page, failure;
   try {
     caller ??= await get("caller");
@@ -48,10 +62,11 @@ async function draw() {
     if (!(error instanceof Failure)) console.error(error);
   }
   if (myTurn !== turn) return;
+  clearTimeout(slowTimer);
+  slowTimer = null;
   // What is on show stays through an outage.
   const isStale = failure?.mayPass && subject === shownSubject;
-  drawHeader(view, !failure);
-  render(notice, isStale && h("p.callout.warning", "Not updating: ", prose(failure.message)));
+  showStatus(view, !failure, isStale && failure.message);
   if (!isStale) {
     page ??= explain(failure);
     if (subject !== shownSubject) {
@@ -62,18 +77,26 @@ async function draw() {
     document.title = `${printable(page.title)} · ranq`;
     render(main, page.body);
     page.onShown?.();
+    if (turnedList?.getBoundingClientRect().top < 0) turnedList.scrollIntoView();
+    turnedList = null;
   }
   closeHiddenLog();
   // A large cluster is asked less often, so that the page takes little of the scheduler's time.
-  const gap = Math.min(LONGEST_GAP_MS, Math.max(LEAST_GAP_MS, 10 * (performance.now() - started)));
+  // One slow answer, as at the end of an outage, says nothing of its size.
+  const cost = failure ? 0 : performance.now() - started;
+  const gap = Math.min(LONGEST_GAP_MS, Math.max(LEAST_GAP_MS, 10 * Math.min(cost, lastCost)));
+  lastCost = cost;
   if (!document.hidden && !failure?.isSignedOut) timer = setTimeout(draw, gap);
 }
 
 for (const event of ["hashchange", "refresh", "visibilitychange"]) addEventListener(event, draw);
-// A field stands for the parameter of its name.
-let typing;
+// The address follows each key at once, so that no draw can put older text back in the field.
 addEventListener("input", ({ target }) => {
-  clearTimeout(typing);
-  typing = setTimeout(() => location.replace(here({ [target.name]: target.value })), 250);
+  const firstPage = target.dataset.pages && { [target.dataset.pages]: null };
+  history.replaceState(null, "", here({ [target.name]: target.value, ...firstPage }));
+  nextTurn();
+  timer = setTimeout(draw, TYPING_PAUSE_MS);
 });
+// Another page of a list is read from its top.
+addEventListener("click", ({ target }) => (turnedList = target.closest(".pager a")?.closest("section")));
 draw();

@@ -12,6 +12,7 @@ const isShown = (it) => it !== null && it !== undefined && it !== false && it !=
 const flatten = (children) => [children].flat(Infinity).filter(isShown);
 
 // `name` is a tag with any classes, as in "a.quiet". A child may be a real element, which is left alone.
+// An element with a `key` stays the same element wherever it moves among its siblings.
 export function h(name, ...rest) {
   const [tag, ...classes] = name.split(".");
   const hasAttributes = rest[0]?.constructor === Object && !rest[0].tag;
@@ -27,10 +28,9 @@ function setAttributes(element, wanted) {
   described.set(element, wanted);
   for (const name of Object.keys({ ...had, ...wanted })) {
     const value = wanted[name];
-    if (value === had[name]) continue;
+    if (value === had[name] || name === "key" || name === "value") continue;
     // The Content-Security-Policy allows styles only by this way.
     if (name === "style") element.style.cssText = value ?? "";
-    else if (name === "value") element.value = value ?? "";
     else if (isShown(value)) element.setAttribute(name, value);
     else element.removeAttribute(name);
   }
@@ -49,22 +49,41 @@ function update(node, wanted, parent) {
     node = document.createElementNS(namespace, wanted.tag);
   }
   setAttributes(node, wanted.attributes);
-  render(node, wanted.children);
+  renderChildren(node, wanted.children);
+  // A `select` takes a value only once it has its options.
+  const { value } = wanted.attributes;
+  if (wanted.tag === "option") node.value = value;
+  else if (value !== undefined && node.value !== value) node.value = value;
   return node;
 }
 
+function renderChildren(parent, children) {
+  const [byKey, unkeyed] = [new Map(), []];
+  for (const node of parent.childNodes) {
+    const key = described.get(node)?.key;
+    if (key === undefined) unkeyed.push(node);
+    else byKey.set(key, node);
+  }
+  let place = 0;
+  const nodes = flatten(children).map((wanted) => {
+    const key = wanted.attributes?.key;
+    const there = key === undefined ? unkeyed[place++] : byKey.get(key);
+    byKey.delete(key);
+    return update(there, wanted, parent);
+  });
+  // Once the rest are gone, those that stay seldom have to move.
+  const kept = new Set(nodes);
+  for (const node of [...parent.childNodes]) if (!kept.has(node)) node.remove();
+  let next = parent.firstChild;
+  for (const node of nodes) {
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
 export function render(parent, children) {
-  let there = parent.firstChild;
-  for (const wanted of flatten(children)) {
-    const next = there?.nextSibling ?? null;
-    const node = update(there, wanted, parent);
-    if (!there) parent.append(node);
-    else if (node !== there) there.replaceWith(node);
-    there = next === node ? node.nextSibling : next;
-  }
-  while (there) {
-    const next = there.nextSibling;
-    there.remove();
-    there = next;
-  }
+  const focused = document.activeElement;
+  renderChildren(parent, children);
+  // An element loses the focus when it moves.
+  if (focused?.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true });
 }

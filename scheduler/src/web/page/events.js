@@ -8,7 +8,7 @@ const subject = ({ job, task, node }) =>
   job === null ? nodeLink(node) : h("a", { href: to("job", { job, task }) }, `job ${job}`);
 
 const eventTable = (events, length) =>
-  paged("events", events.reverse(), length, (page) => table(page, [
+  paged("events", events.reverse(), length, (page) => table(page, (event) => event.id, [
     ["Time", "tight.quiet", (event) => time(event.happened_at)],
     ["Of", "tight", subject],
     ["What happened", "reason", (event) => [h(`span.dot.${event.kind.split("_").pop()}`), prose(event.text)]],

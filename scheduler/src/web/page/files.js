@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { h } from "./dom.js";
 import { size } from "./format.js";
 import { empty, pager, prose, section, stretch, table, warnings } from "./parts.js";
-import { here, query, refresh } from "./route.js";
+import { here, pageStart, query, refresh } from "./route.js";
 
 let listing = {};
 
@@ -33,7 +33,7 @@ function note(file) {
 export function filesSection(address, job, params) {
   const again = (label) => h("a.button", { href: here({ listed: (Number(params.listed) || 0) + 1 }) }, label);
   if (job.output_folder && !params.listed) return section("Files", again("List them"), empty(`They are on storage, in ${job.output_folder}.`));
-  const from = Number(params.files) || 0;
+  const from = Number(pageStart("files")) || 0;
   const answer = list(address, from, [job.ended_at, job.outputs, params.listed]);
   if (!answer) return section("Files", null, empty("Listing…"));
   const { files, total, next, problem } = answer;
@@ -41,7 +41,7 @@ export function filesSection(address, job, params) {
   const none = job.ended_at ? "It left no files. Save them under `$RANQ_OUTPUT`." : "Its files are collected when it ends.";
   return section("Files", job.output_folder ? again("List again") : total > 1 && h("small", prose(`\`ranq get ${job.id}\` fetches them all`)),
     warnings(problem ? [problem] : []),
-    files.length === 0 ? !problem && empty(job.output_folder ? "There are none on its storage." : none) : table(files, [
+    files.length === 0 ? !problem && empty(job.output_folder ? "There are none on its storage." : none) : table(files, (file) => file.path_in_url, [
       ["Path", "path", (file) => [file.kind === "file" ? link(file) : file.path, " ", h("small", note(file))]],
       ["Node", "tight.minor.quiet", (file) => file.node],
       ["Size", "tight.figure", (file) => file.kind === "file" && size(file.size_bytes)],

@@ -2,7 +2,14 @@ export const number = (value) => value.toLocaleString("en");
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const percent = (ratio) => `${Math.round(ratio * 100)}%`;
 export const decimal = (value) => number(Number(value.toFixed(value < 10 ? 2 : 0)));
+export const metric = (value) => String(Number.isInteger(value) ? value : Number(value.toPrecision(6)));
 export const words = (word) => word.replaceAll("_", " ");
+export const pairs = (values) => Object.entries(values).map((pair) => pair.join("=")).join(" ");
+
+const TERMINAL_CODES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|[()][0-~]|[78=>DEMc])/g;
+export const withoutCodes = (text) => text.replace(TERMINAL_CODES, "");
+// As on a terminal, a progress bar shows only its last state.
+export const asDrawn = (line) => withoutCodes(line).split("\r").findLast(Boolean) ?? "";
 
 export function size(bytes) {
   const power = Math.min(5, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));

@@ -4,14 +4,13 @@ import { get } from "./api.js";
 import { h } from "./dom.js";
 import { recentEvents } from "./events.js";
 import { filesSection } from "./files.js";
-import { count, duration, elapsed, millisBetween, number, time } from "./format.js";
+import { asDrawn, duration, elapsed, metric, millisBetween, number, pairs, time } from "./format.js";
 import { reasonOf } from "./jobs.js";
 import { logSection } from "./log.js";
-import { badge, bar, empty, facts, legend, nodeLink, paged, pager, prose, section, spaced, table, tabs, warnings } from "./parts.js";
+import { badge, bar, facts, legend, nodeLink, paged, prose, section, spaced, table, warnings } from "./parts.js";
 import { useSection } from "./plots.js";
 import { here, to } from "./route.js";
-
-const TASK_STATES = ["succeeded", "running", "failed", "cancelled", "queued"];
+import { taskSection } from "./tasks.js";
 
 const nodeList = (nodes) => [
   spaced(nodes.slice(0, 8).map(nodeLink)),
@@ -30,7 +29,7 @@ function failure({ reason, cause }) {
     h("p", prose(reason)),
     cause.last_lines.length > 0 && [
       h("small", `Last lines of stderr${whose} on `, nodeLink(cause.node)),
-      h("pre", cause.last_lines.join("\n")),
+      h("pre", cause.last_lines.map(asDrawn).join("\n")),
     ]);
 }
 
@@ -39,6 +38,10 @@ function standing(job, why) {
   if (job.cause) return failure(job);
   return reasonOf(job) && job.reason && h("p.lede", prose(job.reason));
 }
+
+const earlierStanding = (job, attempt) => h("div.callout", h("b", `Attempt ${attempt.number} of ${job.attempts.length}`),
+  h("p", prose(attempt.reason)),
+  h("p", h("a", { href: here({ attempt: null, files: null, rank: null }) }, "The job now"), " ", badge(job.state)));
 
 function phases(attempt) {
   const spans = attempt.phases.map((it) => [it.phase, it.duration_ms ?? millisBetween(it.started_at, attempt.ended_at)]);
@@ -49,7 +52,7 @@ function phases(attempt) {
 
 function attemptTable(attempts, chosen) {
   const link = (it) => h("a", { href: here({ attempt: it.number, files: null, rank: null }), "aria-current": it === chosen }, `Attempt ${it.number}`);
-  return attempts.length > 1 && paged("attempts", [...attempts].reverse(), 10, (page) => table(page, [
+  return attempts.length > 1 && paged("attempts", [...attempts].reverse(), 10, (page) => table(page, (it) => it.number, [
     ["Attempt", "tight", link],
     ["State", "tight", (it) => badge(it.state)],
     ["Nodes", "minor", (it) => nodeList(it.nodes)],
@@ -67,7 +70,7 @@ function rankTable(ranks) {
     if (["node", "state", "exit_code"].every((field) => run?.[field] === rank[field])) run.last = rank.rank;
     else runs.push({ ...rank, last: rank.rank });
   }
-  return ranks.length > 1 && paged("ranks", runs, 16, (page) => table(page, [
+  return ranks.length > 1 && paged("ranks", runs, 16, (page) => table(page, (run) => run.rank, [
     ["Rank", "tight", (run) => (run.last === run.rank ? run.rank : `${run.rank}–${run.last}`)],
     ["Node", "tight", (run) => nodeLink(run.node)],
     ["State", "tight", (run) => badge(run.state)],
@@ -75,32 +78,17 @@ function rankTable(ranks) {
   ]));
 }
 
-async function taskSection({ id: job, tasks: counts }, { from, failed }) {
-  const { tasks, next } = await get("tasks", { job, from, failed });
-  const states = TASK_STATES.filter((state) => counts[state] > 0);
-  return section(count(counts.total, "task"),
-    tabs([["Started", !failed, { failed: null, from: null }], ["Failed", !!failed, { failed: 1, from: null }]]),
-    h("div.card.padded",
-      bar(states.map((state) => [state, counts[state], state])),
-      legend(states.map((state) => [state, state, h("b", number(counts[state]))]))),
-    tasks.length === 0 ? empty(failed ? "No task has failed." : "No task has started.") : table(tasks, [
-      ["Task", "tight", (it) => h("a", { href: to("job", { job, task: it.index }) }, `Task ${it.index}`)],
-      ["State", "tight", (it) => badge(it.state)],
-      ["Attempts", "tight.minor.figure", (it) => it.attempt_count],
-      ["Variables", "", (it) => Object.entries(it.variables).map((pair) => pair.join("=")).join(" ")],
-      ["Reason", "reason.quiet", reasonOf],
-    ]),
-    pager("from", next));
-}
-
-const summary = (job, attempt) => facts([
+// `result` is the job, or one of its earlier attempts.
+const summary = (job, attempt, result) => facts([
   ["User", job.user],
   ["Pool", job.pool],
   ["Nodes", attempt && nodeList(attempt.nodes)],
   ["Submitted", time(job.submitted_at)],
-  ["Started", time(job.started_at)],
-  ["Time", elapsed(job.started_at, job.ended_at)],
-  ["Exit code", job.exit_code],
+  ["Started", time(result.started_at)],
+  ["Time", elapsed(result.started_at, result.ended_at)],
+  ["Exit code", result.exit_code],
+  ["Variables", pairs(job.variables)],
+  ["Metrics", result === job && Object.entries(job.metrics).map(([name, value]) => `${name}=${metric(value)}`).join(" ")],
   ["Priority", job.priority || null],
   ["Image", job.spec?.image],
   ["Output folder", job.output_folder],
@@ -110,6 +98,8 @@ export async function jobView(params) {
   const { job, command, why } = await get("job", { job: params.job, task: params.task });
   const chosen = job.attempts.find((it) => String(it.number) === params.attempt);
   const attempt = chosen ?? job.attempts.at(-1);
+  // While a job waits for its retry, even its last attempt is over.
+  const result = chosen && (chosen !== job.attempts.at(-1) || job.state === "queued") ? chosen : job;
   const address = { job: job.id, task: params.task, attempt: attempt?.number };
   const [tasks, use, events] = await Promise.all([
     job.tasks && taskSection(job, params),
@@ -122,11 +112,11 @@ export async function jobView(params) {
     title: `${job.id} ${job.name}`,
     onShown: log?.onShown,
     body: [
-      h("div.title", h("h1", job.name), badge(job.state),
+      h("div.title", h("h1", job.name), badge(result.state),
         h("small", params.task ? [`task ${params.task} of `, h("a", { href: to("job", { job: job.id }) }, `job ${job.id}`)] : `job ${job.id}`)),
-      h("div", standing(job, why)),
+      h("div", result === job ? standing(job, why) : earlierStanding(job, result)),
       warnings(job.warnings),
-      summary(job, attempt),
+      summary(job, attempt, result),
       section("Attempts", null, attemptTable(job.attempts, attempt)),
       h("div", tasks, attempt && [
         section("Phases", ofAttempt, phases(attempt)),

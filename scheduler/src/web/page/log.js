@@ -1,28 +1,25 @@
 // The end of an attempt's logs, as they grow.
 
-import { open } from "./api.js";
+import { Failure, open } from "./api.js";
 import { h, render } from "./dom.js";
-import { size } from "./format.js";
-import { section, tabs } from "./parts.js";
+import { count, size } from "./format.js";
+import { Lines } from "./lines.js";
+import { field, prose, section, tabs } from "./parts.js";
 import { query, refresh } from "./route.js";
 
-const MOST_LINES = 2000;
-const LONGEST_LINE = 4000;
 // Of more ranks than this, one is shown at a time.
 const MOST_RANKS = 64;
 const MOST_DOWNLOADS = 6;
 const RETRY_MS = 2000;
-const TERMINAL_CODES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))/g;
 
-// As on a terminal, a progress bar shows only its last state.
-const lastDrawn = (text) => text.slice(text.replace(/\r+$/, "").lastIndexOf("\r") + 1).slice(-LONGEST_LINE);
+const create = (tag, properties) => Object.assign(document.createElement(tag), properties);
 
 class Log {
-  element = Object.assign(document.createElement("div"), { className: "card log", tabIndex: 0 });
-  // By name: how far it has been read, and the line that it has yet to end.
-  streams = new Map();
-  lines = [];
+  element = create("div", { className: "card log", tabIndex: 0 });
+  footnote = create("span", { className: "left-out" });
+  lines = new Lines();
   isComplete = false;
+  refusal = null;
   reading = null;
 
   constructor(params, isLabelled) {
@@ -43,7 +40,7 @@ class Log {
       }
       this.isComplete = true;
     } catch (failure) {
-      if (failure.mayPass === false) this.addLine({ note: failure.message });
+      if (failure.mayPass === false) this.refusal = failure.message;
       this.isComplete = failure.mayPass === false;
       if (!reading.signal.aborted) await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
     }
@@ -51,59 +48,35 @@ class Log {
     this.drawSoon();
   }
 
-  take({ stream: name, offset, data }) {
-    if (!this.streams.has(name)) {
-      this.streams.set(name, { end: 0, decoder: new TextDecoder() });
-      if (this.streams.size <= MOST_DOWNLOADS + 1) refresh();
-    }
-    const stream = this.streams.get(name);
-    // After a break, the scheduler sends the end again.
-    const bytes = Uint8Array.from(atob(data), (c) => c.charCodeAt(0)).subarray(Math.max(0, stream.end - offset));
-    if (offset > stream.end) {
-      this.addLine({ name, note: `${size(offset - stream.end)} not shown` });
-      stream.line = null;
-    }
-    stream.end = Math.max(offset, stream.end) + bytes.length;
-    stream.decoder.decode(bytes, { stream: true }).split("\n").forEach((text, at, all) => {
-      const isEnded = at < all.length - 1;
-      if (!text && !isEnded) return;
-      const line = stream.line ?? this.addLine({ name, text: "" });
-      Object.assign(line, { text: lastDrawn(line.text + text), isDrawn: false });
-      stream.line = isEnded ? null : line;
-    });
-  }
-
-  addLine(line) {
-    this.lines.push(line);
-    if (this.lines.length > 2 * MOST_LINES) this.dropOldLines();
-    return line;
-  }
-
-  dropOldLines() {
-    for (const line of this.lines.splice(0, this.lines.length - MOST_LINES)) {
-      line.element?.remove();
-      const stream = this.streams.get(line.name);
-      if (stream?.line === line) stream.line = null;
-    }
+  take({ stream, offset, data, refusal }) {
+    if (refusal) throw new Failure(404, refusal);
+    const { streams } = this.lines;
+    if (!streams.has(stream) && streams.size <= MOST_DOWNLOADS) refresh();
+    this.lines.add(stream, offset, Uint8Array.from(atob(data), (c) => c.charCodeAt(0)));
   }
 
   drawSoon() {
     this.frame ??= requestAnimationFrame(() => this.draw());
   }
 
+  rows({ id, name, text, gap, lacksStart, cutCharacters }) {
+    const [, source, index, channel] = name.match(/(\w+)-(\d+)\.(\w+)/);
+    const label = source === "rank" ? this.isLabelled && index : `${source} ${index}`;
+    return [
+      gap > 0 && h("div.note", { key: `before ${id}` }, label && h("b", label), `${size(gap)} of ${channel} not shown`),
+      h(`div.${channel}`, { key: id }, label && h("b", label), lacksStart && h("span.note", "…"), text,
+        cutCharacters > 0 && h("span.note", `… ${count(cutCharacters, "more character")}`)),
+    ];
+  }
+
   draw() {
     this.frame = null;
     const { element } = this;
     const isAtEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 24;
-    this.dropOldLines();
-    for (const line of this.lines.filter((line) => !line.isDrawn)) {
-      const [, source, index, channel] = line.name?.match(/(\w+)-(\d+)\.(\w+)/) ?? [];
-      const label = source === "rank" ? this.isLabelled && index : source && `${source} ${index}`;
-      line.element ??= element.appendChild(document.createElement("div"));
-      line.element.className = line.note ? "note" : channel;
-      render(line.element, [label && h("b", label), line.note ?? line.text.replace(TERMINAL_CODES, "").replaceAll("\r", "")]);
-      line.isDrawn = true;
-    }
+    const lines = this.lines.kept();
+    render(element, [lines.map((line) => this.rows(line)), this.refusal && h("div.note", prose(this.refusal))]);
+    const leftOut = lines.reduce((total, line) => total + line.gap, 0);
+    render(this.footnote, leftOut > 0 && `This is the end of each stream; ${size(leftOut)} is not shown.`);
     element.dataset.empty = this.isComplete ? "Nothing was printed." : "Nothing has been printed yet.";
     if (isAtEnd) element.scrollTop = element.scrollHeight;
   }
@@ -121,16 +94,16 @@ export function logSection(address, attempt, { rank, prep }) {
   const hasRun = attempt.ranks.some((it) => !["waiting", "not_started"].includes(it.state));
   const params = { ...address, ...(prep ? { prep } : { rank: rank ?? (ranks > MOST_RANKS && hasRun ? 0 : null) }) };
   const log = shown && query(shown.params) === query(params) ? shown : new Log(params, ranks > 1 && params.rank === null);
-  const names = [...log.streams.keys()].sort();
+  const names = [...log.lines.streams.keys()].sort();
   const download = (stream) => h("a", { href: `download/log${query({ ...address, stream })}` }, stream);
   const choices = [
-    ranks > 1 && h("input.rank", { type: "number", name: "rank", value: rank, min: 0, max: ranks - 1, disabled: !!prep,
+    ranks > 1 && field("input.rank", "rank", { type: "number", min: 0, max: ranks - 1, disabled: !!prep,
       placeholder: ranks > MOST_RANKS ? "Rank 0" : "All ranks", "aria-label": "Only this rank" }),
     attempt.phases.some((it) => it.phase === "prep") && tabs([["All", !prep, { prep: null }], ["Prep", !!prep, { prep: 1 }]]),
   ];
   const downloads = names.length > MOST_DOWNLOADS ? "Choose a rank to download its log." : names.length > 0 && ["Download", names.map(download)];
   return {
-    section: section("Log", choices, log.element, h("p.downloads", downloads)),
+    section: section("Log", choices, log.element, h("p.downloads", log.footnote, downloads)),
     onShown() {
       if (shown !== log) shown?.reading?.abort();
       shown = log;

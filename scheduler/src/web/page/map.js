@@ -4,12 +4,12 @@ import { get } from "./api.js";
 import { h, printable } from "./dom.js";
 import { count, number } from "./format.js";
 import { jobTable } from "./jobs.js";
-import { badge, bar, empty, legend, nodeLink, paged, prose, section, spaced, table } from "./parts.js";
+import { badge, bar, empty, field, legend, nodeLink, paged, prose, section, spaced, table } from "./parts.js";
 import { to } from "./route.js";
 
 // A larger pool gets a square for each node.
 const MOST_CARDS = 48;
-const QUEUE_ROWS = 10;
+const RECENT_ROWS = 10;
 const LEGEND = [["used", "in use"], ["free", "free"], ["drained", "drained"], ["faulty", "faulty or lost"], ["away", "off or starting"]];
 // What a node's unused GPUs and CPUs count as.
 const SPARE = { ready: "free", drained: "drained", unhealthy: "faulty", lost: "faulty" };
@@ -30,7 +30,7 @@ export function cells(node) {
 }
 
 const card = (node) =>
-  h("a.card.node", { href: to("node", { name: node.name }), title: printable(node.reason) },
+  h("a.card.node", { key: node.name, href: to("node", { name: node.name }), title: printable(node.reason) },
     h("div", h("b", node.name), node.state === "ready" ? h("small", usage(node)) : badge(node.state)),
     cells(node));
 
@@ -46,19 +46,20 @@ function pool(name, nodes) {
   const what = gpus ? "gpus" : "cpus";
   const free = `${number(freeOf(nodes, what))} of ${count(sum(nodes, what), gpus ? "GPU" : "CPU")} free`;
   const about = nodes.length ? [count(nodes.length, "node"), ...[...models].slice(0, 2), free] : ["no nodes"];
-  return h("div.pool", h("h3", name, h("small", about.join(" · "))),
+  return h("div.pool", { key: name }, h("h3", name, h("small", about.join(" · "))),
     nodes.length > MOST_CARDS ? h("div.card.squares", nodes.map(square)) : h("div.nodes", nodes.map(card)));
 }
 
-function figures(nodes, { jobs, next }) {
+const activeCount = (queue) => number(queue.active) + (queue.has_more ? "+" : "");
+
+function figures(nodes, queue) {
   const figure = (label, value, note) => h("div.card", h("small", label), h("b", value), h("span", note));
   const used = (label, what) => figure(label, number(sum(nodes, `${what}_used`)), `of ${number(sum(nodes, what))}`);
-  const queued = jobs.filter((job) => job.state === "queued").length;
   return h("div.figures",
     sum(nodes, "gpus") > 0 && used("GPUs in use", "gpus"),
     used("CPUs in use", "cpus"),
     figure("Nodes ready", number(nodes.filter((node) => node.state === "ready").length), `of ${number(nodes.length)}`),
-    next ? figure("Active jobs", `${jobs.length}+`) : figure("Active jobs", jobs.length, queued > 0 && `with ${queued} queued`));
+    figure("Active jobs", activeCount(queue), !queue.has_more && queue.queued > 0 && `with ${number(queue.queued)} queued`));
 }
 
 // One row for the nodes that share a reason, the worst first.
@@ -74,7 +75,7 @@ function troubles(nodes) {
     spaced(group.slice(0, 4).map((node) => nodeLink(node.name))),
     group.length > 4 && h("small", ` and ${number(group.length - 4)} more`),
   ];
-  return rows.length > 0 && paged("troubles", rows, 10, (page) => table(page, [
+  return rows.length > 0 && paged("troubles", rows, 10, (page) => table(page, ([node]) => `${node.state} ${node.reason}`, [
     ["Node", "lead", names],
     ["State", "tight", ([node]) => badge(node.state)],
     ["Reason", "reason", ([node]) => prose(node.reason)],
@@ -84,23 +85,27 @@ function troubles(nodes) {
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 export async function overview({ find = "" }) {
-  const [{ pools, nodes }, active] = await Promise.all([get("map"), get("jobs", { active: 1 })]);
-  const recent = active.jobs.length ? active : await get("jobs");
+  const [{ pools, nodes }, queue] = await Promise.all([get("map"), get("queue")]);
+  const isIdle = queue.active === 0;
+  const jobs = isIdle ? (await get("jobs")).jobs.slice(0, RECENT_ROWS) : queue.jobs;
   const wanted = find.trim().toLowerCase();
   const matches = (node) => `${node.name} ${node.pool} ${node.state} ${node.reason}`.toLowerCase().includes(wanted);
   const found = nodes.filter(matches).sort((a, b) => byName(a.name, b.name));
   const groups = pools.map((name) => [name, found.filter((node) => node.pool === name)]);
   const shown = groups.filter(([name, members]) => members.length || (!wanted && name !== "default"));
   const none = nodes.length ? "No node matches." : "No node has joined. `ranq token create` prints a token for `ranq agent run`.";
-  const search = h("input", { type: "search", name: "find", value: find, placeholder: "Find nodes", "aria-label": "Find nodes by name, pool, state or reason" });
-  const more = h("a", { href: to("jobs", { active: recent === active ? 1 : null }) }, "Show all");
+  const search = field("input", "find", { type: "search", placeholder: "Find nodes", "aria-label": "Find nodes by name, pool, state or reason" });
+  const more = [
+    queue.active > jobs.length && h("small", `${jobs.length} of ${activeCount(queue)}`),
+    h("a", { key: "all", href: to("jobs", { state: isIdle ? null : "active" }) }, "Show all"),
+  ];
   return {
     title: "Overview",
     body: [
-      figures(nodes, active),
+      figures(nodes, queue),
       section("Pools", [legend(LEGEND), search], shown.length ? shown.map((it) => pool(...it)) : empty(none)),
       section("Node notices", null, troubles(found)),
-      section(recent === active ? "Queue" : "Recent jobs", more, jobTable(recent.jobs.slice(0, QUEUE_ROWS))),
+      section(isIdle ? "Recent jobs" : "Queue", more, jobTable(jobs)),
     ],
   };
 }

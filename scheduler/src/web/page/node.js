@@ -1,6 +1,7 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { recentEvents } from "./events.js";
+import { pairs } from "./format.js";
 import { cells } from "./map.js";
 import { badge, facts, prose, section, spaced, warnings } from "./parts.js";
 import { to } from "./route.js";
@@ -21,8 +22,8 @@ export async function nodeView({ name }) {
         ["Pool", node.pool],
         ["GPUs in use", tile.gpus > 0 && [`${tile.gpus_used} of ${tile.gpus}`, cells(tile)]],
         ["CPUs in use", `${tile.cpus_used} of ${tile.cpus}`],
-        ["Jobs", spaced(node.jobs.map((job) => h("a", { href: to("job", { job }) }, job)))],
-        ["Labels", Object.entries(node.labels).map((pair) => pair.join("=")).join(" ")],
+        ["Jobs", spaced(node.jobs.map((job) => h("a", { key: job, href: to("job", { job }) }, job)))],
+        ["Labels", pairs(node.labels)],
         ["Address", node.address],
         ["Agent", node.agent_version],
       ]),

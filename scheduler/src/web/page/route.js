@@ -19,4 +19,8 @@ export function here(changes) {
   return to(view, { ...params, ...changes });
 }
 
+// A paging parameter lists where each page so far has started, as in "50.100", so that there is a way back.
+export const pageStarts = (param) => current().params[param]?.split(".") ?? [];
+export const pageStart = (param) => pageStarts(param).at(-1);
+
 export const refresh = () => dispatchEvent(new Event("refresh"));
