@@ -5,8 +5,7 @@ use nix::sys::signal::Signal;
 
 /// A shell whose `python` has the package, and whose profile is the admin's.
 fn start(cluster: &Cluster, script: &str) -> Started {
-    let environment = std::env::var("RANQ_TEST_PYTHON").expect("run this through tests/run");
-    let mut bash = cluster.bash(&format!("PATH={environment}/bin:$PATH\n{script}"));
+    let mut bash = cluster.bash(&format!("PATH={}:$PATH\n{script}", part("package/bin")));
     Started::new(bash.env("RANQ_CONFIG", cluster.path(ADMIN)).env("PYTHONUNBUFFERED", "1"))
 }
 

@@ -5,12 +5,11 @@
 usual+=(python)
 slow+=(old_python)
 
-# new_environment PYTHON REQUIREMENT...: makes the virtual environment that the tests use.
+# new_environment PYTHON REQUIREMENT...: makes the virtual environment that the tests use, afresh.
 new_environment() {
     need_packages git openssl
-    export RANQ_TEST_PYTHON=$scratch/environment
-    "$1" -m venv "$RANQ_TEST_PYTHON"
-    "$RANQ_TEST_PYTHON/bin/pip" install --quiet --no-compile pytest "${@:2}"
+    "$1" -m venv --clear "$parts/package"
+    "$parts/package/bin/pip" install --quiet --no-compile pytest "${@:2}"
 }
 
 test_package() { run_tests cargo test --locked --test cluster -- --ignored python::; }
@@ -22,10 +21,12 @@ suite_python() {
     "$tools/ruff" format --no-cache --check python
     "$tools/pip" wheel --quiet --no-deps --wheel-dir "$scratch" ./python
     new_environment /usr/bin/python3 "$scratch"/ranq-*.whl types-grpcio types-protobuf types-PyYAML hatchling
-    local mypy=(env -C "$scratch" "$tools/mypy" --strict --python-executable "$RANQ_TEST_PYTHON/bin/python")
+    local mypy=(env -C "$scratch" "$tools/mypy" --strict --python-executable "$parts/package/bin/python")
     "${mypy[@]}" --package ranq
     "${mypy[@]}" "$source/python/hatch_build.py"
+    "${mypy[@]}" "$source/examples/pipeline"
     test_package
+    on_hosts pipeline::
 }
 
 # pip installs the last commit, and not the working tree.
@@ -34,6 +35,6 @@ suite_old_python() {
     local oldest
     read -ra oldest < <(sed -n 's/^dependencies = \[\(.*\)\]/\1/p' python/pyproject.toml | tr -d '",' | sed 's/>=/==/g')
     new_environment "$parts/old_python/bin/python" "git+file://$PWD#subdirectory=python" "${oldest[@]}"
-    "$RANQ_TEST_PYTHON/bin/pip" list 2>/dev/null | grep -E '^(grpcio|protobuf) '
+    "$parts/package/bin/pip" list 2>/dev/null | grep -E '^(grpcio|protobuf) '
     test_package
 }
