@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import ranq
+from ranq.v1.jobs_pb2 import ListTasksRequest
 
 NEVER_STARTS = {"command": "true", "gpus": 64}
 pytestmark = pytest.mark.filterwarnings("ignore:.*GPU")
@@ -141,3 +142,13 @@ def test_jobs_are_found_by_each_filter(cluster, run):
     with pytest.raises(ranq.Invalid, match="'done' is not a state; choose from queued, "):
         cluster.jobs(state="done")
     cluster.cancel(queued)
+
+
+def test_tasks_sort_by_a_metric_and_outputs_pass_on(cluster, run):
+    report = """[ $N = 0 ] || echo '{"loss": '$N'}' >$RANQ_OUTPUT/metrics.json"""
+    sweep = run(report, sweep={"N": range(3)})
+    assert [it.index for it in cluster.tasks(sweep, sort="loss", descending=True)] == [2, 1, 0]
+    pages = cluster._tasks(ListTasksRequest(job=sweep.id, sort_by="loss", limit=1))
+    assert [it.metrics for it in pages] == [{"loss": 1}, {"loss": 2}, {}]
+    copy = run("cp $RANQ_INPUT_RUNS/task-2/* $RANQ_OUTPUT", inputs={"runs": sweep})
+    assert copy.metrics == {"loss": 2}

@@ -289,8 +289,14 @@ fn a_failure_a_task_and_an_attempt_each_show_their_own_facts() {
     browser.wait_text(".title", "succeeded");
 
     show(&browser, "job?job=3");
+    for order in [[1, 2, 0], [0, 2, 1], [0, 1, 2]] {
+        browser.click("loss");
+        let order = order.map(|task| format!("Task {task}"));
+        wait_until("the order", || browser.texts("tbody a[href*=task]").starts_with(&order));
+    }
+    assert_has(&browser.texts("tbody tr")[0], "LR=3\t0.3");
     browser.click("Task 1");
-    browser.wait_text(".facts", "LR=1");
+    assert_has(browser.wait_text(".facts", "LR=1"), "loss=0.1");
     assert_eq!(browser.complaints(), [""; 0]);
 }
 

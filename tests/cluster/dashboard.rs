@@ -212,7 +212,9 @@ fn a_long_log_is_shown_from_near_its_end_and_downloaded_whole() {
 #[test]
 fn the_pages_of_a_long_list_miss_and_repeat_nothing() {
     let cluster = Cluster::new(1);
-    cluster.run("--array 0-99", "true").ok();
+    cluster
+        .run("--array 0-99", r#"echo "{\"n\": $RANQ_TASK_INDEX}" >$RANQ_OUTPUT/metrics.json"#)
+        .ok();
     cluster.run("", "cd $RANQ_OUTPUT; touch $(seq 1001 2010)").ok();
     (3..=51).for_each(|_| drop(cluster.submit("--gpus 1", "true")));
     let visitor = Visitor::new(&cluster, ADMIN);
@@ -229,6 +231,8 @@ fn the_pages_of_a_long_list_miss_and_repeat_nothing() {
     };
     assert_eq!(all("jobs", "before", "id"), Value::from_iter((1..=51).rev()));
     assert_eq!(all("tasks", "job=1&from", "index"), Value::from_iter(0..100));
+    let sorted = all("tasks", "job=1&sort=n&descending=1&from", "index");
+    assert_eq!(sorted, Value::from_iter((0..100).rev()));
     assert_eq!(all("files", "job=2&from", "path"), json!(cluster.files("2")));
 }
 
@@ -238,7 +242,8 @@ fn the_head_of_a_long_queue_and_old_matches_of_a_search_are_found() {
     cluster.run("--name first", "false").exits(1);
     cluster.submit("--exclusive", "echo started; exec sleep 600");
     cluster.wait_lines("2", 1);
-    cluster.ranq(&["submit", &cluster.write("jobs.yaml", "- command: 'true'\n".repeat(1300))]).ok();
+    let file = cluster.write("jobs.yaml", "- command: 'true'\n".repeat(1300));
+    let ids = cluster.ranq(&["submit", &file]).ok();
     let visitor = Visitor::new(&cluster, ADMIN);
     let queue = visitor.get("api/queue").json();
     assert_eq!(column(&queue["jobs"], "id"), Value::from_iter(2..=11));
@@ -259,4 +264,6 @@ fn the_head_of_a_long_queue_and_old_matches_of_a_search_are_found() {
     assert_eq!(found("node=n0&state=active"), [2]);
     assert_eq!(found("name=first&since=1ms"), [0; 0]);
     visitor.get("api/jobs?state=done").fails(400, "done is not a state");
+    // The rig would cancel them one at a time.
+    Started::new(cluster.client(ADMIN, &["cancel"]).args(ids.lines())).finish().ok();
 }

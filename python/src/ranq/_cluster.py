@@ -155,7 +155,7 @@ class Cluster:
     ) -> Iterator[Task]:
         """The tasks of an array or a sweep that have started, in order of index.
 
-        With `sort`, they are the first 1000 that have that metric, the lowest first.
+        With `sort`, the lowest value of that metric comes first, and tasks without it last.
         """
         request = jobs_pb2.ListTasksRequest(
             job=_id_of(job), only_failed=failed, sort_by=sort, descending=descending

@@ -5,7 +5,7 @@ use super::{
     answer::{self, Answer},
 };
 use ranq_proto::v1::{
-    GetJobRequest, GetResourceUseRequest, JobState, ListTasksRequest, jobs_server::Jobs,
+    GetJobRequest, GetResourceUseRequest, JobState, ListTasksRequest, Task, jobs_server::Jobs,
 };
 use serde_json::json;
 use tonic::Status;
@@ -48,8 +48,11 @@ impl PageRequest<'_> {
             limit: PAGE_LENGTH as u32 + 1,
             ..Default::default()
         };
-        let mut tasks = self.services.list_tasks(self.ask(request)).await?.into_inner().tasks;
-        let next = tasks.get(PAGE_LENGTH).map(|next| next.index);
+        let (from, is_sorted) = (request.from, !request.sort_by.is_empty());
+        let page = self.services.list_tasks(self.ask(request)).await?.into_inner();
+        let mut tasks = page.tasks;
+        let start_of = |task: &Task| if is_sorted { from + PAGE_LENGTH as u32 } else { task.index };
+        let next = tasks.get(PAGE_LENGTH).map(start_of).or(page.next_from);
         tasks.truncate(PAGE_LENGTH);
         answer::json(&json!({"tasks": tasks, "next": next}))
     }

@@ -25,8 +25,8 @@ export async function taskSection({ id: job, tasks: counts }, params) {
   const { tasks, next } = await get("tasks", { job, from: pageStart("from"), failed, sort, descending });
   const states = STATES.filter((state) => counts[state] > 0);
   const names = [...new Set(tasks.flatMap((task) => Object.keys(task.metrics)))].sort();
-  const shownNames = names.filter((name, at) => at < MOST_METRICS || name === sort);
-  const none = sort ? `No task here has ${sort}.` : failed ? "No task has failed." : "No task has started.";
+  const shownNames = [...new Set([...names.slice(0, MOST_METRICS), sort].filter(Boolean))];
+  const none = failed ? "No task has failed." : "No task has started.";
   const anew = { from: null, sort: null, descending: null };
   return section(count(counts.total, "task"),
     tabs([["Started", !failed, { ...anew, failed: null }], ["Failed", !!failed, { ...anew, failed: 1 }]]),
@@ -41,5 +41,5 @@ export async function taskSection({ id: job, tasks: counts }, params) {
       ...shownNames.map((name) => metricColumn(name, params)),
       ["Reason", "reason.quiet", reasonOf],
     ]),
-    sort ? h("p.quiet", `The first ${count(tasks.length, "task")} by ${sort}. Those without it are left out.`) : pager("from", next));
+    pager("from", next));
 }
