@@ -4,7 +4,7 @@ mod manual;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use std::process::ExitCode;
+use std::{ffi::OsString, path::Path, process::ExitCode};
 
 /// Runs multi-node GPU and MPI jobs on your own VMs.
 #[derive(Parser)]
@@ -13,6 +13,8 @@ use std::process::ExitCode;
 enum Cli {
     #[command(flatten)]
     Client(ranq_client::Command),
+    /// Slurm's commands: sbatch, srun, squeue, scancel, sacct, sinfo and scontrol
+    Slurm(ranq_client::SlurmArgs),
     #[cfg(feature = "daemons")]
     #[command(flatten)]
     Daemons(daemons::Command),
@@ -33,6 +35,9 @@ fn dispatch() -> Result<u8> {
     {
         return ranq_agent::supervise(None).map(|()| 0);
     }
+    if let Some((name, words)) = slurm_command(&args) {
+        return Ok(ranq_client::run_slurm(name, words));
+    }
     #[cfg(feature = "daemons")]
     let args = daemons::with_config_file(args, &Cli::command)?;
     // Only help shows the examples, so no other start pays for them.
@@ -49,9 +54,22 @@ fn dispatch() -> Result<u8> {
         Cli::Client(command) => {
             block_on(tokio::runtime::Builder::new_current_thread(), command.execute())
         }
+        Cli::Slurm(slurm) => Ok(ranq_client::run_slurm(&slurm.command, &slurm.words)),
         #[cfg(feature = "daemons")]
         Cli::Daemons(command) => command.execute(),
         Cli::Manual(command) => command.execute(Cli::command()).map(|()| 0),
+    }
+}
+
+/// Slurm's commands read their own flags. A link from `ranq slurm link` names one by its own name.
+fn slurm_command(args: &[OsString]) -> Option<(&str, &[OsString])> {
+    let (program, words) = args.split_first()?;
+    match (Path::new(program).file_name()?.to_str()?, words) {
+        (name, _) if ranq_client::SLURM_COMMANDS.contains(&name) => Some((name, words)),
+        (_, [slurm, name, words @ ..]) if slurm == "slurm" => {
+            Some((name.to_str().filter(|name| !name.starts_with('-'))?, words))
+        }
+        _ => None,
     }
 }
 

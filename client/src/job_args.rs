@@ -1,10 +1,10 @@
 //! A job from the command line: a file, flags that win over it, or both.
 
-use crate::{Usage, foreign::ForeignArgs, job_flags::Flags, terminal::warn};
+use crate::{Usage, foreign::ForeignArgs, job_flags::Flags, slurm, terminal::warn};
 use anyhow::Result;
 use ranq_spec::{
     Command, Document, Job, Pool,
-    foreign::{Notes, SizedPool, Translated},
+    foreign::{Notes, SizedPool, Translated, slurm::is_script},
     in_order,
 };
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -15,7 +15,7 @@ use std::{
 
 #[derive(clap::Args)]
 pub struct JobArgs {
-    /// A job file, YAML or JSON, a Batch AI job.json, or a Shipyard folder
+    /// A job file, YAML or JSON, a Slurm script with its arguments, a Batch AI job.json, or a Shipyard folder
     #[arg(value_name = "FILE")]
     file: Vec<PathBuf>,
     /// The command to run, as it is, with no shell
@@ -48,6 +48,18 @@ impl JobArgs {
     }
 
     pub fn load(self) -> Result<LoadedJobs> {
+        // It may be a pipe, which can be read only once.
+        let opened = self.file.first().map(|path| Document::open(path));
+        if let Some(Ok(document)) = &opened
+            && is_script(document)
+        {
+            let mut arguments = self.file[1..]
+                .iter()
+                .map(|it| slurm::text(it.as_os_str()))
+                .collect::<Result<Vec<_>>>()?;
+            arguments.extend(self.argv);
+            return slurm::load_script(document, &self.file[0], &arguments, self.flags);
+        }
         let foreign = self.only_file().map_or(Ok(None), |path| self.foreign.read_jobs(path));
         let within = self.only_file().map(|folder| folder.join("job.yaml"));
         if let Some(own) = within.filter(|file| foreign.is_err() && reads_as::<Job>(file)) {
@@ -85,12 +97,12 @@ impl JobArgs {
             let words: Vec<_> = file.iter().map(|word| word.to_string_lossy()).collect();
             format!("to run a command, put `--` before it: `-- {}`", words.join(" "))
         };
-        let (document, mut spec): (_, Job) = match &file[..] {
-            [] if argv.is_empty() && flags.command.is_none() => {
+        let (document, mut spec): (_, Job) = match (&file[..], opened) {
+            ([], _) if argv.is_empty() && flags.command.is_none() => {
                 Err(Usage("give a job file, or `--` and a command".into()))?
             }
-            [] => (None, Job::default()),
-            [path] => match Document::open(path) {
+            ([], _) => (None, Job::default()),
+            ([path], Some(opened)) => match opened {
                 Ok(list) if list.is_list() && argv.is_empty() && flags.command.is_none() => {
                     let specs = flags.apply_to_each(list.parse()?)?;
                     return Ok(LoadedJobs { specs, base, names_nodes: true, notes: None });

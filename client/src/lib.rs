@@ -21,6 +21,7 @@ mod library;
 mod log_printer;
 mod profile;
 mod send;
+mod slurm;
 mod stops;
 mod terminal;
 mod transfer;
@@ -34,6 +35,7 @@ pub use {
     commands::{Command, LocalRun, Run},
     error::{Usage, report},
     profile::{local_cluster_dir, profile_in_use},
+    slurm::{SLURM_COMMANDS, SlurmArgs, run_slurm},
     stops::EXIT_CANCELLED,
     terminal::{print_bytes, print_facts, print_json, say},
 };

@@ -1,13 +1,105 @@
 //! What a Slurm script needs while it runs, beyond the job's other fields.
 
+use crate::Size;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, ops::Not};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Slurm {
+    /// The `SLURM_*` variables that do not depend on which nodes the job gets.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub variables: BTreeMap<String, String>,
+    /// As `--output`, with Slurm's patterns. It counts only where the script runs in place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<String>,
+    /// As `--error`, likewise.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// As `--input`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input: Option<String>,
+    /// As `--open-mode=append`.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub append: bool,
+    /// The script's streams stay the job's own, since an `srun` waits for them.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub attached: bool,
+    /// As `--chdir`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chdir: Option<String>,
+    /// As `--export`: `ALL`, which is the default, `NONE`, and names. Their values are in `env`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub export: Vec<String>,
+    /// As `--exclusive`, under which every CPU counts as a slot for a task.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub whole_nodes: bool,
+    /// The rest of a `--partition` list. The first pool that could hold the job is taken.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_pools: Vec<String>,
+    /// As `--constraint`. It is matched with the nodes' labels when the job is submitted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub constraint: Option<String>,
+    /// Set if the script leaves the number of nodes open. The job gets more if it needs them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request: Option<Request>,
+    /// The `--container-image` that the job's `image` stands for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container_image: Option<String>,
+    /// As `--container-mounts`, each `SRC:DST[:FLAGS]`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub container_mounts: Vec<String>,
+    /// The folder on the nodes in which the script runs in place. Submitting sets it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub folder: Option<String>,
+    /// The file that the script was read from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
     /// Its text, from the `#!` line on.
     pub script: String,
+}
+
+/// A job's size in Slurm's terms, of which some are totals for any number of nodes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Request {
+    /// The upper end of a `--nodes` range.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub most_nodes: Option<u32>,
+    /// As `--ntasks`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tasks: Option<u32>,
+    /// As `--ntasks-per-node`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tasks_per_node: Option<u32>,
+    /// As `--cpus-per-task`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus_per_task: Option<u32>,
+    /// As `--cpus-per-gpu`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus_per_gpu: Option<u32>,
+    /// As `--mincpus`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub least_cpus: Option<u32>,
+    /// As `--gpus`, for the whole job.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpus: Option<u32>,
+    /// As `--gpus-per-node` or `--gres`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpus_per_node: Option<u32>,
+    /// As `--gpus-per-task`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpus_per_task: Option<u32>,
+    /// As `--mem-per-cpu`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_per_cpu: Option<Size>,
+    /// As `--mem-per-gpu`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_per_gpu: Option<Size>,
+    /// As `--overcommit`.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub overcommit: bool,
 }
 
 impl Slurm {

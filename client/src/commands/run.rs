@@ -36,17 +36,25 @@ impl Run {
         if self.local.is_some() {
             Err(Usage("this ranq was built as a client alone, and has no --local".into()))?;
         }
-        let mut job = submit::load(self.job)?;
-        let client = Client::from_profile()?;
-        let inputs = submit::prepare(&client, &mut job).await?;
+        let job = submit::load(self.job)?;
+        Self::follow(&Client::from_profile()?, job, self.to.as_deref()).await
+    }
+
+    /// Submits the jobs, sees them to their end, and returns the exit code.
+    pub(crate) async fn follow(
+        client: &Client,
+        mut job: LoadedJobs,
+        to: Option<&Path>,
+    ) -> Result<u8> {
+        let inputs = submit::prepare(client, &mut job).await?;
         // From here on a signal must not end us unheard, or the job would be left running.
         let mut stops = Stops::catch(false)?;
         let queued = tokio::select! {
-            queued = submit::enqueue(&client, &job, inputs) => queued?,
+            queued = submit::enqueue(client, &job, inputs) => queued?,
             () = stops.twice() => return Ok(EXIT_CANCELLED),
         };
         queued.iter().for_each(|job| remark(&format!("job {} submitted", job.id)));
-        let ended = see_out(&client, &queued, self.to.as_deref(), &mut stops).await;
+        let ended = see_out(client, &queued, to, &mut stops).await;
         if ended.as_ref().is_err_and(|error| error.is::<ReaderGone>()) {
             queued.iter().for_each(|job| {
                 say(&format!("job {0} goes on; `ranq cancel {0}` stops it", job.id))
@@ -60,6 +68,7 @@ impl Run {
         let mut job = submit::load(self.job)?;
         for spec in &mut job.specs {
             spec.pool = DEFAULT_POOL.into();
+            crate::slurm::keep_on_this_machine(spec, &job.base)?;
             match spec.nodes {
                 // Its tasks spread over the nodes.
                 _ if !job.names_nodes && spec.has_many_tasks() => {}

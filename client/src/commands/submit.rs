@@ -3,7 +3,7 @@ use crate::{
     error::status_in,
     foreign,
     job_args::{JobArgs, LoadedJobs},
-    send,
+    send, slurm,
     stops::{EXIT_CANCELLED, Stops},
     terminal::{Format, Indicator, print, print_bytes, print_json, say, warn},
 };
@@ -67,12 +67,24 @@ pub async fn queue(client: &Client, jobs: &mut LoadedJobs) -> Result<Vec<Job>> {
     Ok(queued)
 }
 
-/// Gives the cluster what the jobs need there, and returns each one's list of files.
-pub async fn prepare(client: &Client, jobs: &mut LoadedJobs) -> Result<Vec<Option<Blob>>> {
+/// What goes to the scheduler beside a job's file.
+pub struct Prepared {
+    inputs: Option<Blob>,
+    private_env: BTreeMap<String, String>,
+}
+
+/// Gives the cluster what the jobs need there.
+pub async fn prepare(client: &Client, jobs: &mut LoadedJobs) -> Result<Vec<Prepared>> {
+    jobs.notes.iter().try_for_each(foreign::refuse)?;
+    let mut environments = Vec::new();
+    for spec in &mut jobs.specs {
+        environments.push(slurm::admit(client, spec, &jobs.base).await?);
+    }
     if let Some(notes) = &jobs.notes {
         foreign::admit(client, &mut jobs.specs, notes).await?;
     }
-    upload_all(client, jobs).await
+    let pairs = upload_all(client, jobs).await?.into_iter().zip(environments);
+    Ok(pairs.map(|(inputs, private_env)| Prepared { inputs, private_env }).collect())
 }
 
 async fn upload_all(client: &Client, jobs: &LoadedJobs) -> Result<Vec<Option<Blob>>> {
@@ -108,14 +120,14 @@ async fn upload(client: &Client, base: &Path, spec: &ranq_spec::Job) -> Result<O
 pub async fn enqueue(
     client: &Client,
     jobs: &LoadedJobs,
-    inputs: Vec<Option<Blob>>,
+    inputs: Vec<Prepared>,
 ) -> Result<Vec<Job>> {
-    let request = |(spec, inputs): (&ranq_spec::Job, _)| {
+    let request = |(spec, Prepared { inputs, private_env }): (&ranq_spec::Job, _)| {
         Ok(SubmitJobRequest {
             job_file: spec.to_json(),
             idempotency_key: random_hex(16)?,
             inputs,
-            ..Default::default()
+            private_env: private_env.into_iter().collect(),
         })
     };
     let list: Vec<_> = jobs.specs.iter().zip(inputs).map(request).collect::<Result<_>>()?;

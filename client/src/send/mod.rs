@@ -72,6 +72,13 @@ pub fn check(base: &Path, entries: &[String]) -> Result<()> {
     Ok(entries.iter().try_for_each(|entry| resolve(base, entry).map(drop))?)
 }
 
+/// The bytes that sending this folder would upload.
+pub fn size_of(folder: &Path) -> Result<u64> {
+    let sent = select::select(folder, folder)?.sent;
+    let files = sent.iter().flat_map(|path| path.symlink_metadata()).filter(|it| it.is_file());
+    Ok(files.map(|file| file.len()).sum())
+}
+
 /// Blocks, since it reads every file for its checksum.
 pub fn gather(base: &Path, entries: &[String]) -> Result<Inputs> {
     let mut files = BTreeMap::<PathBuf, (PathBuf, File)>::new();

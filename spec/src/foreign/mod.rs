@@ -4,6 +4,7 @@ pub mod batchai;
 mod fields;
 pub mod shell;
 pub mod shipyard;
+pub mod slurm;
 
 use crate::{FileError, Job, Pool};
 use fields::{Fields, Read};

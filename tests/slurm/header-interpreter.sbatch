@@ -1,0 +1,4 @@
+#!/bin/sh -e
+echo before
+false
+echo after
