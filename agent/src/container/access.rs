@@ -13,7 +13,6 @@ use std::{fs, io, path::PathBuf};
 pub struct Access(pub PathBuf);
 
 /// An image in the runtime's store.
-#[derive(Default)]
 pub struct Stored {
     id: String,
     /// With their tags or digests.
@@ -23,11 +22,9 @@ pub struct Stored {
 impl Stored {
     pub async fn find(runtime: &Runtime, name: &str) -> Result<Self> {
         // Podman knows `.Id` only when it stands alone.
-        let format = r#"--format=["{{.Id}}",{{json .RepoTags}},{{json .RepoDigests}}]"#;
-        let said = runtime.run(&["image", "inspect", format, name]).await?;
-        // Warnings may come before it.
+        let format = r#"["{{.Id}}",{{json .RepoTags}},{{json .RepoDigests}}]"#;
         let (id, tags, digests): (String, Option<Vec<String>>, Option<Vec<String>>) =
-            said.lines().find_map(|line| serde_json::from_str(line).ok()).unwrap_or_default();
+            runtime.inspect(name, format).await?;
         let names = [tags, digests, Some(vec![name.into()])].into_iter().flatten().flatten();
         Ok(Self { id, names: names.collect() })
     }

@@ -3,7 +3,7 @@
 use crate::tool;
 use anyhow::{Result, anyhow, bail};
 use ranq_spec::Image;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::{path::PathBuf, time::Duration};
 use tokio::process::Command;
 
@@ -71,13 +71,22 @@ impl Runtime {
         tool::run(command, PATIENCE).await.map_err(|failed| anyhow!(failed.describe(&self.program)))
     }
 
+    /// `format` is a Go template that makes one line of JSON.
+    pub async fn inspect<T: DeserializeOwned>(&self, image: &str, format: &str) -> Result<T> {
+        let said = self.run(&["image", "inspect", &format!("--format={format}"), image]).await?;
+        // Warnings may come before it.
+        let found = said.lines().find_map(|line| serde_json::from_str(line).ok());
+        found.ok_or_else(|| {
+            anyhow!("cannot read what {} says of {image}: {said:.200}", self.program.display())
+        })
+    }
+
     /// What the image would run by itself, as shell words, and where.
     pub async fn image_variables(&self, image: &str) -> Result<[(&'static str, String); 3]> {
-        let format = "--format=[{{json .Config.Entrypoint}},{{json .Config.Cmd}},{{json .Config.WorkingDir}}]";
-        let said = self.run(&["image", "inspect", format, image]).await?;
-        // Warnings may come before it.
+        let format =
+            "[{{json .Config.Entrypoint}},{{json .Config.Cmd}},{{json .Config.WorkingDir}}]";
         let (entrypoint, command, folder): (Option<Vec<String>>, Option<Vec<String>>, String) =
-            said.lines().find_map(|line| serde_json::from_str(line).ok()).unwrap_or_default();
+            self.inspect(image, format).await?;
         let words =
             |words: Option<_>| ranq_spec::Command::Argv(words.unwrap_or_default()).to_string();
         Ok([
