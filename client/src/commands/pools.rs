@@ -1,3 +1,5 @@
+mod verify;
+
 use crate::{
     Client,
     foreign::{self, ForeignArgs},
@@ -41,6 +43,8 @@ pub enum Command {
         #[arg(value_name = "N|auto", value_parser = size)]
         size: Size,
     },
+    /// Test a pool's nodes and the network between them, and name the outliers
+    Verify(verify::Verify),
     /// Remove a pool that has no jobs, and no nodes that are on
     Remove { name: String },
 }
@@ -92,6 +96,10 @@ impl Command {
             Self::Show { name, format } => {
                 show(&Client::from_profile()?.pool(&name).await?, format)?
             }
+            Self::Verify(verify) => match verify.execute(&Client::from_profile()?).await? {
+                0 => {}
+                code => std::process::exit(code.into()),
+            },
             Self::Remove { name } => drop(
                 Client::from_profile()?
                     .connection
