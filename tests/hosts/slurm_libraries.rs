@@ -25,14 +25,26 @@ fn as_submitter(python: &str, script: &str) -> (Cluster, String) {
     let cluster = with_shared_folder(Builder::on_hosts());
     let (ours, add_up) =
         (in_project("tests/parts/slurm-libraries"), in_project("tests/parts/frameworks/add_up.py"));
-    // The test's jobs have another account than their submitter.
+    cluster.link_program(env!("CARGO_BIN_EXE_ranq"));
+    let token = cluster.ranq(&["user", "add", "ada", "--account=nobody"]).ok();
     let script = format!(
-        "umask 0; cd {}; cp {ours}/* {add_up} .; export HOME=$PWD PATH={}:$PATH; {script}",
+        "cd {}; cp {ours}/* {add_up} .; export HOME=$PWD TMPDIR=/tmp PATH={}:$PATH RANQ_CONFIG=$PWD/login; \
+         ranq login {} >&2; {script}",
         cluster.at("shared"),
-        part(&format!("{python}/bin"))
+        part(&format!("{python}/bin")),
+        token.trim()
     );
-    let mut shell = cluster.hub_command("timeout");
-    let ran = shell.args(["300", "sh", "-ec", &script]).env("RANQ_CONFIG", cluster.path(ADMIN));
+    let mut shell = cluster.hub_command("setpriv");
+    let ran = shell.args([
+        "--reuid=65534",
+        "--regid=65534",
+        "--clear-groups",
+        "timeout",
+        "300",
+        "sh",
+        "-ec",
+        &script,
+    ]);
     let ran = ran.output().unwrap();
     let said = String::from_utf8_lossy(&ran.stdout).into_owned();
     assert!(ran.status.success(), "{said}{}", String::from_utf8_lossy(&ran.stderr));

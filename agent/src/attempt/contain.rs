@@ -13,6 +13,7 @@ use crate::{
     node::Node,
     process::Process,
     shell::exit_of,
+    storage::Definition,
     supervisor::{WORK, confinement},
     tool,
 };
@@ -100,6 +101,16 @@ pub async fn start(
         binds.extend(gpus::nccl_files().iter().map(|file| same_path(file, true)));
         let minors = limits::gpu_filter(node, assignment).unwrap_or_default().minors;
         devices = gpus::devices(runtime.kind, "/dev".as_ref(), minors.into_iter());
+    }
+    // Slurm's scripts know a node's folders by their own paths, those that they only read too.
+    for mount in attached.iter().filter(|it| it.read_only && !assignment.slurm.is_empty()) {
+        let definition = assignment.mounts.get(&mount.variable).map(Definition::of).transpose()?;
+        let target = mount.location.root.join(&mount.location.path);
+        let is_covered = attached.iter().any(|other| target.starts_with(&other.seen_at))
+            || binds.iter().any(|bind| bind.target == target);
+        if definition.is_some_and(|it| it.folder().is_some()) && !is_covered {
+            binds.push(Bind { source: mount.source.clone(), target, read_only: true });
+        }
     }
     for mount in attached {
         if !binds.iter().any(|bind| bind.target == mount.seen_at) {
