@@ -127,6 +127,31 @@ async fn refusal(caller: &Caller, method: &str, request: &[u8]) -> Option<Code> 
 }
 
 #[test]
+fn a_jobs_token_reaches_only_its_users_jobs_and_a_few_lists() {
+    let mut cluster = Cluster::new(1);
+    cluster.add_user("ada");
+    cluster.ranq_as("ada", &["submit", "--hold", "--", "true"]).ok();
+    let (_, token) = crate::job_tokens::token_of_new_job(&mut cluster, 0);
+    let own = cluster.submit("--hold", "true");
+    cluster.ranq(&["cancel", &own]).ok();
+    let lists = ["Cluster/GetCaller", "Cluster/ListNodes", "Cluster/ListPools", "Storage/ListStorage"];
+    block_on(async {
+        let job = Caller::with_token(&token);
+        for (method, _, request) in rows(own.parse().unwrap()) {
+            let is_open = method.starts_with("Jobs/") || method.starts_with("Blobs/") || lists.contains(&method);
+            let expected = (!is_open).then_some(Code::PermissionDenied);
+            assert_eq!(refusal(&job, method, &request).await, expected, "{method}");
+        }
+        for (method, who, request) in rows(1) {
+            if matches!(who, For::Owner | For::OwnerOrItsNode) {
+                let refused = refusal(&job, method, &request).await;
+                assert_eq!(refused, Some(Code::PermissionDenied), "{method} on Ada's job");
+            }
+        }
+    });
+}
+
+#[test]
 fn each_lets_in_only_those_whom_it_is_for() {
     let cluster = Cluster::new(3);
     let [ada, bob, revoked, removed] =
