@@ -13,7 +13,7 @@ const STORED: &str = "Hardware Gpu MigInstance GpuReadings RdmaPort PartitionKey
     Signal NumberedSignal";
 /// Messages that `--json` prints.
 const PRINTED: &str = "Job Cause Task TaskCounts Explanation Usage Attempt Rank Node Pool User Token Secret StorageFault NamedStorage \
-    SavePoint PhaseTime ResourceUse NodeUse GpuUse UsePoint Readings RankUse Stacks NodeGpus";
+    SavePoint PhaseTime ResourceUse NodeUse GpuUse UsePoint Readings RankUse Stacks NodeGpus CurrentUse";
 
 /// Enum fields, which are numbers in Rust and words in JSON.
 const ENUM_FIELDS: [(&str, &str); 21] = [
@@ -45,7 +45,7 @@ const TIMES: &str = "Job.submitted_at Job.started_at Job.ended_at Attempt.starte
                      Token.created_at Token.expires_at Secret.set_at Explanation.estimated_start_at \
                      PhaseTime.started_at NodeUse.sampled_at UsePoint.started_at Event.happened_at \
                      Node.last_heard_at SavePoint.taken_at Stacks.taken_at \
-                     Job.attempt_started_at Task.started_at Task.ended_at";
+                     Job.attempt_started_at Job.time_limit_at Task.started_at Task.ended_at";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=ranq");
@@ -131,6 +131,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         "Collected.lacks_outputs",
         "Report.is_near_time_limit",
         "Report.is_idle",
+        "LogStream.is_times",
         "RdmaPort.manages_switches",
     ] {
         let attribute = "#[serde(skip_serializing_if = \"std::ops::Not::not\")]";

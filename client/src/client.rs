@@ -162,15 +162,29 @@ impl Client {
         only_active: bool,
         most: usize,
     ) -> Result<(Vec<v1::Job>, bool)> {
+        self.jobs_matching(v1::ListJobsRequest { only_active, ..Default::default() }, most).await
+    }
+
+    /// The same, for the jobs that pass the request's filters.
+    pub(crate) async fn jobs_matching(
+        &self,
+        filters: v1::ListJobsRequest,
+        most: usize,
+    ) -> Result<(Vec<v1::Job>, bool)> {
+        let unfiltered =
+            v1::ListJobsRequest { only_active: filters.only_active, ..Default::default() };
         let (mut jobs, mut before) = (Vec::new(), 0);
         loop {
             let limit = (most - jobs.len()).saturating_add(1).try_into().unwrap_or(0);
-            let request = v1::ListJobsRequest { before, limit, only_active, ..Default::default() };
+            let request = v1::ListJobsRequest { before, limit, ..filters.clone() };
             let page = self
                 .retry(async || {
                     Ok(self.connection.jobs().list_jobs(request.clone()).await?.into_inner())
                 })
                 .await?;
+            if !page.knows_filters && filters != unfiltered {
+                anyhow::bail!("the scheduler is too old for this; an admin must upgrade it");
+            }
             jobs.extend(page.jobs);
             before = page.next_before;
             if before == 0 || jobs.len() > most {

@@ -1,5 +1,6 @@
 //! Writes log chunks out: exactly for one rank, and with a label on each line for several.
 
+use prost_types::Timestamp;
 use ranq_proto::v1::{LogChunk, LogSource, LogStream};
 use std::{
     collections::BTreeMap,
@@ -24,6 +25,7 @@ pub struct LogPrinter<W> {
     /// Starts each label, where several tasks are printed.
     task: Option<u32>,
     attempt: u32,
+    shows_times: bool,
     unfinished: BTreeMap<LogStream, Line>,
 }
 
@@ -31,6 +33,8 @@ struct Line {
     label: String,
     output: usize,
     text: Vec<u8>,
+    /// When its first byte was written, if times are shown.
+    time: String,
 }
 
 impl<W: Write> LogPrinter<W> {
@@ -40,8 +44,14 @@ impl<W: Write> LogPrinter<W> {
             outputs: [stdout, stderr],
             task: None,
             attempt: 0,
+            shows_times: false,
             unfinished: BTreeMap::new(),
         }
+    }
+
+    /// Each line then starts with its time.
+    pub fn with_times(self, shows_times: bool) -> Self {
+        Self { shows_times, ..self }
     }
 
     pub fn begin_task(&mut self, task: Option<u32>) -> io::Result<()> {
@@ -66,8 +76,10 @@ impl<W: Write> LogPrinter<W> {
         let label = match stream.source() {
             LogSource::Rank if self.subject == Subject::OneRank || chunk.rank_count == 1 => {
                 match self.task {
-                    None => return self.write(output, &[cut.as_bytes(), &chunk.data].concat()),
-                    Some(_) => String::new(),
+                    None if !self.shows_times => {
+                        return self.write(output, &[cut.as_bytes(), &chunk.data].concat());
+                    }
+                    _ => String::new(),
                 }
             }
             LogSource::Rank => format!("[{}] ", stream.index),
@@ -75,14 +87,22 @@ impl<W: Write> LogPrinter<W> {
             LogSource::Launcher | LogSource::Unspecified => "[mpirun] ".to_owned(),
         };
         let label = self.task.map(|task| format!("[task {task}] ")).unwrap_or_default() + &label;
-        let line =
-            self.unfinished.entry(stream).or_insert(Line { label, output, text: Vec::new() });
+        let line = self.unfinished.entry(stream).or_insert(Line {
+            label,
+            output,
+            text: Vec::new(),
+            time: String::new(),
+        });
+        let time = self.shows_times.then(|| stamp(chunk.written_at)).unwrap_or_default();
         let mut ready = Vec::new();
         for piece in cut
             .as_bytes()
             .split_inclusive(|&byte| byte == b'\n')
             .chain(chunk.data.split_inclusive(|&byte| byte == b'\n'))
         {
+            if line.text.is_empty() {
+                line.time.clone_from(&time);
+            }
             line.text.extend(piece);
             if piece.ends_with(b"\n") || line.text.len() > LONGEST_LINE {
                 line.end(&mut ready);
@@ -118,8 +138,16 @@ impl<W: Write> LogPrinter<W> {
     }
 }
 
+/// In the local time zone, with a space after it. An older agent keeps no times.
+fn stamp(time: Option<Timestamp>) -> String {
+    let time = time.and_then(|time| jiff::Timestamp::new(time.seconds, time.nanos).ok());
+    let local = time.map(|time| time.to_zoned_datetime(jiff::tz::TimeZone::system()));
+    local.map_or("(no time) ".into(), |time| time.strftime("%F %T%.3f ").to_string())
+}
+
 impl Line {
     fn end(&mut self, ready: &mut Vec<u8>) {
+        ready.extend(self.time.as_bytes());
         ready.extend(self.label.as_bytes());
         ready.append(&mut self.text);
         if !ready.ends_with(b"\n") {

@@ -153,6 +153,12 @@ pub(crate) fn time(time: Option<Timestamp>) -> String {
     .unwrap_or_default()
 }
 
+pub(crate) fn time_ago(span: ranq_spec::Duration) -> Timestamp {
+    let millis =
+        jiff::Timestamp::now().as_millisecond().saturating_sub_unsigned(span.millis()).max(0);
+    Timestamp { seconds: millis / 1000, nanos: (millis % 1000 * 1_000_000) as i32 }
+}
+
 /// Until now, if there is no end yet.
 pub(crate) fn elapsed(from: Option<Timestamp>, to: Option<Timestamp>) -> String {
     let millis = |time: Timestamp| {

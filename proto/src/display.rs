@@ -20,6 +20,30 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+/// Text as it read on a terminal, without the sequences that set colours or move the cursor.
+pub fn without_escapes(text: &str) -> String {
+    let (mut plain, mut rest) = (String::new(), text);
+    while let Some((before, after)) = rest.split_once('\x1b') {
+        plain += before;
+        let length = match after.as_bytes() {
+            [b'[', body @ ..] => body
+                .iter()
+                .position(|byte| !(0x20..0x40).contains(byte))
+                .filter(|&at| body[at].is_ascii_graphic())
+                .map(|at| at + 2),
+            // A title or a link ends with a bell, or with another escape.
+            [b']', ..] => after
+                .find(['\x07', '\x1b'])
+                .map(|at| at + usize::from(after[at..].starts_with('\x07'))),
+            [b'(', next, ..] if next.is_ascii() => Some(2),
+            [first, ..] if first.is_ascii_graphic() => Some(1),
+            _ => None,
+        };
+        rest = &after[length.unwrap_or(0)..];
+    }
+    plain + rest
+}
+
 impl fmt::Debug for Hidden {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("[hidden]")
@@ -82,7 +106,12 @@ impl LogChunk {
 
 impl LogStream {
     pub fn new(source: LogSource, index: u32, stderr: bool) -> Self {
-        Self { source: source.into(), index, stderr }
+        Self { source: source.into(), index, stderr, is_times: false }
+    }
+
+    /// The stream that holds the times of this one's writes.
+    pub fn times(self) -> Self {
+        Self { is_times: true, ..self }
     }
 }
 
@@ -90,7 +119,8 @@ impl LogStream {
 impl fmt::Display for LogStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let channel = if self.stderr { "stderr" } else { "stdout" };
-        write!(f, "{}-{}.{channel}", crate::word(self.source()), self.index)
+        let times = if self.is_times { "-times" } else { "" };
+        write!(f, "{}-{}.{channel}{times}", crate::word(self.source()), self.index)
     }
 }
 
@@ -98,6 +128,7 @@ impl FromStr for LogStream {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Self, ()> {
+        let (text, is_times) = text.strip_suffix("-times").map_or((text, false), |it| (it, true));
         let (source, rest) = text.split_once('-').ok_or(())?;
         let source = match source {
             "prep" => LogSource::Prep,
@@ -106,9 +137,10 @@ impl FromStr for LogStream {
             _ => return Err(()),
         };
         match rest.split_once('.') {
-            Some((index, channel @ ("stdout" | "stderr"))) => {
-                Ok(Self::new(source, index.parse().map_err(drop)?, channel == "stderr"))
-            }
+            Some((index, channel @ ("stdout" | "stderr"))) => Ok(Self {
+                is_times,
+                ..Self::new(source, index.parse().map_err(drop)?, channel == "stderr")
+            }),
             _ => Err(()),
         }
     }
@@ -173,8 +205,16 @@ mod tests {
         for source in [LogSource::Prep, LogSource::Rank, LogSource::Launcher] {
             let stream = LogStream::new(source, 7, true);
             assert_eq!(stream.to_string().parse(), Ok(stream));
+            assert_eq!(stream.times().to_string().parse(), Ok(stream.times()));
         }
         assert_eq!("rank-1.stdin".parse::<LogStream>(), Err(()));
+    }
+
+    #[test]
+    fn colours_and_links_are_taken_out() {
+        let coloured = "\x1b[1;31merror\x1b(B\x1b[m: \x1b]8;;http://a\x1b\\é\x1b]8;;\x07\x1b[K\x1b";
+        assert_eq!(without_escapes(coloured), "error: é");
+        assert_eq!(without_escapes("\x1b[é\x1bé"), "[éé");
     }
 
     #[test]

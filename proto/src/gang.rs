@@ -66,8 +66,9 @@ impl Assignment {
     /// Whether these are this node's to send, and short enough.
     pub fn admits(&self, logs: &[ShortLog]) -> bool {
         let ranks = self.ranks_of(self.node_rank as usize);
-        let is_ours =
-            |log: &ShortLog| log.stream.is_some_and(|it| it.belongs_to(self.node_rank, &ranks));
+        let is_ours = |log: &ShortLog| {
+            log.stream.is_some_and(|it| !it.is_times && it.belongs_to(self.node_rank, &ranks))
+        };
         logs.iter().all(|log| is_ours(log) && !log.data.is_empty())
             && logs.iter().map(|log| log.data.len()).sum::<usize>() <= self.short_log_bytes as usize
     }

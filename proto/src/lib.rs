@@ -18,7 +18,7 @@ pub use connect::{
     Connection, NodeCredential, SERVER_NAME, connect_tcp, crypto_provider, describe, is_transient,
     is_unreachable,
 };
-pub use display::{count, printable};
+pub use display::{count, printable, without_escapes};
 pub use gang::Member;
 pub use hardware::Offered;
 pub use json::word;

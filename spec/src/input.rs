@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-pub(crate) const MAX_FILE_BYTES: u64 = 1 << 20;
+pub const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Input over the limit is an error of the kind `FileTooLarge`.
 fn bounded<R: Read>(

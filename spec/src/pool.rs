@@ -58,6 +58,9 @@ pub struct Pool {
     /// Of all its nodes.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
+    /// The longest `time_limit` that a user's job may have. A job without one gets this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_time_limit: Option<Duration>,
     /// The most that each user holds at a time.
     pub limits: Limits,
     /// By user. These win over `limits`.
@@ -141,6 +144,7 @@ impl Default for Pool {
             env: BTreeMap::new(),
             containers: Containers::default(),
             labels: BTreeMap::new(),
+            max_time_limit: None,
             limits: Limits::default(),
             user_limits: BTreeMap::new(),
             eviction: None,
@@ -173,6 +177,12 @@ impl Pool {
         }
         if self.prep_time_limit.millis() == 0 {
             return Err(Invalid::new("prep_time_limit", "must be more than zero"));
+        }
+        if self.max_time_limit.is_some_and(|limit| limit.millis() == 0) {
+            return Err(Invalid::new(
+                "max_time_limit",
+                "must be more than zero; leave it out for no limit",
+            ));
         }
         if self.prep_retries > 100 {
             return Err(Invalid::new("prep_retries", "must be at most 100"));

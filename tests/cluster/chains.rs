@@ -56,7 +56,9 @@ fn a_job_cannot_be_removed_while_another_needs_its_outputs() {
     let cluster = Cluster::new(1);
     cluster.run("", "echo x > $RANQ_OUTPUT/x").ok();
     let reader = cluster.submit("--hold --input data=1", "false");
-    cluster.ranq(&["rm", "--force", "1"]).fails(125, "job 2 has not ended, and needs the outputs of job 1");
+    cluster
+        .ranq(&["rm", "--force", "1"])
+        .fails(125, "job 2 has not ended, and needs the outputs of job 1");
     cluster.ranq(&["release", &reader]).ok();
     cluster.ranq(&["wait", &reader]).exits(1);
     cluster.ranq(&["rm", "1"]).ok();
@@ -86,12 +88,16 @@ fn a_sweeps_best_task_is_one_command() {
     let cluster = Cluster::new(1);
     cluster.write("share/.keep", "");
     cluster.ranq(&["storage", "add", "share", &cluster.at("share")]).ok();
-    let script = r#"echo "{\"val\": {\"loss\": $LOSS}, \"epochs\": 3}" > $RANQ_OUTPUT/metrics.json"#;
+    let script =
+        r#"echo "{\"val\": {\"loss\": $LOSS}, \"epochs\": 3}" > $RANQ_OUTPUT/metrics.json"#;
     for (job, flags) in [("1", ""), ("2", "--output-to share")] {
         cluster.run(&format!("--sweep LOSS=0.5,NaN,2.5e-7,12 {flags}"), script).ok();
         let order = |flags: &[&str]| {
-            let tasks = cluster.ranq(&[&["tasks", job, "--json", "--sort", "val.loss"], flags].concat());
-            Vec::from_iter(tasks.json().as_array().unwrap().iter().map(|task| task["index"].clone()))
+            let tasks =
+                cluster.ranq(&[&["tasks", job, "--json", "--sort", "val.loss"], flags].concat());
+            Vec::from_iter(
+                tasks.json().as_array().unwrap().iter().map(|task| task["index"].clone()),
+            )
         };
         assert_eq!(order(&[]), [2, 0, 3, 1]);
         assert_eq!(order(&["--descending", "--limit", "2"]), [3, 0]);

@@ -3,7 +3,8 @@
 use crate::support::*;
 use nix::sys::signal::Signal;
 
-const TRAP: &str = "trap 'echo got USR1' USR1; echo ready $RANQ_ATTEMPT; while :; do sleep 0.05; done";
+const TRAP: &str =
+    "trap 'echo got USR1' USR1; echo ready $RANQ_ATTEMPT; while :; do sleep 0.05; done";
 
 #[test]
 fn a_held_job_waits_until_it_is_released() {
@@ -75,7 +76,10 @@ fn a_requeued_job_starts_again_with_its_id_and_its_files() {
 #[test]
 fn one_task_of_an_array_is_cancelled_and_the_rest_run() {
     let cluster = Cluster::new(1);
-    let job = cluster.submit("--array 0-3%1", "echo task $RANQ_TASK_INDEX; [ $RANQ_TASK_INDEX != 0 ] || exec sleep 600");
+    let job = cluster.submit(
+        "--array 0-3%1",
+        "echo task $RANQ_TASK_INDEX; [ $RANQ_TASK_INDEX != 0 ] || exec sleep 600",
+    );
     cluster.wait_lines(&job, 1);
     cluster.ranq(&["cancel", &job, "--task", "9"]).fails(2, "has no task 9");
     for task in ["2", "0"] {
@@ -88,4 +92,92 @@ fn one_task_of_an_array_is_cancelled_and_the_rest_run() {
     let causes = [0, 1, 2].map(|index| tasks[index]["end_cause"].clone());
     assert_eq!(causes, ["cancelled", "exited", "cancelled"]);
     assert_eq!(tasks[1]["nodes"], serde_json::json!(["n0"]));
+}
+
+#[test]
+fn a_running_job_gets_more_time_or_less_within_its_pools_maximum() {
+    let mut cluster = Cluster::new(1);
+    cluster.add_user("ada");
+    cluster
+        .ranq(&[
+            "pool",
+            "apply",
+            &cluster.write("pool.yaml", "{name: default, max_time_limit: 2h}"),
+        ])
+        .ok();
+    cluster.ranq_as("ada", &["submit", "--time-limit", "3h", "--", "true"]).fails(2, "at most 2h");
+    cluster.ranq_as("ada", &["submit", "--command", TRAP]).ok();
+    cluster.wait_lines("1", 1);
+    wait_until("the job to run", || cluster.show("1")["state"] == "running");
+    let shown = cluster.ranq(&["show", "1"]).ok();
+    assert_has(&shown, "1 node, for up to 2h");
+    assert_has(&shown, "time left");
+
+    cluster.ranq_as("ada", &["update", "1", "--time-limit", "3h"]).fails(2, "at most 2h");
+    cluster.ranq_as("ada", &["update", "1", "--gpus", "1"]).fails(125, "`gpus` cannot be changed");
+    cluster.ranq(&["update", "1", "--time-limit", "3h"]).ok();
+    assert_eq!(cluster.show("1")["time_limit_ms"], 3 * 3_600_000);
+    cluster.kill_agent(0);
+    cluster.ranq_as("ada", &["update", "1", "--time-limit", "1s"]).ok();
+    cluster.start_agent(0);
+    cluster.ranq(&["wait", "1"]).fails(124, "reached its time limit of 1s");
+    assert_eq!(cluster.show("1")["end_cause"], "time_limit");
+}
+
+#[test]
+fn a_job_outlives_the_time_limit_that_it_started_with() {
+    let cluster = Cluster::new(1);
+    // The job itself asks, and is past its first limit when it ends.
+    let script = format!(
+        "RANQ_CONFIG={} {RANQ} update $RANQ_JOB_ID --time-limit 1h && sleep 11 && echo alive",
+        cluster.at(ADMIN)
+    );
+    cluster
+        .ranq(&[
+            "pool",
+            "apply",
+            &cluster.write("pool.yaml", "{name: default, private_tmp: false}"),
+        ])
+        .ok();
+    assert_eq!(cluster.run("--time-limit 10s", &script).ok(), "alive\n");
+}
+
+#[test]
+fn a_waiting_job_takes_any_flag_but_those_of_its_files_and_tasks() {
+    let cluster = Cluster::new(2);
+    let job = cluster.submit("--gpus 64", "echo old");
+    cluster.ranq(&["update", &job, "--array", "0-1"]).fails(2, "`ranq rerun 1` submits it again");
+    cluster.ranq(&["update", &job, "--after", &job]).fails(2, "only for older ones");
+    cluster.ranq(&["update", &job, "--secret", "NONE"]).fails(2, "has no secret NONE");
+    cluster.ranq(&["update", &job, "--nodes", "0"]).fails(2, "must be at least 1");
+    assert_has(cluster.ranq(&["update", &job]).exits(0).stderr, "nothing of job 1 has changed");
+    let flags = ["--gpus=0", "--name=new", "--on-nodes=n1", "--command=echo $RANQ_NODE"];
+    cluster.ranq(&[&["update", &job], &flags[..]].concat()).ok();
+    assert_eq!(cluster.ranq(&["logs", "-f", &job]).ok(), "n1\n");
+    assert_eq!(cluster.ranq(&["jobs", "--name", "new", "--json"]).json()[0]["id"], 1);
+    cluster.ranq(&["wait", &job]).ok();
+    cluster.ranq(&["update", &job, "--retries", "1"]).fails(125, "has ended");
+}
+
+#[test]
+fn a_rerun_has_the_very_files_that_were_sent() {
+    let cluster = Cluster::new(1);
+    cluster.add_user("ada");
+    cluster.write("code/main.sh", "echo last week $SEED");
+    cluster.run("", "true").ok();
+    cluster.run("--send code --env SEED=1 --after 1", "sh code/main.sh").ok();
+    cluster.write("code/main.sh", "echo today");
+    cluster.ranq(&["rm", "1"]).ok();
+    assert_eq!(cluster.ranq(&["rerun", "2", "--env", "SEED=2", "--hold"]).ok(), "3\n");
+    cluster.ranq(&["rm", "2"]).ok();
+    cluster.ranq(&["release", "3"]).ok();
+    assert_eq!(cluster.ranq(&["logs", "-f", "3"]).ok(), "last week 2\n");
+
+    cluster.ranq(&["get", "3", "--sent"]).ok();
+    assert_eq!(cluster.read("ranq-out/3-sent/code/main.sh"), "echo last week $SEED");
+    cluster.ranq(&["get", "3", "--sent", "other"]).fails(2, "was sent no `other`");
+    cluster.ranq(&["rerun", "3", "--send", "code"]).fails(2, "use `ranq submit`");
+    cluster.ranq_as("ada", &["submit", "--", "true"]).ok();
+    cluster.ranq(&["get", "4", "--sent"]).fails(2, "was sent no files");
+    cluster.ranq(&["rerun", "4"]).fails(125, "only ada's own login");
 }

@@ -91,8 +91,9 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
         ("Jobs/ReadLogs", Owner, message!(ReadLogsRequest { job })),
         ("Jobs/ListFiles", Owner, message!(ListFilesRequest { job })),
         ("Jobs/RetrieveFiles", Owner, message!(ListFilesRequest { job })),
-        ("Jobs/HoldJob", Owner, message!(HoldJobRequest { job })),
+        ("Jobs/UpdateJob", Owner, message!(UpdateJobRequest { job })),
         ("Jobs/ReleaseJob", Owner, message!(ReleaseJobRequest { job })),
+        ("Jobs/HoldJob", Owner, message!(HoldJobRequest { job })),
         ("Jobs/SignalJob", Owner, message!(SignalJobRequest { job })),
         ("Jobs/RequeueJob", Owner, message!(RequeueJobRequest { job, task: Some(9) })),
         ("Jobs/CancelJob", Owner, message!(CancelJobRequest { job })),
@@ -128,17 +129,20 @@ async fn refusal(caller: &Caller, method: &str, request: &[u8]) -> Option<Code> 
 
 #[test]
 fn a_jobs_token_reaches_only_its_users_jobs_and_a_few_lists() {
-    let mut cluster = Cluster::new(1);
+    let cluster = Cluster::new(1);
     cluster.add_user("ada");
     cluster.ranq_as("ada", &["submit", "--hold", "--", "true"]).ok();
-    let (_, token) = crate::job_tokens::token_of_new_job(&mut cluster, 0);
+    let (_, token) = crate::job_tokens::token_of_new_job(&cluster);
     let own = cluster.submit("--hold", "true");
     cluster.ranq(&["cancel", &own]).ok();
-    let lists = ["Cluster/GetCaller", "Cluster/ListNodes", "Cluster/ListPools", "Storage/ListStorage"];
+    let lists =
+        ["Cluster/GetCaller", "Cluster/ListNodes", "Cluster/ListPools", "Storage/ListStorage"];
     block_on(async {
         let job = Caller::with_token(&token);
         for (method, _, request) in rows(own.parse().unwrap()) {
-            let is_open = method.starts_with("Jobs/") || method.starts_with("Blobs/") || lists.contains(&method);
+            let is_open = method.starts_with("Jobs/")
+                || method.starts_with("Blobs/")
+                || lists.contains(&method);
             let expected = (!is_open).then_some(Code::PermissionDenied);
             assert_eq!(refusal(&job, method, &request).await, expected, "{method}");
         }

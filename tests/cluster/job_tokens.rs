@@ -1,11 +1,19 @@
 //! What a Slurm script's job is given: a token of its own, and its submitter's variables.
 
 use crate::{grpc::*, support::*};
-use ranq_proto::v1::{self, from_agent, to_agent};
+use ranq_proto::v1;
 use serde_json::json;
+use std::{
+    io::{Read, Write},
+    os::unix::net::UnixStream,
+};
 use tonic::{Code, Status};
 
-pub async fn submit(caller: &Caller, job: serde_json::Value, env: &[(&str, &str)]) -> Result<v1::Job, Status> {
+pub async fn submit(
+    caller: &Caller,
+    job: serde_json::Value,
+    env: &[(&str, &str)],
+) -> Result<v1::Job, Status> {
     let request = v1::SubmitJobRequest {
         job_file: job.to_string(),
         private_env: env.iter().map(|&(name, value)| (name.into(), value.into())).collect(),
@@ -14,44 +22,28 @@ pub async fn submit(caller: &Caller, job: serde_json::Value, env: &[(&str, &str)
     Ok(caller.connection.jobs().submit_job(request).await?.into_inner())
 }
 
-/// Starts a job of the admin's on this node, stops the node's agent, and reads the job's token as
-/// that agent would.
-pub fn token_of_new_job(cluster: &mut Cluster, node: usize) -> (String, String) {
-    let name = format!("n{node}");
+/// Starts a job of the admin's, and asks its supervisor for its token as Slurm's commands do.
+pub fn token_of_new_job(cluster: &Cluster) -> (String, String) {
+    const TOKEN: u8 = 24;
     let script = "#!/bin/sh\nexec sleep 600";
-    let job = json!({"command": "exec sleep 600", "launch": "leader", "on_nodes": name, "slurm": {"script": script}});
+    let job = json!({"command": "exec sleep 600", "launch": "leader", "slurm": {"script": script}});
     let id = block_on(async { submit(&Caller::admin(cluster), job, &[]).await }).unwrap().id;
-    wait_until("the job to run", || cluster.show(&id.to_string())["state"] == "running");
-    cluster.kill_agent(node);
-    cluster.wait_node(node, "lost");
-    let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().trim().into();
-    let token = block_on(async {
-        let hello = v1::Hello { boot_id, address: "127.0.0.1".into(), ..Default::default() };
-        let hello = v1::FromAgent { body: Some(from_agent::Body::Hello(hello.into())) };
-        let open = futures_util::StreamExt::chain(tokio_stream::once(hello), tokio_stream::pending());
-        let mut agents = Caller::node(cluster, &name).connection.agents();
-        let mut heard = agents.attend(open).await.unwrap().into_inner();
-        loop {
-            if let Some(to_agent::Body::Assign(assign)) = heard.message().await.unwrap().unwrap().body
-                && let Some(token) = assign.assignment.unwrap().job_token
-            {
-                return token.value;
-            }
-        }
-    });
-    cluster.wait_node(node, "lost");
-    cluster.start_agent(node);
-    cluster.wait_node(node, "ready");
-    (id.to_string(), token)
+    let socket = cluster.path(&format!("n0/jobs/{id}.0/run/launch.sock"));
+    let mut stream = wait_for("the supervisor", || UnixStream::connect(&socket).ok());
+    stream.write_all(&[TOKEN, 0, 0, 0, 0]).unwrap();
+    let mut answer = Vec::new();
+    stream.read_to_end(&mut answer).unwrap();
+    assert_eq!(answer[0], TOKEN);
+    (id.to_string(), String::from_utf8(answer.split_off(5)).unwrap())
 }
 
 #[test]
 fn a_jobs_token_is_no_admins_and_ends_with_its_attempt() {
-    let mut cluster = Cluster::new(1);
+    let cluster = Cluster::new(1);
     cluster.add_user("ada");
     cluster.ranq_as("ada", &["submit", "--hold", "--", "true"]).ok();
     cluster.set_secret(ADMIN, "KEY", "hush").ok();
-    let (job, token) = token_of_new_job(&mut cluster, 0);
+    let (job, token) = token_of_new_job(&cluster);
     cluster.ranq_as("job", &["login", &token]).ok();
     let ranq = |args: &[&str]| cluster.ranq_as("job", args);
 
@@ -60,7 +52,12 @@ fn a_jobs_token_is_no_admins_and_ends_with_its_attempt() {
     ranq(&["cancel", "1"]).fails(125, "belongs to another user");
     ranq(&["user", "token", "admin"]).fails(125, "a job's token is only for");
     ranq(&["submit", "--secret", "KEY", "--", "env"]).fails(125, "cannot pass on the secret KEY");
-    ranq(&["submit", "--image", "/etc/x.sif", "--", "env"]).fails(125, "only an admin can name a path");
+    ranq(&["submit", "--image", "/etc/x.sif", "--", "env"])
+        .fails(125, "only an admin can name a path");
+    ranq(&["update", &job, "--time-limit", "1h"]).ok();
+    let other = cluster.submit("--hold --secret KEY", "true");
+    ranq(&["update", &other, "--", "env"]).fails(125, "a job's token cannot change `command`");
+    ranq(&["rerun", &other]).fails(125, "only admin's own login can rerun");
     let mut forged: ranq_proto::Token = token.parse().unwrap();
     forged.secret.replace_range(32.., &"0".repeat(64));
     cluster.ranq_as("forged", &["login", &forged.to_string()]).fails(125, "ends with its attempt");
@@ -84,6 +81,8 @@ fn private_variables_reach_the_job_and_are_shown_and_stored_nowhere() {
         assert_eq!(refusal.code(), Code::InvalidArgument);
     });
     assert_eq!(cluster.ranq(&["logs", "-f", "1"]).ok(), "env secret 0\n");
+    cluster.ranq(&["rerun", "1"]).ok();
+    assert_eq!(cluster.ranq(&["logs", "-f", "2"]).ok(), "env secret 0\n");
     assert!(!cluster.show("1").to_string().contains("private-value"));
     let stored = cluster.bash("grep -rl private-value scheduler").output().unwrap();
     assert_eq!((stored.status.code(), stored.stdout), (Some(1), Vec::new()));

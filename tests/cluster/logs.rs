@@ -1,9 +1,16 @@
-use crate::support::*;
+use crate::{
+    grpc::{Caller, block_on},
+    support::*,
+};
+use futures_util::TryStreamExt;
+use ranq_proto::v1::ReadLogsRequest;
 use std::process::Stdio;
 
+/// Without the times of the lines.
 fn bytes_under(path: std::path::PathBuf) -> u64 {
     let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
     entries
+        .filter(|entry| !entry.file_name().to_string_lossy().contains("-times."))
         .map(|entry| {
             if entry.path().is_dir() {
                 bytes_under(entry.path())
@@ -65,4 +72,63 @@ fn a_flood_with_a_follower_that_never_reads_holds_up_nothing() {
 
     drop(follower.stdout.take());
     assert_eq!(follower.wait().unwrap().code(), Some(141));
+}
+
+#[test]
+fn ranks_come_in_order_of_time_and_from_where_they_are_asked_for() {
+    let cluster = Cluster::new(2);
+    // A rank prints each number that it is given, and the test waits to see that before the next.
+    let script = format!(
+        "seq 1000 1999 >&2; n=$RANK; while [ $n -lt 6 ]; do
+            until [ -e {}/$n ]; do sleep 0.02; done; echo line $n; n=$((n + 2))
+        done",
+        cluster.at("turns")
+    );
+    cluster.write("turns/0", "");
+    let job = cluster.submit("-N 2", &script);
+    let mut follower = None;
+    for turn in 1..=5 {
+        cluster.wait_lines(&job, turn);
+        if turn == 4 {
+            let started = cluster.start(&["logs", "-f", "--tail", "1", &job]);
+            wait_until("the follower", || started.stdout().lines().count() == 2);
+            follower = Some(started);
+        }
+        cluster.write(&format!("turns/{turn}"), "");
+    }
+    cluster.ranq(&["wait", &job]).ok();
+    let lines = |from: u32| String::from_iter((from..6).map(|n| format!("[{}] line {n}\n", n % 2)));
+    assert_eq!(cluster.ranq(&["logs", &job]).ok(), lines(0));
+    assert_eq!(follower.unwrap().finish().ok(), lines(2));
+    let tail = cluster.ranq(&["logs", &job, "--tail", "2"]).exits(0);
+    assert_eq!(tail.stdout, lines(2));
+    assert_eq!(sorted_lines(&tail.stderr), ["[0] 1998", "[0] 1999", "[1] 1998", "[1] 1999"]);
+    assert_eq!(cluster.ranq(&["logs", &job, "--since", "1h"]).ok(), lines(0));
+    assert_eq!(cluster.ranq(&["logs", &job, "--since", "0"]).ok(), "");
+
+    let stamped = cluster.ranq(&["logs", &job, "--timestamps"]).ok();
+    let (times, texts): (Vec<_>, String) =
+        stamped.split_inclusive('\n').map(|it| it.split_at(24)).unzip();
+    assert_eq!(texts, lines(0));
+    assert!(times.is_sorted() && times[0] < times[5] && times[0].starts_with("20"), "{stamped}");
+    let since_the_fourth = block_on(async {
+        let mut jobs = Caller::admin(&cluster).connection.jobs();
+        let mut read = async |since| {
+            let request = ReadLogsRequest { job: 1, timestamps: true, since, ..Default::default() };
+            let chunks = jobs.read_logs(request).await.unwrap().into_inner();
+            chunks.try_collect::<Vec<_>>().await.unwrap()
+        };
+        let fourth = read(None).await.into_iter().find(|chunk| chunk.data == b"line 3\n");
+        Vec::from_iter(read(fourth.unwrap().written_at).await.into_iter().flat_map(|it| it.data))
+    });
+    assert_eq!(since_the_fourth, b"line 3\nline 4\nline 5\n");
+}
+
+#[test]
+fn a_short_log_has_a_tail_and_a_time_too() {
+    let cluster = Cluster::new(1);
+    cluster.run("", "seq 3").ok();
+    let last = cluster.ranq(&["logs", "1", "-n", "1", "-t"]).ok();
+    assert!(last.starts_with("20") && last.ends_with(" 3\n") && last.len() == 26, "{last}");
+    assert_eq!(cluster.ranq(&["logs", "1", "--tail", "0"]).ok(), "");
 }

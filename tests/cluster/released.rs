@@ -82,6 +82,11 @@ fn every_released_state_opens_and_its_jobs_go_on() {
         let mut cluster = start_from(&archive);
         assert_answers_as_before(&cluster);
         assert_has(cluster.ranq(&["usage", "--since", "3650d"]).ok(), "ada");
+        let first = cluster.show("1");
+        let [name, node] = [&first["name"], &first["nodes"][0]].map(|it| it.as_str().unwrap());
+        let found =
+            cluster.ranq(&["jobs", "--json", "--name", name, "--node", node, "--state=succeeded"]);
+        assert_eq!(found.json()[0]["id"], 1);
 
         let key = cluster.read("n0/identity/key.pem");
         // It tells the agent where the scheduler now is.

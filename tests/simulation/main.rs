@@ -24,6 +24,7 @@ mod machine;
 mod network;
 mod runner;
 mod scheduler;
+mod steering;
 mod supervisor;
 mod users;
 mod witness;

@@ -196,6 +196,7 @@ impl Process {
                 return self.exit(scene, "before its commit");
             }
             disk.commit(&rows);
+            scene.witness.see_starts(&rows, disk);
             scene.witness.see_ends(&rows);
         }
         // Comparing every row is slow, and a row that is wrong stays wrong for some turns.

@@ -3,6 +3,7 @@
 use crate::admin;
 use crate::{
     disk::{Disk, as_loaded},
+    steering::{self, Wait},
     world::Scene,
 };
 use ranq_proto::v1::NodeChange;
@@ -45,12 +46,13 @@ static SPECS: LazyLock<Vec<ranq_spec::Job>> = LazyLock::new(|| {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
-    Submit { key: u32, user: &'static str, spec: usize, after: Option<(JobId, bool)> },
+    Submit { key: u32, user: &'static str, spec: usize, after: Option<Wait> },
     Cancel(JobId),
     Retry(JobId),
     Remove(JobId),
     RemoveNode(String, NodeChange),
     Admin(admin::Order),
+    Steer(steering::Order),
 }
 
 /// With the job's id, for a submission.
@@ -61,10 +63,25 @@ pub struct Users {
     unanswered: Vec<Request>,
     submitted: u32,
     known_jobs: Vec<JobId>,
+    /// They also hold and requeue jobs, and use every kind of dependency.
+    steers: bool,
 }
 
 impl Users {
     pub const NAMES: [&str; 2] = ["ada", "bob"];
+
+    pub fn new(steers: bool) -> Self {
+        Self { steers, ..Self::default() }
+    }
+
+    /// Or a held job would never end.
+    pub fn release_all(&mut self, disk: &Disk) {
+        if self.steers && !self.is_waiting() {
+            let held = disk.jobs().filter(|job| job.outcome.is_none() && job.spec.hold);
+            self.unanswered
+                .extend(held.map(|job| Request::Steer(steering::Order::Release(job.id))));
+        }
+    }
 
     pub fn is_waiting(&self) -> bool {
         !self.unanswered.is_empty()
@@ -81,7 +98,12 @@ impl Users {
                     key: self.submitted,
                     user: random.choice(Self::NAMES).unwrap(),
                     spec: random.usize(..SPECS.len()),
-                    after: job.filter(|_| random.u8(..5) == 0).map(|job| (job, random.bool())),
+                    after: match job.filter(|_| random.u8(..5) == 0) {
+                        Some(job) if random.bool() => Some(Wait::Success(job)),
+                        Some(job) => Some(Wait::End(job)),
+                        None if self.steers => Wait::any(random, &self.known_jobs),
+                        None => None,
+                    },
                 }
             }
             (16..18, Some(job)) => Request::Cancel(job),
@@ -92,6 +114,7 @@ impl Users {
             }
             (23..25, Some(job)) if has_ended(job) => Request::Remove(job),
             (25..33, _) => Request::Admin(admin::Order::any(random)),
+            (33..53, Some(job)) if self.steers => Request::Steer(steering::Order::any(random, job)),
             _ => return,
         };
         trace!(scene, "a user asks: {request:?}");
@@ -134,9 +157,7 @@ fn serve(request: &Request, scene: &mut Scene, core: &mut Core, disk: &Disk) -> 
             let uncommitted = core.tables().jobs.uncommitted_with_key(user, &key);
             return stored.map(|job| job.id).or(uncommitted).or_else(|| {
                 let mut spec = SPECS[spec].clone();
-                if let Some((job, must_succeed)) = after {
-                    if must_succeed { &mut spec.after } else { &mut spec.after_any }.push(job.0);
-                }
+                after.inspect(|wait| wait.apply(&mut spec));
                 let ended = ended_before(&spec, core, disk);
                 let submission =
                     Submission { spec, idempotency_key: Some(key), ..Submission::default() };
@@ -171,6 +192,7 @@ fn serve(request: &Request, scene: &mut Scene, core: &mut Core, disk: &Disk) -> 
             }
         }
         Request::Admin(order) => order.give(core),
+        Request::Steer(order) => order.give(scene, core),
     }
     None
 }

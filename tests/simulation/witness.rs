@@ -5,6 +5,7 @@ use crate::{
     disk::Disk,
     files::{Files, state_of},
     machine::{CPUS, MEMORY_BYTES, Machine},
+    steering::Past,
 };
 use ranq_proto::v1::{Assignment, AttemptId, JobState};
 use ranq_scheduler::core::{
@@ -21,6 +22,8 @@ pub enum Promise {
     NoJobIsLost,
     NothingFinishedRunsAgain,
     OneAttemptAtATime,
+    /// Holds and dependencies are kept.
+    NothingStartsEarly,
     NoResourceIsGivenTwice,
     FaultsCostNoRetry,
     /// It is one state of the whole gang, and no older than the last save point.
@@ -61,6 +64,7 @@ pub struct Witness {
     /// Blame goes by the nodes' clocks, so it is promised only while they agree.
     pub clocks_disagree: bool,
     pub files: Files,
+    past: Past,
     gangs: BTreeMap<AttemptId, Gang>,
     acknowledged: BTreeMap<String, JobId>,
     /// As a user could have read it.
@@ -148,6 +152,12 @@ impl Witness {
         if let Some((done, _)) = earlier.find(|(_, gang)| gang.has_passed() && !gang.is_excused) {
             let how = format!("{id} starts, though {done} passed and lost no node");
             self.accuse(Promise::NothingFinishedRunsAgain, how);
+        }
+    }
+
+    pub fn see_starts(&mut self, committed: &[Row<'_>], disk: &Disk) {
+        if let Err((promise, how)) = self.past.see(committed, disk) {
+            self.accuse(promise, how);
         }
     }
 

@@ -98,7 +98,8 @@ impl World {
             scene: Scene { now: 0, step_ms: 0, random, is_traced, listeners, witness, flaw },
             schedulers: Schedulers::new(Disk::new(uses_sqlite), lease_ms),
             machines,
-            users: Users::default(),
+            // The planted flaws keep the histories in which they are known to show.
+            users: Users::new(flaw.is_none() && seed % 2 == 1),
             weather,
         }
     }
@@ -120,6 +121,7 @@ impl World {
             if self.scene.now > storm_ends + CALM_MS {
                 self.scene.witness.accuse(Promise::EverythingEnds, what.into());
             }
+            self.users.release_all(&self.schedulers.disk);
             self.step((self.schedulers.lease_ms / 4).min(2_000));
         }
         self.scene.witness.check_ends(&self.schedulers.disk);

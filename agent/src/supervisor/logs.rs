@@ -2,9 +2,10 @@
 //!
 //! Pipes rather than files, so that the cap holds and `> /dev/stdout` truncates nothing.
 
+use crate::clock;
 use cap_std::fs::Dir;
 use nix::sys::stat::Mode;
-use ranq_files::log::{self, Log};
+use ranq_files::log::{self, Log, times::Mark};
 use ranq_proto::v1::{Assignment, LogSource, LogStream, ShortLog};
 use rustix::io::retry_on_intr;
 use std::{
@@ -32,19 +33,28 @@ pub struct Logs {
 struct Shared {
     dir: Dir,
     limit: u64,
+    keeps_times: bool,
     grew: Rc<Notify>,
     held: RefCell<Held>,
-    /// With the bytes that each has had. That runs ahead of its log only if a write has failed.
-    written: RefCell<BTreeMap<LogStream, (Log, u64)>>,
+    written: RefCell<BTreeMap<LogStream, Written>>,
     bytes_seen: Cell<u64>,
     write_error: RefCell<Option<String>>,
+}
+
+struct Written {
+    log: Log,
+    /// The bytes that it has had. That runs ahead of its log only if a write has failed.
+    offset: u64,
+    times: Log,
+    marked_ms: i64,
 }
 
 /// The first few bytes wait a moment in memory. If the job ends meanwhile they go with its report,
 /// and neither this node nor the scheduler makes a file for them.
 #[derive(Default)]
 struct Held {
-    streams: BTreeMap<LogStream, Vec<u8>>,
+    /// Each write, with its time.
+    streams: BTreeMap<LogStream, Vec<(i64, Vec<u8>)>>,
     room: usize,
 }
 
@@ -59,6 +69,7 @@ impl Logs {
         let shared = Shared {
             dir,
             limit: assignment.log_limit_bytes,
+            keeps_times: assignment.keeps_log_times,
             grew,
             held: Held { room: assignment.short_log_bytes as usize, ..Held::default() }.into(),
             written: RefCell::default(),
@@ -117,7 +128,12 @@ impl Logs {
     /// What is still held in memory.
     pub fn take_short(&self) -> Vec<ShortLog> {
         let streams = self.shared.held.take().streams.into_iter();
-        streams.map(|(stream, data)| ShortLog { stream: Some(stream), data }).collect()
+        let short = |(stream, writes): (_, Vec<(i64, Vec<u8>)>)| ShortLog {
+            stream: Some(stream),
+            unix_ms: writes.first().map_or(0, |(unix_ms, _)| *unix_ms),
+            data: writes.into_iter().flat_map(|(_, data)| data).collect(),
+        };
+        streams.map(short).collect()
     }
 
     pub fn stderr_tail(&self, source: LogSource, index: u32) -> String {
@@ -154,11 +170,11 @@ impl Pump {
 impl Shared {
     fn add(self: &Rc<Self>, stream: LogStream, data: &[u8]) {
         self.bytes_seen.update(|seen| seen + data.len() as u64);
-        let mut held = self.held.borrow_mut();
+        let (mut held, unix_ms) = (self.held.borrow_mut(), clock::unix_ms());
         let Some(room) = held.room.checked_sub(data.len()) else {
             drop(held);
             self.write_out();
-            return self.write(stream, data);
+            return self.write(stream, unix_ms, data);
         };
         if held.streams.is_empty() {
             let shared = Rc::downgrade(self);
@@ -168,17 +184,31 @@ impl Shared {
             });
         }
         held.room = room;
-        held.streams.entry(stream).or_default().extend(data);
+        held.streams.entry(stream).or_default().push((unix_ms, data.into()));
     }
 
     fn write_out(&self) {
-        self.held.take().streams.iter().for_each(|(stream, data)| self.write(*stream, data));
+        for (stream, writes) in self.held.take().streams {
+            writes.iter().for_each(|(unix_ms, data)| self.write(stream, *unix_ms, data));
+        }
     }
 
     /// A full disk costs log data, marked as cut. It never blocks or kills the job.
-    fn write(&self, stream: LogStream, data: &[u8]) {
+    fn write(&self, stream: LogStream, unix_ms: i64, data: &[u8]) {
         let mut written = self.written.borrow_mut();
-        let (log, offset) = written.entry(stream).or_insert_with(|| (Log::new(stream), 0));
+        let Written { log, offset, times, marked_ms } =
+            written.entry(stream).or_insert_with(|| Written {
+                log: Log::new(stream),
+                offset: 0,
+                times: Log::new(stream.times()),
+                marked_ms: 0,
+            });
+        // The mark goes first, so that no follower sees these bytes with an older time.
+        if self.keeps_times && unix_ms > *marked_ms {
+            *marked_ms = unix_ms;
+            let mark = Mark { offset: *offset, unix_ms }.to_bytes();
+            let _ = times.write(&self.dir, times.end(), &mark, self.limit);
+        }
         match log.write(&self.dir, *offset, data, self.limit) {
             Ok(()) => self.grew.notify_one(),
             Err(error) => drop(self.write_error.replace(Some(error.to_string()))),

@@ -85,6 +85,9 @@ pub async fn requeue(client: &Client, ids: &[u64], task: Option<u32>) -> u8 {
 
 pub async fn cancel_task(client: &Client, ids: &[u64], index: u32) -> u8 {
     let cancel = async |job| {
+        // A scheduler that knows no filters would cancel the whole job.
+        let probe = v1::ListJobsRequest { user: client.job(job).await?.user, ..Default::default() };
+        client.jobs_matching(probe, 0).await?;
         let request = v1::CancelJobRequest { job, task: Some(index) };
         let call = async || Ok(client.connection.jobs().cancel_job(request).await?.into_inner());
         let how = match client.retry(call).await?.state() {

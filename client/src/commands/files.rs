@@ -7,7 +7,7 @@ use crate::{
     transfer,
 };
 use anyhow::{Context, Result, ensure};
-use ranq_files::{Folder, Remote, Skipped, link_stays_inside, path_of};
+use ranq_files::{Folder, Remote, Skipped, link_stays_inside, path_of, selects};
 use ranq_proto::{
     count,
     v1::{File, FileKind, Job, ListFilesRequest, ListTasksRequest, Place},
@@ -63,6 +63,9 @@ pub struct Get {
     /// Where to put them [default: ranq-out/JOB]
     #[arg(long, value_name = "DIR")]
     to: Option<PathBuf>,
+    /// The files that the job was sent, and not its outputs; these go to ranq-out/JOB-sent
+    #[arg(long, conflicts_with_all = ["task", "attempt"])]
+    sent: bool,
 }
 
 #[derive(serde::Serialize)]
@@ -122,11 +125,31 @@ impl List {
 
 impl Get {
     pub async fn execute(self, client: &Client) -> Result<()> {
-        let to =
-            self.to.unwrap_or_else(|| Path::new("ranq-out").join(self.selection.job.to_string()));
+        let usual =
+            format!("ranq-out/{}{}", self.selection.job, if self.sent { "-sent" } else { "" });
+        let to = self.to.unwrap_or(usual.into());
         let job = client.job_or_task(self.selection.job, self.selection.task).await?;
-        fetch_all(client, &job, self.selection.request(), &to).await
+        match self.sent {
+            true => fetch_sent(client, &job, &self.selection.request().paths, &to).await,
+            false => fetch_all(client, &job, self.selection.request(), &to).await,
+        }
     }
+}
+
+async fn fetch_sent(client: &Client, job: &Job, paths: &[Vec<u8>], to: &Path) -> Result<()> {
+    let (id, remote) = (job.id, Remote::new(client.connection.clone(), job.id));
+    let sent = job.sent.as_ref().ok_or_else(|| Usage(format!("job {id} was sent no files")))?;
+    let mut files = client.retry(async || Ok(remote.download_manifest(sent).await?)).await?.files;
+    if let Some(absent) = paths.iter().find(|path| !files.iter().any(|file| selects(path, file))) {
+        let absent = path_of(absent).display();
+        Err(Usage(format!(
+            "job {id} was sent no `{absent}`; leave it out to get all that was sent"
+        )))?;
+    }
+    files.retain(|file| paths.is_empty() || paths.iter().any(|path| selects(path, file)));
+    let mut fetched = Fetched::default();
+    download(client, Place { job: id, ..Place::default() }, files, to, &mut fetched).await?;
+    sum_up(fetched.files.iter(), &fetched.problems, "fetched", &to.display())
 }
 
 /// In words, and whether the job has ended.
@@ -249,6 +272,17 @@ async fn fetch_one(
         (files, failure) = list(client, &request).await?;
     }
     fetched.failure = fetched.failure.take().or(failure);
+    let place = Place { job: request.job, task: request.task, ..Place::default() };
+    download(client, place, files, to, fetched).await
+}
+
+async fn download(
+    client: &Client,
+    place: Place,
+    mut files: Vec<File>,
+    to: &Path,
+    fetched: &mut Fetched,
+) -> Result<()> {
     if files.is_empty() {
         return Ok(());
     }
@@ -265,14 +299,13 @@ async fn fetch_one(
     let cannot_write = || format!("cannot fetch the files into {}", to.display());
     let (on_storage, collected): (Vec<_>, Vec<_>) =
         files.iter().cloned().partition(|file| file.on_storage);
-    let remote = Remote::new(client.connection.clone(), request.job)
+    let remote = Remote::new(client.connection.clone(), place.job)
         .with_progress(Indicator::transfer("fetching"));
     let download = async || Ok(remote.download_tree(collected.clone(), &folder, ".").await?);
     problems.extend(
         client.retry(download).await.with_context(cannot_write)?.iter().map(Skipped::to_string),
     );
     drop(remote);
-    let place = Place { job: request.job, task: request.task, ..Place::default() };
     problems.extend(
         transfer::download(client, &place, &on_storage, &folder)
             .await

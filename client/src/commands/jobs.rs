@@ -1,5 +1,6 @@
 //! `jobs`, `wait`, `cancel` and `rm`.
 
+use super::filters::Filters;
 use crate::{
     Client,
     terminal::{Format, Indicator, elapsed, remark, say, size, time, warn},
@@ -7,12 +8,15 @@ use crate::{
 use anyhow::Result;
 use ranq_proto::{
     printable,
-    v1::{EndCause, Job, JobState, RemoveJobRequest, SecretName, secret_name::Owner},
+    v1::{
+        EndCause, Job, JobState, ListJobsRequest, RemoveJobRequest, SecretName, secret_name::Owner,
+    },
     word,
 };
 use std::collections::HashSet;
 
 const USUAL_ROWS: usize = 50;
+pub const HEADER: &str = "ID NAME USER STATE NODES GPUS SUBMITTED TIME REASON";
 
 #[derive(clap::Args)]
 pub struct List {
@@ -24,27 +28,35 @@ pub struct List {
     last: Option<usize>,
     #[command(flatten)]
     format: Format,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+/// Before its first start, a job shows the GPUs that it asks for.
+pub fn row(job: &Job) -> Vec<String> {
+    let wanted = job.requested_nodes.zip(job.requested_gpus_per_node);
+    let wanted = wanted.map(|(nodes, each)| nodes.saturating_mul(each));
+    let gpus = if job.started_at.is_some() { Some(job.gpus) } else { wanted };
+    vec![
+        job.id.to_string(),
+        job.name.clone(),
+        job.user.clone(),
+        word(job.state()),
+        job.node_count.map(|nodes| nodes.to_string()).unwrap_or_default(),
+        gpus.filter(|gpus| *gpus > 0).map(|gpus| gpus.to_string()).unwrap_or_default(),
+        time(job.submitted_at),
+        elapsed(job.started_at, job.ended_at),
+        if job.state() == JobState::Succeeded { String::new() } else { job.reason.clone() },
+    ]
 }
 
 impl List {
     pub async fn execute(self, client: &Client) -> Result<()> {
         let most = self.last.unwrap_or(if self.format.json { usize::MAX } else { USUAL_ROWS });
-        let (mut jobs, has_more) = client.jobs(self.active, most).await?;
+        let filters = ListJobsRequest { only_active: self.active, ..self.filters.request() };
+        let (mut jobs, has_more) = client.jobs_matching(filters, most).await?;
         jobs.reverse();
-        self.format.list(&jobs, "ID NAME USER STATE NODES SUBMITTED TIME REASON", |job| {
-            let reason =
-                if job.state() == JobState::Succeeded { String::new() } else { job.reason.clone() };
-            vec![
-                job.id.to_string(),
-                job.name.clone(),
-                job.user.clone(),
-                word(job.state()),
-                job.node_count.map(|nodes| nodes.to_string()).unwrap_or_default(),
-                time(job.submitted_at),
-                elapsed(job.started_at, job.ended_at),
-                reason,
-            ]
-        })?;
+        self.format.list(&jobs, HEADER, row)?;
         if has_more && self.last.is_none() {
             say(&format!("these are the newest {most}; --last N shows more"));
         }
@@ -173,13 +185,7 @@ pub async fn cancel(client: &Client, ids: &[u64]) -> Result<u8> {
 }
 
 pub async fn remove(client: &Client, ids: &[u64], force: bool) -> Result<u8> {
-    let mut exit_code = 0;
-    for &job in ids {
-        if let Err(error) = remove_one(client, job, force).await {
-            exit_code = crate::report(&error);
-        }
-    }
-    Ok(exit_code)
+    Ok(super::control::for_each(ids, async |job| remove_one(client, job, force).await).await)
 }
 
 /// With the secrets that were made for it from its file.

@@ -2,10 +2,11 @@ use crate::{
     Client,
     error::output_failed,
     log_printer::{LogPrinter, Subject},
-    terminal::without_progress,
+    terminal::{time_ago, without_progress},
 };
 use anyhow::Result;
 use ranq_proto::v1::{Job, LogChunk, LogPosition, LogSource, ReadLogsRequest};
+use ranq_spec::Array;
 use std::{
     collections::BTreeMap,
     io::{self, IsTerminal, Write},
@@ -33,6 +34,15 @@ pub struct Logs {
     /// What the job's prep printed
     #[arg(long)]
     prep: bool,
+    /// Only the last N lines of each rank's stdout, and of its stderr
+    #[arg(short = 'n', long, value_name = "N")]
+    tail: Option<u32>,
+    /// Only what was printed in this last stretch of time, such as 10m
+    #[arg(long, value_name = "TIME")]
+    since: Option<ranq_spec::Duration>,
+    /// Start each line with the time at which it was printed
+    #[arg(short, long)]
+    timestamps: bool,
 }
 
 impl Logs {
@@ -53,6 +63,10 @@ impl Logs {
             rank: self.rank,
             follow: self.follow,
             later_attempts: self.follow && self.attempt.is_none(),
+            tail: self.tail,
+            since: self.since.map(time_ago),
+            by_time: true,
+            timestamps: self.timestamps,
             ..Default::default()
         };
         print(client, &job, request, subject).await
@@ -68,19 +82,22 @@ pub async fn print(
 ) -> Result<()> {
     // Writing can block for ever, and signals and keepalives must still be served.
     let (sender, chunks) = mpsc::channel(4);
-    let printing = tokio::task::spawn_blocking(move || write_out(chunks, subject));
+    let shows_times = request.timestamps;
+    let printing = tokio::task::spawn_blocking(move || write_out(chunks, subject, shows_times));
     let reading = async move {
-        let Some(mut counts) = job.tasks else { return read(client, request, None, &sender).await };
+        let Some(counts) = job.tasks else { return read(client, request, None, &sender).await };
         let spec: ranq_spec::Job = serde_json::from_str(&job.spec)?;
-        for position in 0..counts.total {
-            if position >= counts.started {
+        let unstarted_in = |job: &Job| job.unstarted_tasks.parse::<Array>().ok();
+        let (mut unstarted, mut may_start) = (unstarted_in(job), request.follow);
+        for task in (0..counts.total).map(|position| spec.task_index_at(position)) {
+            let is_in = |tasks: &Option<Array>| tasks.as_ref().is_some_and(|it| it.contains(task));
+            if may_start && is_in(&unstarted) {
                 let now = client.job(job.id).await?;
-                counts = now.tasks.unwrap_or(counts);
-                if position >= counts.started && (now.state().has_ended() || !request.follow) {
-                    break;
-                }
+                (unstarted, may_start) = (unstarted_in(&now), !now.state().has_ended());
             }
-            let task = spec.task_index_at(position);
+            if !may_start && is_in(&unstarted) {
+                continue;
+            }
             read(client, ReadLogsRequest { task, ..request.clone() }, Some(task), &sender).await?;
         }
         Ok(())
@@ -105,8 +122,10 @@ async fn read(
             offsets.iter().map(|(&stream, &offset)| LogPosition { stream, offset }).collect();
         let mut stream = client.connection.jobs().read_logs(request.clone()).await?.into_inner();
         while let Some(chunk) = stream.message().await? {
-            if std::mem::replace(&mut request.attempt, chunk.attempt) != chunk.attempt {
+            let earlier = std::mem::replace(&mut request.attempt, chunk.attempt);
+            if earlier != chunk.attempt {
                 offsets.clear();
+                request.tail.take_if(|_| earlier != 0);
             }
             offsets.insert(chunk.stream, chunk.offset + chunk.data.len() as u64);
             if sender.send((label, chunk)).await.is_err() {
@@ -118,9 +137,14 @@ async fn read(
     if follow { client.retry_for_ever(read).await } else { client.retry(read).await }
 }
 
-fn write_out(mut chunks: mpsc::Receiver<Chunk>, subject: Subject) -> io::Result<()> {
+fn write_out(
+    mut chunks: mpsc::Receiver<Chunk>,
+    subject: Subject,
+    shows_times: bool,
+) -> io::Result<()> {
     let mut printer =
-        LogPrinter::<Box<dyn Write>>::new(subject, Box::new(io::stdout()), Box::new(io::stderr()));
+        LogPrinter::<Box<dyn Write>>::new(subject, Box::new(io::stdout()), Box::new(io::stderr()))
+            .with_times(shows_times);
     let is_watched = io::stdout().is_terminal() && io::stderr().is_terminal();
     let mut bars_shown = Instant::now();
     while let Some((task, chunk)) = chunks.blocking_recv() {

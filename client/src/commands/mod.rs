@@ -5,6 +5,7 @@ mod dashboard;
 mod events;
 mod exec;
 mod files;
+mod filters;
 mod forward;
 mod jobs;
 mod logs;
@@ -20,6 +21,7 @@ mod storage_files;
 mod submit;
 mod tasks;
 mod top;
+mod update;
 
 pub(crate) use files::fetch_all;
 pub use run::{LocalRun, Run};
@@ -27,6 +29,7 @@ pub(crate) use submit::queue;
 
 use crate::{Client, job_args::JobArgs, terminal::Format};
 use anyhow::Result;
+use filters::Verb;
 
 // Deferred, so that a start builds the flags of its own command alone.
 #[derive(clap::Subcommand)]
@@ -77,6 +80,10 @@ pub enum Command {
         #[arg(allow_negative_numbers = true)]
         priority: ranq_spec::Priority,
     },
+    /// Change a job that waits, or the time limit of one that runs
+    Update(update::Change),
+    /// Submit a job again, with its file and the very files that it was sent, and print the new id
+    Rerun(update::Change),
     /// Keep jobs from starting until they are released
     Hold {
         #[arg(required = true, value_name = "JOB")]
@@ -102,6 +109,9 @@ pub enum Command {
         /// In whole days of UTC, from the one that was this long ago
         #[arg(long, value_name = "TIME", default_value = "30d")]
         since: ranq_spec::Duration,
+        /// Instead, what every user holds and waits for at this moment
+        #[arg(long, conflicts_with = "since")]
+        now: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -120,11 +130,11 @@ pub enum Command {
     },
     /// Stop jobs; their outputs so far are kept
     Cancel {
-        #[arg(required = true, value_name = "JOB")]
-        jobs: Vec<u64>,
         /// Of a job with many tasks, only this one
-        #[arg(long, value_name = "N")]
+        #[arg(long, value_name = "N", conflicts_with = "filters")]
         task: Option<u32>,
+        #[command(flatten)]
+        targets: filters::Targets,
     },
     /// List a job's outputs
     Files(files::List),
@@ -132,11 +142,11 @@ pub enum Command {
     Get(files::Get),
     /// Remove ended jobs, with their logs and files; outputs on storage stay
     Rm {
-        #[arg(required = true, value_name = "JOB")]
-        jobs: Vec<u64>,
         /// Even if some files were never collected from their nodes
         #[arg(short, long)]
         force: bool,
+        #[command(flatten)]
+        targets: filters::Targets,
     },
     /// Open the web page of nodes and jobs, and serve it until Ctrl-C
     Dashboard(dashboard::Dashboard),
@@ -189,11 +199,19 @@ impl Command {
                 return Ok(control::requeue(&client()?, &jobs, task).await);
             }
             Self::Signal(signal) => signal.execute(&client()?).await,
-            Self::Cancel { jobs, task: Some(index) } => {
-                return Ok(control::cancel_task(&client()?, &jobs, index).await);
+            Self::Cancel { targets, task } => {
+                let client = client()?;
+                let ids = targets.ids(&client, Verb::Cancel).await?;
+                return match task {
+                    Some(index) => Ok(control::cancel_task(&client, &ids, index).await),
+                    None => jobs::cancel(&client, &ids).await,
+                };
             }
-            Self::Cancel { jobs, task: None } => return jobs::cancel(&client()?, &jobs).await,
-            Self::Rm { jobs, force } => return jobs::remove(&client()?, &jobs, force).await,
+            Self::Rm { targets, force } => {
+                let client = client()?;
+                let ids = targets.ids(&client, Verb::Remove).await?;
+                return jobs::remove(&client, &ids, force).await;
+            }
             Self::Storage(command) => command.execute(&client()?).await,
             Self::Secret(command) => command.execute(&client()?).await,
             Self::Submit(job) => return submit::submit(job).await,
@@ -209,7 +227,10 @@ impl Command {
             Self::Priority { job, priority } => {
                 tasks::set_priority(&client()?, job, priority).await
             }
-            Self::Usage { since, format } => tasks::usage(&client()?, since, format).await,
+            Self::Update(change) => change.update(&client()?).await,
+            Self::Rerun(change) => change.rerun(&client()?).await,
+            Self::Usage { now: true, format, .. } => tasks::current_use(&client()?, format).await,
+            Self::Usage { since, format, .. } => tasks::usage(&client()?, since, format).await,
             Self::Logs(logs) => logs.execute(&client()?).await,
             Self::Forward(forward) => forward.execute(&client()?).await,
             Self::Files(list) => list.execute(&client()?).await,

@@ -1,3 +1,4 @@
+use super::tasks::{metric, pairs};
 use crate::{
     Client,
     terminal::{
@@ -10,6 +11,7 @@ use ranq_proto::{
     v1::{Attempt, Fault, IdleGpu, Job, PhaseTime, Rank, ResourceSummary},
     word,
 };
+use ranq_spec::Count;
 
 pub async fn show(client: &Client, id: u64, task: Option<u32>, format: Format) -> Result<()> {
     let job = client.job_or_task(id, task).await?;
@@ -85,7 +87,12 @@ fn facts(job: &Job) -> Vec<(&'static str, String)> {
         ("exit code", job.exit_code.map(|code| code.to_string()).unwrap_or_default()),
         ("user", job.user.clone()),
         ("pool", job.pool.clone()),
+        ("asked for", spec.as_ref().map(request).unwrap_or_default()),
         ("nodes", job.attempts.last().map(node_list).unwrap_or_default()),
+        ("gpus", gpus(job)),
+        ("variables", pairs(&job.variables)),
+        ("metrics", pairs(job.metrics.iter().map(|(name, value)| (name, metric(*value))))),
+        ("inputs", spec.as_ref().map(|spec| pairs(&spec.inputs)).unwrap_or_default()),
     ];
     facts.extend(spec.as_ref().and_then(|spec| Some(("image", spec.image.as_ref()?.to_string()))));
     let command = spec.map(|spec| spec.command.to_string()).unwrap_or_default();
@@ -99,6 +106,7 @@ fn facts(job: &Job) -> Vec<(&'static str, String)> {
         ("submitted", time(job.submitted_at)),
         ("started", time(job.started_at)),
         ("time", elapsed(job.started_at, job.ended_at)),
+        ("time left", time_left(job).unwrap_or_default()),
         ("phases", job.attempts.last().map(phases).unwrap_or_default()),
     ]);
     let resources = job.attempts.last().and_then(|attempt| attempt.resources.as_ref());
@@ -111,6 +119,45 @@ fn facts(job: &Job) -> Vec<(&'static str, String)> {
     facts.extend(job.warnings.iter().map(|warning| ("warning", warning.clone())));
     facts.extend(super::jobs::earlier_work(job).map(|(_, warning)| ("warning", warning)));
     facts
+}
+
+/// Such as "2 nodes, each with 8 H100 GPUs and 64GiB of memory, for up to 12h".
+fn request(spec: &ranq_spec::Job) -> String {
+    let counted = |wanted, noun: &str| match wanted {
+        Count::Exactly(number) => count(number, noun),
+        Count::All => format!("all {noun}s"),
+    };
+    let gpu = spec.gpu_model.as_ref().map_or("GPU".into(), |model| format!("{model} GPU"));
+    let parts = [
+        (spec.gpus != Count::Exactly(0)).then(|| counted(spec.gpus, &gpu)),
+        spec.cpus.map(|cpus| count(cpus, "CPU")),
+        spec.memory.map(|memory| format!("{memory} of memory")),
+    ];
+    let parts = Vec::from_iter(parts.into_iter().flatten()).join(" and ");
+    let with = match spec.nodes {
+        _ if parts.is_empty() => "",
+        Count::Exactly(1) => " with ",
+        _ => ", each with ",
+    };
+    let nodes = counted(spec.nodes, if spec.exclusive { "whole node" } else { "node" });
+    let time = spec.time_limit.map(|limit| format!(", for up to {limit}")).unwrap_or_default();
+    format!("{nodes}{with}{parts}{time}")
+}
+
+/// `--json` has each one's UUID.
+fn gpus(job: &Job) -> String {
+    let nodes = job.attempts.last().map_or(&[][..], |attempt| &attempt.gpus);
+    match (job.gpus, nodes) {
+        (0, _) => String::new(),
+        (..=2, [only]) => format!("{}: {}", job.gpus, only.uuids.join(" ")),
+        (all, []) => format!("{all}, held by its running tasks"),
+        (all, nodes) => format!("{all}, on {}", count(nodes.len(), "node")),
+    }
+}
+
+fn time_left(job: &Job) -> Option<String> {
+    let now = Some(std::time::SystemTime::now().into());
+    Some(format!("{}, until {}", elapsed(now, Some(job.time_limit_at?)), time(job.time_limit_at)))
 }
 
 fn phases(attempt: &Attempt) -> String {

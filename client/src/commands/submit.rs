@@ -128,6 +128,7 @@ pub async fn enqueue(
             idempotency_key: random_hex(16)?,
             inputs,
             private_env: private_env.into_iter().collect(),
+            ..Default::default()
         })
     };
     let list: Vec<_> = jobs.specs.iter().zip(inputs).map(request).collect::<Result<_>>()?;

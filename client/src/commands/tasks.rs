@@ -157,7 +157,7 @@ pub async fn usage(client: &Client, since: Duration, format: Format) -> Result<(
     let usage = client
         .connection
         .cluster()
-        .get_usage(v1::GetUsageRequest { since_ms: since.millis() })
+        .get_usage(v1::GetUsageRequest { since_ms: since.millis(), now: false })
         .await?
         .into_inner()
         .usage;
@@ -167,6 +167,19 @@ pub async fn usage(client: &Client, since: Duration, format: Format) -> Result<(
         [used.pool.clone(), used.user.clone().unwrap_or("(idle)".into())]
             .into_iter()
             .chain(hours)
+            .collect()
+    })
+}
+
+pub async fn current_use(client: &Client, format: Format) -> Result<()> {
+    let request = v1::GetUsageRequest { since_ms: 0, now: true };
+    let current = client.connection.cluster().get_usage(request).await?.into_inner().current;
+    format.list(&current, "POOL USER GPUS GPUS-QUEUED CPUS TASKS TASKS-QUEUED", |it| {
+        let counts =
+            [it.gpus_held, it.gpus_queued, it.cpus_held, it.tasks_running, it.tasks_queued];
+        [it.pool.clone(), it.user.clone()]
+            .into_iter()
+            .chain(counts.map(|it| it.to_string()))
             .collect()
     })
 }

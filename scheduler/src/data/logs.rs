@@ -4,7 +4,10 @@ use super::{Owner, Room, absent_is_empty, bytes_in, disk::BLOCK_BYTES, each_name
 use crate::{clock::Clock, core::model::JobId, store::Store};
 use cap_std::fs::Dir;
 use ranq_files::{Folder, log};
-use ranq_proto::v1::{AttemptId, LogAppend, LogPosition, LogStream};
+use ranq_proto::{
+    v1::{AttemptId, LogAppend, LogPosition, LogStream},
+    without_escapes,
+};
 use std::{
     fs, io,
     path::{Path, PathBuf},
@@ -114,7 +117,7 @@ impl Logs {
                 .get(&stream)
                 .map_or(Ok(Vec::new()), |log| log.tail(&dir, LAST_LINES_BYTES))
         });
-        let tail = String::from_utf8_lossy(&tail.await.unwrap_or_default()).into_owned();
+        let tail = without_escapes(&String::from_utf8_lossy(&tail.await.unwrap_or_default()));
         // Of a line that a progress bar has redrawn, only the last state was ever on screen.
         let lines = tail
             .lines()

@@ -175,9 +175,16 @@ impl Cluster for Services {
         request: Request<v1::GetUsageRequest>,
     ) -> Reply<v1::GetUsageResponse> {
         self.as_user(request, |core, caller, request| {
+            if request.now {
+                let current = view::cluster::current_use(core.tables());
+                return Ok(v1::GetUsageResponse { current, usage: Vec::new() });
+            }
             reactor::on_usage_wanted(core);
             let period = Millis::from_wire(request.since_ms);
-            Ok(v1::GetUsageResponse { usage: view::cluster::usage(core.tables(), &caller, period) })
+            Ok(v1::GetUsageResponse {
+                usage: view::cluster::usage(core.tables(), &caller, period),
+                current: Vec::new(),
+            })
         })
         .await
     }

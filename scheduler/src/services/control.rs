@@ -1,18 +1,20 @@
-//! Holds, releases, signals and requeues a job.
+//! Changes, holds, releases, signals and requeues a job.
 
 use super::{Services, credential::Credential, submit::ended_before};
 use crate::{
     core::{
         model::{Caller, JobId, Refusal},
+        policy::update::Update,
         reactor,
         view::{self, job::Detail},
     },
     state::State,
 };
 use ranq_proto::v1::{
-    GetJobRequest, Job, RequeueJobRequest, Signal, SignalJobRequest, SignalTarget,
+    GetJobRequest, Job, RequeueJobRequest, Signal, SignalJobRequest, SignalTarget, UpdateJobRequest,
 };
-use ranq_spec::SignalName;
+use ranq_spec::{SignalName, input::MAX_FILE_BYTES};
+use serde_json::{Map, Value};
 use tonic::Status;
 
 impl Services {
@@ -45,6 +47,28 @@ impl Services {
             })
         };
         self.engine.ask(view).await
+    }
+
+    pub(super) async fn update(
+        &self,
+        credential: Credential,
+        UpdateJobRequest { job, changes }: UpdateJobRequest,
+    ) -> Result<Job, Status> {
+        let (caller, changes) = (credential.clone(), read_changes(&changes));
+        let update = move |state: &mut State, id, by: &Caller| {
+            let update =
+                Update::of(&state.job(id)?.spec, changes.as_ref().map_err(Status::clone)?)?;
+            // Or it could have another job, which may have more secrets and rights, run its command.
+            if let Some(field) = update.deep_change().filter(|_| caller.is_job()) {
+                return Err(Status::permission_denied(format!(
+                    "a job's token cannot change `{field}`; use your own login"
+                )));
+            }
+            let waits_anew = [&update.spec].into_iter().filter(|_| update.changes_order());
+            let ended = ended_before(state, &caller, waits_anew)?;
+            Ok(reactor::on_update(&mut state.core, id, update, (by, &ended))?)
+        };
+        self.change(credential, GetJobRequest { job, task: None }, update).await
     }
 
     pub(super) async fn set_hold(
@@ -95,6 +119,15 @@ impl Services {
         let job = self.change(credential.clone(), GetJobRequest { job, task }, requeue).await?;
         self.with_revived(credential, job).await
     }
+}
+
+fn read_changes(text: &str) -> Result<Map<String, Value>, Status> {
+    let read = (text.len() as u64 <= MAX_FILE_BYTES).then(|| serde_json::from_str(text).ok());
+    read.flatten().ok_or_else(|| {
+        Status::invalid_argument(
+            r#"`changes` must be a JSON object of up to 1 MiB, such as {"time_limit": "2h"}"#,
+        )
+    })
 }
 
 /// The signal under the name that nodes know it by.

@@ -21,7 +21,7 @@ use ranq_proto::v1::{
     ListJobsRequest, ListJobsResponse, ListTasksRequest, ListTasksResponse, LogChunk, Manifest,
     ReadLogsRequest, ReleaseJobRequest, RemoveJobRequest, RemoveJobResponse, RequeueJobRequest,
     ResourceUse, RetrieveFilesResponse, RetryJobRequest, SetPriorityRequest, SignalJobRequest,
-    Stacks, SubmitJobRequest, SubmitJobsRequest, jobs_server::Jobs,
+    Stacks, SubmitJobRequest, SubmitJobsRequest, UpdateJobRequest, jobs_server::Jobs,
 };
 use std::time::{Duration, Instant};
 use tonic::{Request, Response, Status, Streaming};
@@ -167,6 +167,11 @@ impl Jobs for Services {
             Some(index) => self.cancel_task(credential, request.job, index).await,
         }
         .map(Response::new)
+    }
+
+    async fn update_job(&self, request: Request<UpdateJobRequest>) -> Reply<Job> {
+        let (credential, request) = open(request);
+        self.update(credential, request).await.map(Response::new)
     }
 
     async fn hold_job(&self, request: Request<HoldJobRequest>) -> Reply<Job> {

@@ -97,6 +97,6 @@ impl Services {
         let count = fitting(&jobs);
         let next_before = jobs.get(count).map(|next| next.id + 1).or(next_before.map(|id| id.0));
         jobs.truncate(count);
-        Ok(ListJobsResponse { jobs, next_before: next_before.unwrap_or(0) })
+        Ok(ListJobsResponse { jobs, next_before: next_before.unwrap_or(0), knows_filters: true })
     }
 }

@@ -193,7 +193,7 @@ impl Services {
         &self,
         credential: &Credential,
         user: &str,
-        SubmitJobRequest { job_file, idempotency_key, inputs, private_env }: SubmitJobRequest,
+        SubmitJobRequest { job_file, idempotency_key, mut inputs, private_env, rerun_of }: SubmitJobRequest,
         claims: &mut Vec<Owner>,
     ) -> Result<Submission, Status> {
         let spec = read_job_file(job_file).await?;
@@ -202,7 +202,11 @@ impl Services {
                 "`idempotency_key` must be one line of up to 200 bytes",
             ));
         }
-        let private_env = self.seal_env(private_env)?;
+        let mut private_env = self.seal_env(private_env)?;
+        if let Some(old) = rerun_of {
+            let (sent, sealed) = self.kept_for_rerun(credential.clone(), JobId(old)).await?;
+            (inputs, private_env) = (inputs.or(sent), private_env.or(sealed));
+        }
         let (secret, files) =
             (random_hex(32)?, self.matching_files(credential.clone(), &spec).await?);
         match &inputs {
@@ -223,6 +227,25 @@ impl Services {
         let idempotency_key = Some(idempotency_key).filter(|key| !key.is_empty());
         let is_from_job = credential.is_job();
         Ok(Submission { spec, inputs, idempotency_key, secret, files, private_env, is_from_job })
+    }
+
+    /// The files and the private variables that the job was submitted with.
+    async fn kept_for_rerun(
+        &self,
+        credential: Credential,
+        id: JobId,
+    ) -> Result<(Option<Blob>, Option<Sealed>), Status> {
+        let look = move |state: &mut State| {
+            let (caller, job) = (credential.user(state)?, credential.job(state, id)?);
+            if job.user != caller.name || credential.is_job() {
+                return Err(Status::permission_denied(format!(
+                    "only {}'s own login can rerun job {id}; `ranq get {id} --sent` fetches its files",
+                    job.user
+                )));
+            }
+            Ok((job.inputs.clone(), job.private_env.clone()))
+        };
+        self.engine.ask(look).await
     }
 
     fn seal_env(&self, mut env: BTreeMap<String, String>) -> Result<Option<Sealed>, Status> {

@@ -2,7 +2,7 @@
 
 use super::{
     Attempt, Class, Condition, Indices, InputSource, JobId, Millis, Outcome, Position, Progress,
-    Refusal, Shape, Task, Time, spec::Spec,
+    Shape, Task, Time, spec::Spec,
 };
 use crate::vault::Sealed;
 use ranq_proto::{
@@ -202,16 +202,6 @@ impl Job {
             && task.outcome.as_ref().is_some_and(|outcome| outcome.state != JobState::Succeeded)
     }
 
-    pub fn check_requeue(&self) -> Result<(), Refusal> {
-        if self.spec.requeue {
-            return Ok(());
-        }
-        let id = self.id;
-        Err(Refusal::NotNow(format!(
-            "job {id} has `requeue: false`; cancel it, and submit it again"
-        )))
-    }
-
     /// Saves memory until its file is next looked at.
     pub fn compact(&mut self) {
         if self.live.running == 0 {
@@ -249,6 +239,12 @@ impl Job {
         let unstarted = progress.map_or(0, |progress| progress.total - progress.started);
         let most = self.spec.most_at_once().unwrap_or(u32::MAX);
         (self.live.ready.len() as u32 + unstarted).min(most.saturating_sub(self.live.running))
+    }
+
+    /// How many tasks have neither ended nor an active attempt.
+    pub fn waiting_tasks(&self) -> u32 {
+        let left = self.progress.as_ref().map_or(1, |it| it.open() + it.total - it.started);
+        left.saturating_sub(self.live.running)
     }
 
     /// Retries come before the tasks that have never run.

@@ -16,6 +16,7 @@ mod meter;
 mod node;
 mod pool;
 mod progress;
+mod rights;
 mod saved;
 mod series;
 mod shape;

@@ -58,6 +58,12 @@ impl Attempt {
         self.timeline.0.iter().zip(ends).map(|(&(phase, start), end)| (phase, start, end))
     }
 
+    /// When its time limit began to count, which is at its prep or else at its run.
+    pub fn timed_from(&self) -> Option<Time> {
+        let (_, start, _) = self.phases().find(|(phase, ..)| *phase >= JobPhase::Prep)?;
+        Some(self.started_at + start)
+    }
+
     /// How long its ranks ran, once they have stopped.
     pub fn run_time(&self) -> Option<Millis> {
         let (_, start, end) = self.phases().find(|(phase, ..)| *phase == JobPhase::Run)?;

@@ -2,7 +2,7 @@
 
 use super::capacity;
 use crate::core::{
-    model::{Held, Job, Node, Shape},
+    model::{Caller, Held, Job, Node, Refusal, Shape},
     tables::Tables,
 };
 use ranq_proto::v1::Hardware;
@@ -28,6 +28,18 @@ impl Excess {
 pub fn of(t: &Tables, job: &Job) -> Option<Limits> {
     let limits = t.pools.get(&job.spec.pool)?.spec.limits_of(&job.user);
     Some(limits).filter(|limits| *limits != Limits::default())
+}
+
+/// Gives a job without a time limit its pool's maximum. Only an admin may ask for more.
+pub fn bound_time(t: &Tables, spec: &mut ranq_spec::Job, by: &Caller) -> Result<(), Refusal> {
+    let Some(most) = t.pool(&spec.pool)?.spec.max_time_limit else { return Ok(()) };
+    if *spec.time_limit.get_or_insert(most) <= most || by.admin {
+        return Ok(());
+    }
+    Err(Refusal::Invalid(format!(
+        "pool {} allows a `time_limit` of at most {most}; use `continuations`, or ask an admin for more",
+        spec.pool
+    )))
 }
 
 fn for_gang(each: Held, nodes: usize) -> Held {

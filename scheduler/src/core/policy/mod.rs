@@ -17,4 +17,5 @@ pub mod resume;
 pub mod retry;
 pub mod spares;
 pub mod storage;
+pub mod update;
 pub mod verdict;

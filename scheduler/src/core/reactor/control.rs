@@ -20,16 +20,8 @@ pub(super) fn active_attempts(job: &Job, task: Option<u32>) -> impl Iterator<Ite
 }
 
 pub fn on_set_hold(core: &mut Core, id: JobId, hold: bool, by: &Caller) -> Result<(), Refusal> {
-    let job = open_job(&core.tables, id)?;
-    if !hold && job.is_held_by_admin && !by.admin {
-        return Err(Refusal::Forbidden(format!(
-            "an admin has held job {id}, and only an admin can release it"
-        )));
-    }
-    Ok(core.tables.jobs.edit(id, |job| {
-        job.is_held_by_admin = hold && (job.is_held_by_admin || by.name != job.user);
-        job.spec = ranq_spec::Job { hold, ..(*job.spec).clone() }.into();
-    })?)
+    open_job(&core.tables, id)?.check_may_set_hold(hold, by)?;
+    Ok(core.tables.jobs.edit(id, |job| job.set_hold(hold, by))?)
 }
 
 /// An older agent would drop a signal or a new time limit without a word.

@@ -29,6 +29,15 @@ pub(super) fn resolve(t: &Tables, job: &mut Job, ended: &Ended) -> Option<Outcom
     in_vain
 }
 
+/// A job that can never start keeps ended ones among its blockers. Nothing else would clear their
+/// lists of those that wait.
+pub(super) fn forget_ended_blockers(t: &mut Tables, id: JobId) -> Checked {
+    let is_over = |other: &JobId| t.jobs.find(*other).is_none_or(|it| it.outcome.is_some());
+    let over = Vec::from_iter(t.jobs.get(id)?.blockers.keys().copied().filter(is_over));
+    over.into_iter().for_each(|other| drop(t.jobs.take_dependents(other)));
+    Ok(())
+}
+
 pub(super) fn tell_of_start(t: &mut Tables, id: JobId) -> Checked {
     let waits_for_it = |waiter: &JobId| {
         let job = t.jobs.find(*waiter).filter(|job| job.outcome.is_none());

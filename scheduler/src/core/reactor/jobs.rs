@@ -20,15 +20,8 @@ pub fn on_set_priority(
     by: &Caller,
 ) -> Result<(), Refusal> {
     let job = control::open_job(&core.tables, id)?;
-    if !by.admin && job.level < 0 && job.level_by_admin {
-        return Err(Refusal::Forbidden(format!(
-            "an admin has put job {id} behind the others, and only an admin can undo that"
-        )));
-    }
-    Ok(core.tables.jobs.edit(id, |job| {
-        (job.level, job.level_by_admin) = (by.level(priority), by.admin);
-        job.spec = ranq_spec::Job { priority, ..(*job.spec).clone() }.into();
-    })?)
+    job.check_may_set_priority(by)?;
+    Ok(core.tables.jobs.edit(id, |job| job.set_priority(priority, by))?)
 }
 
 /// Gives a task of many its row.

@@ -25,6 +25,7 @@ mod save_points;
 mod spares;
 mod storage;
 mod submit;
+mod update;
 mod users;
 
 pub use cancel::{on_cancel, on_cancel_task};
@@ -44,6 +45,7 @@ pub use restore::{is_unheard_since_restore, on_unknown_node};
 pub use save_points::{on_save_point, on_save_trouble, on_unsaved};
 pub use storage::{on_add_storage, on_remove_secret, on_remove_storage, on_set_secret};
 pub use submit::{Submission, on_requeue_ended, on_retry, on_submit, on_tasks_loaded};
+pub use update::on_update;
 pub use users::{
     on_add_token, on_add_user, on_remove_user, on_revoke_token, on_usage_wanted, on_user_leaving,
 };

@@ -7,7 +7,7 @@ use crate::core::{
         Caller, Checked, Condition, Ended, InputSource, Job, JobId, Progress, Refusal, Reopening,
         Task,
     },
-    policy::{provisions, storage},
+    policy::{limits, provisions, storage},
     tables::{Jobs, Tables},
 };
 use crate::vault::Sealed;
@@ -103,7 +103,7 @@ fn input_sources(
     job.spec.inputs.iter().map(source).collect()
 }
 
-fn removed_dependencies(
+pub(super) fn removed_dependencies(
     t: &Tables,
     spec: &ranq_spec::Job,
     ended: &Ended,
@@ -113,7 +113,11 @@ fn removed_dependencies(
 }
 
 /// Whether the nodes and the arrays that it names can be what it takes them for.
-fn check_references(t: &Tables, spec: &ranq_spec::Job, ended: &Ended) -> Result<(), Refusal> {
+pub(super) fn check_references(
+    t: &Tables,
+    spec: &ranq_spec::Job,
+    ended: &Ended,
+) -> Result<(), Refusal> {
     for name in &spec.on_nodes {
         let pool = &t.node(name)?.pool;
         if *pool != spec.pool {
@@ -142,6 +146,7 @@ fn new_job(t: &Tables, id: JobId, user: &str, submission: Submission) -> Result<
     let of_pool =
         of_pool.as_ref().filter(|place| storage::writable_mount(t, place, &owner).is_ok());
     spec.output_to = spec.output_to.or_else(|| of_pool.cloned());
+    limits::bound_time(t, &mut spec, &owner)?;
     let total = spec.task_count().unwrap_or(files.len() as u32);
     let progress =
         spec.has_many_tasks().then(|| Box::new(Progress { total, ..Progress::default() }));
@@ -247,14 +252,11 @@ pub fn on_tasks_loaded(core: &mut Core, id: JobId, mut tasks: Vec<Task>) {
 fn open(core: &mut Core, mut job: Job, ended: &Ended, how: EventKind) -> Checked {
     let (t, id) = (&mut core.tables, job.id);
     let in_vain = dependencies::resolve(t, &mut job, ended);
-    let is_over = |other: &JobId| t.jobs.find(*other).is_none_or(|it| it.outcome.is_some());
-    let over = Vec::from_iter(job.blockers.keys().copied().filter(is_over));
     if !job.spec.after_each.is_empty() {
         t.jobs.review_all_tasks(id);
     }
     t.jobs.insert(job);
-    // Nothing else would clear the lists of jobs that have ended already.
-    over.iter().for_each(|other| drop(t.jobs.take_dependents(*other)));
+    dependencies::forget_ended_blockers(t, id)?;
     events::job_queued(core, id, how)?;
     match in_vain {
         Some(outcome) => jobs::end(core, id, outcome),

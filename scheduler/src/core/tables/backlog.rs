@@ -21,6 +21,14 @@ fn weight(job: &Job) -> usize {
     job.spec.json_bytes() + private_env + job.files.iter().map(String::len).sum::<usize>()
 }
 
+fn too_much_text(user: &str) -> Refusal {
+    Refusal::NotNow(format!(
+        "{user}'s jobs that have not ended would be more than {} of text; \
+         wait, cancel some, or `send` their data as files",
+        Size(MOST_BYTES as u64)
+    ))
+}
+
 impl Backlogs {
     /// Whether the user may have these jobs too.
     pub fn admit(&self, user: &str, more: &[Job]) -> Result<(), Refusal> {
@@ -31,14 +39,17 @@ impl Backlogs {
                  wait, cancel some, or make them one job with an `array`"
             )))
         } else if bytes + more.iter().map(weight).sum::<usize>() > MOST_BYTES {
-            Err(Refusal::NotNow(format!(
-                "{user}'s jobs that have not ended would be more than {} of text; \
-                 wait, cancel some, or `send` their data as files",
-                Size(MOST_BYTES as u64)
-            )))
+            Err(too_much_text(user))
         } else {
             Ok(())
         }
+    }
+
+    /// Whether a job may be changed so.
+    pub fn admit_growth(&self, old: &Job, new: &Job) -> Result<(), Refusal> {
+        let bytes = self.0.get(&old.user).map_or(0, |own| own.bytes);
+        let is_within = bytes + weight(new).saturating_sub(weight(old)) <= MOST_BYTES;
+        if is_within { Ok(()) } else { Err(too_much_text(&old.user)) }
     }
 
     pub fn jobs_of(&self, user: &str, before: JobId) -> impl DoubleEndedIterator<Item = JobId> {

@@ -259,6 +259,17 @@ impl Jobs {
         Ok(result)
     }
 
+    /// Like `edit`, for a change to its name, its size or the jobs that it waits for.
+    pub fn edit_and_reindex(&mut self, id: JobId, change: impl FnOnce(&mut Job)) -> Checked {
+        let mut job = self.rows.remove(&id).ok_or_else(|| missing(format_args!("job {id}")))?;
+        self.indexes.names.remove(&(job.live.name_hash, id));
+        change(&mut job);
+        self.marks.job(id);
+        self.index_new(&mut job);
+        self.rows.insert(id, job);
+        Ok(())
+    }
+
     /// For what is not stored.
     pub fn edit_live<R>(
         &mut self,

@@ -1,5 +1,7 @@
 use super::*;
+use crate::core::policy::update::Update;
 use ranq_proto::v1::{EndCause, Feature, Signal};
+use serde_json::json;
 
 impl Rig {
     fn set_hold(&mut self, user: &str, id: JobId, hold: bool) -> Result<(), Refusal> {
@@ -9,6 +11,13 @@ impl Rig {
 
     fn requeue(&mut self, id: JobId) -> Result<(), Refusal> {
         reactor::on_requeue(&mut self.core, id, None, "ada").map(|()| self.settle())
+    }
+
+    fn update(&mut self, user: &str, id: JobId, changes: serde_json::Value) -> Result<(), Refusal> {
+        let (by, ended) = (self.caller(user), self.ended());
+        let spec = &self.core.tables.jobs.find(id).unwrap().spec;
+        let update = Update::of(spec, changes.as_object().unwrap())?;
+        reactor::on_update(&mut self.core, id, update, (&by, &ended)).map(|()| self.settle())
     }
 
     fn cancel_task(&mut self, id: JobId, index: u32) {
@@ -64,7 +73,10 @@ fn without_requeue_a_lost_node_ends_the_job() {
     rig.disconnect("n0");
     rig.pass(LEASE_MS + 2 * MARGIN_MS);
     let view = rig.view(job);
-    assert_eq!((view.state(), view.end_cause(), view.attempt_count), (JobState::Failed, EndCause::NodeFailure, 1));
+    assert_eq!(
+        (view.state(), view.end_cause(), view.attempt_count),
+        (JobState::Failed, EndCause::NodeFailure, 1)
+    );
 }
 
 #[test]
@@ -115,4 +127,51 @@ fn named_nodes_are_in_the_gang_or_out_of_it() {
     let hopeless = rig.submit("nodes: 4, not_on_nodes: n0");
     assert!(rig.view(hopeless).reason.ends_with("has 3 beside those of `not_on_nodes`"));
     assert!(rig.submit_list("ada", &["on_nodes: n9"]).unwrap_err().to_string().contains("no node"));
+}
+
+#[test]
+fn only_an_admin_can_lengthen_a_job_into_anothers_reservation() {
+    let mut rig = Rig::new(2);
+    for node in ["n0", "n1"] {
+        rig.disconnect(node);
+        rig.connect_with(node, GPUS, &[Feature::Signals]);
+    }
+    let [short, _] = ["1h", "3h"].map(|limit| rig.submit(&format!("gpus: 4, time_limit: {limit}")));
+    let next = rig.submit_as("bob", "nodes: 2, gpus: 4");
+    let promised = rig.why(next).estimated_start_at.unwrap().seconds;
+    rig.update("ada", short, json!({"time_limit": "3h"})).unwrap();
+    let refusal = rig.update("ada", short, json!({"time_limit": "4h", "retries": 1})).unwrap_err();
+    assert!(
+        refusal.to_string().starts_with("a `time_limit` above 3h would delay job 3"),
+        "{refusal}"
+    );
+    assert!(rig.view(short).spec.contains(r#""retries":0"#));
+    assert_eq!(rig.why(next).estimated_start_at.unwrap().seconds, promised);
+
+    rig.update(ADMIN, short, json!({"time_limit": "4h"})).unwrap();
+    assert_eq!(rig.why(next).estimated_start_at.unwrap().seconds, promised + 3600);
+    rig.restart();
+    ["n0", "n1"].into_iter().for_each(|node| rig.connect(node));
+    assert_eq!(rig.why(next).estimated_start_at.unwrap().seconds, promised + 3600);
+    assert_eq!(rig.held("n0", short).unwrap().0.time_limit_ms, Some(4 * 3_600_000));
+}
+
+#[test]
+fn an_update_can_change_what_a_job_waits_for_but_lifts_no_admins_hold() {
+    let mut rig = Rig::new(1);
+    let [failing, endless] = [(); 2].map(|()| rig.submit("name: x"));
+    let [freed, doomed] = [(); 2].map(|()| rig.submit(&format!("after: {endless}, array: 0-2%1")));
+    rig.end(failing.task(0).attempt(1), 1);
+    rig.update("ada", doomed, json!({"after": [failing]})).unwrap();
+    assert_eq!(rig.state(doomed), JobState::Cancelled);
+    rig.update("ada", freed, json!({"after": null, "singleton": true, "name": "x"})).unwrap();
+    assert!(rig.view(freed).reason.contains("waits for job 2 of the same name"));
+    rig.set_hold(ADMIN, freed, true).unwrap();
+    assert!(matches!(rig.update("ada", freed, json!({"hold": false})), Err(Refusal::Forbidden(_))));
+    rig.update(ADMIN, freed, json!({"hold": false, "name": "y"})).unwrap();
+    assert_eq!(rig.running_tasks(freed), [0]);
+    rig.update("ada", freed, json!({"parallel": 2})).unwrap();
+    assert_eq!(rig.running_tasks(freed), [0, 1]);
+    let slip = rig.update("ada", freed, json!({"retries": "many"})).unwrap_err();
+    assert!(slip.to_string().starts_with("`retries` is wrong"), "{slip}");
 }

@@ -63,7 +63,10 @@ fn each_task_follows_its_partner_in_any_order_and_across_a_restart() {
     rig.end(first(lead, 0), 0);
     assert_eq!(rig.running_tasks(next), [0, 2, 3]);
     [0, 2, 3].into_iter().for_each(|task| rig.end(first(next, task), 0));
-    assert_eq!(rig.view(next).reason, "cancelled in 2 of 5 tasks with their partners in job 1, and 3 succeeded");
+    assert_eq!(
+        rig.view(next).reason,
+        "cancelled in 2 of 5 tasks with their partners in job 1, and 3 succeeded"
+    );
     assert_eq!(rig.store.jobs_cancelled_for(lead).unwrap(), [next]);
 
     rig.retry(next).unwrap();
@@ -81,7 +84,8 @@ fn singletons_of_one_user_and_name_run_one_at_a_time() {
     let others = [("ada", "y"), ("bob", "x")]
         .map(|(user, name)| rig.submit_as(user, &format!("name: {name}, singleton: true")));
     assert!(others.iter().all(|&job| rig.is_running(job)));
-    let running = |rig: &Rig| Vec::from_iter([a, b, c, d].into_iter().filter(|&it| rig.is_running(it)));
+    let running =
+        |rig: &Rig| Vec::from_iter([a, b, c, d].into_iter().filter(|&it| rig.is_running(it)));
     rig.cancel(b);
     assert_eq!(running(&rig), [a]);
     assert!(rig.view(c).reason.contains("waits for job 1 of the same name"));

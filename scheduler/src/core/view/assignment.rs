@@ -71,6 +71,7 @@ impl<'a> Assignments<'a> {
             gang_secret: sha256_hex(format!("{id} {}", job.secret).as_bytes()),
             log_limit_bytes: t.settings.log_limit(job, attempt),
             short_log_bytes: SHORT_LOG_BYTES / shares.len() as u32,
+            keeps_log_times: true,
             work_limit_bytes: t.settings.work_limit_bytes,
             keep_on_node_ms: t.settings.keep_on_node.to_wire(),
             memory_limit_bytes: spec.memory.map(|size| size.0),

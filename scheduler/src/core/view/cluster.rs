@@ -2,9 +2,11 @@
 
 use crate::core::{
     model::{Caller, Millis, Pool, Secret, Storage, StoredToken, Time, TokenGrant, Usage, User},
+    policy::limits,
     tables::Tables,
 };
 use ranq_proto::v1::{self, NodeState};
+use std::collections::BTreeMap;
 
 pub fn user(name: &str, user: &User) -> v1::User {
     v1::User { name: name.to_owned(), admin: user.admin, account: user.account.name.clone() }
@@ -74,4 +76,37 @@ pub fn usage(t: &Tables, caller: &Caller, period: Millis) -> Vec<v1::Usage> {
         })
     };
     t.ledger.iter().filter_map(view).collect()
+}
+
+/// It gives sums and names no job, so any user may see all of it.
+pub fn current_use(t: &Tables) -> Vec<v1::CurrentUse> {
+    let mut all = BTreeMap::<_, v1::CurrentUse>::new();
+    for (pool, user, usage) in
+        t.ledger.iter().filter(|(_, user, it)| !user.is_empty() && it.held.tasks > 0)
+    {
+        let (own, held) = (all.entry((pool, user)).or_default(), usage.held);
+        [own.gpus_held, own.cpus_held, own.tasks_running] =
+            [held.gpus, held.cpus, held.tasks].map(|count| count.max(0) as u64);
+    }
+    for (pool, queue) in t.jobs.queue().pools() {
+        let mut gpus_of = BTreeMap::new();
+        for (user, waiting) in &queue.users {
+            let own = all.entry((pool, user)).or_default();
+            for (class, jobs) in &waiting.classes {
+                let shape = &class.shape;
+                let gpus = *gpus_of.entry(shape).or_insert_with(|| limits::needs(t, shape).gpus);
+                let jobs = jobs.iter().filter_map(|at| t.jobs.find(at.job));
+                let tasks: u64 = jobs.map(|job| u64::from(job.waiting_tasks())).sum();
+                own.tasks_queued += tasks;
+                own.gpus_queued =
+                    own.gpus_queued.saturating_add(tasks.saturating_mul(gpus.max(0) as u64));
+            }
+        }
+    }
+    let named = |((pool, user), own): ((&str, &str), _)| v1::CurrentUse {
+        pool: pool.into(),
+        user: user.into(),
+        ..own
+    };
+    all.into_iter().map(named).collect()
 }

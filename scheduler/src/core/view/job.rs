@@ -56,6 +56,7 @@ fn bare(job: &Job, outcome: Option<&Outcome>, standing: Standing, detail: Detail
         ended_at: outcome.map(|outcome| outcome.at.timestamp()),
         time_limit_ms: job.spec.time_limit.map(Duration::millis),
         array: job.spec.array.as_ref().map(Array::to_string).unwrap_or_default(),
+        sent: job.inputs.clone().filter(|_| detail == Detail::Full),
         requested_nodes: exactly(job.spec.nodes),
         requested_gpus_per_node: exactly(job.spec.gpus),
         spec: if detail == Detail::Full { job.spec.to_json() } else { String::new() },
@@ -97,6 +98,8 @@ pub fn of_task(t: &Tables, job: &Job, task: &Task, detail: Detail) -> v1::Job {
     let (gpus, cpus) = attempt::granted(latest);
     let mut view = v1::Job {
         nodes: latest.iter().flat_map(|it| &it.shares).map(|share| share.node.clone()).collect(),
+        time_limit_at: (latest.filter(|it| it.can_be_stopped()))
+            .and_then(|it| Some((it.timed_from()? + job.spec.time_limit?.into()).timestamp())),
         attempt_started_at: latest.map(|attempt| attempt.started_at.timestamp()),
         gpus,
         cpus,

@@ -1,5 +1,7 @@
 //! The default database: one file in the state folder.
 
+#[cfg(test)]
+mod search_cost;
 mod wal;
 
 use super::database::{Database, EachRow, Value};

@@ -1,16 +1,22 @@
 //! Reads and follows a job's logs from the scheduler's disk. A slow reader costs no memory.
 
+mod kept;
+mod round;
+
 use super::{
     Replies, Reply, Services, Sink, credential::Credential, disk_failed, produce, rest_after,
 };
 use crate::{
-    core::model::{JobId, Outcome},
+    core::model::{JobId, Outcome, Time},
     data::log_dir,
     history,
     watchers::Interest,
 };
-use ranq_files::log::{self, Log};
+use cap_std::fs::Dir;
+use kept::Kept;
+use ranq_files::log;
 use ranq_proto::v1::{AttemptId, LogChunk, LogSource, LogStream, ReadLogsRequest, ShortLog};
+use round::{Round, Streams};
 use std::{
     collections::BTreeMap,
     io,
@@ -19,7 +25,6 @@ use std::{
 };
 use tonic::Status;
 
-const CHUNK_BYTES: usize = 256 << 10;
 /// A reader who skims gets this much of the logs' ends at a time, shared among the streams.
 const SKIM_BYTES: u64 = 256 << 10;
 const LEAST_SKIM_BYTES: u64 = 1 << 10;
@@ -40,20 +45,6 @@ struct Target {
     short_logs: Vec<(usize, ShortLog)>,
     /// Its logs are complete.
     ended: bool,
-}
-
-enum Kept {
-    InFiles(Arc<Log>),
-    Short(Vec<u8>),
-}
-
-impl Kept {
-    fn end(&self) -> u64 {
-        match self {
-            Self::InFiles(log) => log.end(),
-            Self::Short(data) => data.len() as u64,
-        }
-    }
 }
 
 struct Cursor {
@@ -95,7 +86,7 @@ impl Services {
         let offsets =
             request.resume.iter().map(|at| (at.stream.unwrap_or_default(), at.offset)).collect();
         let mut cursor = Cursor { attempt: request.attempt, offsets };
-        let mut has_read = false;
+        let (mut has_read, mut is_first_look) = (false, true);
         loop {
             changes.mark_unchanged();
             let started = Instant::now();
@@ -104,33 +95,34 @@ impl Services {
                 if job_ended || !request.follow {
                     return Ok(());
                 }
+                is_first_look = false;
                 let _ = changes.changed().await;
                 continue;
             };
             (cursor.attempt, has_read) = (target.id.number, true);
-            let logs = self.list_logs(&target, &request).await.map_err(disk_failed)?;
+            let streams = self.list_logs(&target, &request).await.map_err(disk_failed)?;
             let cost = started.elapsed();
-            let mut is_behind = false;
-            let share = (SKIM_BYTES / logs.len().max(1) as u64).max(LEAST_SKIM_BYTES);
-            for (stream, (node_rank, log)) in logs {
-                let offset = cursor.offsets.entry(stream).or_default();
-                if pace == Pace::Skim {
-                    *offset = log.end().saturating_sub(share).max(*offset);
-                }
-                // While the job runs each stream gets a turn, so that a flood hides no other.
-                let mut turns = if request.follow && !target.ended { 4 } else { usize::MAX };
-                while *offset < log.end() && turns > 0 {
-                    let Some(chunk) =
-                        self.read_chunk(&target, node_rank, stream, &log, *offset).await?
-                    else {
-                        break;
-                    };
-                    *offset = chunk.offset + chunk.data.len() as u64;
-                    sink.send(chunk).await?;
-                    turns -= 1;
-                }
-                is_behind |= turns == 0;
+            // What appears after the first look is new, and so belongs to the tail.
+            let tail = request.tail.filter(|_| std::mem::take(&mut is_first_look));
+            let since_ms = request.since.map(|since| Time::from(since).0);
+            self.skip_to_starts(&streams, &mut cursor.offsets, tail, since_ms).await?;
+            let share = (SKIM_BYTES / streams.len().max(1) as u64).max(LEAST_SKIM_BYTES);
+            for (stream, (_, kept)) in streams.iter().filter(|_| pace == Pace::Skim) {
+                let offset = cursor.offsets.entry(*stream).or_default();
+                *offset = kept.end().saturating_sub(share).max(*offset);
             }
+            let round = Round {
+                root: &self.data.logs.folder,
+                target: &target,
+                streams: &streams,
+                offsets: &mut cursor.offsets,
+                sink: &sink,
+                is_live: request.follow && !target.ended,
+            };
+            let is_behind = match request.by_time || request.timestamps {
+                true => round.send_by_time(request.timestamps).await?,
+                false => round.send_each().await?,
+            };
             if !request.follow || (target.ended && !request.later_attempts) {
                 return Ok(());
             } else if target.ended {
@@ -184,70 +176,58 @@ impl Services {
         Ok((target, task.outcome.as_ref().is_some_and(is_final)))
     }
 
-    /// The streams asked for, each with its node's place.
-    async fn list_logs(
-        &self,
-        target: &Target,
-        request: &ReadLogsRequest,
-    ) -> io::Result<BTreeMap<LogStream, (usize, Kept)>> {
+    /// The streams asked for.
+    async fn list_logs(&self, target: &Target, request: &ReadLogsRequest) -> io::Result<Streams> {
         let (id, nodes, sources, rank) =
             (target.id, target.nodes.len(), request.sources.clone(), request.rank);
         let wanted = move |stream: &LogStream| {
-            (sources.is_empty() || sources.contains(&stream.source))
+            !stream.is_times
+                && (sources.is_empty() || sources.contains(&stream.source))
                 && rank
                     .is_none_or(|rank| stream.source() == LogSource::Rank && stream.index == rank)
         };
         let short = target.short_logs.iter().filter_map(|(node_rank, log)| {
-            Some((log.stream.filter(&wanted)?, (*node_rank, Kept::Short(log.data.clone()))))
+            Some((log.stream.filter(&wanted)?, (*node_rank, Kept::Short(log.clone()).into())))
         });
-        let mut found: BTreeMap<_, _> = short.collect();
-        self.data
-            .logs
-            .folder
-            .run(move |root| {
-                for node_rank in 0..nodes {
-                    let logs = match root.open_dir(log_dir(id, node_rank)) {
-                        Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                        dir => log::list(&dir?)?,
-                    };
-                    let logs = logs.into_iter().filter(|(stream, _)| wanted(stream));
-                    found.extend(
-                        logs.map(|(stream, log)| (stream, (node_rank, Kept::InFiles(log.into())))),
-                    );
+        let mut found: Streams = short.collect();
+        let list = move |root: &Dir| {
+            for node_rank in 0..nodes {
+                let folder = log_dir(id, node_rank);
+                let mut logs = match root.open_dir(&folder) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                    dir => log::list(&dir?)?,
+                };
+                for (stream, log) in Vec::from_iter(logs.extract_if(.., |it, _| wanted(it))) {
+                    let (folder, times) = (folder.clone(), logs.remove(&stream.times()));
+                    found.insert(stream, (node_rank, Kept::InFiles { folder, log, times }.into()));
                 }
-                Ok(found)
-            })
-            .await
+            }
+            Ok(found)
+        };
+        self.data.logs.folder.run(list).await
     }
 
-    async fn read_chunk(
+    /// Gives each stream that has no offset yet the one at which `tail` and `since_ms` have it start.
+    async fn skip_to_starts(
         &self,
-        target: &Target,
-        node_rank: usize,
-        stream: LogStream,
-        log: &Kept,
-        from: u64,
-    ) -> Result<Option<LogChunk>, Status> {
-        let read = match log {
-            Kept::Short(data) => data.get(from as usize..).map(|rest| (from, rest.to_vec())),
-            Kept::InFiles(log) => {
-                let (path, log) = (log_dir(target.id, node_rank), log.clone());
-                let read = self
-                    .data
-                    .logs
-                    .folder
-                    .run(move |root| log.read(&root.open_dir(path)?, from, CHUNK_BYTES));
-                read.await.map_err(disk_failed)?
-            }
-        };
-        Ok(read.map(|(offset, data)| LogChunk {
-            attempt: target.id.number,
-            stream: Some(stream),
-            node: target.nodes[node_rank].clone(),
-            offset,
-            data,
-            cut_bytes: offset - from,
-            rank_count: target.rank_count,
-        }))
+        streams: &Streams,
+        offsets: &mut BTreeMap<LogStream, u64>,
+        tail: Option<u32>,
+        since_ms: Option<i64>,
+    ) -> Result<(), Status> {
+        let is_new =
+            |stream| (tail.is_some() || since_ms.is_some()) && !offsets.contains_key(stream);
+        let new = streams.iter().filter(|(stream, _)| is_new(*stream));
+        let new = Vec::from_iter(new.map(|(stream, (_, kept))| (*stream, kept.clone())));
+        if !new.is_empty() {
+            let find = move |root: &Dir| {
+                let start = |(stream, kept): (_, Arc<Kept>)| {
+                    Ok((stream, kept.start(root, tail, since_ms)?))
+                };
+                new.into_iter().map(start).collect::<io::Result<Vec<_>>>()
+            };
+            offsets.extend(self.data.logs.folder.run(find).await.map_err(disk_failed)?);
+        }
+        Ok(())
     }
 }

@@ -4,6 +4,11 @@
 //! that the stream has had. Past the limit the oldest file but the first is removed, so the
 //! start and the end are kept, and the names alone tell how much was cut between them.
 
+mod lines;
+pub mod times;
+
+pub use lines::start_of_last_lines;
+
 use crate::{folder::sync_dir, open_regular};
 use cap_std::fs::{Dir, OpenOptions};
 use ranq_proto::v1::LogStream;
@@ -59,9 +64,9 @@ pub fn list(dir: &Dir) -> io::Result<BTreeMap<LogStream, Log>> {
     Ok(logs)
 }
 
-/// Flushes every stream in a folder to disk.
+/// Flushes every stream in a folder to disk. Their times are not worth the wait.
 pub fn sync(dir: &Dir) -> io::Result<()> {
-    for log in list(dir)?.values() {
+    for log in list(dir)?.values().filter(|log| !log.stream.is_times) {
         for &segment in &log.segments {
             dir.open(log.file_name(segment))?.sync_data()?;
         }
@@ -87,7 +92,8 @@ impl Log {
         format!("{}.{}", self.stream, segment.start)
     }
 
-    /// Adds data at `offset`, which is the stream's end or, after a cut, beyond it.
+    /// Adds data at `offset`, which is the stream's end or, after a cut, beyond it. A stream of times
+    /// gets a part of the `limit`.
     pub fn write(
         &mut self,
         dir: &Dir,
@@ -98,6 +104,7 @@ impl Log {
         if offset < self.end() || offset.checked_add(data.len() as u64).is_none() {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "a log cannot be rewritten"));
         }
+        let limit = if self.stream.is_times { times::limit_within(limit) } else { limit };
         let segment_bytes = (limit / SEGMENTS).max(1);
         while !data.is_empty() {
             let continues =
@@ -150,6 +157,16 @@ impl Log {
             return Ok(Some((offset, data)));
         }
         Ok(None)
+    }
+
+    /// The bytes just before `end`, as far back as one file has them. Empty if those were cut.
+    pub fn read_before(&self, dir: &Dir, end: u64, most: usize) -> io::Result<Vec<u8>> {
+        let segment = self.segments.iter().find(|it| it.start < end && end <= it.end);
+        let Some(from) = segment.map(|it| it.start.max(end.saturating_sub(most as u64))) else {
+            return Ok(Vec::new());
+        };
+        let read = self.read(dir, from, (end - from) as usize)?;
+        Ok(read.filter(|(offset, _)| *offset == from).map(|(_, data)| data).unwrap_or_default())
     }
 
     /// The last `most` bytes, or what is kept of them.
