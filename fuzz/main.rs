@@ -4,11 +4,11 @@
 #[path = "../tests/readers/checks/mod.rs"]
 mod checks;
 
-use checks::{Reader, foreign, machine, peers, spec};
+use checks::{Reader, foreign, machine, peers, slurm, spec};
 use std::{env, fs, path::PathBuf, sync::LazyLock};
 
 static READER: LazyLock<&Reader> = LazyLock::new(|| {
-    let all = [spec::READERS, foreign::READERS, peers::READERS, machine::READERS];
+    let all = [spec::READERS, foreign::READERS, slurm::READERS, peers::READERS, machine::READERS];
     let mut readers = all.into_iter().flatten();
     let Ok(name) = env::var("READER") else {
         readers.for_each(|reader| println!("{}", reader.name));

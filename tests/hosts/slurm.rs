@@ -63,3 +63,50 @@ fn ranq_does_what_real_slurm_did() {
     command.env("RANQ_CONFIG", cluster.path(ADMIN));
     assert_as_expected(command, &cluster.at("shared"));
 }
+
+#[test]
+#[ignore = "needs root and Podman; tests/run runs it"]
+fn the_steps_of_a_script_share_the_container_that_they_name() {
+    let rig = crate::containers::Rig::new("podman", 2, &["tiny"]);
+    let cluster = &rig.cluster;
+    cluster.on_hub("mkdir -m 777 shared; echo data >shared/file; chmod 755 .");
+    let shared = cluster.at("shared");
+    cluster.ranq(&["storage", "add", "shared", &shared]).ok();
+    let apply = |allowed: &str| {
+        let pool = format!(
+            "{{name: default, mounts: {{home: shared}}, containers: {{runtime: podman, allowed_options: [{allowed}]}}}}"
+        );
+        cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", pool)]).ok();
+    };
+    let script = format!(
+        "#!/bin/sh\n#SBATCH -N2 -o out\nIMAGE=localhost#tiny\n\
+         srun --container-image=$IMAGE --container-mounts={shared},.:/data:ro --container-workdir=/data \\\n\
+             sh -c 'echo $SLURMD_NODENAME $FROM_IMAGE $EXPORTED $(cat file); ! touch new 2>/dev/null' | sort\n\
+         other=--container-image; srun $other=other true\n\
+         other=--container-mounts; srun $other=/opt:/elsewhere true\n\
+         squeue -h -o %T\n"
+    );
+    cluster.write("shared/job.sbatch", script);
+    let sbatch = || {
+        let mut command = cluster.hub_command("sh");
+        command.args(["-c", "cd shared; exec $0 slurm sbatch --wait job.sbatch", RANQ]);
+        command
+            .env("RANQ_CONFIG", cluster.path(ADMIN))
+            .env("EXPORTED", "too")
+            .env("FROM_IMAGE", "no");
+        Started::new(&mut command).finish()
+    };
+    let bind = format!("--mount=type=bind,source={shared},destination=/data,ro");
+    apply("");
+    sbatch().fails(1, &format!("does not allow the option {bind}"));
+    apply(&format!("'{bind}'"));
+    let ran = sbatch();
+    let out = cluster.read("shared/out");
+    assert!(
+        out.starts_with("n0 yes too data\nn1 yes too data\n") && out.ends_with("RUNNING\n"),
+        "{out}"
+    );
+    assert_has(&out, "all steps of a job share one image, which is localhost/tiny");
+    assert_has(&out, "the job does not have /opt at /elsewhere");
+    ran.ok();
+}

@@ -64,6 +64,11 @@ fn of_other_tools_files() {
 }
 
 #[test]
+fn of_slurms_scripts_and_words() {
+    exercise(checks::slurm::READERS);
+}
+
+#[test]
 fn of_what_peers_send() {
     exercise(checks::peers::READERS);
 }

@@ -6,4 +6,4 @@ export D=d
 show='echo ${A-_} ${B-_} ${C-_} ${D-_}'
 /bin/sh -c "$show"
 srun /bin/sh -c "$show"
-srun --export=ALL,D=step /bin/sh -c "$show"
+srun --export=ALL,C=step,D=step /bin/sh -c "$show"

@@ -13,7 +13,7 @@ use anyhow::Result;
 use ranq_proto::v1;
 use ranq_spec::{
     Count, Job, did_you_mean,
-    foreign::slurm::{Bind, NodeSize, Variables},
+    foreign::slurm::{Bind, NodeSize, Variables, units::MAX_ARRAY_INDEX},
 };
 use std::path::Path;
 
@@ -152,6 +152,11 @@ fn describe(job: &mut Job, base: &Path) -> Result<()> {
     let (name, count) = (job.display_name(), job.task_count().filter(|_| job.has_many_tasks()));
     let indices =
         count.map(|count| [0, 1, count - 1].map(|at| job.task_index_at(at.min(count - 1))));
+    if job.each_file.is_some() || indices.is_some_and(|it| it[2] > MAX_ARRAY_INDEX) {
+        return Err(usage(format!(
+            "a script's tasks are an array, with indices up to {MAX_ARRAY_INDEX}; use --array"
+        )));
+    }
     let Some(slurm) = &mut job.slurm else { return Ok(()) };
     let mut set = |name: &str, value: String| slurm.variables.insert(name.into(), value);
     set("SLURM_JOB_NAME", name);

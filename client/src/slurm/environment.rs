@@ -32,12 +32,14 @@ const NEVER_EXPORTED: [&str; 9] = [
 const STEP_SETTINGS: [&str; 5] =
     ["SLURM_MPI_TYPE", "SLURM_KILL_BAD_EXIT", "SLURM_LABELIO", "SLURM_OVERLAP", "SLURM_EXACT"];
 /// What ranq and launchers set in a job, for its own nodes and network.
-const OF_A_JOB: [&str; 15] = [
+const OF_A_JOB: [&str; 17] = [
     "OMPI_",
     "PRTE_",
     "HYDRA_",
     "I_MPI_HYDRA_",
     "I_MPI_FABRICS",
+    "I_MPI_PERHOST",
+    "I_MPI_PIN",
     "I_MPI_OFI_PROVIDER",
     "NCCL_SOCKET_IFNAME",
     "NCCL_IB_HCA",
@@ -108,18 +110,19 @@ pub fn pack(job: &mut Job) -> Result<Variables> {
 
 fn for_another_job(mut variables: Variables) -> Variables {
     let starts = |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
-    let job_dir = variables.get("RANQ_JOB_DIR").cloned().filter(|dir| !dir.is_empty());
-    variables
-        .retain(|name, _| !starts(name, &NEVER_EXPORTED) || STEP_SETTINGS.contains(&name.as_str()));
-    if let Some(job_dir) = job_dir {
-        variables.retain(|name, value| {
-            if name.ends_with("PATH") {
-                *value = Vec::from_iter(value.split(':').filter(|it| !it.starts_with(&job_dir)))
-                    .join(":");
-            }
-            !starts(name, &OF_A_JOB) && !value.contains(&job_dir)
-        });
-    }
+    let is_in_job = variables.contains_key("RANQ_JOB_DIR");
+    let folders =
+        ["RANQ_JOB_DIR", "RANQ_PYTHON_HOOK", "RANQ_CACHE"].map(|name| variables.get(name).cloned());
+    let is_of_this_node =
+        |text: &str| folders.iter().flatten().any(|it| !it.is_empty() && text.contains(it));
+    variables.retain(|name, value| {
+        if name.ends_with("PATH") && is_of_this_node(value) {
+            *value = Vec::from_iter(value.split(':').filter(|it| !is_of_this_node(it))).join(":");
+            return !value.is_empty();
+        }
+        let is_the_jobs = is_of_this_node(value) || (is_in_job && starts(name, &OF_A_JOB));
+        !is_the_jobs && (!starts(name, &NEVER_EXPORTED) || STEP_SETTINGS.contains(&name.as_str()))
+    });
     variables
 }
 
@@ -148,6 +151,7 @@ mod tests {
             )
         };
         let in_job = "RANQ_JOB_DIR=/j/1 RANQ_JOB_TOKEN=t PATH=/j/1/bin:/bin HOSTFILE=/j/1/hosts PMI_FD=3 \
+                      RANQ_PYTHON_HOOK=/hook PYTHONPATH=/hook \
                       OMPI_MCA_plm=rsh SLURM_NTASKS=2 SLURM_MPI_TYPE=pmix TMPDIR=/tmp/x A=1";
         assert_eq!(
             for_another_job(variables(in_job)),

@@ -77,7 +77,7 @@ async fn selected(
     selection.unfolds = picks_tasks;
     let (mut entries, _) = selection.entries(client).await?;
     entries
-        .retain(|entry| !entry.task.state().has_ended() && !(only_running && entry.is_pending()));
+        .retain(|entry| !(entry.task.state().has_ended() || (only_running && entry.is_pending())));
     let mut ids = Vec::from_iter(
         entries.iter().map(|it| JobId { task: it.id.task.filter(|_| picks_tasks), ..it.id }),
     );

@@ -12,13 +12,19 @@ use crate::{
 };
 use anyhow::Result;
 use ranq_proto::{printable, v1};
-use ranq_spec::foreign::slurm::{JobId, hostlist};
+use ranq_spec::{
+    Duration,
+    foreign::slurm::{JobId, hostlist, units},
+};
+use serde_json::{Map, json};
 
 const OPTIONS: &str = "a|all M|clusters= d|details local o|oneliner Q|quiet";
 const VERBS: [&str; 8] =
     ["show", "hold", "uhold", "release", "requeue", "requeuehold", "update", "ping"];
 const THINGS: [&str; 7] =
     ["hostnames", "hostlist", "hostlistsorted", "jobs", "nodes", "partitions", "config"];
+const KEYS: [&str; 7] =
+    ["jobid", "jobname", "name", "timelimit", "partition", "nice", "arraytaskthrottle"];
 
 pub fn run(words: &[String]) -> Result<u8> {
     let synopsis = format!("scontrol [OPTIONS] {{{}}} ...", VERBS.join("|"));
@@ -135,6 +141,59 @@ async fn change(client: &Client, verb: &str, JobId { job, task }: JobId) -> Resu
 }
 
 fn update(words: &[&str]) -> Result<()> {
-    let _ = words;
-    Err(usage("update is not supported".into()))
+    let (mut id, mut changes, mut shift) = (None, Map::new(), None);
+    for word in words {
+        let (key, value) = word.split_once('=').unwrap_or((word, ""));
+        let wrong = |why: String| usage(format!("{word:.100}: {why}"));
+        let (name, mut sign) = (key.trim_end_matches(['+', '-']), key.chars().last());
+        match one_of(&KEYS, Some(name))? {
+            "jobid" => id = Some(value.parse::<JobId>().map_err(wrong)?),
+            "jobname" | "name" => _ = changes.insert("name".into(), json!(value)),
+            "partition" => _ = changes.insert("pool".into(), json!(value)),
+            "nice" => {
+                let nice =
+                    value.parse::<i32>().map_err(|_| wrong("write a whole number".into()))?;
+                changes.insert("priority".into(), json!(-nice.clamp(-1000, 1000)));
+            }
+            "arraytaskthrottle" => {
+                let most = units::whole::<u32>(value).map_err(wrong)?;
+                changes.insert("parallel".into(), json!(if most == 0 { u32::MAX } else { most }));
+            }
+            _ => {
+                let time = value.trim_start_matches(['+', '-']);
+                sign = value.chars().next().filter(|_| time != value).or(sign);
+                let limit = units::time_limit(time).map_err(wrong)?;
+                let millis = limit.map_or(0, |limit| limit.millis() as i64);
+                match sign {
+                    Some('+') => shift = Some(millis),
+                    Some('-') => shift = Some(-millis),
+                    _ => _ = changes.insert("time_limit".into(), json!(limit)),
+                }
+            }
+        }
+    }
+    let job = match id {
+        Some(JobId { job, task: None }) => job,
+        Some(JobId { job, .. }) => {
+            return Err(usage(format!("update is for a whole array; name it as {job}")));
+        }
+        None => return Err(usage("only jobs can be updated; give JobId=ID".into())),
+    };
+    with_client(async |client| {
+        if let Some(shift) = shift {
+            let limit = client
+                .job(job)
+                .await?
+                .time_limit_ms
+                .and_then(|limit| limit.checked_add_signed(shift));
+            let limit = limit
+                .ok_or_else(|| usage("the job has no time limit to change by that much".into()))?;
+            changes.insert("time_limit".into(), json!(Duration::from_millis(limit)));
+        }
+        let request = v1::UpdateJobRequest { job, changes: json!(changes).to_string() };
+        client
+            .retry(async || Ok(client.connection.jobs().update_job(request.clone()).await?))
+            .await
+            .map(drop)
+    })
 }

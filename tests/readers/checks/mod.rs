@@ -3,6 +3,7 @@
 pub mod foreign;
 pub mod machine;
 pub mod peers;
+pub mod slurm;
 pub mod spec;
 
 pub struct Reader {

@@ -97,8 +97,11 @@ fn check_container(job: &Inside, options: &Options) -> Result<(), String> {
         }
         Some(_) if job.slurm.container_image.as_deref() == Some(name) => Ok(()),
         Some(image) if image_of(name).is_ok_and(|it| it.to_string() == image) => Ok(()),
-        // Only a stand-in can serve for a squashfs file, and the user has named one.
-        Some(_) if name.ends_with(".sqsh") => Ok(()),
+        // ranq cannot run a squashfs file, so the image that the user has named is meant.
+        Some(image) if name.ends_with(".sqsh") => {
+            tell("srun", &format!("Warning: the job's image, {image}, stands in for {name}"));
+            Ok(())
+        }
         Some(image) => Err(format!("all steps of a job share one image, which is {image}")),
     })?;
     options.read("container-mounts", |list| {
@@ -222,7 +225,9 @@ fn export(options: &Options, step: &mut Command) -> Result<(), String> {
             .filter(|name| !name.to_str().is_some_and(is_kept))
             .for_each(|name| _ = step.env_remove(name));
     }
-    step.envs(items.iter().flat_map(|(name, value)| Some((name, value.as_ref()?))));
+    // Unlike for sbatch, beside ALL a variable that is set already keeps its value.
+    let given = items.iter().filter(|item| !is_named("ALL") || env::var_os(&item.0).is_none());
+    step.envs(given.flat_map(|(name, value)| Some((name, value.as_ref()?))));
     Ok(())
 }
 

@@ -64,7 +64,19 @@ pub fn find_container(job: &mut Job, variables: &Variables, notes: &mut Notes) {
         );
         note_assignment(line, &mut known);
     }
-    let named = Vec::from_iter(images.iter().flatten().filter(|name| !name.is_empty()).unique());
+    // An image from the command line stands in for the script's, but one in the header is its first.
+    let in_header = slurm.container_image.clone().filter(|name| {
+        let mut directives = slurm.script.lines().filter(|line| line.starts_with("#SBATCH"));
+        image_of(name).ok() == job.image && directives.any(|it| it.replace('\\', "").contains(name))
+    });
+    images.splice(..0, in_header.map(Some));
+    let named = Vec::from_iter(
+        images
+            .iter()
+            .flatten()
+            .filter(|name| !name.is_empty())
+            .unique_by(|name| image_of(name).map_or(name.to_string(), |it| it.to_string())),
+    );
     let way_out = "give one to `ranq` as --image, or to `sbatch` as --container-image";
     match (&named[..], &job.image) {
         ([first, second, ..], _) => notes.refusals.push(format!(

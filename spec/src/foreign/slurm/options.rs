@@ -157,7 +157,7 @@ mod tests {
             let tables = program.tables();
             let words = tables.iter().flat_map(|table| table.split_whitespace());
             let spellings = words.flat_map(|word| word.split('|'));
-            let twice = spellings.map(|it| it.trim_end_matches(['[', '=', ']'])).duplicates();
+            let mut twice = spellings.map(|it| it.trim_end_matches(['[', '=', ']'])).duplicates();
             assert_eq!(twice.join(" "), "");
         }
     }
