@@ -69,6 +69,8 @@ def from_status(failure: grpc.RpcError) -> Error:
         text = "the scheduler is too old for this; an admin must upgrade it"
     # grpcio reports a stream that was reset as an internal error.
     kind = Unavailable if "RST_STREAM" in text else _BY_CODE.get(code, Error)
+    if kind is Unavailable:
+        text = f"the scheduler did not finish the call ({text}); see that it runs, and try again"
     error = kind(text)
     error.code = code
     return error
