@@ -112,6 +112,9 @@ def test_logs_come_as_whole_lines_of_each_rank_and_attempt(cluster):
     assert [(it.text, it.rank) for it in lines if it.source == "prep"] == [("ready", None)] * 2
     first = [it.text for it in cluster.logs(job, rank=0, attempt=1) if not it.stderr]
     assert first == [str(number) for number in range(1, 60001)]
+    last = cluster.logs(job, rank=0, tail=2)
+    assert [it.text for it in last if not it.stderr] == ["59999", "60000"]
+    assert list(cluster.logs(job, since=datetime.now() + timedelta(hours=1))) == []
 
 
 def test_a_sweeps_tasks_have_their_values_and_logs(cluster):

@@ -149,7 +149,11 @@ fn every_view_tells_why_and_fits_a_phone() {
 fn a_long_log_that_is_opened_late_has_the_end_of_each_stream() {
     let cluster = Cluster::new(1);
     cluster.run("--ranks-per-node 2", "seq -f r$RANK-%g 2500").ok();
-    cluster.run("", "seq -f warning-%g 2500 >&2; echo result").ok();
+    let go_on = format!("until [ -e {} ]; do sleep .02; done", cluster.at("seen"));
+    cluster.submit("", &format!("seq -f warning-%g 2500 >&2; {go_on}; echo result"));
+    wait_until("the warnings", || cluster.ranq(&["logs", "2"]).stderr.contains("warning-2500"));
+    cluster.write("seen", "");
+    cluster.ranq(&["wait", "2"]).ok();
     cluster.run("--ranks-per-node 64", "seq -f r$RANK-%g 2500").ok();
     cluster.run("", "printf 'start%04995d\\nnext\\n' 0").ok();
     let (_dashboard, browser) = open(&cluster, "job?job=1");
@@ -169,8 +173,7 @@ fn a_long_log_that_is_opened_late_has_the_end_of_each_stream() {
     browser.wait_text(".left-out", "21.3 KiB is not shown");
 
     show(&browser, "job?job=2");
-    browser.wait_text(".log", "warning-2500");
-    browser.wait_text(".log", "result");
+    assert!(browser.wait_text(".log", "result").ends_with("warning-2500\nresult"));
     assert_eq!(browser.texts(".log .note"), ["5.8 KiB of stderr not shown"]);
 
     show(&browser, "job?job=3");

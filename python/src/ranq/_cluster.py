@@ -13,7 +13,7 @@ import grpc
 
 from ranq._connection import Connection
 from ranq._destination import Destination
-from ranq._errors import Invalid, JobFailed, NotFound, Timeout, TransferFailed, Unavailable
+from ranq._errors import Error, Invalid, JobFailed, NotFound, Timeout, TransferFailed, Unavailable
 from ranq._fetch import Fetch
 from ranq._job_file import Fields, StrPath, load_jobs
 from ranq._logs import LogLine, read_logs
@@ -35,6 +35,12 @@ def _id_of(job: Job | int) -> int:
     if not isinstance(job, int) or job < 0:
         raise Invalid(f"{job!r} is not a job; give a Job, or its id as an int")
     return job
+
+
+def _utc(when: datetime | timedelta) -> datetime:
+    if isinstance(when, timedelta):
+        return datetime.now(timezone.utc) - when
+    return when.astimezone(timezone.utc)
 
 
 def _state_names(states: Iterable[str]) -> list[str]:
@@ -131,15 +137,16 @@ class Cluster:
         request = jobs_pb2.ListJobsRequest(
             only_active=active, name=name, user=user, states=states, pool=pool, node=node
         )
-        if isinstance(since, timedelta):
-            since = datetime.now(timezone.utc) - since
         if since is not None:
-            request.since.FromDatetime(since.astimezone(timezone.utc))
-        return self._jobs(request)
+            request.since.FromDatetime(_utc(since))
+        return self._jobs(request, any([name, user, states, pool, node, since is not None]))
 
-    def _jobs(self, request: jobs_pb2.ListJobsRequest) -> Iterator[Job]:
+    def _jobs(self, request: jobs_pb2.ListJobsRequest, has_filters: bool) -> Iterator[Job]:
         while True:
             page = self.call(lambda it: JobsStub(it).ListJobs(request))
+            # It would list every job, and the caller might cancel them.
+            if has_filters and not page.knows_filters:
+                raise Error("the scheduler is too old for filters; an admin must upgrade it")
             yield from map(job_from, page.jobs)
             if not page.next_before:
                 return
@@ -210,8 +217,13 @@ class Cluster:
         rank: int | None = None,
         task: int | None = None,
         attempt: int | None = None,
+        tail: int | None = None,
+        since: datetime | timedelta | None = None,
     ) -> Iterator[LogLine]:
-        """What the latest attempt has printed. With `follow`, it goes on until the job ends."""
+        """What the latest attempt has printed, in order of time.
+
+        With `follow`, it goes on until the job ends. `tail` counts the lines of each stream.
+        """
         if task is None and self.job(job).proto.HasField("tasks"):
             raise Invalid(f"job {_id_of(job)} has many tasks; choose one with `task=`")
         request = jobs_pb2.ReadLogsRequest(
@@ -221,7 +233,11 @@ class Cluster:
             rank=rank,
             follow=follow,
             later_attempts=follow and attempt is None,
+            tail=tail,
+            by_time=True,
         )
+        if since is not None:
+            request.since.FromDatetime(_utc(since))
         return read_logs(self._connection, request)
 
     def fetch(

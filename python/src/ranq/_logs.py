@@ -76,6 +76,9 @@ def read_logs(connection: Connection, request: jobs_pb2.ReadLogsRequest) -> Iter
     for chunk in connection.stream(read_rest, until=math.inf if request.follow else None):
         if chunk.attempt != request.attempt:
             yield from end_attempt()
+            if request.attempt:
+                # All of a later attempt is new, even if it is read after a break.
+                request.ClearField("tail")
             request.attempt = chunk.attempt
         key = chunk.stream.source, chunk.stream.index, chunk.stream.stderr
         if key not in streams:

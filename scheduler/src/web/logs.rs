@@ -25,6 +25,7 @@ impl PageRequest<'_> {
             rank: self.query.optional("rank")?,
             sources: self.query.has("prep").then_some(LogSource::Prep.into()).into_iter().collect(),
             follow: true,
+            by_time: true,
             ..self.logs_of_attempt()?
         };
         // The stream's headers go out before its first chunk, which may be hours away.

@@ -53,7 +53,7 @@ export class Lines {
     stream.lines.splice(0, stream.lines.length - MOST_LINES);
   }
 
-  // In order. Each has `gap`, the bytes of its stream that are left out just before it.
+  // In the order that they came, which is by time. Each has `gap`, the bytes of its stream that are left out just before it.
   kept() {
     const streams = [...this.streams.values()];
     const share = fairShare(streams.map(({ lines }) => lines.length));
