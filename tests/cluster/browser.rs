@@ -270,6 +270,9 @@ fn lists_put_what_runs_first_page_both_ways_and_keep_the_focus() {
         assert!((0.0..400.0).contains(&top.as_f64().unwrap()), "{top}");
     }
     assert_eq!(browser.texts(".pager a"), ["Next page"]);
+    // The rig would cancel them one at a time.
+    let ids = (1..=160).map(|id| id.to_string());
+    Started::new(cluster.client(ADMIN, &["cancel"]).args(ids)).finish().ok();
     assert_eq!(browser.complaints(), [""; 0]);
 }
 

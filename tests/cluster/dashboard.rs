@@ -205,8 +205,11 @@ fn a_long_log_is_shown_from_near_its_end_and_downloaded_whole() {
     assert!(saved == whole.as_bytes());
     let shown = visitor.get("api/log?job=1&rank=1").text();
     let chunks: Value = shown.lines().map(|it| it.parse::<Value>().unwrap()).collect();
-    assert_eq!(column(&chunks, "stream"), json!(["rank-1.stdout", "rank-1.stderr"]));
-    assert_eq!(column(&chunks, "offset"), json!([whole.len() - (128 << 10), 0]));
+    let start_of = |stream: &str| {
+        &chunks.as_array().unwrap().iter().find(|it| it["stream"] == stream).unwrap()["offset"]
+    };
+    assert_eq!(["rank-1.stdout", "rank-1.stderr"].map(start_of), [whole.len() - (128 << 10), 0]);
+    assert!(!shown.contains("rank-0"));
 }
 
 #[test]
