@@ -191,6 +191,9 @@ mod tests {
             base.extend(match field {
                 "sweep_mode" | "parallel" => &["--sweep=v=1"][..],
                 "continuations" => &["--time-limit=1h"],
+                "early_by" | "early_to" => &["--early-signal=USR1"],
+                "after_each" => &["--array=0-1"],
+                "after_mode" => &["--after=1"],
                 "sweep_samples" | "sweep_seed" => {
                     &["--sweep=v=1", "--sweep-mode=random", "--sweep-samples=1"]
                 }
@@ -199,7 +202,7 @@ mod tests {
             base.retain(|other| field != "interactive" || *other != "--launch=mpi");
             base.retain(|other| !other.starts_with(&format!("{flag}=")));
             let values = [
-                "7",
+                if field == "requeue" { "false" } else { "7" },
                 "7G",
                 "7m",
                 "true",
@@ -212,6 +215,9 @@ mod tests {
                 "zip",
                 "outputs",
                 "a=http://b",
+                "a=7",
+                "steps",
+                "any",
             ]
             .into_iter();
             let mut jobs = values.filter_map(|value| {
