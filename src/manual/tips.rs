@@ -21,7 +21,7 @@ pub fn with_tip(mut error: Error, verb: &str) -> Error {
         (ErrorKind::InvalidSubcommand, Some((ours, _)), ..) => {
             format!("that is `ranq {ours}` here")
         }
-        (ErrorKind::ValueValidation, .., "<JOB>" | "<JOB>..." | "[JOB]") => {
+        (ErrorKind::ValueValidation, .., "<JOB>" | "<JOB>..." | "[JOB]" | "[JOB]...") => {
             "a job goes by its number, which `ranq jobs` lists".into()
         }
         (ErrorKind::ValueValidation, _, "forward", "<PORT>") => {

@@ -140,7 +140,7 @@ fn a_retry_starts_with_the_outputs_of_the_last_attempt() {
     );
     assert_eq!(cluster.read("out/ck"), "1\n2\n3\n");
     assert!(!cluster.path("out/.nodes").exists());
-    assert_eq!(cluster.ranq(&["logs", "1"]).ok(), "[0] had 1 2\n[1] had 1 2\n");
+    assert_eq!(sorted_lines(&cluster.ranq(&["logs", "1"]).ok()), ["[0] had 1 2", "[1] had 1 2"]);
     assert_eq!(cluster.ranq(&["logs", "1", "--attempt", "2", "--rank", "0"]).ok(), "had 1\n");
 }
 

@@ -55,7 +55,7 @@ fn listings_are_plain_text_in_a_pipe() {
     let cluster = Cluster::new(1);
     cluster.ranq(&["run", "--name", "first", "--", "printf", "\x1b[2J"]).ok();
     let table = cluster.ranq(&["jobs"]).ok();
-    assert!(table.starts_with("ID  NAME   USER   STATE      NODES  SUBMITTED"), "{table}");
+    assert!(table.starts_with("ID  NAME   USER   STATE      NODES  GPUS  SUBMITTED"), "{table}");
     assert_has(table, "\n1   first  admin  succeeded  1  ");
     assert_has(cluster.ranq(&["nodes"]).ok(), "\nn0    default  ready  0/8  ");
     assert!(!cluster.ranq(&["show", "1"]).ok().contains('\x1b'));

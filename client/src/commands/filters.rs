@@ -75,7 +75,7 @@ impl Filters {
     }
 }
 
-/// Jobs by their ids, or by filters.
+// Jobs by their ids, or by filters. A doc comment would replace the command's help.
 #[derive(clap::Args)]
 pub struct Targets {
     #[arg(value_name = "JOB", required_unless_present = "filters", conflicts_with = "filters")]
