@@ -4,6 +4,7 @@
 //! - `ranq-ssh` does that for mpirun, and takes its environment along;
 //! - `ranq-step` starts a step, which is a set of tasks on the job's nodes;
 //! - `ranq-slurm`, `srun` and Slurm's other names run `ranq slurm`;
+//! - `ranq-probe` runs the built-in tests of `ranq pool verify`;
 //! - `ranq-rank` wraps one MPI rank;
 //! - `mpiexec.hydra` adds one flag for Intel MPI;
 //! - `ranq-enter` starts a supervisor in a container;
@@ -11,6 +12,7 @@
 
 mod enter;
 mod hydra;
+mod probe;
 mod rank;
 mod relay;
 mod slurm;
@@ -45,6 +47,7 @@ fn main() -> ExitCode {
         "ssh" => ssh::run(&job_dir, &args, false),
         "ranq-ssh" => ssh::run(&job_dir, &args, true),
         "ranq-step" => step::run(&job_dir, args),
+        "ranq-probe" => probe::run(&args),
         "ranq-slurm" => slurm::run(&job_dir, None, &args),
         name if wire::SLURM_COMMANDS.contains(&name) => slurm::run(&job_dir, Some(name), &args),
         "ranq-rank" => rank::run(job_dir),

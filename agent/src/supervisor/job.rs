@@ -187,6 +187,7 @@ impl Job {
                 self.bin().join("ranq-step"),
             ]);
         }
+        links.extend((self.launch() == Launch::Leader).then(|| self.bin().join("ranq-probe")));
         if self.is_for_slurm() {
             let names = wire::SLURM_COMMANDS.into_iter().chain(["ranq-slurm"]);
             links.extend(names.map(|name| self.bin().join(name)));

@@ -1,56 +1,115 @@
-//! `ranq pool verify`: tests a pool's nodes, and compares each with its peers.
+//! `ranq pool verify`: tests a pool's nodes with ordinary jobs, and compares each with its peers.
 
+mod jobs;
+mod judge;
 mod report;
+mod rounds;
+mod subject;
+mod test;
+mod tools;
+mod verification;
 mod versions;
 
-use crate::{Client, terminal::Format};
+use crate::{
+    Client, Usage,
+    stops::EXIT_CANCELLED,
+    terminal::{Format, Indicator, say},
+};
 use anyhow::Result;
+use clap::value_parser;
+use jobs::{Interrupted, Runner};
+use ranq_proto::v1::{ChangeNodeRequest, GetCallerRequest, NodeChange};
+use ranq_spec::{Duration, Image};
 use report::NodeReport;
+use subject::Subject;
+use verification::Verification;
 
 #[derive(clap::Args)]
 pub struct Verify {
     pool: String,
-    /// Judge only these [default: all]
+    /// Judge only these, beside a few idle peers [default: all]
     #[arg(value_name = "NODE")]
     nodes: Vec<String>,
     /// Drain the nodes that fail
     #[arg(long)]
     drain: bool,
+    /// Leave out these tests
+    #[arg(long, value_name = "TEST,...", value_delimiter = ',')]
+    skip: Vec<test::Kind>,
+    /// How long each built-in measurement lasts
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = between("50ms", "1h"))]
+    duration: Duration,
+    /// How far a node may fall below its peers [default: 50 for disks, mounts and TCP, and else 25]
+    #[arg(long, value_name = "PERCENT", value_parser = value_parser!(u8).range(1..100))]
+    tolerance: Option<u8>,
+    /// Give up on a node that is busy for this long
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = between("1s", "30d"))]
+    wait: Duration,
+    /// The level of `dcgmi diag`
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u8).range(1..=4))]
+    dcgm_level: u8,
+    /// Run the tests in this container image
+    #[arg(long)]
+    image: Option<Image>,
+    /// Shell text that puts tools on PATH, such as `module load nccl-tests`
+    #[arg(long, value_name = "TEXT")]
+    prep: Option<String>,
     #[command(flatten)]
     format: Format,
+}
+
+fn between(
+    least: &'static str,
+    most: &'static str,
+) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+    move |text| match text.parse()? {
+        time if time >= least.parse()? && time <= most.parse()? => Ok(time),
+        _ => Err(format!("give a time from {least} to {most}")),
+    }
 }
 
 impl Verify {
     /// Returns the process's exit code.
     pub async fn execute(self, client: &Client) -> Result<u8> {
-        client.pool(&self.pool).await?;
-        let mut nodes = client.nodes("").await?;
-        nodes.retain(|node| node.pool == self.pool);
-        let all = Vec::from_iter(nodes.iter().map(versions::of_node));
-        let mut reports = Vec::new();
-        for (node, own) in nodes.iter().zip(&all) {
-            if !self.nodes.is_empty() && !self.nodes.contains(&node.name) {
-                continue;
-            }
-            let mut report = NodeReport { name: node.name.clone(), ..NodeReport::default() };
-            report.inconclusive.push("only its versions were compared".into());
-            for (name, value) in own.iter().filter(|it| !versions::ONLY_NOTED.contains(&&**it.0)) {
-                let values = Vec::from_iter(all.iter().filter_map(|it| Some(&**it.get(name)?)));
-                let usual = versions::usual(&values, &[]).filter(|usual| usual != value);
-                report.failures.extend(usual.map(|it| format!("{name}: {value}, not {it}")));
-            }
-            if self.drain && report.has_failed() {
-                let request = ranq_proto::v1::ChangeNodeRequest {
-                    name: node.name.clone(),
-                    change: ranq_proto::v1::NodeChange::Drain.into(),
-                    reason: report.failures.join("; "),
-                };
-                client.connection.cluster().change_node(request).await?;
-                report.drained = true;
-            }
-            reports.push(report);
+        if !client.connection.cluster().get_caller(GetCallerRequest {}).await?.into_inner().admin {
+            Err(Usage("only an admin can verify a pool, since the tests take whole nodes".into()))?;
         }
-        report::print_all(self.format, &self.pool, &reports, &[])?;
-        Ok(u8::from(!reports.iter().all(NodeReport::has_passed)))
+        let verification = Verification {
+            flags: &self,
+            pool: client.pool(&self.pool).await?,
+            subjects: subject::choose(&self.pool, &self.nodes, client.nodes("").await?)?,
+            runner: Runner::new(client, self.wait)?,
+            status: Indicator::status(),
+        };
+        let (peers, mut judged): (Vec<_>, Vec<_>) = match verification.run().await {
+            Err(error) if error.is::<Interrupted>() => {
+                say(&error.to_string());
+                return Ok(EXIT_CANCELLED);
+            }
+            subjects => subjects?.into_iter().partition(|it| it.is_peer),
+        };
+        // A node that cannot be changed must not cost the others theirs, or the report.
+        let mut refused = None;
+        for subject in &mut judged {
+            let result = self.act_on(client, subject).await;
+            refused = result.err().map(|error| crate::report(&error)).or(refused);
+        }
+        let peers = peers.into_iter().filter(|it| it.has_run_a_job).map(|it| it.report.name);
+        let reports = Vec::from_iter(judged.into_iter().map(|it| it.report));
+        report::print_all(self.format, &self.pool, &reports, &Vec::from_iter(peers))?;
+        Ok(refused.unwrap_or(u8::from(!reports.iter().all(NodeReport::has_passed))))
+    }
+
+    async fn act_on(&self, client: &Client, subject: &mut Subject) -> Result<()> {
+        let report = &mut subject.report;
+        let (change, reason) = if self.drain && report.has_failed() {
+            (NodeChange::Drain, format!("it failed `pool verify`: {}", report.failures.join("; ")))
+        } else {
+            return Ok(());
+        };
+        let request = ChangeNodeRequest { name: report.name.clone(), change: change.into(), reason };
+        client.retry(async || Ok(client.connection.cluster().change_node(request.clone()).await?)).await?;
+        report.drained = change == NodeChange::Drain;
+        Ok(())
     }
 }

@@ -88,15 +88,20 @@ pub fn print_all(format: Format, pool: &str, nodes: &[NodeReport], peers: &[Stri
 }
 
 fn summary(nodes: &[NodeReport], peers: &[String]) -> Vec<String> {
-    let mut untested = BTreeMap::<_, Vec<&str>>::new();
+    let mut nodes_of = BTreeMap::<_, Vec<&str>>::new();
     for node in nodes {
-        node.untested.iter().for_each(|it| untested.entry(it).or_default().push(&node.name));
+        node.untested.iter().for_each(|it| nodes_of.entry(it).or_default().push(&node.name));
+    }
+    let mut tests_of = BTreeMap::<_, Vec<&str>>::new();
+    for ((test, why), names) in nodes_of {
+        tests_of.entry((why, names)).or_default().push(test);
     }
     let mut lines = vec![String::new()];
-    lines.extend(untested.into_iter().map(|((test, why), names)| match names.len() {
-        all if all == nodes.len() => format!("not tested: {test}: {why}"),
-        _ => format!("not tested on {}: {test}: {why}", names.join(", ")),
-    }));
+    for ((why, names), tests) in tests_of {
+        let is_all = names.len() == nodes.len();
+        let place = if is_all { String::new() } else { format!(" on {}", names.join(", ")) };
+        lines.push(format!("not tested{place}: {} ({why})", tests.join(", ")));
+    }
     lines.extend((!peers.is_empty()).then(|| format!("compared with {}", peers.join(", "))));
     let passed = nodes.iter().filter(|node| node.has_passed()).count();
     lines.push(format!("{passed} of {} passed", count(nodes.len() as u32, "node")));

@@ -1,10 +1,53 @@
 //! Compares what nodes have: hardware, drivers and firmware.
 
+use super::subject::Subject;
+use crate::terminal::size;
 use ranq_proto::v1::Node;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Clouds mix these within one VM size, and updates change them, so they fail no node.
-pub const ONLY_NOTED: [&str; 4] = ["agent", "BIOS", "CPU model", "kernel"];
+const ONLY_NOTED: [&str; 4] = ["agent", "BIOS", "CPU model", "kernel"];
+
+/// Kernels and firmware keep slightly different amounts of it for themselves.
+const LEAST_SHARE_OF_MEMORY: f64 = 0.95;
+
+pub fn compare(subjects: &mut [Subject]) {
+    let names = subjects.iter().flat_map(|it| it.report.versions.keys().cloned());
+    for name in BTreeSet::from_iter(names) {
+        let values = |of_peers| {
+            let subjects = subjects.iter().filter(|it| it.is_peer == of_peers);
+            Vec::from_iter(subjects.filter_map(|it| Some(&**it.report.versions.get(&name)?)))
+        };
+        let usual = usual(&values(false), &values(true)).map(String::from);
+        let is_only_noted = ONLY_NOTED.contains(&&*name);
+        for Subject { report, .. } in subjects.iter_mut().filter(|it| it.has_run_a_job) {
+            let Some(own) = report.versions.get(&name) else {
+                report.untested.insert(name.clone(), "the node does not show it".into());
+                continue;
+            };
+            let (list, text) = match &usual {
+                Some(usual) if usual == own => continue,
+                Some(usual) => (&mut report.failures, format!("its peers have {usual}")),
+                None => (&mut report.inconclusive, "no value is the most common".into()),
+            };
+            let list = if is_only_noted { &mut report.notes } else { list };
+            list.push(format!("{name}: {own}, and {text}"));
+        }
+    }
+    compare_memory(subjects);
+}
+
+fn compare_memory(subjects: &mut [Subject]) {
+    let mut tested = Vec::from_iter(subjects.iter_mut().filter(|it| it.has_run_a_job));
+    tested.sort_by_key(|it| it.hardware.memory_bytes);
+    let usual = tested.get(tested.len() / 2).map_or(0, |it| it.hardware.memory_bytes);
+    for Subject { hardware, report, .. } in tested {
+        if (hardware.memory_bytes as f64) < usual as f64 * LEAST_SHARE_OF_MEMORY {
+            let (own, usual) = (size(hardware.memory_bytes), size(usual));
+            report.failures.push(format!("memory: {own}, and its peers have {usual}"));
+        }
+    }
+}
 
 /// What the scheduler knows of a node.
 pub fn of_node(node: &Node) -> BTreeMap<String, String> {
@@ -36,7 +79,7 @@ fn tally(items: impl Iterator<Item = String>) -> String {
 
 /// The value that more nodes have than any other. Nodes that are in service already decide if they
 /// can, so that a batch of new nodes cannot outvote them.
-pub fn usual<'a>(judged: &[&'a str], peers: &[&'a str]) -> Option<&'a str> {
+fn usual<'a>(judged: &[&'a str], peers: &[&'a str]) -> Option<&'a str> {
     let most_common = |values: &[&'a str]| {
         let counts = counts(values.iter().copied());
         let most = counts.values().max()?;

@@ -1,0 +1,110 @@
+//! The nodes that take part.
+
+use super::{report::NodeReport, versions};
+use crate::Usage;
+use ranq_proto::{
+    v1::{Hardware, Node, NodeState, Pool, RdmaPort},
+    word,
+};
+use std::collections::BTreeSet;
+
+/// With three, two pairs can run side by side, and a slow peer is outvoted.
+const PEERS: usize = 3;
+
+pub struct Subject {
+    pub hardware: Hardware,
+    /// It is there for comparison, and is not judged.
+    pub is_peer: bool,
+    pub has_run_a_job: bool,
+    /// It gets no more jobs.
+    pub is_out: bool,
+    /// The outside tools that its jobs can find.
+    pub tools: BTreeSet<String>,
+    pub report: NodeReport,
+}
+
+/// The named nodes or else all, and then a few idle peers.
+pub fn choose(pool: &str, named: &[String], mut nodes: Vec<Node>) -> Result<Vec<Subject>, Usage> {
+    nodes.retain(|node| node.pool == pool);
+    if let Some(name) = named.iter().find(|name| !nodes.iter().any(|node| node.name == **name)) {
+        let hint = ranq_spec::did_you_mean(name, nodes.iter().map(|node| &*node.name));
+        return Err(Usage(format!("pool {pool} has no node {name:?} in `ranq nodes`{hint}")));
+    } else if nodes.is_empty() {
+        let way_out = format!("`ranq token create --pool {pool}` lets some join");
+        return Err(Usage(format!("pool {pool} has no nodes to test; {way_out}")));
+    }
+    let (judged, mut peers): (Vec<_>, Vec<_>) =
+        nodes.into_iter().partition(|node| named.is_empty() || named.contains(&node.name));
+    peers.retain(|node| is_idle_peer(node, &BTreeSet::new()));
+    // In a pool of several VM sizes, only those of the same size are a fair standard.
+    let size = |node: &Node| node.hardware.as_ref().map(|it| (it.cpus, it.gpus.len()));
+    let sizes = BTreeSet::from_iter(judged.iter().map(size));
+    if peers.iter().any(|peer| sizes.contains(&size(peer))) {
+        peers.retain(|peer| sizes.contains(&size(peer)));
+    }
+    let judged = judged.into_iter().map(|node| Subject::new(node, false));
+    Ok(judged.chain(peers.into_iter().take(PEERS).map(|node| Subject::new(node, true))).collect())
+}
+
+/// Whether it is up, and runs nothing but `own_jobs`.
+pub fn is_idle(node: &Node, own_jobs: &BTreeSet<u64>) -> bool {
+    matches!(node.state(), NodeState::Ready | NodeState::Drained)
+        && node.jobs.iter().all(|job| own_jobs.contains(job))
+}
+
+fn is_idle_peer(node: &Node, own_jobs: &BTreeSet<u64>) -> bool {
+    node.state() == NodeState::Ready && is_idle(node, own_jobs)
+}
+
+impl Subject {
+    fn new(node: Node, is_peer: bool) -> Self {
+        Self {
+            hardware: node.hardware.unwrap_or_default(),
+            is_peer,
+            has_run_a_job: false,
+            is_out: false,
+            tools: BTreeSet::new(),
+            report: NodeReport { name: node.name, ..NodeReport::default() },
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.report.name
+    }
+
+    pub fn fabric_port(&self, index: usize) -> Option<&RdmaPort> {
+        self.hardware.active_fabric_ports().nth(index)
+    }
+
+    pub fn give_up(&mut self, why: &str) {
+        self.is_out = true;
+        self.report.inconclusive.push(format!("not tested: {why}"));
+    }
+
+    /// Takes it out if it cannot run jobs now. `node` is how the scheduler has it, if at all.
+    pub fn update(&mut self, node: Option<&Node>, pool: &Pool, own_jobs: &BTreeSet<u64>) {
+        let Some(node) = node.filter(|node| node.pool == pool.name) else {
+            return self.give_up("it has left the pool");
+        };
+        // A node that was still starting had yet to report all of its hardware.
+        self.hardware = node.hardware.clone().unwrap_or_default();
+        if self.has_run_a_job {
+            self.report.versions.extend(versions::of_node(node));
+        }
+        let is_mounted = |storage: &str| {
+            pool.mounts.values().any(|mount| mount.split(['/', ':']).next() == Some(storage))
+        };
+        let findings = node.findings.iter().filter(|it| it.check != ranq_proto::v1::Finding::EVICTION);
+        let faults = node.storage_faults.iter().filter(|fault| is_mounted(&fault.storage));
+        let mut faults = findings.map(|it| &it.detail).chain(faults.map(|it| &it.detail));
+        let fault = faults.next().or((node.state() == NodeState::Unhealthy).then_some(&node.reason));
+        if matches!(node.state(), NodeState::Lost | NodeState::Off) {
+            self.give_up(&format!("it is {}", word(node.state())));
+        } else if let Some(fault) = fault {
+            self.is_out = true;
+            self.report.failures.push(format!("unhealthy: {fault}"));
+        } else if self.is_peer && !is_idle_peer(node, own_jobs) {
+            self.is_out = true;
+        }
+    }
+}
