@@ -16,7 +16,10 @@ fn only(tests: &[&str]) -> String {
 
 /// `flags` are split at spaces.
 fn arguments(flags: &str) -> Vec<&str> {
-    ["pool", "verify", "default", "--duration=200ms"].into_iter().chain(flags.split_whitespace()).collect()
+    ["pool", "verify", "default", "--duration=200ms"]
+        .into_iter()
+        .chain(flags.split_whitespace())
+        .collect()
 }
 
 struct Report(Value);
@@ -42,7 +45,15 @@ impl Report {
     #[track_caller]
     fn assert_results(&self, expected: &str) {
         let results = self.nodes().map(|node| &node["result"].as_str().unwrap()[..1]);
-        assert_eq!(String::from_iter(results), expected, "{:#}", self.0);
+        let line = |node: &Value| {
+            format!("{} {} {}\n", node["name"], node["failures"], node["inconclusive"])
+        };
+        assert_eq!(
+            String::from_iter(results),
+            expected,
+            "\n{}",
+            String::from_iter(self.nodes().map(line))
+        );
     }
 
     #[track_caller]

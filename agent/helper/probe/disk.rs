@@ -38,7 +38,8 @@ pub fn scratch(time: Duration) -> io::Result<()> {
 
 /// `sharers` is how many nodes may be writing to the same storage now.
 pub fn mount(time: Duration, name: &str, sharers: u64, is_writable: bool) -> io::Result<()> {
-    let (folder, metric) = (Path::new(&variable("RANQ_MOUNTS")?).join(name), format!("mount {name}"));
+    let (folder, metric) =
+        (Path::new(&variable("RANQ_MOUNTS")?).join(name), format!("mount {name}"));
     fs::read_dir(&folder)?.take(100).try_for_each(|entry| entry.map(drop))?;
     let access = |text| tell("version", &metric, text);
     if !is_writable {
@@ -84,7 +85,8 @@ fn exercise(metric: &str, file: &File, most_mib: u64, time: Duration) -> io::Res
     let (mut block, mut read) = (pattern(random_word()), vec![0; MIB]);
     // Each block holds its own number, which shows one that lands in the wrong place.
     let stamp = |block: &mut [u8], number: u64| block[..8].copy_from_slice(&number.to_le_bytes());
-    let rate = |mib: u64, since: Instant| mib as f64 * MIB as f64 / 1e6 / since.elapsed().as_secs_f64();
+    let rate =
+        |mib: u64, since: Instant| mib as f64 * MIB as f64 / 1e6 / since.elapsed().as_secs_f64();
 
     let (started, mut written) = (Instant::now(), 0);
     while written == 0 || (written + BATCH_MIB <= most_mib && started.elapsed() < time) {

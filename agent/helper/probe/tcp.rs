@@ -21,7 +21,8 @@ const KEY: &str = "RANQ_PROBE_KEY";
 /// would not do, since a node may connect from another one than it advertises.
 pub fn start(millis: &str) -> io::Result<()> {
     let key = format!("{:016x}{:016x}", random_word(), random_word());
-    let args = ["--kill-on-failure", "--stdin=none", "--mpi=none", "ranq-probe", "tcp-task", millis];
+    let args =
+        ["--kill-on-failure", "--stdin=none", "--mpi=none", "ranq-probe", "tcp-task", millis];
     Err(Command::new("ranq-step").args(args).env(KEY, key).exec())
 }
 
@@ -120,7 +121,8 @@ fn receive(mut stream: TcpStream, data: &[u8], until: Instant) -> io::Result<usi
             Ok(0) => return Err(io::Error::other("the other node closed the connection early")),
             Ok(length) if buffer[..length] == expected[..length] => bytes += length,
             Ok(_) => return tell("failed", "tcp", "data was changed on its way").map(|()| bytes),
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             Err(error) => return Err(error),
         }
     }

@@ -102,7 +102,7 @@ fn a_node_that_was_not_tested_neither_passes_nor_is_drained() {
 
 #[test]
 #[ignore = "needs root; tests/run runs it"]
-fn the_listener_takes_only_its_partner() {
+fn the_listener_takes_only_its_partner_and_checks_what_that_sends() {
     let cluster = Builder::on_hosts().start(2);
     let script = r#"RANQ_PROBE_KEY=right ranq-step bash -c '
         if [ $RANK = 1 ]; then
@@ -113,6 +113,14 @@ fn the_listener_takes_only_its_partner() {
     let log = cluster.run("-N2 --launch leader", script).ok();
     assert_has(&log, "the stranger got 0\n");
     assert_eq!(log.matches("rate\ttcp").count(), 2, "{log}");
+
+    let script = r#"RANQ_PROBE_KEY=right ranq-step bash -c '
+        [ $RANK = 1 ] || exec ranq-probe tcp-task 1000
+        for stream in {1..8}; do
+            until exec {it}<>/dev/tcp/$MASTER_ADDR/$MASTER_PORT; do sleep 0.05; done 2>/dev/null
+            printf "right, and then wrong data" >&$it; head -c1 <&$it >/dev/null
+        done'"#;
+    assert_has(cluster.run("-N2 --launch leader", script).stdout, "failed\ttcp\tdata was changed");
 }
 
 /// The tools are scripts that print the samples, with a fault on one node each.
@@ -124,7 +132,10 @@ fn gpus_fabric_and_firmware_are_compared_through_the_images_tools() {
     cluster.on_hub("chmod 755 .");
     let sample = |name| format!("<{}", in_project(&format!("tests/parts/verify/{name}")));
     let (old, new) = (sample("dcgmi-3.json"), sample("dcgmi-4.json"));
-    cluster.add_program("dcgmi", &format!("[ $RANQ_NODE != n0 ] || {{ cat {old}; exit 226; }}; cat {new}"));
+    cluster.add_program(
+        "dcgmi",
+        &format!("[ $RANQ_NODE != n0 ] || {{ cat {old}; exit 226; }}; cat {new}"),
+    );
     let nccl = sample("all_reduce_perf.txt");
     cluster.add_program(
         "all_reduce_perf",
@@ -142,7 +153,10 @@ fn gpus_fabric_and_firmware_are_compared_through_the_images_tools() {
         let version = if host == 3 { "20.31.1014" } else { "20.39.2048" };
         let own_classes = "mkdir /srv/net; mount --bind /sys/class/net /srv/net; mount -t tmpfs tmpfs /sys/class
             mkdir -p /sys/class/net /sys/class/infiniband/mlx5_1; mount --move /srv/net /sys/class/net";
-        cluster.on_host(host, &format!("{own_classes}; echo {version} >/sys/class/infiniband/mlx5_1/fw_ver"));
+        cluster.on_host(
+            host,
+            &format!("{own_classes}; echo {version} >/sys/class/infiniband/mlx5_1/fw_ver"),
+        );
     }
 
     let report = verify(&cluster, &only(&["dcgm", "nccl", "rdma"]));

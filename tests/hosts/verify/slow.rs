@@ -6,7 +6,11 @@ fn ten_runs(cluster: &Cluster, expected: &str) {
     for run in 1..=10 {
         let (started, report) = (std::time::Instant::now(), verify(cluster, ""));
         let rates = report.nodes().map(|node| node["rates"]["tcp"]["value"].as_f64());
-        println!("run {run} took {:.1?}; Gb/s: {:.2?}", started.elapsed(), Vec::from_iter(rates.flatten()));
+        println!(
+            "run {run} took {:.1?}; Gb/s: {:.2?}",
+            started.elapsed(),
+            Vec::from_iter(rates.flatten())
+        );
         report.assert_results(expected);
         for node in report.nodes() {
             assert_eq!(node["rates"].as_object().unwrap().len(), 5, "{node}");

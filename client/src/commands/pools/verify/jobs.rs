@@ -106,11 +106,14 @@ async fn follow(
     since: Instant,
     wait: ranq_spec::Duration,
 ) -> Result<Result<Ended, NotRun>> {
-    let watch = async |deadline, is_enough: fn(&Job) -> bool| {
-        match timeout_at(deadline, client.watch(id, None, is_enough)).await {
-            Ok(job) => job,
-            Err(_) => client.job(id).await,
-        }
+    let watch = async |deadline, is_enough: fn(&Job) -> bool| match timeout_at(
+        deadline,
+        client.watch(id, None, is_enough),
+    )
+    .await
+    {
+        Ok(job) => job,
+        Err(_) => client.job(id).await,
     };
     let has_started: fn(&Job) -> bool = |job| job.state() != JobState::Queued;
     let patience = Duration::from_millis(wait.millis());
@@ -148,7 +151,8 @@ async fn follow(
 }
 
 async fn stdout_of(client: &Client, job: u64) -> Result<String> {
-    let request = ReadLogsRequest { job, sources: vec![LogSource::Rank.into()], ..Default::default() };
+    let request =
+        ReadLogsRequest { job, sources: vec![LogSource::Rank.into()], ..Default::default() };
     let read = async || {
         let mut chunks = client.connection.jobs().read_logs(request.clone()).await?.into_inner();
         let mut bytes = Vec::new();

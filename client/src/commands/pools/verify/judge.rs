@@ -7,8 +7,10 @@ use super::rounds::{self, Group};
 use std::collections::{BTreeMap, BTreeSet};
 
 const RETESTS: usize = 3;
-/// A quarter of the nodes are sound by definition, which gives all others their retests in nine.
-pub const MOST_RETEST_ROUNDS: usize = 4 * RETESTS;
+/// On a noisy machine a sound node can lose three in a row, so one that is about to fail gets more.
+const RETESTS_IF_SLOW: usize = 8;
+/// About a quarter of the nodes are sound by definition, so each has to partner three others.
+pub const MOST_RETEST_ROUNDS: usize = 4 * RETESTS_IF_SLOW;
 
 /// By metric. Higher is better.
 pub type Rates = BTreeMap<String, f64>;
@@ -35,11 +37,22 @@ pub struct Trial {
 #[derive(Debug, PartialEq)]
 pub enum Finding {
     /// `is_proven` is false if no sound partner was there to tell the node from its partners.
-    Slow { metric: String, best: f64, usual: f64, is_proven: bool },
+    Slow {
+        metric: String,
+        best: f64,
+        usual: f64,
+        is_proven: bool,
+    },
     /// `is_proven` is false unless the fault is known to be this node's.
-    Broken { why: String, is_proven: bool },
+    Broken {
+        why: String,
+        is_proven: bool,
+    },
     /// Both nodes work with others.
-    BrokenLink { partner: usize, why: String },
+    BrokenLink {
+        partner: usize,
+        why: String,
+    },
     /// It passed afterwards.
     FailedOnce(String),
     Untested(String),
@@ -47,7 +60,7 @@ pub enum Finding {
 }
 
 pub struct Evidence<'a> {
-    trials: &'a [Trial],
+    of_round: BTreeMap<usize, Vec<&'a Trial>>,
     of_node: BTreeMap<usize, Vec<&'a Trial>>,
     best: BTreeMap<usize, Rates>,
     /// The upper quartile before any retest. Slow nodes drag their partners down, so the median
@@ -73,30 +86,35 @@ fn best_rates<'a>(trials: impl Iterator<Item = &'a Trial>) -> BTreeMap<usize, Ra
     all
 }
 
+fn quantile(rates: impl Iterator<Item = f64>, level: f64) -> Option<f64> {
+    let mut rates = Vec::from_iter(rates);
+    rates.sort_by(f64::total_cmp);
+    rates.get((rates.len() as f64 * level) as usize).copied()
+}
+
 /// It is at least the peers' median, so that a batch of slow new nodes cannot set the standard.
-fn quantiles(best: &BTreeMap<usize, Rates>, peers: &BTreeSet<usize>, quantile: f64) -> Rates {
-    let of = |metric: &String, only_peers: bool, quantile: f64| {
+fn quantiles(best: &BTreeMap<usize, Rates>, peers: &BTreeSet<usize>, level: f64) -> Rates {
+    let of = |metric: &String, only_peers: bool, level: f64| {
         let nodes = best.iter().filter(|(node, _)| !only_peers || peers.contains(node));
-        let mut rates = Vec::from_iter(nodes.filter_map(|(_, rates)| rates.get(metric).copied()));
-        rates.sort_by(f64::total_cmp);
-        rates.get((rates.len() as f64 * quantile) as usize).copied().unwrap_or(0.0)
+        quantile(nodes.filter_map(|(_, rates)| rates.get(metric).copied()), level).unwrap_or(0.0)
     };
     let metrics = BTreeSet::from_iter(best.values().flat_map(Rates::keys));
-    let entry = |it: &String| (it.clone(), of(it, false, quantile).max(of(it, true, 0.5)));
+    let entry = |it: &String| (it.clone(), of(it, false, level).max(of(it, true, 0.5)));
     metrics.into_iter().map(entry).collect()
 }
 
 impl<'a> Evidence<'a> {
     /// `tolerance` is the share by which a node may fall short.
     pub fn new(trials: &'a [Trial], peers: &BTreeSet<usize>, tolerance: f64) -> Self {
-        let mut of_node = BTreeMap::<_, Vec<_>>::new();
+        let [mut of_round, mut of_node] = [(); 2].map(|()| BTreeMap::<_, Vec<_>>::new());
         for trial in trials {
+            of_round.entry(trial.retest).or_default().push(trial);
             trial.nodes.iter().for_each(|&node| of_node.entry(node).or_default().push(trial));
         }
         let first = best_rates(trials.iter().filter(|trial| trial.retest == 0));
         let best = best_rates(trials.iter());
         let (high, usual) = (quantiles(&first, peers, 0.75), quantiles(&best, peers, 0.5));
-        Self { trials, of_node, best, high, usual, share: 1.0 - tolerance }
+        Self { of_round, of_node, best, high, usual, share: 1.0 - tolerance }
     }
 
     pub fn best(&self, node: usize) -> Option<&Rates> {
@@ -112,7 +130,8 @@ impl<'a> Evidence<'a> {
     }
 
     fn is_sound(&self, node: usize) -> bool {
-        let is_high = |(metric, &rate)| self.high.get(metric).is_none_or(|it| rate >= it * self.share);
+        let is_high =
+            |(metric, &rate)| self.high.get(metric).is_none_or(|it| rate >= it * self.share);
         self.best(node).is_some_and(|best| best.iter().all(is_high))
     }
 
@@ -153,9 +172,19 @@ impl<'a> Evidence<'a> {
     }
 
     /// `judged` and `peers` are the nodes that can still take part. Empty once all is settled.
-    pub fn next_round(&self, judged: &[usize], peers: &[usize], size: usize, round: usize) -> Vec<Group> {
+    pub fn next_round(
+        &self,
+        judged: &[usize],
+        peers: &[usize],
+        size: usize,
+        round: usize,
+    ) -> Vec<Group> {
         let is_open = |node: &usize| self.final_finding(*node).is_none();
-        let is_suspect = |&node: &usize| !self.is_sound(node) && self.retests_of(node).count() < RETESTS;
+        let is_suspect = |&node: &usize| {
+            let retests = self.retests_of(node).count();
+            let is_slow = || !self.slow_metrics(node).is_empty();
+            !self.is_sound(node) && (retests < RETESTS || (retests < RETESTS_IF_SLOW && is_slow()))
+        };
         let suspects = Vec::from_iter(judged.iter().copied().filter(is_open).filter(is_suspect));
         let all = judged.iter().chain(peers).copied();
         let sound = Vec::from_iter(all.filter(is_open).filter(|&node| self.is_sound(node)));
@@ -179,7 +208,6 @@ impl<'a> Evidence<'a> {
         if let Some(finding) = self.final_finding(node) {
             return vec![finding];
         }
-        let is_retested = self.retests_of(node).count() >= RETESTS;
         let last_error = |only_alone: bool| {
             self.trials_of(node).rev().find_map(|trial| match &trial.outcome {
                 _ if only_alone && trial.nodes.len() > 1 => None,
@@ -187,34 +215,41 @@ impl<'a> Evidence<'a> {
                 Outcome::Passed(_) | Outcome::Untested(_) => None,
             })
         };
-        let Some(best) = self.best(node) else {
+        if self.best(node).is_none() {
             // A test that runs nowhere is more likely set up wrong.
-            let is_proven = is_retested && !self.best.is_empty();
+            let is_proven = self.retests_of(node).count() >= RETESTS && !self.best.is_empty();
             let broken = last_error(false).map(|why| Finding::Broken { why, is_proven });
             return vec![broken.unwrap_or(Finding::NeverRan)];
-        };
-        let slow = best.iter().filter_map(|(metric, &best)| {
+        }
+        let links = self.broken_links(node).into_iter();
+        let links = links.map(|(partner, why)| Finding::BrokenLink { partner, why: why.clone() });
+        self.slow_metrics(node)
+            .into_iter()
+            .chain(links)
+            .chain(last_error(true).map(Finding::FailedOnce))
+            .collect()
+    }
+
+    fn slow_metrics(&self, node: usize) -> Vec<Finding> {
+        let is_proven = self.retests_of(node).count() >= RETESTS_IF_SLOW;
+        let slow = self.best(node).into_iter().flatten().filter_map(|(metric, &best)| {
             let usual = self.usual.get(metric)?.min(*self.high.get(metric)?);
             let is_slow = best < usual * self.share
                 && self.control(node, metric).is_none_or(|control| best < control * self.share);
-            let metric = metric.clone();
-            is_slow.then_some(Finding::Slow { metric, best, usual, is_proven: is_retested })
+            is_slow.then(|| Finding::Slow { metric: metric.clone(), best, usual, is_proven })
         });
-        let links = self.broken_links(node).into_iter();
-        let links = links.map(|(partner, why)| Finding::BrokenLink { partner, why: why.clone() });
-        slow.chain(links).chain(last_error(true).map(Finding::FailedOnce)).collect()
+        slow.collect()
     }
 
-    /// The best that sound nodes reached while this one was retested.
+    /// The median of what sound nodes reached while this one was retested.
     fn control(&self, node: usize, metric: &str) -> Option<f64> {
-        let rounds = BTreeSet::from_iter(self.retests_of(node).map(|trial| trial.retest));
-        let is_control =
-            |it: &&Trial| rounds.contains(&it.retest) && it.nodes.iter().all(|&it| self.is_sound(it));
-        let rates = self.trials.iter().filter(is_control).filter_map(|it| match &it.outcome {
+        let beside = self.retests_of(node).filter_map(|it| self.of_round.get(&it.retest)).flatten();
+        let controls = beside.filter(|trial| trial.nodes.iter().all(|&it| self.is_sound(it)));
+        let rates = controls.filter_map(|it| match &it.outcome {
             Outcome::Passed(rates) => rates.get(metric).copied(),
             _ => None,
         });
-        rates.reduce(f64::max)
+        quantile(rates, 0.5)
     }
 }
 

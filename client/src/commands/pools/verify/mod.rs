@@ -107,8 +107,11 @@ impl Verify {
         } else {
             return Ok(());
         };
-        let request = ChangeNodeRequest { name: report.name.clone(), change: change.into(), reason };
-        client.retry(async || Ok(client.connection.cluster().change_node(request.clone()).await?)).await?;
+        let request =
+            ChangeNodeRequest { name: report.name.clone(), change: change.into(), reason };
+        client
+            .retry(async || Ok(client.connection.cluster().change_node(request.clone()).await?))
+            .await?;
         report.drained = change == NodeChange::Drain;
         Ok(())
     }

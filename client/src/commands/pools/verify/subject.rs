@@ -94,10 +94,12 @@ impl Subject {
         let is_mounted = |storage: &str| {
             pool.mounts.values().any(|mount| mount.split(['/', ':']).next() == Some(storage))
         };
-        let findings = node.findings.iter().filter(|it| it.check != ranq_proto::v1::Finding::EVICTION);
+        let findings =
+            node.findings.iter().filter(|it| it.check != ranq_proto::v1::Finding::EVICTION);
         let faults = node.storage_faults.iter().filter(|fault| is_mounted(&fault.storage));
         let mut faults = findings.map(|it| &it.detail).chain(faults.map(|it| &it.detail));
-        let fault = faults.next().or((node.state() == NodeState::Unhealthy).then_some(&node.reason));
+        let fault =
+            faults.next().or((node.state() == NodeState::Unhealthy).then_some(&node.reason));
         if matches!(node.state(), NodeState::Lost | NodeState::Off) {
             self.give_up(&format!("it is {}", word(node.state())));
         } else if let Some(fault) = fault {

@@ -37,7 +37,10 @@ pub enum Test {
     Cpu,
     Memory,
     Disk,
-    Mount { name: String, is_writable: bool },
+    Mount {
+        name: String,
+        is_writable: bool,
+    },
     Dcgm,
     Nccl,
     Tcp,
@@ -198,7 +201,8 @@ impl Test {
         let (name, output) = (self.name(), &ended.stdout);
         let outcome = match self {
             Self::Dcgm => tools::dcgm(output).map(|(outcome, skipped)| {
-                let skipped = skipped.iter().map(|it| (format!("dcgm {it}"), "dcgmi skipped it".into()));
+                let skipped =
+                    skipped.iter().map(|it| (format!("dcgm {it}"), "dcgmi skipped it".into()));
                 reading.untested.extend(skipped);
                 outcome
             }),
@@ -211,7 +215,9 @@ impl Test {
             (Some(Outcome::Failed(why)), _) => Outcome::Failed(with_job(&why)),
             (Some(Outcome::Error(why)), _) => Outcome::Error(with_job(&why)),
             (Some(untested @ Outcome::Untested(_)), _) => untested,
-            (_, Some(error)) if ended.exit_code == Some(EXIT_NOT_FOUND) && error.contains("ranq-probe") => {
+            (_, Some(error))
+                if ended.exit_code == Some(EXIT_NOT_FOUND) && error.contains("ranq-probe") =>
+            {
                 Outcome::Untested("its agent is too old; upgrade it".into())
             }
             (_, Some(error)) => Outcome::Error(with_job(error)),

@@ -20,7 +20,8 @@ pub fn nccl(output: &str, metric: &str, gpus: usize) -> Option<Outcome> {
             line.strip_prefix(label)?.trim_start_matches([' ', ':']).split_whitespace().next()
         })
     };
-    let is_failure = |line: &&str| line.contains("Test NCCL failure") || line.contains("Test CUDA failure");
+    let is_failure =
+        |line: &&str| line.contains("Test NCCL failure") || line.contains("Test CUDA failure");
     if let Some(line) = output.lines().find(is_failure) {
         return Some(Outcome::Error(format!("{:.200}", line.trim())));
     }
@@ -44,12 +45,12 @@ pub fn nccl(output: &str, metric: &str, gpus: usize) -> Option<Outcome> {
 pub fn perftest(output: &str, metric: &str) -> Option<Outcome> {
     let mut lines = output.lines().skip_while(|line| !line.contains("BW average[Gb/sec]"));
 
-    lines.find_map(|line| {
-        match line.split_whitespace().map(rate).collect::<Option<Vec<_>>>()?[..] {
+    lines.find_map(
+        |line| match line.split_whitespace().map(rate).collect::<Option<Vec<_>>>()?[..] {
             [_bytes, _iterations, _peak, average, _messages, ..] => Some(passed(metric, average)),
             _ => None,
-        }
-    })
+        },
+    )
 }
 
 /// `dcgmi diag --json`, of DCGM 3 or 4. Also returns the names of the tests that it skipped.
@@ -152,7 +153,8 @@ mod tests {
 
     #[test]
     fn output_that_breaks_off_before_its_result_does_not_pass() {
-        let cuts = |text: &'static str, end: &str| (0..text.rfind(end).unwrap()).map(|at| &text[..at]);
+        let cuts =
+            |text: &'static str, end: &str| (0..text.rfind(end).unwrap()).map(|at| &text[..at]);
         assert!(cuts(NCCL, "181.437").all(|text| nccl(text, "it", 2).is_none()));
         assert!(cuts(PERFTEST, "0.741").all(|text| perftest(text, "it").is_none()));
         assert!(cuts(DCGM_4, "}").chain(cuts(DCGM_3, "}")).all(|text| dcgm(text).is_none()));

@@ -84,7 +84,8 @@ impl Verification<'_> {
         if takers.is_empty() {
             return Ok(());
         }
-        let peers = BTreeSet::from_iter(takers.iter().copied().filter(|&it| self.subjects[it].is_peer));
+        let peers =
+            BTreeSet::from_iter(takers.iter().copied().filter(|&it| self.subjects[it].is_peer));
         let percent = self.flags.tolerance.unwrap_or(test.tolerance_percent());
         let (tolerance, mut trials) = (f64::from(percent) / 100.0, Vec::new());
         let first_rounds = match test.size() {
@@ -109,7 +110,12 @@ impl Verification<'_> {
         Ok(())
     }
 
-    async fn run_round(&mut self, test: &Test, mut groups: Vec<Group>, retest: usize) -> Result<Vec<Trial>> {
+    async fn run_round(
+        &mut self,
+        test: &Test,
+        mut groups: Vec<Group>,
+        retest: usize,
+    ) -> Result<Vec<Trial>> {
         self.refresh().await?;
         groups.retain(|group| group.iter().all(|&node| !self.subjects[node].is_out));
         let (again, nodes) = (if retest > 0 { " again" } else { "" }, groups.len() * test.size());
@@ -155,7 +161,8 @@ impl Verification<'_> {
             let in_the_way = Group::from_iter(group.iter().filter(is_in_the_way).copied());
             for node in if in_the_way.is_empty() { group } else { in_the_way } {
                 if !self.subjects[node].is_out {
-                    self.subjects[node].give_up(&format!("its {} job did not run: {reason}", test.name()));
+                    self.subjects[node]
+                        .give_up(&format!("its {} job did not run: {reason}", test.name()));
                 }
             }
         }
@@ -173,9 +180,10 @@ impl Verification<'_> {
         }
         for finding in evidence.findings(node) {
             let (is_proven, text) = match finding {
-                Finding::Slow { metric, best, usual, is_proven } => {
-                    (is_proven, format!("{metric}: {}, and its peers reach {}", rate(best), rate(usual)))
-                }
+                Finding::Slow { metric, best, usual, is_proven } => (
+                    is_proven,
+                    format!("{metric}: {}, and its peers reach {}", rate(best), rate(usual)),
+                ),
                 Finding::Broken { why, is_proven } => (is_proven, format!("{name}: {why}")),
                 Finding::BrokenLink { partner, why } => {
                     (false, format!("{name} with {}: {why}", self.subjects[partner].name()))
@@ -184,7 +192,9 @@ impl Verification<'_> {
                     self.subjects[node].report.notes.push(format!("{name} failed at first: {why}"));
                     continue;
                 }
-                Finding::Untested(why) if *test == Test::Inventory => (false, format!("not tested: {why}")),
+                Finding::Untested(why) if *test == Test::Inventory => {
+                    (false, format!("not tested: {why}"))
+                }
                 Finding::Untested(why) => {
                     self.subjects[node].report.untested.insert(name.clone(), why);
                     continue;

@@ -24,6 +24,9 @@ fn play(
         let trial = |nodes: Group| Trial { outcome: run(&nodes, retest), nodes, retest };
         trials.extend(groups.into_iter().map(trial));
         groups = Evidence::new(&trials, &peer_set, 0.5).next_round(judged, peers, size, retest + 1);
+        if groups.is_empty() {
+            break;
+        }
     }
     assert!(groups.is_empty(), "the rounds ran out");
     let evidence = Evidence::new(&trials, &peer_set, 0.5);
@@ -39,8 +42,8 @@ fn proven_slow(findings: &BTreeMap<usize, Vec<Finding>>) -> Vec<usize> {
 }
 
 #[test]
-fn every_slow_minority_is_named_and_none_of_its_partners() {
-    for (nodes, size) in (3..=9).flat_map(|nodes| [(nodes, 1), (nodes, 2)]) {
+fn every_slow_minority_of_a_small_pool_is_named_and_none_of_its_partners() {
+    for (nodes, size) in (3..=8).flat_map(|nodes| [(nodes, 1), (nodes, 2)]) {
         for mask in (0..1u32 << nodes).filter(|mask| mask.count_ones() as usize * 2 < nodes) {
             let is_slow = |node: &usize| mask >> node & 1 == 1;
             let run = |group: &[usize], _| rate(if group.iter().any(is_slow) { 1.0 } else { 10.0 });
@@ -51,16 +54,20 @@ fn every_slow_minority_is_named_and_none_of_its_partners() {
 }
 
 #[test]
+fn a_quarter_of_a_large_pool_is_named_within_the_same_rounds() {
+    let run =
+        |group: &[usize], _| rate(if group.iter().any(|it| it % 4 == 0) { 1.0 } else { 10.0 });
+    assert_eq!(proven_slow(&play((404, 404, 2), run)), Vec::from_iter((0..404).step_by(4)));
+}
+
+#[test]
 fn noise_names_nobody_and_hides_no_slow_node() {
     let mut state = 1u64;
     for slow in [None, Some(5)].into_iter().cycle().take(1000) {
         let findings = play((8, 8, 2), |group, _| {
             state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-            // One trial in ten loses most of its speed, and the others up to 40%.
-            let noise = match (state >> 33) % 100 {
-                ..10 => 0.2,
-                draw => 0.6 + draw as f64 * 0.004,
-            };
+            // A trial keeps anything from a fifth of its speed to all of it.
+            let noise = 0.2 + ((state >> 33) % 801) as f64 / 1000.0;
             rate(noise * if slow.is_some_and(|it| group.contains(&it)) { 1.0 } else { 20.0 })
         });
         assert_eq!(proven_slow(&findings), Vec::from_iter(slow));
@@ -97,7 +104,10 @@ fn a_pass_makes_up_for_an_error_but_not_for_a_fault() {
         play((1, 1, 1), |_, retest| if retest == 0 { first.clone() } else { rate(1.0) })
     };
     assert_eq!(once(error())[&0], [Finding::FailedOnce("refused".into())]);
-    assert_eq!(once(Outcome::Untested("no tool".into()))[&0], [Finding::Untested("no tool".into())]);
+    assert_eq!(
+        once(Outcome::Untested("no tool".into()))[&0],
+        [Finding::Untested("no tool".into())]
+    );
     let fault = Finding::Broken { why: "wrong".into(), is_proven: true };
     assert_eq!(once(Outcome::Failed("wrong".into()))[&0], [fault]);
 }
@@ -106,7 +116,10 @@ fn a_pass_makes_up_for_an_error_but_not_for_a_fault() {
 fn a_link_between_sound_nodes_is_tried_again_and_then_blamed_on_both() {
     let link = |outcome: Outcome, until| {
         let is_hit = |group: &[usize], retest| group.iter().all(|&it| it < 2) && retest < until;
-        play((6, 6, 2), |group, retest| if is_hit(group, retest) { outcome.clone() } else { rate(1.0) })
+        play(
+            (6, 6, 2),
+            |group, retest| if is_hit(group, retest) { outcome.clone() } else { rate(1.0) },
+        )
     };
     let broken = |partner| vec![Finding::BrokenLink { partner, why: "refused".into() }];
     assert_eq!(link(error(), 1), [].into());
