@@ -19,6 +19,7 @@ mod slurm;
 mod ssh;
 mod ssh_args;
 mod step;
+#[allow(dead_code, reason = "the supervisor shares this file, and uses the rest")]
 mod wire;
 
 use std::{
