@@ -23,6 +23,7 @@ const MOST_MIB_ON_DISK: u64 = 1024;
 const MOST_MIB_ON_MOUNT: u64 = 64;
 
 unsafe extern "C" {
+    fn statfs(path: *const c_char, fields: *mut u64) -> c_int;
     fn statvfs(path: *const c_char, fields: *mut u64) -> c_int;
     fn posix_fadvise(file: c_int, offset: i64, length: i64, advice: c_int) -> c_int;
 }
@@ -47,6 +48,10 @@ pub fn mount(time: Duration, name: &str, sharers: u64, is_writable: bool) -> io:
     }
     let most = spare_mib(&folder, sharers)?.min(MOST_MIB_ON_MOUNT);
     let untested = |why| tell("untested", &format!("writing to {metric}"), why);
+    // Such as rclone. A file with no name would never leave the node's cache.
+    if is_fuse(&folder)? {
+        return access("readable").and_then(|()| untested("it is a FUSE mount"));
+    }
     match nameless_file(&folder) {
         Ok(_) if most < BATCH_MIB => untested("it has too little free space"),
         Ok(file) => access("writable").and_then(|()| exercise(&metric, &file, most, time)),
@@ -60,14 +65,27 @@ pub fn mount(time: Duration, name: &str, sharers: u64, is_writable: bool) -> io:
     }
 }
 
+/// The fields of a `struct statfs` or a `struct statvfs`, which start with 64-bit numbers.
+fn describe(
+    folder: &Path,
+    call: unsafe extern "C" fn(*const c_char, *mut u64) -> c_int,
+) -> io::Result<[u64; 32]> {
+    let (path, mut fields) = (CString::new(folder.as_os_str().as_bytes())?, [0; 32]);
+    // SAFETY: the path ends in a NUL, and the array is larger than either struct.
+    match unsafe { call(path.as_ptr(), fields.as_mut_ptr()) } {
+        0 => Ok(fields),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+fn is_fuse(folder: &Path) -> io::Result<bool> {
+    const FUSE_SUPER_MAGIC: u64 = 0x6573_5546;
+    Ok(describe(folder, statfs)?[0] == FUSE_SUPER_MAGIC)
+}
+
 /// This node's share of a tenth of the free space.
 fn spare_mib(folder: &Path, sharers: u64) -> io::Result<u64> {
-    let (path, mut fields) = (CString::new(folder.as_os_str().as_bytes())?, [0; 32]);
-    // SAFETY: the path ends in a NUL, and the array is larger than a `struct statvfs`.
-    if unsafe { statvfs(path.as_ptr(), fields.as_mut_ptr()) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    let [_, block_bytes, _, _, free_blocks, ..] = fields;
+    let [_, block_bytes, _, _, free_blocks, ..] = describe(folder, statvfs)?;
     Ok(block_bytes.saturating_mul(free_blocks) / MIB as u64 / 10 / sharers.max(1))
 }
 

@@ -21,7 +21,6 @@ use jobs::{Interrupted, Runner};
 use ranq_proto::v1::{ChangeNodeRequest, GetCallerRequest, NodeChange};
 use ranq_spec::{Duration, Image};
 use report::NodeReport;
-use subject::Subject;
 use verification::Verification;
 
 #[derive(clap::Args)]
@@ -88,10 +87,10 @@ impl Verify {
             }
             subjects => subjects?.into_iter().partition(|it| it.is_peer),
         };
-        // A node that cannot be changed must not cost the others theirs, or the report.
+        // One refusal must not keep the other nodes in service, or lose the report.
         let mut refused = None;
-        for subject in &mut judged {
-            let result = self.act_on(client, subject).await;
+        for subject in judged.iter_mut().filter(|it| self.drain && it.report.has_failed()) {
+            let result = drain(client, &mut subject.report).await;
             refused = result.err().map(|error| crate::report(&error)).or(refused);
         }
         let peers = peers.into_iter().filter(|it| it.has_run_a_job).map(|it| it.report.name);
@@ -99,20 +98,16 @@ impl Verify {
         report::print_all(self.format, &self.pool, &reports, &Vec::from_iter(peers))?;
         Ok(refused.unwrap_or(u8::from(!reports.iter().all(NodeReport::has_passed))))
     }
+}
 
-    async fn act_on(&self, client: &Client, subject: &mut Subject) -> Result<()> {
-        let report = &mut subject.report;
-        let (change, reason) = if self.drain && report.has_failed() {
-            (NodeChange::Drain, format!("it failed `pool verify`: {}", report.failures.join("; ")))
-        } else {
-            return Ok(());
-        };
-        let request =
-            ChangeNodeRequest { name: report.name.clone(), change: change.into(), reason };
-        client
-            .retry(async || Ok(client.connection.cluster().change_node(request.clone()).await?))
-            .await?;
-        report.drained = change == NodeChange::Drain;
-        Ok(())
-    }
+async fn drain(client: &Client, report: &mut NodeReport) -> Result<()> {
+    let request = ChangeNodeRequest {
+        name: report.name.clone(),
+        change: NodeChange::Drain.into(),
+        reason: format!("it failed `pool verify`: {}", report.failures.join("; ")),
+    };
+    let change = async || Ok(client.connection.cluster().change_node(request.clone()).await?);
+    client.retry(change).await?;
+    report.drained = true;
+    Ok(())
 }

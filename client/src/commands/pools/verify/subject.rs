@@ -35,7 +35,7 @@ pub fn choose(pool: &str, named: &[String], mut nodes: Vec<Node>) -> Result<Vec<
     }
     let (judged, mut peers): (Vec<_>, Vec<_>) =
         nodes.into_iter().partition(|node| named.is_empty() || named.contains(&node.name));
-    peers.retain(|node| is_idle_peer(node, &BTreeSet::new()));
+    peers.retain(|node| is_idle(node, &BTreeSet::new()));
     // In a pool of several VM sizes, only those of the same size are a fair standard.
     let size = |node: &Node| node.hardware.as_ref().map(|it| (it.cpus, it.gpus.len()));
     let sizes = BTreeSet::from_iter(judged.iter().map(size));
@@ -46,14 +46,9 @@ pub fn choose(pool: &str, named: &[String], mut nodes: Vec<Node>) -> Result<Vec<
     Ok(judged.chain(peers.into_iter().take(PEERS).map(|node| Subject::new(node, true))).collect())
 }
 
-/// Whether it is up, and runs nothing but `own_jobs`.
+/// Whether it is in service, and runs nothing but `own_jobs`.
 pub fn is_idle(node: &Node, own_jobs: &BTreeSet<u64>) -> bool {
-    matches!(node.state(), NodeState::Ready | NodeState::Drained)
-        && node.jobs.iter().all(|job| own_jobs.contains(job))
-}
-
-fn is_idle_peer(node: &Node, own_jobs: &BTreeSet<u64>) -> bool {
-    node.state() == NodeState::Ready && is_idle(node, own_jobs)
+    node.state() == NodeState::Ready && node.jobs.iter().all(|job| own_jobs.contains(job))
 }
 
 impl Subject {
@@ -105,7 +100,9 @@ impl Subject {
         } else if let Some(fault) = fault {
             self.is_out = true;
             self.report.failures.push(format!("unhealthy: {fault}"));
-        } else if self.is_peer && !is_idle_peer(node, own_jobs) {
+        } else if node.state() == NodeState::Drained {
+            self.give_up(&format!("it is drained; `ranq node resume {}` undoes that", node.name));
+        } else if self.is_peer && !is_idle(node, own_jobs) {
             self.is_out = true;
         }
     }
