@@ -3,7 +3,7 @@
 usual+=(verify)
 slow+=(verify_8_hosts)
 
-suite_verify() { threads=3 on_hosts verify::quick::; }
+suite_verify() { threads=4 on_hosts verify::quick::; }
 
 suite_verify_8_hosts() {
     command -v apt-get >/dev/null || lacks "apt-get, which brings perftest"

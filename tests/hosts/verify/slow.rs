@@ -1,4 +1,4 @@
-//! Every built-in test at its usual tolerance, and the real `ib_write_bw`.
+//! Every built-in test at its usual tolerance, and the tests that use outside tools.
 
 use super::*;
 
@@ -48,4 +48,55 @@ fn perftest_takes_our_flags_and_its_failure_everywhere_drains_nobody() {
     report.assert_results("ii");
     report.assert_says("n0", "inconclusive", "Unable to find the Infiniband/RoCE device");
     assert!(report.nodes().all(|node| node["drained"] == false));
+}
+
+/// The tools are scripts that print the samples, with a fault on one node each.
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn gpus_fabric_and_firmware_are_compared_through_the_images_tools() {
+    let devices = [(); 5].map(|()| Devices::new(2).with_fabric("4: ACTIVE", "0x8003"));
+    let cluster = Builder::on_hosts().devices(&devices).start(5);
+    cluster.on_hub("chmod 755 .");
+    let sample = |name| format!("<{}", in_project(&format!("tests/parts/verify/{name}")));
+    let (old, new) = (sample("dcgmi-3.json"), sample("dcgmi-4.json"));
+    cluster.add_program(
+        "dcgmi",
+        &format!("[ $RANQ_NODE != n0 ] || {{ cat {old}; exit 226; }}; cat {new}"),
+    );
+    let nccl = sample("all_reduce_perf.txt");
+    cluster.add_program(
+        "all_reduce_perf",
+        &format!("[ $RANQ_NODE = n1 ] && rate=90 || rate=180; sed s/181.437/$rate/ {nccl}"),
+    );
+    let perftest = sample("ib_write_bw.txt");
+    cluster.add_program(
+        "ib_write_bw",
+        &format!(
+            r#"case "$*" in "-d mlx5_1 -i 1 "*"--pkey_index 1"*) ;; *) exit 3 ;; esac
+            case $RANQ_HOSTS in *n2*) rate=95 ;; *) rate=390 ;; esac; sed s/388.61/$rate/ {perftest}"#
+        ),
+    );
+    for host in 0..5 {
+        let version = if host == 3 { "20.31.1014" } else { "20.39.2048" };
+        let own_classes = "mkdir /srv/net; mount --bind /sys/class/net /srv/net; mount -t tmpfs tmpfs /sys/class
+            mkdir -p /sys/class/net /sys/class/infiniband/mlx5_1; mount --move /srv/net /sys/class/net";
+        cluster.on_host(
+            host,
+            &format!("{own_classes}; echo {version} >/sys/class/infiniband/mlx5_1/fw_ver"),
+        );
+    }
+
+    let report = verify(&cluster, &only(&["dcgm", "nccl", "rdma"]));
+    report.assert_results("ffffp");
+    for (node, failure) in [
+        ("n0", "GPU Memory failed on GPU 1"),
+        ("n1", "nccl: 90.0 GB/s, and its peers reach 180 GB/s"),
+        ("n2", "rdma port 1: 95.0 Gb/s, and its peers reach 390 Gb/s"),
+        ("n3", "RDMA firmware: 20.31.1014, and its peers have 20.39.2048"),
+    ] {
+        report.assert_says(node, "failures", failure);
+        assert_eq!(report.node(node)["failures"].as_array().unwrap().len(), 1);
+    }
+    report.assert_says("n4", "untested", r#""dcgm pcie":"dcgmi skipped it""#);
+    report.assert_says("n4", "untested", r#""nccl-pair":"all_reduce_perf was built without MPI""#);
 }
