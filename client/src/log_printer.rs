@@ -93,7 +93,7 @@ impl<W: Write> LogPrinter<W> {
             text: Vec::new(),
             time: String::new(),
         });
-        let time = self.shows_times.then(|| stamp(chunk.written_at)).unwrap_or_default();
+        let time = if self.shows_times { stamp(chunk.written_at) } else { String::new() };
         let mut ready = Vec::new();
         for piece in cut
             .as_bytes()

@@ -54,6 +54,8 @@ fn a_jobs_token_is_no_admins_and_ends_with_its_attempt() {
     ranq(&["submit", "--secret", "KEY", "--", "env"]).fails(125, "cannot pass on the secret KEY");
     ranq(&["submit", "--image", "/etc/x.sif", "--", "env"])
         .fails(125, "only an admin can name a path");
+    ranq(&["submit", "--image=localhost/x", "--image-login=KEY", "--", "env"])
+        .fails(125, "cannot pass on the secret KEY");
     ranq(&["update", &job, "--time-limit", "1h"]).ok();
     let other = cluster.submit("--hold --secret KEY", "true");
     ranq(&["update", &other, "--", "env"]).fails(125, "a job's token cannot change `command`");

@@ -118,7 +118,14 @@ fn already_queued(
 
 /// A job's token must not be a way to its user's other secrets.
 fn check_secrets(parent: &model::Job, list: &[Submission]) -> Result<(), Status> {
-    let mut wanted = list.iter().flat_map(|submission| &submission.spec.secrets);
+    let registry = |spec: &ranq_spec::Job| Some(spec.image.as_ref()?.registry()?.to_owned());
+    // A login is sent to the image's registry, which the job could choose.
+    let is_same_login = |spec: &ranq_spec::Job| {
+        spec.image_login == parent.spec.image_login && registry(spec) == registry(&parent.spec)
+    };
+    let mut wanted = list.iter().flat_map(|Submission { spec, .. }| {
+        spec.secrets.iter().chain(spec.image_login.iter().filter(|_| !is_same_login(spec)))
+    });
     match wanted.find(|name| !parent.spec.secrets.contains(name)) {
         None => Ok(()),
         Some(name) => Err(Status::permission_denied(format!(
