@@ -361,6 +361,14 @@ fn srun_with_a_terminal_gives_a_shell_that_can_start_steps() {
 }
 
 #[test]
+fn a_user_who_is_no_admin_runs_in_place_too() {
+    let cluster = sharing(Cluster::new(1));
+    cluster.add_user("ada");
+    shell(&cluster, "shared", "RANQ_CONFIG=../ada sbatch -W -o out --wrap 'squeue -h -o %u'").ok();
+    assert_eq!(cluster.read("shared/out"), "ada\n");
+}
+
+#[test]
 fn link_replaces_nothing_that_is_not_ranqs() {
     let sandbox = Sandbox::new();
     sandbox.write("bin/srun", "the real one");

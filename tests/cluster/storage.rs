@@ -78,7 +78,7 @@ fn a_user_names_no_host_path_option_or_flag_and_follows_no_link_out() {
     cluster.ranq_as("ada", &["storage", "download", "share", "got"]).fails(0, "out is left out");
     assert_eq!(
         cluster.ranq_as("ada", &["storage", "list", "--json"]).json()[1],
-        json!({"name": "share", "read_only": false, "has_key": false, "spec": null})
+        json!({"name": "share", "read_only": false, "has_key": false, "spec": null, "folder": cluster.at("share")})
     );
     cluster
         .run("--output-to share", "rmdir $RANQ_OUTPUT; ln -s data $RANQ_OUTPUT; echo w >kept")

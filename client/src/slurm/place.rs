@@ -7,7 +7,7 @@ use crate::{
 };
 use anyhow::{Context, Result};
 use ranq_proto::v1;
-use ranq_spec::{Job, Mount, Slurm, Source, TEMPORARY_FOLDERS};
+use ranq_spec::{Job, Mount, Slurm, TEMPORARY_FOLDERS};
 use std::path::{Path, PathBuf};
 
 /// Nobody has asked for the folder to be sent, so a large one needs their word.
@@ -30,21 +30,13 @@ pub async fn shared_folders(client: &Client, job: &Job, pool: &v1::Pool) -> Resu
     let known = client.retry(list).await?.into_inner().storage;
     let shared = |mount: &Mount| {
         let storage = known.iter().find(|storage| storage.name == mount.place.storage)?;
-        let path = Path::new(&path_on_nodes(storage)?).join(&mount.place.path);
+        let path = Path::new(storage.folder.as_ref()?).join(&mount.place.path);
         Some(Shared {
             path: path.components().collect(),
             read_only: mount.read_only || storage.read_only,
         })
     };
     Ok(mounts.iter().filter_map(shared).collect())
-}
-
-/// Only a `/path` storage has one path on every node.
-fn path_on_nodes(storage: &v1::NamedStorage) -> Option<String> {
-    match serde_json::from_str::<ranq_spec::Storage>(&storage.spec).ok()?.source {
-        Source::Folder(path) => Some(path),
-        _ => None,
-    }
 }
 
 pub fn submit_folder(base: &Path) -> Result<PathBuf> {

@@ -49,6 +49,10 @@ pub fn storage(storage: &Storage, caller: &Caller) -> v1::NamedStorage {
         read_only: storage.spec.read_only,
         has_key: storage.key.is_some(),
         spec: for_admin(caller, &storage.spec),
+        folder: match &storage.spec.source {
+            ranq_spec::Source::Folder(path) => Some(path.clone()),
+            _ => None,
+        },
     }
 }
 
