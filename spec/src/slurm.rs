@@ -1,6 +1,6 @@
 //! What a Slurm script needs while it runs, beyond the job's other fields.
 
-use crate::Size;
+use crate::{Job, Size};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, ops::Not};
@@ -102,8 +102,28 @@ pub struct Request {
     pub overcommit: bool,
 }
 
-impl Slurm {
-    pub fn to_json(&self) -> String {
-        serde_json::json!(self).to_string()
+impl Job {
+    /// Its `slurm` section as JSON, with what else the nodes need of the job as it now is. Empty without one.
+    pub fn slurm_for_nodes(&self) -> String {
+        let Some(mut slurm) = self.slurm.clone() else { return String::new() };
+        let mut set =
+            |name: &str, value: String| slurm.variables.insert(format!("SLURM_{name}"), value);
+        set("JOB_NAME", self.display_name());
+        set("JOB_PARTITION", self.pool.clone());
+        self.time_limit
+            .map(|limit| set("JOB_TIME_LIMIT", limit.millis().div_ceil(1000).to_string()));
+        self.image.as_ref().map(|image| set("CONTAINER_IMAGE", image.to_string()));
+        if let Some(count @ 1..) = self.task_count().filter(|_| self.has_many_tasks()) {
+            let [least, second, most] =
+                [0, 1, count - 1].map(|at| self.task_index_at(at.min(count - 1)));
+            let step = second.saturating_sub(least).max(1);
+            let is_regular =
+                u64::from(most) == u64::from(least) + u64::from(step) * u64::from(count - 1);
+            let step = if is_regular { step } else { 1 };
+            for (name, value) in [("COUNT", count), ("MIN", least), ("MAX", most), ("STEP", step)] {
+                set(&format!("ARRAY_TASK_{name}"), value.to_string());
+            }
+        }
+        serde_json::json!(slurm).to_string()
     }
 }

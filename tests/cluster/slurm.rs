@@ -183,6 +183,7 @@ fn the_example_runs_in_place_on_a_local_cluster() {
     assert_has(ran.stderr, "the script runs in place");
     let expected = [0, 1].map(|it| format!("{it}: task {it} of 2 on node{it}; the head is node0"));
     assert_eq!(sorted_lines(&sandbox.read("hello-1.out")), expected);
+    assert_eq!(sorted_lines(&ran.stdout), expected);
 }
 
 #[test]
@@ -366,6 +367,17 @@ fn a_user_who_is_no_admin_runs_in_place_too() {
     cluster.add_user("ada");
     shell(&cluster, "shared", "RANQ_CONFIG=../ada sbatch -W -o out --wrap 'squeue -h -o %u'").ok();
     assert_eq!(cluster.read("shared/out"), "ada\n");
+}
+
+#[test]
+fn a_changed_job_has_its_new_variables_and_a_login_shell_finds_srun() {
+    let cluster = sharing(Cluster::new(1));
+    let script = "#!/bin/bash -l\n#SBATCH -J old -H -a 1-2\nshopt -q login_shell && \
+                  env srun echo $1 $SLURM_JOB_NAME $SLURM_ARRAY_TASK_MAX";
+    cluster.write("shared/job.sbatch", script);
+    let changed = "sbatch job.sbatch word >&2; ranq update 1 --name new >&2; ranq release 1 >&2; \
+                   ranq wait 1 $(ranq rerun 1 --array 5-7 --hold=false) >&2; cat slurm-1_1.out slurm-2_5.out";
+    assert_eq!(shell(&cluster, "shared", changed).ok(), "word new 2\nword new 7\n");
 }
 
 #[test]

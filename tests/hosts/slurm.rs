@@ -40,7 +40,7 @@ fn real_slurm_does_what_is_expected() {
 }
 
 /// Two hosts in the pool `work`, which mounts the folder `shared`. Slurm's commands are on PATH.
-fn with_shared_folder(builder: Builder) -> Cluster {
+pub fn with_shared_folder(builder: Builder) -> Cluster {
     let cluster = Builder { pool: Some("work"), ..builder }.start(2);
     cluster.on_hub("mkdir -m 777 shared; chmod 755 .");
     cluster.ranq(&["storage", "add", "shared", &cluster.at("shared")]).ok();

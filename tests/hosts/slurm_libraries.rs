@@ -2,23 +2,9 @@
 
 use crate::{
     frameworks::{expected, results},
+    slurm::with_shared_folder,
     support::*,
 };
-
-fn with_shared_folder(builder: Builder) -> Cluster {
-    let cluster = Builder { pool: Some("work"), ..builder }.start(2);
-    cluster.on_hub("mkdir -m 777 shared; chmod 755 .");
-    cluster.ranq(&["storage", "add", "shared", &cluster.at("shared")]).ok();
-    cluster
-        .ranq(&[
-            "pool",
-            "apply",
-            &cluster.write("pool.yaml", "{name: work, mounts: {home: shared}}"),
-        ])
-        .ok();
-    cluster.ranq(&["slurm", "link", &cluster.at("programs")]).ok();
-    cluster
-}
 
 /// Runs a script in the shared folder, as a user on a login node would, with this part's Python.
 fn as_submitter(python: &str, script: &str) -> (Cluster, String) {

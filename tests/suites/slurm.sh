@@ -2,7 +2,7 @@
 # The suites of Slurm scripts and commands.
 
 usual+=(slurm)
-slow+=(real_slurm)
+slow+=(real_slurm slurm_libraries)
 
 suite_slurm() {
     need_packages openmpi-bin mpich
@@ -16,4 +16,10 @@ suite_real_slurm() {
     need_packages openmpi-bin mpich
     need_part slurm unpack_packages slurm slurmctld slurmd slurm-client munge
     on_hosts slurm::real_slurm_does
+}
+
+suite_slurm_libraries() {
+    need_packages python3-venv
+    need_part slurm_libraries make_venv slurm_libraries submitit hydra-core hydra-submitit-launcher dask-jobqueue snakemake snakemake-executor-plugin-slurm
+    on_hosts slurm_libraries:: --skip under_srun
 }

@@ -22,7 +22,8 @@ suite_lints() {
     cargo clippy --locked --package ranq --no-default-features -- -D warnings
     shellcheck .ci/run benches/run fuzz/run tests/run tests/suites/* tests/guest/* \
         tests/released/make tests/parts/{build-images,debian-mirror,with-postgres,*.sh} systemd/package \
-        examples/*/*.sh examples/spark-gpu/deploy examples/hc-cpu/{prepare,scale}
+        examples/*/*.sh examples/spark-gpu/deploy examples/hc-cpu/{prepare,scale} \
+        tests/parts/slurm-up tests/parts/slurm-libraries/*.sbatch tests/slurm/run tests/slurm/*.sbatch examples/slurm/*
     "$parts/python/bin/ruff" check --no-cache . agent/python/stand-in
     "$parts/python/bin/ruff" format --no-cache --check agent examples benches tests
     # One folder at a time, since examples have files of the same name.
@@ -145,7 +146,7 @@ suite_frameworks() {
     need_part models fetch_model distilbert/distilgpt2 config.json generation_config.json model.safetensors \
         tokenizer.json tokenizer_config.json vocab.json merges.txt
     "$parts/frameworks/bin/pip" list 2>/dev/null | grep -E '^(torch|transformers|accelerate|lightning|deepspeed|jax|dask|ray) '
-    threads=1 on_hosts frameworks::
+    threads=1 on_hosts frameworks:: slurm_libraries::lightning
 }
 
 suite_pytorch() {

@@ -147,41 +147,19 @@ fn bind_mounts(job: &mut Job, shared: &[Shared]) -> Result<()> {
     Ok(())
 }
 
-/// The nodes see only the `slurm` section, so it must say what else they need of the job.
+/// Notes where the job came from, which only its submitter knows.
 fn describe(job: &mut Job, base: &Path) -> Result<()> {
-    let (name, count) = (job.display_name(), job.task_count().filter(|_| job.has_many_tasks()));
-    let indices =
-        count.map(|count| [0, 1, count - 1].map(|at| job.task_index_at(at.min(count - 1))));
-    if job.each_file.is_some() || indices.is_some_and(|it| it[2] > MAX_ARRAY_INDEX) {
+    let last = job.task_count().map(|count| job.task_index_at(count - 1));
+    if last.is_none_or(|last| last > MAX_ARRAY_INDEX) {
         return Err(usage(format!(
             "a script's tasks are an array, with indices up to {MAX_ARRAY_INDEX}; use --array"
         )));
     }
     let Some(slurm) = &mut job.slurm else { return Ok(()) };
     let mut set = |name: &str, value: String| slurm.variables.insert(name.into(), value);
-    set("SLURM_JOB_NAME", name);
-    set("SLURM_JOB_PARTITION", job.pool.clone());
     set("SLURM_SUBMIT_HOST", nix::unistd::gethostname()?.to_string_lossy().into());
     if slurm.folder.is_some() {
         set("SLURM_SUBMIT_DIR", text(place::submit_folder(base)?.as_os_str())?);
-    }
-    if let Some(limit) = job.time_limit {
-        set("SLURM_JOB_TIME_LIMIT", limit.millis().div_ceil(1000).to_string());
-    }
-    if let Some(image) = &job.image {
-        set("SLURM_CONTAINER_IMAGE", image.to_string());
-    }
-    if let Some((count, [least, second, most])) = count.zip(indices) {
-        let step = (second - least).max(1);
-        let is_regular = u64::from(most - least) == u64::from(step) * u64::from(count - 1);
-        for (name, value) in [
-            ("COUNT", count),
-            ("MIN", least),
-            ("MAX", most),
-            ("STEP", if is_regular { step } else { 1 }),
-        ] {
-            set(&format!("SLURM_ARRAY_TASK_{name}"), value.to_string());
-        }
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! `ranq slurm batch`: starts the script, on the job's first node.
 
-use super::{Inside, account, command, number, open_input, open_output};
+use super::{Inside, account, command, mirror, number, open_input, open_output};
 use crate::slurm::environment::{self, Exported};
 use anyhow::{Context, Result};
 use nix::unistd::{AccessFlags, access, getgid, getuid};
@@ -10,7 +10,7 @@ use std::{
     ffi::OsString,
     fs,
     os::unix::{fs::PermissionsExt, process::CommandExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Command,
 };
 
@@ -20,7 +20,7 @@ pub fn run(arguments: &[OsString]) -> Result<u8> {
     fs::write(&path, &job.slurm.script)
         .and_then(|()| fs::set_permissions(&path, fs::Permissions::from_mode(0o700)))
         .with_context(|| format!("cannot write {}", path.display()))?;
-    let mut script = command(&path);
+    let mut script = command_for(&job, &path);
     let (exported, carriers) = environment::unpack()?;
     carriers.iter().for_each(|name| _ = script.env_remove(name));
     import(&job, exported, &mut script);
@@ -32,6 +32,26 @@ pub fn run(arguments: &[OsString]) -> Result<u8> {
     let first_line = job.slurm.script.lines().next().unwrap_or_default();
     Err(error)
         .with_context(|| format!("cannot start the script with `{first_line:.200}` on this node"))
+}
+
+/// A login shell's profile may set PATH anew, so there the script is read once ours is back in front.
+fn command_for(job: &Inside, script: &Path) -> Command {
+    let first_line = job.slurm.script.lines().next().unwrap_or_default();
+    let words = Vec::from_iter(first_line.trim_start_matches("#!").split_whitespace());
+    let asks_for_login = |flag: &str| {
+        flag == "--login"
+            || (flag.starts_with('-') && !flag.starts_with("--") && flag.contains('l'))
+    };
+    match words[..] {
+        [shell, flag]
+            if (shell.ends_with("/bash") || shell.ends_with("/sh")) && asks_for_login(flag) =>
+        {
+            let mut login = command(shell);
+            login.args([flag, "-c", r#"PATH=$RANQ_JOB_DIR/bin:$PATH; . "$0""#]).arg(script);
+            login
+        }
+        _ => command(script),
+    }
 }
 
 fn import(job: &Inside, Exported { mut all, named }: Exported, script: &mut Command) {
@@ -132,8 +152,11 @@ fn redirect(job: &Inside, script: &mut Command) -> Result<()> {
     if slurm.folder.is_some() && !slurm.attached {
         let usual = if subject.array.is_some() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
         let output = slurm.output.as_deref().unwrap_or(usual);
-        let open = |name| open_output(pattern::expand(name, &subject).as_ref(), !slurm.append);
-        script.stdout(open(output)?).stderr(open(slurm.error.as_deref().unwrap_or(output))?);
+        let [output, error] = [output, slurm.error.as_deref().unwrap_or(output)]
+            .map(|name| PathBuf::from(pattern::expand(name, &subject)));
+        let open = |path| open_output(path, !slurm.append);
+        script.stdout(open(&output)?).stderr(open(&error)?);
+        mirror::start(&output, &error).context("cannot copy the output to the job's log")?;
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! What runs on a job's nodes. Each part ends by `exec`, so that signals and exit codes need no relay.
 
 pub mod batch;
+mod mirror;
 pub mod step;
 pub mod task;
 

@@ -47,6 +47,10 @@ pub fn run(job: &Inside, own: &Options, program: &[OsString]) -> Result<u8> {
             .for_each(|value| all.set(option, value));
     }
     all.extend(own.clone());
+    // Open MPI 5 starts its daemons so. They take no CPUs of their own.
+    if own.has("external-launcher") {
+        ["overlap", "overcommit"].into_iter().for_each(|option| all.set(option, String::new()));
+    }
     check_job(job, own)?;
     check_container(job, own).map_err(usage)?;
     let layout = lay_out(&job.nodes, own, &all)

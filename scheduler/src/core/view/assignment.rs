@@ -49,7 +49,7 @@ impl<'a> Assignments<'a> {
             launch: launch.into(),
             mpirun: spec.mpirun_words(),
             may_launch_directly: spec.mpirun.is_none() && !spec.host_mpirun,
-            slurm: spec.slurm.as_ref().map(ranq_spec::Slurm::to_json).unwrap_or_default(),
+            slurm: spec.slurm_for_nodes(),
             job_token: t.blank_token.as_ref().filter(|_| spec.slurm.is_some()).map(|blank| {
                 Hidden {
                     value: Token { secret: job.token_secret(id), ..blank.clone() }.to_string(),

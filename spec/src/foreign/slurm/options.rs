@@ -15,7 +15,8 @@ const USED: &str = "A|account= D|chdir= C|constraint= comment= container-image= 
 const USED_BY_SBATCH: &str =
     "a|array= ignore-pbs no-requeue parsable requeue[=] test-only W|wait wrap=";
 
-const USED_BY_SRUN: &str = "exact jobid= K|kill-on-bad-exit[=] l|label mpi= overlap E|preserve-env
+const USED_BY_SRUN: &str =
+    "exact external-launcher jobid= K|kill-on-bad-exit[=] l|label mpi= overlap E|preserve-env
     pty r|relative= W|wait=";
 
 /// These ask for what ranq does anyway.
