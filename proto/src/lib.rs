@@ -22,7 +22,7 @@ pub use display::{count, printable, without_escapes};
 pub use gang::Member;
 pub use hardware::Offered;
 pub use json::word;
-pub use page::{page_headers, refusal_page};
+pub use page::{outage_page, page_headers, refusal_page};
 pub use retry::Backoff;
 pub use stacks::{group_stacks, number_ranges};
 pub use token::{Profile, Token, TokenError, TokenKind, job_token_secret, random_hex, sha256_hex};

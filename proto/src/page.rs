@@ -33,3 +33,20 @@ pub fn refusal_page(why: &'static str) -> ([(&'static str, String); 7], String) 
     );
     (page_headers("text/html; charset=utf-8", &format!("style-src 'sha256-{style_hash}'")), page)
 }
+
+/// The headers and the page for a browser that loads while the scheduler is away.
+pub fn outage_page() -> ([(&'static str, String); 7], String) {
+    // A `Refresh` header would not reload an address that has a fragment.
+    let script = "setTimeout(() => location.reload(), 2000)";
+    let [style_hash, script_hash] =
+        [REFUSAL_STYLE, script].map(|text| STANDARD.encode(digest(&SHA256, text.as_bytes())));
+    let page = format!(
+        "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\">\n\
+         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
+         <title>No answer · ranq</title><style>{REFUSAL_STYLE}</style><script>{script}</script>\n\
+         <h1>The scheduler does not answer</h1>\n\
+         <p>This page keeps trying. <code>ranq jobs</code> tells what is wrong.</p></html>\n"
+    );
+    let allowed = format!("style-src 'sha256-{style_hash}'; script-src 'sha256-{script_hash}'");
+    (page_headers("text/html; charset=utf-8", &allowed), page)
+}

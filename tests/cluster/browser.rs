@@ -321,3 +321,24 @@ fn the_page_says_that_the_scheduler_is_frozen_and_recovers() {
     wait_jobs(&browser, [1]);
     assert_eq!(browser.texts("#notice, .live"), ["admin", ""]);
 }
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_reload_during_an_outage_comes_back_to_its_view() {
+    let mut cluster = Cluster::new(0);
+    cluster.submit("--name kept", "true");
+    let (_dashboard, browser) = open(&cluster, "job?job=1");
+    let reload = || {
+        browser.command("POST", "refresh", json!({}));
+        browser.wait_text("h1", "The scheduler does not answer");
+    };
+    browser.wait_text("h1", "kept");
+    cluster.scheduler().signal(Signal::SIGSTOP);
+    reload();
+    cluster.scheduler().signal(Signal::SIGCONT);
+    browser.wait_text("h1", "kept");
+    cluster.stop_scheduler(Signal::SIGTERM);
+    reload();
+    cluster.start_scheduler();
+    browser.wait_text("h1", "kept");
+}

@@ -14,12 +14,19 @@ use axum::{
     serve::ListenerExt,
 };
 use ranq_proto::{
-    Connection, describe, is_transient, page_headers, refusal_page, v1::GetPageRequest,
+    Connection, describe, is_transient, outage_page, page_headers, refusal_page, v1::GetPageRequest,
 };
-use std::{io, net::SocketAddr, sync::Arc, time::Instant};
+use std::{
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 use tokio::net::TcpListener;
 use tokio_stream::StreamExt;
 use tonic::{Code, Status};
+
+const PAGE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Relay {
     pub sign_in: SignIn,
@@ -65,7 +72,19 @@ impl Relay {
             return ([(header::ALLOW, "GET")], fail(StatusCode::METHOD_NOT_ALLOWED, why))
                 .into_response();
         }
+        if path.is_empty() {
+            return self.first_page().await;
+        }
         self.fetch(path).await.unwrap_or_else(pass_on)
+    }
+
+    /// Until this has loaded, the browser has no script that would try again.
+    async fn first_page(&self) -> Response {
+        match tokio::time::timeout(PAGE_TIMEOUT, self.fetch("")).await {
+            Ok(Ok(page)) => page,
+            Ok(Err(status)) if !is_transient(&status) => pass_on(status),
+            _ => (StatusCode::SERVICE_UNAVAILABLE, outage_page()).into_response(),
+        }
     }
 
     fn redeem(&self, code: &str, peer: SocketAddr) -> Response {
