@@ -159,7 +159,7 @@ suite_spark() {
     need_packages python3-venv
     command -v java >/dev/null || need_packages default-jre-headless
     need_pytorch
-    need_part spark make_venv spark 'pyspark==4.0.*' grpcio grpcio-tools
+    need_part spark make_venv spark 'pyspark==4.0.*'
     on_hosts spark::
 }
 
@@ -167,7 +167,7 @@ suite_new_spark() {
     need_packages python3-venv
     command -v java >/dev/null || need_packages default-jre-headless
     need_pytorch
-    need_part new_spark make_venv new_spark pyspark grpcio grpcio-tools
+    need_part new_spark make_venv new_spark pyspark
     RANQ_TEST_NEWEST=spark on_hosts spark::
 }
 

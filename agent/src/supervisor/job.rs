@@ -35,7 +35,6 @@ pub struct Job {
     pub helper: PathBuf,
     /// A copy of ranq that the job's account can run, if the job has `slurm`.
     program: PathBuf,
-    node_cpus: u32,
     pub python_hook: PathBuf,
     pub visible_gpus: String,
     pub places: BTreeMap<String, String>,
@@ -62,7 +61,6 @@ impl Job {
             dir: plan.job_dir.into(),
             helper: plan.helper.into(),
             program: plan.program.into(),
-            node_cpus: plan.node_cpus,
             places: plan.places,
             inherited: plan.inherited,
             in_container: plan.in_container,
@@ -92,9 +90,10 @@ impl Job {
 
     /// The job's CPUs and GPUs on one of its nodes.
     pub fn grant_on(&self, node: usize) -> (u32, u32) {
-        let uneven = self.assignment.gang.as_ref().and_then(|gang| gang.gpus.get(node).copied());
-        let cpus = self.assignment.cpus.unwrap_or(self.node_cpus);
-        (cpus, uneven.unwrap_or(self.assignment.gpus.len() as u32))
+        let gang = self.assignment.gang.as_ref();
+        let cpus = gang.and_then(|gang| gang.cpus.get(node).or(gang.ranks.get(node)));
+        let uneven = gang.and_then(|gang| gang.gpus.get(node).copied());
+        (cpus.copied().unwrap_or(1), uneven.unwrap_or(self.assignment.gpus.len() as u32))
     }
 
     /// Programs that take the arguments of `ranq`, best first. A library of an image needs the newer

@@ -58,8 +58,6 @@ pub struct Plan {
     /// For a job with `slurm`: a program that takes the arguments of `ranq`.
     #[prost(string, tag = "18")]
     pub program: String,
-    #[prost(uint32, tag = "19")]
-    pub node_cpus: u32,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -150,7 +150,6 @@ impl Runner {
         let program = has_slurm.then(|| Portable::of_this_build(&self.node.helper).ok()).flatten();
         Some(Plan {
             program: program.map(|it| it.entry().to_string_lossy().into()).unwrap_or_default(),
-            node_cpus: self.node.health.latest().hardware.as_ref().map_or(1, |it| it.cpus),
             assignment: Some(assignment),
             cgroup: cgroup.and_then(|cgroup| Some(cgroup.0.to_str()?.into())),
             limits: limits::of(&self.node, &self.record, &self.assignment),

@@ -31,6 +31,9 @@ impl<'a> Assignments<'a> {
         if shares.windows(2).any(|pair| pair[0].grant.gpus.len() != pair[1].grant.gpus.len()) {
             gang.gpus = shares.iter().map(|it| it.grant.gpus.len() as u32).collect();
         }
+        if spec.launch == Launch::Leader {
+            gang.cpus = shares.iter().map(|it| it.grant.cpus).collect();
+        }
         let launch = match spec.launch {
             Launch::Ranks => v1::Launch::Ranks,
             Launch::Mpi => v1::Launch::Mpi,
