@@ -61,6 +61,8 @@ pub const ABORTED: u8 = 22;
 pub const FINALIZED: u8 = 23;
 /// Asks for the job's login token, and answers with it.
 pub const TOKEN: u8 = 24;
+/// A task has come to a fence, which others on its node may not have yet.
+pub const WAITING: u8 = 25;
 
 pub const HEADER_BYTES: usize = 5;
 const MOST_PAYLOAD_BYTES: u32 = 8 << 20;

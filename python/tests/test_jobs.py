@@ -95,6 +95,8 @@ def test_a_list_is_queued_whole_or_not_at_all_and_listed_over_pages(cluster):
     with pytest.raises(ranq.Invalid):
         cluster.submit_all([NEVER_STARTS, {"command": "true", "nodes": 0}])
     assert next(cluster.jobs()).id == newest.id
+    with pytest.raises(ranq.Invalid, match="a filter is empty"):
+        cluster.jobs(name="")
     head = {**NEVER_STARTS, "name": "head"}
     jobs = cluster.submit_all([head, *[{**NEVER_STARTS, "needs": ["head"]}] * 1000])
     cluster.cancel(jobs[0])

@@ -52,6 +52,20 @@ fn an_input_is_read_only_and_not_collected_again_and_slips_are_named() {
 }
 
 #[test]
+fn an_input_that_is_a_link_brings_what_it_leads_to_and_no_more() {
+    let cluster = Cluster::new(1);
+    let make = "cd $RANQ_OUTPUT; mkdir 100 200 views; echo old >100/model; echo new >200/model
+        ln -s 200 latest; ln -s ../latest/model views/best; ln -s loop views/loop";
+    cluster.run("", make).ok();
+    for (path, within) in
+        [("latest/model", ""), ("latest", "/model"), ("views/best", ""), ("views", "/best")]
+    {
+        let script = format!("cat $RANQ_INPUT_M{within}; find $RANQ_JOB_DIR/ -name 100");
+        assert_eq!(cluster.run(&format!("--input m=1/{path}"), &script).ok(), "new\n", "{path}");
+    }
+}
+
+#[test]
 fn a_job_cannot_be_removed_while_another_needs_its_outputs() {
     let cluster = Cluster::new(1);
     cluster.run("", "echo x > $RANQ_OUTPUT/x").ok();
@@ -59,6 +73,7 @@ fn a_job_cannot_be_removed_while_another_needs_its_outputs() {
     cluster
         .ranq(&["rm", "--force", "1"])
         .fails(125, "job 2 has not ended, and needs the outputs of job 1");
+    cluster.ranq(&["requeue", "1"]).fails(125, "needs the outputs of job 1");
     cluster.ranq(&["release", &reader]).ok();
     cluster.ranq(&["wait", &reader]).exits(1);
     cluster.ranq(&["rm", "1"]).ok();

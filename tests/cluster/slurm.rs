@@ -381,6 +381,18 @@ fn a_changed_job_has_its_new_variables_and_a_login_shell_finds_srun() {
 }
 
 #[test]
+fn the_last_words_of_a_script_that_fails_in_place_are_in_its_log() {
+    let cluster = sharing(Cluster::new(1));
+    cluster.write(
+        "shared/job.sbatch",
+        "#!/bin/sh\n#SBATCH -e errors\necho out; echo oops >&2; exit 3",
+    );
+    let ran = shell(&cluster, "shared", "ranq run job.sbatch").exits(3);
+    assert_eq!((&*ran.stdout, &*cluster.read("shared/errors")), ("out\n", "oops\n"));
+    assert_eq!(cluster.show("1")["cause"]["last_lines"][0], "oops");
+}
+
+#[test]
 fn link_replaces_nothing_that_is_not_ranqs() {
     let sandbox = Sandbox::new();
     sandbox.write("bin/srun", "the real one");

@@ -36,11 +36,12 @@ fn input_reaches_every_task_and_lines_stay_whole() {
         seq 3 | ranq-step -l --stdin 2 wc -l | sort | paste -s
         ranq-step sh -c 'seq -f "$RANK-%.0f-end" 50000' | grep -cE '^[0-3]-[0-9]+-end$'
         ranq-step -n1 head -c 3000000 /dev/zero | wc -c
+        seq 200000 >input; ranq-step sh -c '[ $RANK = 0 ] && { wc -l; touch read; }; [ $RANK != 1 ] || until [ -e read ]; do sleep .02; done' <input
         ranq-step yes | head -1; yes | ranq-step true; echo done"#;
     let log = cluster.run(LEADER, script).ok();
     let lines = Vec::from_iter(log.lines());
     assert_eq!(lines[0], format!(" 4 {}", lines[1]));
-    assert_eq!(lines[2..], ["0: 0\t1: 0\t2: 3\t3: 0", "200000", "3000000", "y", "done"]);
+    assert_eq!(lines[2..], ["0: 0\t1: 0\t2: 3\t3: 0", "200000", "3000000", "200000", "y", "done"]);
 }
 
 #[test]
@@ -52,6 +53,8 @@ fn a_step_ends_as_its_flags_say_and_is_named_in_the_verdict() {
         try -k sh -c '[ $RANK = 2 ] && exit 5; sleep 600'
         try --wait 1 sh -c '[ $RANK = 2 ] || sleep 600'
         try --time-limit 2 sh -c 'trap "" TERM; sleep 600'
+        try -n1 --time-limit 2 sh -c 'setsid sh -c "trap \"\" TERM; echo \$\$ >pid; exec sleep 600"; :' >/dev/null
+        while kill -0 $(cat pid); do sleep .02; done
         try sh -c 'sleep 600 & setsid sleep 600 &'
         try no-such-program; try --zzz true; try -w n7 true
         mkdir /tmp/mine; (cd /tmp/mine; try true)
@@ -67,7 +70,7 @@ fn a_step_ends_as_its_flags_say_and_is_named_in_the_verdict() {
         "there is no such program",
         "n7 is not one of this job's nodes",
         "cannot start on n1: it has no folder /tmp/mine",
-        "; in step 7 (fit), task 3 on n1 was killed by signal 11",
+        "; in step 8 (fit), task 3 on n1 was killed by signal 11",
     ] {
         assert_has(&ran.stderr, said);
     }
@@ -95,9 +98,12 @@ fn steps_wait_for_what_others_hold_and_go_with_their_callers() {
 #[ignore = "needs root; tests/run runs it"]
 fn a_step_outlives_the_daemons_is_measured_and_gets_its_grace() {
     let mut cluster = Builder::on_hosts().start(2);
-    let task = "trap \"sleep 1; touch $RANQ_OUTPUT/$RANK; exit\" TERM; echo up; \
+    let task = "trap \"sleep $RANK && touch $RANQ_OUTPUT/$RANK; exit\" TERM; echo up; \
                 until [ -e /srv/go ]; do sleep .05; done; echo on; while :; do sleep .05; done";
-    let job = cluster.submit(LEADER, &format!("ranq-step sh -c '{task}'; echo never"));
+    // The shell in between dies at once, and the first task's end must not hasten the others'.
+    let script =
+        format!(r#"export TASK='{task}'; ranq-step -k sh -c 'sh -c "$TASK"; :'; echo never"#);
+    let job = cluster.submit(LEADER, &script);
     cluster.wait_lines(&job, 4);
     cluster.stop_scheduler(Signal::SIGKILL);
     for node in 0..2 {

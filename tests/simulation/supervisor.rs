@@ -40,7 +40,7 @@ pub struct Supervisor {
 
 impl Supervisor {
     pub fn new(assignment: Rc<Assignment>, version: u64, scene: &Scene, now: Clocks) -> Self {
-        let peer = Some(Peer { relay_port: 1, ..Peer::default() });
+        let peer = Some(Peer { relay_port: 1, takes_steps: true, ..Peer::default() });
         let keep_when_lost = assignment.keep_when_lost || scene.has(Flaw::SupervisorNeverPauses);
         Self {
             report: Report { id: assignment.id, peer, ..Report::default() },

@@ -53,8 +53,8 @@ pub struct OpenMpiProgram {
     pub starts_others: bool,
 }
 
-/// The first word of a command that names a program linked to Open MPI.
-pub fn open_mpi_program(argv: &[String], work: &Path, path: &OsStr) -> Option<OpenMpiProgram> {
+/// `None` unless the program is linked to Open MPI.
+pub fn open_mpi_program(word: &str, work: &Path, path: &OsStr) -> Option<OpenMpiProgram> {
     const DYNAMIC: [&str; 5] = [
         "mpi_comm_spawn",
         "mpi_comm_connect",
@@ -62,15 +62,12 @@ pub fn open_mpi_program(argv: &[String], work: &Path, path: &OsStr) -> Option<Op
         "mpi_comm_join",
         "mpi_publish_name",
     ];
-    words(argv).into_iter().find_map(|word| {
-        let text = start_of(&find_program(word, work, path)?);
-        let is_linked =
-            ["libmpi.so.40\0", "libmpi_mpifh.so.40\0"].iter().any(|it| text.contains(it));
-        let text = (text.starts_with(ELF) && is_linked).then(|| text.to_ascii_lowercase())?;
-        Some(OpenMpiProgram {
-            name: word.into(),
-            starts_others: DYNAMIC.iter().any(|it| text.contains(it)),
-        })
+    let text = start_of(&find_program(word, work, path)?);
+    let is_linked = ["libmpi.so.40\0", "libmpi_mpifh.so.40\0"].iter().any(|it| text.contains(it));
+    let text = (text.starts_with(ELF) && is_linked).then(|| text.to_ascii_lowercase())?;
+    Some(OpenMpiProgram {
+        name: word.into(),
+        starts_others: DYNAMIC.iter().any(|it| text.contains(it)),
     })
 }
 

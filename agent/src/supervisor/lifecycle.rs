@@ -4,7 +4,7 @@
 use crate::{cause::Cause, reconcile::Orders};
 use ranq_proto::v1::{Assignment, Goal, Launch, Phase, Report};
 
-/// After a clean end, for the likes of `> >(tee log)` to finish writing.
+/// After an end that was not forced, for the likes of `> >(tee log)` to finish writing.
 const LINGER_MS: u64 = 500;
 /// For killed processes to die, before they are left to the agent.
 const KILL_PATIENCE_MS: u64 = 10_000;
@@ -222,8 +222,9 @@ impl Lifecycle {
     }
 
     fn finish(&mut self, now: Clocks) {
-        let is_clean = !self.is_stopping() && !self.is_paused();
-        self.kill_at_ms.get_or_insert(now.boot_ms + if is_clean { LINGER_MS } else { 0 });
+        let is_forced =
+            self.is_paused() || self.grace_ends_ms.is_some_and(|end| self.job_ms(now) >= end);
+        self.kill_at_ms.get_or_insert(now.boot_ms + if is_forced { 0 } else { LINGER_MS });
     }
 
     fn clear_up(&mut self, report: &mut Report, seen: Seen, now: Clocks) -> Option<Step> {

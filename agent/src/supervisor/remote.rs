@@ -11,7 +11,7 @@ use super::{
     wire,
 };
 use prost::Message;
-use std::{io, rc::Rc, time::Duration};
+use std::{cell::Cell, io, rc::Rc, time::Duration};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf},
     net::TcpListener,
@@ -92,6 +92,8 @@ impl FencePieces {
 pub struct Dialer {
     pub tls: Option<GangTls>,
     pub requests: mpsc::Sender<Request>,
+    /// The job has had its stop signal on this node.
+    pub is_stopping: Rc<Cell<bool>>,
 }
 
 impl Dialer {
@@ -100,7 +102,7 @@ impl Dialer {
         let found = Request::ask(&self.requests, |reply| Request::Address { node, reply });
         let (Some((name, address)), Some(tls)) = (found.await?, &self.tls) else {
             let (ours, theirs) = tokio::io::duplex(LOCAL_BUFFER_BYTES);
-            spawn_local(run(Box::new(theirs), tag, payload.to_vec(), self.requests.clone()));
+            spawn_local(run(Box::new(theirs), tag, payload.to_vec(), self.clone()));
             return Ok(Box::new(ours));
         };
         let mut stream = tls.connect(address).await.map_err(|error| {
@@ -124,21 +126,16 @@ pub async fn serve_peers(listener: TcpListener, tls: GangTls, steps: Rc<Steps>) 
             let mut stream: Stream = Box::new(tls.accept(stream).await?);
             match receive(&mut stream).await? {
                 (wire::CALL, call) => steps.serve(stream, Call::decode(&call[..])?).await,
-                (tag, payload) => run(stream, tag, payload, steps.dialer.requests.clone()).await,
+                (tag, payload) => run(stream, tag, payload, steps.dialer.clone()).await,
             }
         });
     }
 }
 
-async fn run(
-    mut stream: Stream,
-    tag: u8,
-    payload: Vec<u8>,
-    requests: mpsc::Sender<Request>,
-) -> io::Result<()> {
+async fn run(mut stream: Stream, tag: u8, payload: Vec<u8>, supervisor: Dialer) -> io::Result<()> {
     match tag {
-        wire::EXEC => session::run_shell(stream, &payload, &requests).await,
-        wire::SHARE => share::run(stream, Share::decode(&payload[..])?, &requests).await,
+        wire::EXEC => session::run_shell(stream, &payload, &supervisor.requests).await,
+        wire::SHARE => share::run(stream, Share::decode(&payload[..])?, &supervisor).await,
         _ => send(&mut stream, wire::REFUSED, b"that node's ranq is too old for this").await,
     }
 }

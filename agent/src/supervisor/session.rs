@@ -4,20 +4,29 @@ use super::{
     environment::Variables,
     life::Request,
     remote::{FencePieces, Link, Stream, send},
+    step::Share,
     streams::Streams,
     wire,
 };
+use bytes::Bytes;
+use futures_util::{FutureExt, future::join_all};
 use nix::unistd::Pid;
 use ranq_proto::v1::Exit;
-use std::{ffi::OsStr, io, os::unix::ffi::OsStrExt, pin::pin};
+use std::{ffi::OsStr, io, os::unix::ffi::OsStrExt, pin::pin, time::Duration};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, ReadHalf},
     net::unix::pipe,
     sync::{mpsc, oneshot},
+    time::timeout,
 };
 
 /// A longer line is passed on in pieces.
 const LONGEST_LINE_BYTES: usize = 64 << 10;
+/// Of up to 64 KiB each. Often only an MPI program's first rank reads the input that all are given.
+const BACKLOG_PIECES: usize = 256;
+const INPUT_PATIENCE: Duration = Duration::from_secs(10);
+const UNREAD_INPUT: &str = "ranq: a task is not reading its input, which holds up the other tasks'; \
+    give the input to one task, with `ranq-step --stdin=0` or `srun --input=0`\n";
 
 pub struct Session {
     /// It leads a process group.
@@ -60,7 +69,7 @@ pub async fn run_shell(
         forward(streams, None, &link, std::future::pending).await?;
         link.send(wire::EXITED, &[exit.await.map_err(io::Error::other)?.code as u8]).await
     };
-    tokio::try_join!(listen(reader, stdin, &link, drop), output).map(drop)
+    tokio::try_join!(listen(reader, stdin, &link, None, drop), output).map(drop)
 }
 
 /// With a label, which may be empty, it sends whole lines, so that several tasks' do not mix.
@@ -114,8 +123,9 @@ fn take_ready(data: &mut Vec<u8>, label: Option<&str>, is_last: bool) -> Vec<u8>
 /// closing with input unread would reset the connection, and could lose the last of the output.
 pub async fn listen(
     mut reader: ReadHalf<Stream>,
-    mut pipes: Vec<pipe::Sender>,
+    pipes: Vec<pipe::Sender>,
     link: &Link,
+    step: Option<&Share>,
     mut hear: impl FnMut((u8, Vec<u8>)),
 ) -> io::Result<()> {
     let ((input, mut inputs), mut pieces) = (mpsc::channel(1), FencePieces::default());
@@ -127,20 +137,34 @@ pub async fn listen(
             }
         }
     };
+    let (queues, backlogs): (Vec<_>, Vec<_>) =
+        pipes.iter().map(|_| mpsc::channel::<Bytes>(BACKLOG_PIECES)).unzip();
+    let writers = pipes.into_iter().zip(backlogs).map(async |(mut pipe, mut backlog)| {
+        while let Some(data) = backlog.recv().await.filter(|data| !data.is_empty()) {
+            pipe.write_all(&data).await?;
+        }
+        io::Result::Ok(())
+    });
     let feed = async {
-        while let Some(data) = inputs.recv().await {
-            for mut pipe in std::mem::take(&mut pipes) {
-                if !data.is_empty() && pipe.write_all(&data).await.is_ok() {
-                    pipes.push(pipe);
+        let mut may_warn = step.is_some_and(Share::shares_input);
+        while let Some(data) = inputs.recv().await.map(Bytes::from) {
+            for queue in &queues {
+                if may_warn && timeout(INPUT_PATIENCE, queue.reserve()).await.is_err() {
+                    may_warn = false;
+                    link.send(wire::STDERR, UNREAD_INPUT.as_bytes()).await?;
                 }
+                let _ = queue.send(data.clone()).await;
             }
-            link.send(wire::TAKEN, &[]).await?;
+            if step.is_some() {
+                link.send(wire::TAKEN, &[]).await?;
+            }
         }
         io::Result::Ok(())
     };
     tokio::select! {
         failed = read => failed,
         failed = feed => failed,
+        never = join_all(writers).then(|_| std::future::pending()) => never,
     }
 }
 

@@ -239,7 +239,7 @@ impl Command {
             Self::Nodes(format) => nodes::list(&client()?, format).await,
             Self::Node(command) => command.execute(&client()?).await,
             Self::Pools(format) => pools::list(&client()?, format).await,
-            Self::Pool(command) => command.execute().await,
+            Self::Pool(command) => return command.execute().await,
             Self::Token(command) => command.execute(&client()?).await,
             Self::User(command) => command.execute(&client()?).await,
             Self::Login { token } => access::login(token).await,

@@ -76,11 +76,12 @@ pub async fn list(client: &Client, format: Format) -> Result<()> {
 }
 
 impl Command {
-    pub async fn execute(self) -> Result<()> {
+    /// Returns the exit code.
+    pub async fn execute(self) -> Result<u8> {
         match self {
             Self::Apply { file, name, foreign } => {
                 if let Some(pool) = foreign.read_pool(&file, name.as_deref())? {
-                    return apply_translated(&Client::from_profile()?, pool).await;
+                    return apply_translated(&Client::from_profile()?, pool).await.map(|()| 0);
                 }
                 let document = Document::open(&file)?;
                 let mut spec: ranq_spec::Pool = document.parse()?;
@@ -96,10 +97,7 @@ impl Command {
             Self::Show { name, format } => {
                 show(&Client::from_profile()?.pool(&name).await?, format)?
             }
-            Self::Verify(verify) => match verify.execute(&Client::from_profile()?).await? {
-                0 => {}
-                code => std::process::exit(code.into()),
-            },
+            Self::Verify(verify) => return verify.execute(&Client::from_profile()?).await,
             Self::Remove { name } => drop(
                 Client::from_profile()?
                     .connection
@@ -108,7 +106,7 @@ impl Command {
                     .await?,
             ),
         }
-        Ok(())
+        Ok(0)
     }
 }
 

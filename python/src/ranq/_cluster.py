@@ -133,6 +133,8 @@ class Cluster:
 
         `since` is a time, or how long ago: the jobs had not ended by then.
         """
+        if "" in (name, user, pool, node):
+            raise Invalid("a filter is empty, and would match every job; pass None to leave it out")
         states = _state_names([state] if isinstance(state, str) else state)
         request = jobs_pb2.ListJobsRequest(
             only_active=active, name=name, user=user, states=states, pool=pool, node=node

@@ -7,11 +7,11 @@ use crate::{
     store::TaskKind,
 };
 use futures_util::TryStreamExt;
-use ranq_files::{path_of, selects};
+use ranq_files::{link_stays_inside, path_of};
 use ranq_proto::v1::{AttemptId, Blob, File, FileKind, Manifest};
 use std::{
-    collections::HashMap,
-    path::{Path, PathBuf},
+    collections::{BTreeMap, BTreeSet, HashMap},
+    path::{Component, Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
 };
 use tokio::sync::OnceCell;
@@ -39,6 +39,51 @@ impl InputManifests {
 
 fn beneath(folder: &Path, file: File) -> File {
     File { path: folder.join(path_of(&file.path)).into_os_string().into_encoded_bytes(), ..file }
+}
+
+fn check_count(files: &[File], last: JobId) -> Result<(), Status> {
+    if files.len() > MOST_FILES {
+        return Err(Status::failed_precondition(format!(
+            "with job {last}'s, its inputs have more than {MOST_FILES} files; name one task, or give that job `output_to`"
+        )));
+    }
+    Ok(())
+}
+
+/// The path, and wherever the links on the way to it or beneath it lead, as `best.pt` does to a checkpoint.
+fn with_link_targets(path: &Path, files: &[File]) -> BTreeSet<PathBuf> {
+    let links = files.iter().filter(|file| file.kind() == FileKind::Link);
+    let mut links =
+        BTreeMap::from_iter(links.map(|link| (path_of(&link.path), path_of(&link.link_target))));
+    let (mut wanted, mut pending) = (BTreeSet::new(), vec![plain(path)]);
+    // Each link is followed once, so a loop of them ends.
+    while let Some(path) = pending.pop() {
+        let beneath = links.range(path.as_path()..).map(|(link, _)| *link);
+        let beneath = beneath.take_while(|link| link.starts_with(&path));
+        let above = path.ancestors().filter_map(|it| Some(*links.get_key_value(it)?.0));
+        for link in Vec::from_iter(above.chain(beneath)) {
+            let Some(target) = links.remove(link) else { continue };
+            wanted.insert(link.to_owned());
+            if link_stays_inside(link, target) {
+                let rest = path.strip_prefix(link).unwrap_or(Path::new(""));
+                pending.push(plain(&link.with_file_name("").join(target).join(rest)));
+            }
+        }
+        wanted.insert(path);
+    }
+    wanted
+}
+
+/// Without `.` and `..`.
+fn plain(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut plain, part| {
+        match part {
+            Component::ParentDir => drop(plain.pop()),
+            Component::Normal(name) => plain.push(name),
+            _ => {}
+        }
+        plain
+    })
 }
 
 impl Services {
@@ -72,6 +117,7 @@ impl Services {
             for (name, job, path) in &sources {
                 let found = self.outputs_beneath(job, path).await?;
                 files.extend(found.into_iter().map(|file| beneath(name.as_ref(), file)));
+                check_count(&files, job.id)?;
                 let (path, kind) = (name.as_str().into(), FileKind::Folder.into());
                 files.push(File { path, kind, ..File::default() });
             }
@@ -99,14 +145,13 @@ impl Services {
             let mut tasks = self.history.tasks(id, TaskKind::WithFiles);
             while let Some(task) = tasks.try_next().await? {
                 files.extend(self.outputs_of(job, &task).await?);
-                if files.len() > MOST_FILES {
-                    return Err(Status::failed_precondition(format!(
-                        "job {id} has more than {MOST_FILES} files; name one task, or give it `output_to`"
-                    )));
-                }
+                check_count(&files, id)?;
             }
         }
-        files.retain(|file| selects(path.as_bytes(), file));
+        if !path.is_empty() {
+            let wanted = with_link_targets(path.as_ref(), &files);
+            files.retain(|file| path_of(&file.path).ancestors().any(|it| wanted.contains(it)));
+        }
         match files.iter().find(|file| file.on_node) {
             Some(file) => Err(Status::failed_precondition(format!(
                 "job {id}'s output {} was never collected; `ranq files {id}` says where it is",

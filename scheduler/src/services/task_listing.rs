@@ -16,8 +16,8 @@ use std::collections::BTreeSet;
 use tonic::Status;
 
 const TASKS_PER_PAGE: usize = 1000;
-/// A sort reads every task.
-const MOST_SORTED: u32 = 1_000_000;
+/// Each page of a sort reads every task.
+const MOST_SORTED: u32 = 100_000;
 const METRICS_NAMED: usize = 20;
 
 /// Each has its place in the order, from which a page can go on.

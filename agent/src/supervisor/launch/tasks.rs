@@ -28,7 +28,7 @@ use std::{
             process::CommandExt,
         },
     },
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::{Command, Stdio},
 };
 use tokio::sync::oneshot;
@@ -98,7 +98,12 @@ impl Launcher {
         let mut variables = self.node_variables();
         variables.apply(&here.changes);
         let path = variables.get("PATH").unwrap_or_default().to_owned();
-        let program = diagnose::open_mpi_program(&texts(&here.argv), &here.folder, &path);
+        // `srun` runs the program after its own words. An argument may name one that is never run.
+        let words = texts(&here.argv);
+        let wrapper = words.first().filter(|first| first.ends_with("/ranq-slurm"));
+        let at = wrapper.and(words.iter().position(|word| word == "--")).map_or(0, |end| end + 1);
+        let program =
+            words.get(at).and_then(|word| diagnose::open_mpi_program(word, &here.folder, &path));
         variables
             .0
             .retain(|name, _| FOR_PMIX.iter().any(|it| name.as_bytes().starts_with(it.as_bytes())));
@@ -169,9 +174,7 @@ impl Launcher {
             && self.peers.iter().all(|peer| peer.takes_steps)
             && !mpi::has_settings_for_mpirun(&self.job, &self.prepared.exported)
             && diagnose::only_program(&argv)
-                .and_then(|word| {
-                    diagnose::open_mpi_program(&[word.into()], Path::new(&self.job.work()), path)
-                })
+                .and_then(|word| diagnose::open_mpi_program(word, &self.job.work(), path))
                 .is_some_and(|program| !program.starts_others)
     }
 }

@@ -170,6 +170,7 @@ impl Life {
     }
 
     fn stop(&mut self) {
+        self.steps.iter().for_each(|steps| steps.dialer.is_stopping.set(true));
         // Under our own mpirun the wrappers tell us exactly which processes are ranks.
         let is_mpi = self.lifecycle.has_launched() && self.job().launch() == Launch::Mpi;
         let is_main = |child: &Child| match child {

@@ -270,7 +270,10 @@ impl Life {
             );
             let tls =
                 (!job.is_alone()).then(|| GangTls::new(&job.assignment.gang_secret)).transpose()?;
-            let steps = steps.insert(Steps::new(&job, Dialer { tls: tls.clone(), requests }));
+            let steps = steps.insert(Steps::new(
+                &job,
+                Dialer { tls: tls.clone(), requests, is_stopping: Rc::default() },
+            ));
             if let Some(tls) = tls {
                 let listener = TcpListener::bind((job.address(), 0)).await;
                 let listener =

@@ -164,6 +164,7 @@ impl Steps {
             stdin_from: options.stdin.start,
             stdin_to: options.stdin.end,
             gpus_per_task: options.gpus_per_task,
+            grace_ms: self.grace.as_millis() as u64,
             layout,
             ..Share::default()
         };
@@ -263,12 +264,13 @@ impl Steps {
             let limit = options.and_then(|options| options.time_limit);
             let mut timers = BTreeMap::from_iter(limit.map(|limit| (Timer::Limit, after(limit))));
             let (mut fence, mut at_fence, mut have_taken) = (Vec::new(), 0, 0);
-            let mut overdue = None;
+            let (mut overdue, mut is_awaited) = (None, false);
             while course.ended() < layout.size() {
                 let from_caller = async { called.as_mut()?.1.frames.recv().await };
                 tokio::select! {
                     Some((tag, payload)) = from_caller => tell_all(tag, &payload).await,
                     Some((tag, payload)) = heard.recv() => match tag {
+                        wire::WAITING => is_awaited = true,
                         wire::JOINED => course.is_mpi = true,
                         wire::ABORTED => {
                             course.task_aborted(TaskEnd::decode(&payload[..])?);
@@ -299,13 +301,14 @@ impl Steps {
                     tell_caller(wire::TAKEN, &[]).await?;
                 }
                 if at_fence == links.len() {
-                    at_fence = 0;
+                    (at_fence, is_awaited) = (0, false);
                     for (tag, piece) in fence_frames(&std::mem::take(&mut fence)) {
                         tell_all(tag, piece).await;
                     }
                 }
                 // As mpirun does, we hold each of the job's own ranks to MPI_Finalize.
-                course.is_at_fence = at_fence > 0 || (options.is_none() && course.is_mpi);
+                course.is_at_fence =
+                    is_awaited || at_fence > 0 || (options.is_none() && course.is_mpi);
                 if !(course.must_stop() || overdue.is_some()) || course.is_stopping {
                     continue;
                 }

@@ -25,6 +25,7 @@ pub struct Course {
 impl Course {
     pub fn task_ended(&mut self, end: TaskEnd) {
         self.ended += 1;
+        self.is_stopping |= end.was_stopped;
         self.highest_code = self.highest_code.max(end.exit.code);
         let has_failed = end.exit.code != 0 || self.abort_of(&end).is_some();
         let is_unfinished = end.mpi() != MpiState::Finalized;
@@ -92,7 +93,7 @@ mod tests {
 
     fn end(rank: u32, code: i32, has_finalized: bool) -> TaskEnd {
         let mpi = if has_finalized { MpiState::Finalized } else { MpiState::Joined };
-        TaskEnd { rank, exit: Exit::with_code(code), mpi: mpi.into() }
+        TaskEnd { rank, exit: Exit::with_code(code), mpi: mpi.into(), was_stopped: false }
     }
 
     #[test]

@@ -68,9 +68,15 @@ pub struct Share {
     pub gpus: Vec<u32>,
     #[prost(uint32, optional, tag = "10")]
     pub gpus_per_task: Option<u32>,
+    #[prost(uint64, tag = "11")]
+    pub grace_ms: u64,
 }
 
 impl Share {
+    pub fn shares_input(&self) -> bool {
+        (self.stdin_from..self.stdin_to.min(self.layout.size())).len() > 1
+    }
+
     pub fn ranks(&self) -> Vec<u32> {
         self.layout.ranks_at(self.place as usize)
     }
@@ -84,6 +90,9 @@ pub struct TaskEnd {
     pub exit: Exit,
     #[prost(enumeration = "MpiState", tag = "3")]
     pub mpi: i32,
+    /// Its node was stopping the whole job.
+    #[prost(bool, tag = "4")]
+    pub was_stopped: bool,
 }
 
 impl TaskEnd {

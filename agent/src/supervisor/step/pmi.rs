@@ -184,6 +184,7 @@ impl Server<'_> {
     }
 
     async fn fence(&self) -> io::Result<()> {
+        self.world.link.send(wire::WAITING, &[]).await?;
         if self.arrivals.wait().await.is_leader() {
             let all = self.world.fence(&self.unsent.take()).await?;
             let mut items =

@@ -6,7 +6,7 @@ use crate::{
     supervisor::{
         life::Request,
         programs::Unstarted,
-        remote::{Link, Stream, receive, send},
+        remote::{Dialer, Link, Stream, receive, send},
         session::{self, Session},
         wire,
     },
@@ -18,32 +18,51 @@ use nix::{
 };
 use prost::Message;
 use ranq_proto::v1::Exit;
-use std::{cell::RefCell, collections::BTreeSet, io, pin::pin, rc::Rc, time::Duration};
-use tokio::sync::{Notify, mpsc};
+use std::{cell::RefCell, collections::BTreeMap, io, pin::pin, rc::Rc, time::Duration};
+use tokio::{
+    sync::{Notify, mpsc},
+    time::{sleep, timeout},
+};
 
 /// After a task's end, for the likes of `> >(tee log)` to finish writing.
 const LINGER: Duration = Duration::from_millis(500);
+const POLL: Duration = Duration::from_millis(20);
 
-/// The tasks that are the step's to signal, and that do not outlive it.
+/// The tasks that are the step's to signal, and that do not outlive it. Each has the processes that
+/// were beneath it when it was last signalled, since those may have left its group.
 #[derive(Default)]
-struct Running(RefCell<BTreeSet<Pid>>);
+struct Running(RefCell<BTreeMap<Pid, Vec<Process>>>);
 
 impl Running {
     fn signal(&self, signal: Signal) {
-        let tasks = self.0.borrow();
+        let mut tasks = self.0.borrow_mut();
         if tasks.is_empty() {
             return;
         }
-        let mains = tasks.iter().filter_map(|pid| Process::find(pid.as_raw())).collect();
-        Family::now().with_descendants(mains).into_iter().for_each(|it| it.signal(signal));
-        if signal == Signal::SIGKILL {
-            tasks.iter().for_each(|group| _ = killpg(*group, signal));
+        let family = Family::now();
+        for (task, known) in tasks.iter_mut() {
+            known.retain(|process| process.is_alive() && process.pid != task.as_raw());
+            known.extend(Process::find(task.as_raw()));
+            *known = family.with_descendants(std::mem::take(known));
+            known.iter().for_each(|process| process.signal(signal));
+            if signal == Signal::SIGKILL {
+                let _ = killpg(*task, signal);
+            }
         }
     }
 
-    /// What it has left in its process group goes with it.
+    /// Whether a task that has ended was told to, and has left a program that may be saving its work.
+    fn is_winding_down(&self, task: Pid, is_job_stopping: bool) -> bool {
+        self.0.borrow().get(&task).is_some_and(|known| {
+            known.iter().any(|process| process.is_alive())
+                || ((is_job_stopping || !known.is_empty()) && killpg(task, None).is_ok())
+        })
+    }
+
+    /// What it has left goes with it.
     fn end(&self, task: Pid) {
-        if self.0.borrow_mut().remove(&task) {
+        if let Some(known) = self.0.borrow_mut().remove(&task) {
+            known.into_iter().for_each(|process| process.signal(Signal::SIGKILL));
             let _ = killpg(task, Signal::SIGKILL);
         }
     }
@@ -55,11 +74,8 @@ impl Drop for Running {
     }
 }
 
-pub async fn run(
-    mut stream: Stream,
-    share: Share,
-    requests: &mpsc::Sender<Request>,
-) -> io::Result<()> {
+pub async fn run(mut stream: Stream, share: Share, supervisor: &Dialer) -> io::Result<()> {
+    let requests = &supervisor.requests;
     let (share, running) = (Rc::new(share), Running::default());
     let (pmix, mut welcomes) = match prepare(&share, requests).await {
         Ok(prepared) => prepared,
@@ -75,7 +91,7 @@ pub async fn run(
     let mut stdin = Vec::new();
     for (rank, session) in ranks.iter().zip(&mut sessions) {
         if let Ok(Session { pid, streams: Some(streams), .. }) = session {
-            running.0.borrow_mut().insert(*pid);
+            running.0.borrow_mut().insert(*pid, Vec::new());
             let gets_input = (share.stdin_from..share.stdin_to).contains(rank);
             stdin.extend(streams.stdin.take().filter(|_| gets_input));
         }
@@ -84,7 +100,7 @@ pub async fn run(
     let world = World {
         share: &share,
         link: &link,
-        requests,
+        supervisor,
         fences: fences.into(),
         states: <_>::default(),
     };
@@ -104,7 +120,7 @@ pub async fn run(
         }
     };
     tokio::try_join!(
-        session::listen(reader, stdin, &link, hear),
+        session::listen(reader, stdin, &link, Some(&share), hear),
         pmi::serve(sockets, &world),
         serve_pmix,
         try_join_all(tasks)
@@ -148,7 +164,7 @@ async fn relay(
     rank: u32,
     Session { pid, streams, exit }: Session,
     running: &Running,
-    World { share, link, .. }: &World<'_>,
+    World { share, link, supervisor, .. }: &World<'_>,
 ) -> io::Result<Exit> {
     let (size, over) = (share.layout.size(), Notify::new());
     let label = match share.is_labelled {
@@ -156,13 +172,24 @@ async fn relay(
         false => (size > 1).then(String::new),
     };
     let mut output = pin!(session::forward(streams, label.as_deref(), link, || over.notified()));
-    let mut exit = pin!(async { exit.await.map_err(io::Error::other) });
+    let ending = async {
+        let ended = exit.await.map_err(io::Error::other)?;
+        // A shell dies of the signal at once, and the program beneath it still has its grace.
+        let winding_down = async {
+            while running.is_winding_down(pid, supervisor.is_stopping.get()) {
+                sleep(POLL).await;
+            }
+        };
+        let _ = timeout(Duration::from_millis(share.grace_ms), winding_down).await;
+        io::Result::Ok(ended)
+    };
+    let mut ending = pin!(ending);
     let (ended, has_drained) = tokio::select! {
         biased;
-        drained = &mut output => (drained.and(exit.await)?, true),
-        ended = &mut exit => (ended?, false),
+        drained = &mut output => (drained.and(ending.await)?, true),
+        ended = &mut ending => (ended?, false),
     };
-    let has_drained = has_drained || tokio::time::timeout(LINGER, &mut output).await.is_ok();
+    let has_drained = has_drained || timeout(LINGER, &mut output).await.is_ok();
     running.end(pid);
     if !has_drained {
         over.notify_waiters();

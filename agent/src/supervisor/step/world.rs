@@ -3,7 +3,7 @@
 use super::{MpiState, Share, TaskEnd};
 use crate::supervisor::{
     life::Request,
-    remote::{Link, fence_frames},
+    remote::{Dialer, Link, fence_frames},
     wire,
 };
 use prost::Message;
@@ -14,7 +14,7 @@ use tokio::sync::{Mutex, mpsc};
 pub struct World<'a> {
     pub share: &'a Share,
     pub link: &'a Link,
-    pub requests: &'a mpsc::Sender<Request>,
+    pub supervisor: &'a Dialer,
     /// The coordinator's answers to fences.
     pub fences: Mutex<mpsc::Receiver<Vec<u8>>>,
     pub states: RefCell<BTreeMap<u32, MpiState>>,
@@ -43,13 +43,18 @@ impl World<'_> {
         let end = self.end_of(rank, Exit::with_code(code & 0xff));
         if self.share.call.is_none() {
             let detail = end.describe_abort();
-            Request::ask(self.requests, |reply| Request::Aborted { rank, detail, reply }).await?;
+            Request::ask(&self.supervisor.requests, |reply| Request::Aborted {
+                rank,
+                detail,
+                reply,
+            })
+            .await?;
         }
         self.link.send(wire::ABORTED, &end.encode_to_vec()).await
     }
 
     pub fn end_of(&self, rank: u32, exit: Exit) -> TaskEnd {
         let mpi = self.states.borrow().get(&rank).copied().unwrap_or(MpiState::Outside);
-        TaskEnd { rank, exit, mpi: mpi.into() }
+        TaskEnd { rank, exit, mpi: mpi.into(), was_stopped: self.supervisor.is_stopping.get() }
     }
 }

@@ -2,12 +2,14 @@
 //! web page and `stall_limit` work for a script that runs in place as for any job.
 
 use nix::{
+    fcntl::{FcntlArg, FdFlag, fcntl},
     sys::{signal::kill, wait::waitpid},
     unistd::{ForkResult, fork, getpid},
 };
 use std::{
     fs::File,
-    io::{self, Seek, SeekFrom, Write},
+    io::{self, Read, Seek, SeekFrom, Write},
+    os::unix::net::UnixStream,
     path::Path,
     thread,
     time::Duration,
@@ -23,18 +25,25 @@ pub fn start(output: &Path, error: &Path) -> io::Result<()> {
     };
     let (mut output, mut error) = (open(output), open(error).filter(|_| error != output));
     let script = getpid();
+    // The script and what it starts inherit one end, so the other closes when all have gone.
+    let (mut ours, theirs) = UnixStream::pair()?;
+    ours.set_read_timeout(Some(PAUSE))?;
     // It forks twice, so that a script which waits for all its children does not wait for this one.
     // SAFETY: this process has one thread.
     if let ForkResult::Parent { child } = unsafe { fork() }? {
+        fcntl(&theirs, FcntlArg::F_SETFD(FdFlag::empty()))?;
+        std::mem::forget(theirs);
         return Ok(waitpid(child, None).map(drop)?);
     }
+    drop(theirs);
     // SAFETY: as above.
     let mut goes_on = matches!(unsafe { fork() }, Ok(ForkResult::Child));
     // Out of the script's group, which `kill 0` reaches.
     let _ = nix::unistd::setsid();
     while goes_on {
-        thread::sleep(PAUSE);
-        goes_on = kill(script, None).is_ok();
+        let is_closed = matches!(ours.read(&mut [0]), Ok(0));
+        // The script itself may have closed its end.
+        goes_on = !is_closed || kill(script, None).inspect(|()| thread::sleep(PAUSE)).is_ok();
         output
             .as_mut()
             .map(|file| io::copy(file, &mut io::stdout()).and_then(|_| io::stdout().flush()));

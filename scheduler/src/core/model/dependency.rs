@@ -1,6 +1,6 @@
 //! What a job waits for in other jobs.
 
-use super::{Indices, Job, JobId, Outcome, Time};
+use super::{Indices, Job, JobId, Outcome, Progress, Time};
 use ranq_proto::v1::JobState;
 use ranq_spec::{AfterMode, JobInput, StoragePath};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -133,10 +133,17 @@ impl Job {
     /// Whether the task has succeeded, or `None` if it still may. For an index that the job lacks,
     /// the job as a whole counts.
     pub fn has_passed(&self, index: u32) -> Option<bool> {
+        self.has_passed_by(self.known_progress(), index)
+    }
+
+    /// This takes as long as there are runs of failed tasks.
+    fn known_progress(&self) -> Option<&Progress> {
+        self.progress.as_deref().filter(|progress| progress.knows_results())
+    }
+
+    fn has_passed_by(&self, progress: Option<&Progress>, index: u32) -> Option<bool> {
         let whole = self.outcome.as_ref().map(|outcome| outcome.state == JobState::Succeeded);
-        let progress =
-            self.progress.as_ref().filter(|it| it.knows_results() && self.has_task(index));
-        let Some(progress) = progress else { return whole };
+        let Some(progress) = progress.filter(|_| self.has_task(index)) else { return whole };
         let may_reopen = progress.reopening.is_some_and(|left| index >= left.from);
         if !progress.has_started(self.spec.task_position_of(index)) {
             whole
@@ -152,6 +159,7 @@ impl Job {
     /// Those of its tasks whose partners in `other` have ended without success.
     pub fn tasks_failed_by(&self, other: &Job) -> Indices {
         let indices = (0..self.task_count()).map(|position| self.spec.task_index_at(position));
-        indices.filter(|&index| other.has_passed(index) == Some(false)).collect()
+        let progress = other.known_progress();
+        indices.filter(|&index| other.has_passed_by(progress, index) == Some(false)).collect()
     }
 }

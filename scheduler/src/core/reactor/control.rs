@@ -24,16 +24,24 @@ pub fn on_set_hold(core: &mut Core, id: JobId, hold: bool, by: &Caller) -> Resul
     Ok(core.tables.jobs.edit(id, |job| job.set_hold(hold, by))?)
 }
 
-/// An older agent would drop a signal or a new time limit without a word.
+/// An older agent would drop a signal or a new time limit without a word. So would a supervisor that
+/// such an agent started, which an upgrade leaves running.
 pub(super) fn check_agents(t: &Tables, attempt: &Attempt, what: &str) -> Result<(), Refusal> {
-    let mut nodes = attempt.open_shares().filter_map(|share| t.nodes.find(&share.node));
-    match nodes.find(|node| !node.features.includes(Features::of(Feature::Signals))) {
-        None => Ok(()),
-        Some(old) => Err(Refusal::NotNow(format!(
-            "the agent on {} is too old to {what}; an admin must upgrade it",
-            old.name
-        ))),
+    for share in attempt.open_shares() {
+        let name = &share.node;
+        if t.nodes
+            .find(name)
+            .is_some_and(|it| !it.features.includes(Features::of(Feature::Signals)))
+        {
+            let why = format!("the agent on {name} is too old to {what}; an admin must upgrade it");
+            return Err(Refusal::NotNow(why));
+        } else if share.report.peer.as_ref().is_some_and(|peer| !peer.takes_steps) {
+            return Err(Refusal::NotNow(format!(
+                "the job was started on {name} by an agent that was too old to {what}; `ranq requeue` starts it again"
+            )));
+        }
     }
+    Ok(())
 }
 
 pub fn on_signal(

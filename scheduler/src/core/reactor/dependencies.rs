@@ -12,7 +12,11 @@ use ranq_proto::v1::JobState;
 /// Works out what a job that is about to join the table still waits for. Returns how it must end,
 /// if it can never start.
 pub(super) fn resolve(t: &Tables, job: &mut Job, ended: &Ended) -> Option<Outcome> {
-    job.behind = namesake_in_the_way(t, job);
+    // One that is only being changed keeps its place, since an older one may have queued behind it.
+    let line_of = |job: &Job| (job.spec.singleton, job.spec.display_name());
+    if t.jobs.find(job.id).is_none_or(|old| line_of(old) != line_of(job)) {
+        job.behind = namesake_in_the_way(t, job);
+    }
     (job.cancelled_for, job.ruled_out) = Default::default();
     let mut in_vain = None;
     for (id, condition) in job.blockers.clone() {

@@ -4,6 +4,7 @@
 use crate::core::{
     Core,
     model::{Checked, Impossible, JobId, Refusal, Removal},
+    tables::Tables,
 };
 use std::ops::RangeInclusive;
 
@@ -11,13 +12,18 @@ use std::ops::RangeInclusive;
 pub fn on_remove(core: &mut Core, id: JobId, removal: Removal) -> Result<(), Refusal> {
     if core.tables.jobs.find(id).is_some() {
         return Err(Refusal::not_ended(id, &format!("`ranq cancel {id}` first")));
-    } else if let Some(reader) = core.tables.jobs.readers_of(id).next() {
-        return Err(Refusal::NotNow(format!(
-            "job {reader} has not ended, and needs the outputs of job {id}; wait for it, or cancel it"
-        )));
     }
+    check_unread(&core.tables, id)?;
     core.tables.removals.insert(id, removal);
     Ok(())
+}
+
+pub(super) fn check_unread(t: &Tables, id: JobId) -> Result<(), Refusal> {
+    t.jobs.readers_of(id).next().map_or(Ok(()), |reader| {
+        Err(Refusal::NotNow(format!(
+            "job {reader} has not ended, and needs the outputs of job {id}; wait for it, or cancel it"
+        )))
+    })
 }
 
 pub fn on_purge_tasks(core: &mut Core, id: JobId, tasks: RangeInclusive<u32>) -> Checked {

@@ -4,12 +4,13 @@ use super::health;
 use crate::{
     core::{
         Core,
-        model::{Caller, Checked, Refusal, Secret, Storage},
+        model::{Caller, Checked, Job, Refusal, Secret, Storage},
         policy::access,
     },
     vault::Sealed,
 };
 use ranq_proto::v1::{SecretName, StorageFault};
+use ranq_spec::foreign::own_secrets;
 
 const MOST_SECRETS_PER_OWNER: usize = 1000;
 
@@ -78,7 +79,14 @@ pub fn on_set_secret(
 }
 
 pub fn on_remove_secret(core: &mut Core, secret: &SecretName, by: &Caller) -> Result<(), Refusal> {
-    let key = format!("{}/{}", access::secret_owner(&core.tables, secret, by)?, secret.name);
+    let owner = access::secret_owner(&core.tables, secret, by)?;
+    // One that was made from a job's file goes with that job, but a rerun has it too.
+    let has_it =
+        |job: &&Job| job.user == owner && own_secrets(&job.spec).any(|it| *it == secret.name);
+    if let Some(job) = core.tables.jobs.iter().find(has_it) {
+        return Err(Refusal::NotNow(format!("job {} has not ended, and needs it", job.id)));
+    }
+    let key = format!("{owner}/{}", secret.name);
     core.tables.secrets.remove(&key).map(drop).ok_or_else(|| {
         Refusal::NotFound(format!(
             "there is no secret {} of that owner; `ranq secret list` shows whose each is",

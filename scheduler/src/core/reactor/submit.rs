@@ -1,6 +1,6 @@
 //! How a job comes in: for the first time, or again through `ranq retry`.
 
-use super::{dependencies, events, jobs, reporting};
+use super::{dependencies, events, jobs, removal, reporting};
 use crate::core::{
     Core,
     model::{
@@ -51,12 +51,28 @@ pub fn on_submit(
         new.push(job);
     }
     t.jobs.backlogs().admit(user, &new)?;
+    check_paired_tasks(t, user, &new)?;
     let ids = Vec::from_iter(new.iter().map(|job| job.id));
     for job in new {
         core.tables.cluster.edit().last_job = job.id;
         open(core, job, ended, EventKind::JobSubmitted)?;
     }
     Ok(ids)
+}
+
+/// One job's end can have all of these looked at in one turn.
+fn check_paired_tasks(t: &Tables, user: &str, new: &[Job]) -> Result<(), Refusal> {
+    const MOST: u64 = 5 * MOST_PAIRED_TASKS as u64;
+    let paired =
+        |job: &Job| if job.spec.after_each.is_empty() { 0 } else { u64::from(job.task_count()) };
+    let added: u64 = new.iter().map(paired).sum();
+    let open = t.jobs.iter().filter(|job| job.user == user && job.outcome.is_none());
+    if added > 0 && added + open.map(paired).sum::<u64>() > MOST {
+        return Err(Refusal::NotNow(format!(
+            "a user's jobs with `after_each` may have {MOST} tasks in all; wait for some to end, or use `after`"
+        )));
+    }
+    Ok(())
 }
 
 /// Puts the ids of the list's earlier jobs in the place of their names.
@@ -193,6 +209,9 @@ fn reopen(core: &mut Core, mut job: Job, ended: &Ended) -> Result<(), Refusal> {
     } else if job.outcome.take().is_none() || t.jobs.find(id).is_some() {
         return Err(Refusal::not_ended(id, "wait for it, or cancel it first"));
     }
+    // Its outputs would change under them.
+    removal::check_unread(t, id)?;
+    check_paired_tasks(t, &job.user, std::slice::from_ref(&job))?;
     let unmet = std::mem::take(&mut job.blockers);
     if job.spec.after_mode != Some(AfterMode::Any) || !unmet.is_empty() {
         job.blockers = Job::dependencies(&job.spec);

@@ -116,6 +116,18 @@ fn a_signal_is_stored_for_a_node_that_is_away_and_refused_for_an_old_agent() {
 }
 
 #[test]
+fn a_job_that_an_old_agent_started_takes_no_signal_after_the_upgrade() {
+    let mut rig = Rig::new(1);
+    let (job, signal) = (rig.submit("cpus: 1"), Signal { name: "SIGUSR1".into(), target: 0 });
+    rig.disconnect("n0");
+    rig.connect_with("n0", GPUS, &[Feature::Signals]);
+    let attempt = rig.core.tables.jobs.edit_attempt(job.task(0).attempt(1)).unwrap();
+    attempt.shares[0].report.peer = Some(v1::Peer::default());
+    let refusal = reactor::on_signal(&mut rig.core, job, None, &signal).unwrap_err();
+    assert!(refusal.to_string().contains("was started on n0 by an agent that was too old"));
+}
+
+#[test]
 fn named_nodes_are_in_the_gang_or_out_of_it() {
     let mut rig = Rig::new(4);
     let first = rig.submit("nodes: 2, gpus: 4, on_nodes: n3, not_on_nodes: n0");

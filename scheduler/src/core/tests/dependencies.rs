@@ -99,6 +99,18 @@ fn singletons_of_one_user_and_name_run_one_at_a_time() {
 }
 
 #[test]
+fn a_user_has_only_so_many_tasks_that_follow_partners() {
+    let mut rig = Rig::new(0);
+    let lead = rig.submit("array: 0-1");
+    let fields = format!("array: 0-9999, after_each: {lead}");
+    let first = rig.submit(&fields);
+    rig.cancel(first);
+    (0..5).for_each(|_| _ = rig.submit(&fields));
+    assert!(rig.retry(first).unwrap_err().to_string().contains("50000 tasks in all"));
+    rig.submit_as("bob", &fields);
+}
+
+#[test]
 fn blockers_of_the_first_release_are_still_read() {
     let mut row = serde_json::json!(super::super::model::Job::default());
     row["blockers"] = serde_json::json!({"1": true, "2": false, "3": "start"});
