@@ -9,7 +9,7 @@ fn a_container_gets_only_its_gpus_and_pulls_show_their_progress() {
     let (calls, pulled) = (cluster.at("calls"), cluster.at("pulled"));
     let runtime = format!(
         r#"case $1 in
-           image) [ -e {pulled} ] ;;
+           image) [ -e {pulled} ] && {DESCRIBE_IMAGE} ;;
            pull) printf '%s\n' 'a: Already exists' 'b: Pulling fs layer'; until [ -e {pulled} ]; do sleep .02; done ;;
            run) echo "$@" >{calls}; echo no such device >&2; exit 125 ;;
            container) echo No such container; exit 1 ;;

@@ -116,7 +116,7 @@ fn a_job_in_a_container_goes_through_every_phase_and_is_measured() {
     let [pulled, prepared] = ["pulled", "prepared"].map(|file| cluster.at(file));
     let runtime = format!(
         r#"case $1 in
-           image) [ -e {pulled} ] && case $3 in *Entrypoint*) echo '[null,null,""]' ;; *) echo '["a",[],[]]' ;; esac ;;
+           image) [ -e {pulled} ] && {DESCRIBE_IMAGE} ;;
            pull) until [ -e {pulled} ]; do sleep .02; done ;;
            run) until [ "${{1%%=*}}" = --entrypoint ]; do shift; done; entry=${{1#*=}}; shift 2; exec $entry "$@" ;;
            container) echo No such container; exit 1 ;;

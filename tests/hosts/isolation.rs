@@ -183,8 +183,10 @@ fn a_sites_settings_for_nccl_and_for_the_stack_hold() {
 
     // No runtime here could give it a GPU, so this one only tells what it was asked.
     cluster.on_host(0, "touch /srv/topo.xml; echo NCCL_TOPO_FILE=/srv/topo.xml >>/etc/nccl.conf");
-    let tell = r#"case $1 in run) echo "$@" >/srv/drop/asked; exit 125 ;; container) echo No such container; exit 1 ;; esac"#;
-    cluster.add_program("docker", tell);
+    let tell = format!(
+        r#"case $1 in image) {DESCRIBE_IMAGE} ;; run) echo "$@" >/srv/drop/asked; exit 125 ;; container) echo No such container; exit 1 ;; esac"#
+    );
+    cluster.add_program("docker", &tell);
     cluster.run("--image a --gpus 1", "true").exits(125);
     for file in ["/etc/nccl.conf", "/srv/topo.xml"] {
         assert_has(

@@ -31,6 +31,10 @@ pub const RANQ: &str = env!("CARGO_BIN_EXE_ranq");
 /// Only a test that is failing waits this long.
 const DEADLINE: Duration = Duration::from_secs(120);
 
+/// Shell text for a stand-in container runtime's answer to `image inspect`.
+pub const DESCRIBE_IMAGE: &str =
+    r#"case $3 in *Entrypoint*) echo '[null,null,""]' ;; *) echo '["a",[],[]]' ;; esac"#;
+
 pub fn in_project(path: &str) -> String {
     format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
 }
