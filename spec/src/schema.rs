@@ -83,7 +83,10 @@ fn in_any_case(pattern: &str) -> String {
 /// An editor offers the words. The pattern lets their other spellings pass.
 pub(crate) fn one_of(words: &[&str], aliases: &[&str]) -> Schema {
     let pattern = in_any_case(&[words, aliases].concat().join("|"));
-    json_schema!({"anyOf": [{"enum": words}, {"type": "string", "pattern": pattern}]})
+    let mut forms = vec![json!({"enum": words}), json!({"type": "string", "pattern": pattern})];
+    let numbers = Vec::from_iter(aliases.iter().flat_map(|alias| alias.parse::<u32>()));
+    forms.extend((!numbers.is_empty()).then(|| json!({"enum": numbers})));
+    json_schema!({"anyOf": forms})
 }
 
 fn whole_or(words: &[&str]) -> Schema {

@@ -339,7 +339,7 @@ macro_rules! for_each_runtime {
     )*};
     (@ $runtime:ident: $($test:ident),*) => {$(
         #[test]
-        #[ignore = "needs root and this runtime; tests/run runs it"]
+        #[ignore = "needs root and this runtime; tests/run --full runs it"]
         fn $test() {
             super::$test(stringify!($runtime));
         }
@@ -349,7 +349,7 @@ macro_rules! for_each_runtime {
 for_each_runtime!(podman, docker, apptainer);
 
 #[test]
-#[ignore = "needs root and Apptainer; tests/run runs it"]
+#[ignore = "needs root and Apptainer; tests/run --full runs it"]
 fn the_hosts_mpirun_starts_apptainer_ranks_from_a_sent_or_mounted_image() {
     let rig = Rig::new("apptainer", 2, &[]);
     rig.build_allreduce();

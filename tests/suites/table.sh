@@ -4,8 +4,8 @@
 
 # shellcheck disable=SC2034 # tests/run reads these.
 declare -a \
-    usual=(lints cargo postgres postgres_room fixtures api hosts prometheus shares podman apptainer migration few_faults) \
-    slow=(all_on_postgres openmpi5 intelmpi pytorch frameworks spark s3 old_rclone new_rclone new_azurite new_mpi new_spark docker horovod hc_cpu faults broken_build flood install guest browser)
+    usual=(lints cargo postgres postgres_room fixtures api hosts prometheus shares podman migration few_faults) \
+    slow=(all_on_postgres openmpi5 intelmpi pytorch frameworks spark s3 old_rclone new_rclone new_azurite new_mpi new_spark apptainer docker horovod hc_cpu faults broken_build flood install guest browser)
 
 unless_corpus=()
 [ -d ../shared/corpus ] || unless_corpus=(--skip corpus)
@@ -59,13 +59,10 @@ on_postgres() {
         --skip python:: --skip api:: --skip browser:: --skip schemas:: --skip shell:: "$@"
 }
 
-# What is left out here is the agents' and the client's work, in which the store has little part.
+# These have the store's own queries, its migrations and its failover.
 suite_postgres() {
-    local module skips=()
-    for module in containers docs gpu_vms hardware health images launch local reach spot; do
-        skips+=(--skip "$module::")
-    done
-    on_postgres "${skips[@]}"
+    on_postgres backup:: chains:: events:: every_rpc:: failover:: finding:: lists:: released:: removal:: \
+        restarts:: retention:: tasks:: usage::
 }
 
 suite_all_on_postgres() { on_postgres; }
