@@ -86,9 +86,11 @@ pub fn set_variables(
 fn set_open_mpi(all: &mut Variables, job: &Job, peers: &[Peer], chosen: &Variables) {
     // Open MPI 5 hangs on nodes that share a host name. On one machine it can start all the
     // ranks itself, and each rank's wrapper then finds its own node's supervisor.
-    let one_machine = peers.windows(2).all(|pair| {
-        (&pair[0].machine, &pair[0].host_name) == (&pair[1].machine, &pair[1].host_name)
-    });
+    fn kernel_and_name(peer: &Peer) -> (Option<&str>, &str) {
+        (peer.machine.split(' ').next(), &peer.host_name)
+    }
+    let one_machine =
+        peers.windows(2).all(|pair| kernel_and_name(&pair[0]) == kernel_and_name(&pair[1]));
     all.set_path("OMPI_MCA_orte_default_hostfile", job.run_file(SLOTS_FILE));
     all.set_path(
         "PRTE_MCA_prte_default_hostfile",
