@@ -49,6 +49,7 @@ mod rust_client;
 mod save_points;
 mod schemas;
 mod secrets;
+mod selection;
 mod send;
 mod shell;
 mod shipyard;

@@ -158,7 +158,7 @@ pub enum Command {
     Secret(secrets::Command),
     /// List the nodes
     Nodes(Format),
-    /// Look at one node, or take it in and out of service
+    /// Look at nodes, or take them in and out of service
     #[command(subcommand)]
     Node(nodes::Command),
     /// List the pools
@@ -237,7 +237,7 @@ impl Command {
             Self::Get(get) => get.execute(&client()?).await,
             Self::Dashboard(dashboard) => dashboard.execute(client()?).await,
             Self::Nodes(format) => nodes::list(&client()?, format).await,
-            Self::Node(command) => command.execute(&client()?).await,
+            Self::Node(command) => return command.execute(&client()?).await,
             Self::Pools(format) => pools::list(&client()?, format).await,
             Self::Pool(command) => return command.execute().await,
             Self::Token(command) => command.execute(&client()?).await,

@@ -12,6 +12,7 @@ mod versions;
 
 use crate::{
     Client, Usage,
+    commands::nodes,
     stops::EXIT_CANCELLED,
     terminal::{Format, Indicator, say},
 };
@@ -26,7 +27,7 @@ use verification::Verification;
 #[derive(clap::Args)]
 pub struct Verify {
     pool: String,
-    /// Judge only these, beside a few idle peers [default: all]
+    /// Judge only these, such as 'gpu[01-04]', beside a few idle peers [default: all]
     #[arg(value_name = "NODE")]
     nodes: Vec<String>,
     /// Drain the nodes that fail
@@ -73,10 +74,15 @@ impl Verify {
         if !client.connection.cluster().get_caller(GetCallerRequest {}).await?.into_inner().admin {
             Err(Usage("only an admin can verify a pool, since the tests take whole nodes".into()))?;
         }
+        let named = match &self.nodes[..] {
+            [] => Vec::new(),
+            lists => nodes::select(client, lists, Some(&self.pool)).await?,
+        };
+        let named = named.into_iter().map(|node| node.name).collect();
         let verification = Verification {
             flags: &self,
             pool: client.pool(&self.pool).await?,
-            subjects: subject::choose(&self.pool, &self.nodes, client.nodes("").await?)?,
+            subjects: subject::choose(&self.pool, &named, client.nodes("").await?)?,
             runner: Runner::new(client, self.wait)?,
             status: Indicator::status(),
         };

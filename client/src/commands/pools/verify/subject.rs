@@ -24,12 +24,13 @@ pub struct Subject {
 }
 
 /// The named nodes or else all, and then a few idle peers.
-pub fn choose(pool: &str, named: &[String], mut nodes: Vec<Node>) -> Result<Vec<Subject>, Usage> {
+pub fn choose(
+    pool: &str,
+    named: &BTreeSet<String>,
+    mut nodes: Vec<Node>,
+) -> Result<Vec<Subject>, Usage> {
     nodes.retain(|node| node.pool == pool);
-    if let Some(name) = named.iter().find(|name| !nodes.iter().any(|node| node.name == **name)) {
-        let hint = ranq_spec::did_you_mean(name, nodes.iter().map(|node| &*node.name));
-        return Err(Usage(format!("pool {pool} has no node {name:?} in `ranq nodes`{hint}")));
-    } else if nodes.is_empty() {
+    if nodes.is_empty() {
         let way_out = format!("`ranq token create --pool {pool}` lets some join");
         return Err(Usage(format!("pool {pool} has no nodes to test; {way_out}")));
     }

@@ -1,0 +1,114 @@
+//! `ranq nodes` and `ranq node`.
+
+mod list;
+mod logs;
+mod selection;
+mod show;
+
+pub use list::list;
+pub use selection::{Selection, select};
+
+use crate::{
+    Client,
+    error::status_in,
+    terminal::{Format, warn},
+};
+use anyhow::Result;
+use futures_util::{StreamExt, stream};
+use ranq_proto::{
+    v1::{ChangeNodeRequest, NodeChange},
+    word,
+};
+
+const CHANGED_AT_ONCE: usize = 16;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// The same as `ranq nodes`
+    List(Format),
+    /// Show nodes' state and hardware
+    Show {
+        #[command(flatten)]
+        nodes: Selection,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print the log of the pool's prep script
+    Logs(logs::Logs),
+    /// Let their jobs finish, and give them no new ones
+    Drain {
+        #[command(flatten)]
+        nodes: Selection,
+        /// Shown in `ranq nodes`
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+    },
+    /// Undo a drain
+    Resume(Selection),
+    /// Run the pool's prep script again
+    Reprep(Selection),
+    /// Take their hardware as it now is, and forget their past faults
+    Reset(Selection),
+    /// Lose the files that they keep of ended jobs, and that were never collected
+    Discard(Selection),
+    /// Forget idle or lost nodes; their certificates stop working
+    Remove {
+        #[command(flatten)]
+        nodes: Selection,
+        /// Even if they have files that were never collected
+        #[arg(short, long)]
+        force: bool,
+    },
+}
+
+impl Command {
+    /// Returns the exit code.
+    pub async fn execute(self, client: &Client) -> Result<u8> {
+        let (nodes, change, reason) = match self {
+            Self::List(format) => return list(client, format).await.map(|()| 0),
+            Self::Show { nodes, format } => {
+                return show::show_each(client, &nodes, format).await.map(|()| 0);
+            }
+            Self::Logs(logs) => return logs.execute(client).await,
+            Self::Drain { nodes, reason } => (nodes, NodeChange::Drain, reason),
+            Self::Resume(nodes) => (nodes, NodeChange::Resume, None),
+            Self::Reprep(nodes) => (nodes, NodeChange::Reprep, None),
+            Self::Reset(nodes) => (nodes, NodeChange::Reset, None),
+            Self::Discard(nodes) => (nodes, NodeChange::Discard, None),
+            Self::Remove { nodes, force: false } => (nodes, NodeChange::Remove, None),
+            Self::Remove { nodes, force: true } => (nodes, NodeChange::ForceRemove, None),
+        };
+        let (change, reason) = (change.into(), reason.unwrap_or_default());
+        let request = ChangeNodeRequest { name: String::new(), change, reason };
+        change_each(client, &nodes, request).await
+    }
+}
+
+/// Makes the request of each node. Returns the exit code. One node's refusal does not spare the others.
+async fn change_each(client: &Client, nodes: &Selection, request: ChangeNodeRequest) -> Result<u8> {
+    let change = async |name: String| {
+        let named = ChangeNodeRequest { name: name.clone(), ..request.clone() };
+        client.connection.cluster().change_node(named).await?;
+        if request.change() == NodeChange::Resume {
+            for node in client.nodes(&name).await?.iter().filter(|node| !node.reason.is_empty()) {
+                warn(&format!("node {name} is still {}: {}", word(node.state()), node.reason));
+            }
+        }
+        anyhow::Ok(())
+    };
+    let changes = nodes.resolve(client).await?.into_iter().map(|node| change(node.name));
+    let (mut results, mut exit_code) = (stream::iter(changes).buffered(CHANGED_AT_ONCE), 0);
+    while let Some(result) = results.next().await {
+        match result {
+            Err(error) if is_forbidden(&error) => return Err(error),
+            Err(error) => exit_code = crate::report(&error),
+            Ok(()) => {}
+        }
+    }
+    Ok(exit_code)
+}
+
+/// Every other node would give the same answer.
+fn is_forbidden(error: &anyhow::Error) -> bool {
+    status_in(error).is_some_and(|status| status.code() == tonic::Code::PermissionDenied)
+}
