@@ -129,6 +129,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     for field in [
         "Collected.is_after_reboot",
         "Collected.lacks_outputs",
+        "Event.drained",
         "Report.is_near_time_limit",
         "Report.is_idle",
         "LogStream.is_times",

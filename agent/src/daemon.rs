@@ -160,6 +160,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     let sources = http::Sources {
         health: node.health.clone(),
         connected: shared.connected.subscribe(),
+        is_drained: shared.is_drained.subscribe(),
         attempts: shared.attempts.subscribe(),
     };
     let work = async {

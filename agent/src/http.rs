@@ -11,6 +11,7 @@ use tokio::sync::watch;
 pub struct Sources {
     pub health: Arc<Health>,
     pub connected: watch::Receiver<bool>,
+    pub is_drained: watch::Receiver<Option<bool>>,
     pub attempts: watch::Receiver<usize>,
 }
 
@@ -60,6 +61,8 @@ async fn metrics(State(sources): State<Sources>) -> Sheet {
         &[],
         sources.obstacles().is_empty(),
     );
+    let help = "1 while its node is drained, as the scheduler last said.";
+    sheet.flag("ranq_agent_drained", help, &[], *sources.is_drained.borrow());
     sheet.add("ranq_agent_jobs", "Jobs on this node.", &[], *sources.attempts.borrow() as f64);
     for check in view.findings.iter().map(|finding| &*finding.check).collect::<BTreeSet<_>>() {
         sheet.add(

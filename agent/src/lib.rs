@@ -14,7 +14,7 @@
 //! | `Health::keep_watch` | `Health::rules`, `prep` and `is_empty` | `Health::view` |
 //! | `Volumes::keep_watch` | `Health::rules` and `prep` | `Health::view`; `Settings::fault_changed` |
 //! | `Images::pull_ahead` | `Health::rules` and `prep` | |
-//! | `http` | `Health::view`; `Shared::connected` and `attempts` | |
+//! | `http` | `Health::view`; `Shared::connected`, `is_drained` and `attempts` | |
 //! | `attempt::keep_room` | `Health::view` | |
 //! | `daemon::keep_house` | a timer | |
 //!

@@ -94,6 +94,7 @@ impl Agent<'_> {
             Event::Disconnected => self.link = None,
         }
         self.shared.connected.send_replace(self.link.is_some());
+        self.shared.is_drained.send_replace(self.reconciler.is_drained());
         let attempts = self.reconciler.attempts();
         self.shared
             .attempts

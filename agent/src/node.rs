@@ -52,6 +52,7 @@ impl Node {
 #[derive(Default)]
 pub struct Shared {
     pub connected: watch::Sender<bool>,
+    pub is_drained: watch::Sender<Option<bool>>,
     pub attempts: watch::Sender<usize>,
     pub wanted_prep: watch::Sender<Option<NodePrep>>,
     pub prep_status: watch::Sender<Option<PrepStatus>>,

@@ -75,6 +75,7 @@ pub struct Reconciler {
     leader: Option<(String, u64)>,
     sequence: u64,
     lease_until_ms: Option<u64>,
+    is_drained: Option<bool>,
 }
 
 impl Reconciler {
@@ -93,6 +94,11 @@ impl Reconciler {
 
     pub fn attempts(&self) -> usize {
         self.held.len()
+    }
+
+    /// As the scheduler last said.
+    pub fn is_drained(&self) -> Option<bool> {
+        self.is_drained
     }
 
     /// An error means that the stream cannot be trusted, and must be dropped.
@@ -137,6 +143,7 @@ impl Reconciler {
                 self.held.remove(&id).map(|_| Action::Retire(id)).into_iter().collect()
             }
             (Body::Lease(lease), None) => {
+                self.is_drained = Some(lease.is_drained);
                 self.renew(lease.sent_at_ms.saturating_add(lease.duration_ms))
             }
             (Body::Prep(prep), None) => vec![Action::Prepare(prep)],
@@ -237,7 +244,7 @@ mod tests {
         let welcome = Body::Welcome(Welcome { incarnation: "a".into(), epoch, heartbeat_ms: 1 });
         let ending = [
             Body::Synced(Synced::default()),
-            Body::Lease(Lease { sent_at_ms: 100, duration_ms: epoch }),
+            Body::Lease(Lease { sent_at_ms: 100, duration_ms: epoch, is_drained: false }),
         ];
         reconciler.connected();
         let mut actions = Vec::new();

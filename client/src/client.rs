@@ -226,16 +226,20 @@ impl Client {
         Ok(self.connection.cluster().create_token(request).await?.into_inner().token)
     }
 
-    /// Whether each of these nodes is connected and prepared. One that is unhealthy is an error.
+    /// Whether each of these nodes is connected and prepared. One that is unhealthy is an error,
+    /// unless it is drained.
     pub async fn are_ready(&self, names: &[String]) -> Result<bool> {
         let mut nodes = self.nodes("").await?;
         nodes.retain(|node| names.contains(&node.name));
-        if let Some(node) = nodes.iter().find(|node| node.state() == NodeState::Unhealthy) {
+        let is_unhealthy = |node: &&v1::Node| node.state() == NodeState::Unhealthy;
+        if let Some(node) = nodes.iter().filter(is_unhealthy).find(|node| !node.drained) {
             bail!("node {} is unhealthy: {}", node.name, node.reason);
         }
         Ok(nodes
             .iter()
-            .filter(|node| matches!(node.state(), NodeState::Ready | NodeState::Drained))
+            .filter(|node| {
+                matches!(node.state(), NodeState::Ready | NodeState::Drained) || is_unhealthy(node)
+            })
             .count()
             == names.len())
     }

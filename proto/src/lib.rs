@@ -7,6 +7,7 @@ mod display;
 mod gang;
 mod hardware;
 mod json;
+mod node;
 mod page;
 mod readings;
 mod retry;

@@ -71,7 +71,7 @@ async fn node_readiness(
     } else {
         StatusCode::SERVICE_UNAVAILABLE
     };
-    let words: Vec<_> = [word(node.state())]
+    let words: Vec<_> = [node.state_and_drain()]
         .into_iter()
         .chain(node.findings.into_iter().map(|finding| finding.check))
         .collect();
@@ -145,6 +145,8 @@ impl Census {
                     node.state() == state,
                 );
             }
+            let help = "1 while it is drained, whatever its state.";
+            sheet.flag("ranq_node_drained", help, &labels, node.drained);
             for check in
                 node.findings.iter().map(|finding| &*finding.check).collect::<BTreeSet<_>>()
             {

@@ -20,14 +20,14 @@ fn open_link(dashboard: &Dashboard, host: &str) -> Reply {
     send(&dashboard.address, &format!("GET {path}"), host, "")
 }
 
-struct Visitor {
+pub struct Visitor {
     dashboard: Dashboard,
     home: String,
     cookie: String,
 }
 
 impl Visitor {
-    fn new(cluster: &Cluster, profile: &str) -> Self {
+    pub fn new(cluster: &Cluster, profile: &str) -> Self {
         Self::sign_in(Dashboard::start(cluster, profile, &[]))
     }
 
@@ -40,7 +40,7 @@ impl Visitor {
         Self { cookie: cookie.to_owned(), dashboard, home }
     }
 
-    fn get(&self, path: &str) -> Reply {
+    pub fn get(&self, path: &str) -> Reply {
         let address = &self.dashboard.address;
         send(address, &format!("GET {}{path}", self.home), address, &self.cookie)
     }

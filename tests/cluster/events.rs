@@ -25,7 +25,7 @@ fn users_see_the_nodes_and_their_own_jobs() {
         "job_submitted job_started attempt_failed job_started job_failed job_retried job_cancelled";
     assert_eq!(kinds(events(&cluster, "ada", "--job 1")), of_job);
     assert_eq!(events(&cluster, "ada", ""), events(&cluster, ADMIN, "--since 1h"));
-    let of_node = "node_joined node_ready node_drained";
+    let of_node = "node_joined node_ready node_drained node_empty";
     assert_eq!(kinds(events(&cluster, "bob", "")), of_node);
     assert_eq!(kinds(events(&cluster, "bob", "--node n0")), of_node);
     let on_node = events(&cluster, "ada", "--node n0 --job 1");

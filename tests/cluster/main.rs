@@ -14,6 +14,7 @@ mod control;
 mod corpus;
 mod dashboard;
 mod docs;
+mod drain;
 mod endings;
 mod events;
 mod every_rpc;

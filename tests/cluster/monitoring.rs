@@ -2,16 +2,25 @@ use crate::support::*;
 use serde_json::Value;
 
 /// The status and the body; 0 if nothing listens yet.
-fn get(address: &str, path: &str) -> (u16, String) {
+pub fn get(address: &str, path: &str) -> (u16, String) {
     let reply = web::try_send(address, &format!("GET {path} HTTP/1.0"), "");
     reply.map(|reply| (reply.status, reply.text())).unwrap_or_default()
 }
 
 /// The cluster, and where its scheduler and its node serve HTTP.
 fn monitored(devices: &[Devices]) -> (Cluster, String, String) {
-    let builder = Builder::default().scheduler(&["--http=127.0.0.1:0", "--log-format=json"]);
-    let cluster =
-        builder.agents(&["--http=127.0.0.1:0", "--probe-timeout=3s"]).devices(devices).start(1);
+    let (cluster, scheduler, mut agents) = monitored_with(devices, &[]);
+    (cluster, scheduler, agents.remove(0))
+}
+
+/// The same with a node for each set of devices, and more flags for the scheduler.
+pub fn monitored_with(devices: &[Devices], flags: &[&str]) -> (Cluster, String, Vec<String>) {
+    let flags = [&["--http=127.0.0.1:0", "--log-format=json"], flags].concat();
+    let builder = Builder::default().scheduler(&flags);
+    let cluster = builder
+        .agents(&["--http=127.0.0.1:0", "--probe-timeout=3s"])
+        .devices(devices)
+        .start(devices.len());
     let log = cluster.scheduler().stderr();
     let mut messages = log.lines().map(|line| {
         serde_json::from_str::<Value>(line).unwrap()["message"].as_str().unwrap().to_owned()
@@ -19,9 +28,10 @@ fn monitored(devices: &[Devices]) -> (Cluster, String, String) {
     let scheduler = messages
         .find_map(|text| Some(text.split_once("http://")?.1.replace("/metrics", "")))
         .unwrap();
-    let targets: Value = serde_json::from_str(&get(&scheduler, "/targets").1).unwrap();
+    let targets: Vec<Value> = serde_json::from_str(&get(&scheduler, "/targets").1).unwrap();
     assert_eq!(targets[0]["labels"], serde_json::json!({"node": "n0", "pool": "default"}));
-    (cluster, scheduler, targets[0]["targets"][0].as_str().unwrap().to_owned())
+    let agents = targets.iter().map(|it| it["targets"][0].as_str().unwrap().to_owned());
+    (cluster, scheduler, agents.collect())
 }
 
 #[test]

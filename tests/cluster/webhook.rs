@@ -12,13 +12,13 @@ use std::{
 const PATH: &str = "/hook/sesame?key=sesame";
 
 /// On loopback. The test answers each post itself.
-struct Mock {
-    url: String,
+pub struct Mock {
+    pub url: String,
     posts: mpsc::Receiver<(Value, mpsc::Sender<u16>)>,
 }
 
 impl Mock {
-    fn start(tls: Option<Arc<ServerConfig>>) -> Self {
+    pub fn start(tls: Option<Arc<ServerConfig>>) -> Self {
         let (listener, (sender, posts)) =
             (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
         let scheme = if tls.is_some() { "https" } else { "http" };
@@ -39,7 +39,7 @@ impl Mock {
         self.posts.recv_timeout(Duration::from_secs(120)).unwrap()
     }
 
-    fn answer(&self, status: u16) -> Value {
+    pub fn answer(&self, status: u16) -> Value {
         let (post, answer) = self.next();
         answer.send(status).unwrap();
         post

@@ -19,6 +19,7 @@ struct Tile {
     name: String,
     pool: String,
     state: NodeState,
+    drained: bool,
     reason: String,
     cpus: u32,
     cpus_used: u32,
@@ -38,16 +39,14 @@ impl From<Node> for Tile {
         };
         Self {
             state: node.state(),
+            drained: node.drained,
             cpus: hardware.cpus,
             cpus_used: node.cpus_used,
             gpus: hardware.offered_gpus().count(),
             gpus_used: node.gpus_used,
             gpus_broken: hardware.offered_gpus().filter(is_broken).count(),
             gpu_name: hardware.gpus.first().and_then(|gpu| gpu.name.clone()),
-            reason: match node.storage_faults.first() {
-                Some(fault) if node.reason.is_empty() => fault.detail.clone(),
-                _ => node.reason,
-            },
+            reason: node.notice(),
             name: node.name,
             pool: node.pool,
         }

@@ -61,7 +61,8 @@ pub async fn announce(receiver: Option<Receiver>, services: &Services) {
 
 async fn announce_all(receiver: &Receiver, services: &Services, events: &[Event]) {
     let mut stale = 0;
-    for event in events.iter().filter(|event| ANNOUNCED.contains(&event.kind())) {
+    // What befalls a drained node is planned work.
+    for event in events.iter().filter(|event| ANNOUNCED.contains(&event.kind()) && !event.drained) {
         let now = services.clock.now().timestamp().seconds;
         if now - event.happened_at.unwrap_or_default().seconds > OLDEST_SECONDS {
             stale += 1;

@@ -93,6 +93,7 @@ async fn view(client: &Client, name: &str) -> Result<Value> {
     let standing = |node: &v1::Node| match node.state() {
         _ if !node.jobs.is_empty() => "running",
         NodeState::Ready => "idle",
+        NodeState::Starting | NodeState::Preparing if node.drained => "leaving",
         NodeState::Starting | NodeState::Preparing => "preparing",
         NodeState::Drained => "leaving",
         _ => "unusable",

@@ -5,7 +5,6 @@ use crate::{
     terminal::{Format, remark, size},
 };
 use anyhow::Result;
-use ranq_proto::word;
 
 pub async fn list(client: &Client, format: Format) -> Result<()> {
     let nodes = client.nodes("").await?;
@@ -17,16 +16,12 @@ pub async fn list(client: &Client, format: Format) -> Result<()> {
         vec![
             node.name.clone(),
             node.pool.clone(),
-            word(node.state()),
+            node.state_and_drain(),
             format!("{}/{}", node.cpus_used, hardware.cpus),
             format!("{}/{}", node.gpus_used, hardware.offered_gpus().count()),
             size(hardware.memory_bytes),
             node.jobs.len().to_string(),
-            node.storage_faults
-                .first()
-                .filter(|_| node.reason.is_empty())
-                .map_or(&node.reason, |fault| &fault.detail)
-                .clone(),
+            node.notice(),
         ]
     })
 }

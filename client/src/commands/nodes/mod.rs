@@ -15,10 +15,7 @@ use crate::{
 };
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
-use ranq_proto::{
-    v1::{ChangeNodeRequest, NodeChange},
-    word,
-};
+use ranq_proto::v1::{ChangeNodeRequest, NodeChange};
 
 const CHANGED_AT_ONCE: usize = 16;
 
@@ -90,8 +87,13 @@ async fn change_each(client: &Client, nodes: &Selection, request: ChangeNodeRequ
         let named = ChangeNodeRequest { name: name.clone(), ..request.clone() };
         client.connection.cluster().change_node(named).await?;
         if request.change() == NodeChange::Resume {
-            for node in client.nodes(&name).await?.iter().filter(|node| !node.reason.is_empty()) {
-                warn(&format!("node {name} is still {}: {}", word(node.state()), node.reason));
+            for node in client.nodes(&name).await?.iter().filter(|node| !node.reasons().is_empty())
+            {
+                warn(&format!(
+                    "node {name} is still {}: {}",
+                    node.state_and_drain(),
+                    node.reasons()
+                ));
             }
         }
         anyhow::Ok(())

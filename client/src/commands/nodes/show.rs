@@ -6,7 +6,7 @@ use crate::{
     terminal::{Format, print, print_facts, print_json, time},
 };
 use anyhow::Result;
-use ranq_proto::{v1::Node, word};
+use ranq_proto::v1::Node;
 
 pub async fn show_each(client: &Client, selection: &Selection, format: Format) -> Result<()> {
     let nodes = selection.resolve(client).await?;
@@ -27,8 +27,8 @@ pub async fn show_each(client: &Client, selection: &Selection, format: Format) -
 fn show(node: Node) -> Result<()> {
     let mut facts = vec![
         ("node", node.name.clone()),
-        ("state", word(node.state())),
-        ("reason", node.reason),
+        ("state", node.state_and_drain()),
+        ("reason", node.reasons()),
         ("last heard", time(node.last_heard_at)),
         ("pool", node.pool),
         (

@@ -64,8 +64,9 @@ pub fn run(words: &[String]) -> Result<()> {
     pools.retain(|pool| wanted.is_empty() || wanted.contains(&&*pool.name));
     nodes.retain(|node| {
         let (long, short) = state(node);
+        let down = if node.state() == NodeState::Lost { "down" } else { long };
         let is_named =
-            |word: &&str| [long, short].iter().any(|it| it.starts_with(&word.to_lowercase()));
+            |word: &&str| [long, short, down].iter().any(|it| it.starts_with(&word.to_lowercase()));
         names.as_ref().is_none_or(|names| names.contains(&node.name))
             && (states.is_empty() || states.iter().any(is_named))
             && (!options.has("responding") || node.state() != NodeState::Lost)
@@ -114,7 +115,8 @@ pub(super) fn sort(nodes: &mut [Node]) {
 }
 
 fn is_in_service(node: &Node) -> bool {
-    !matches!(node.state(), NodeState::Drained | NodeState::Unhealthy | NodeState::Lost)
+    !node.drained
+        && !matches!(node.state(), NodeState::Drained | NodeState::Unhealthy | NodeState::Lost)
 }
 
 /// Its long and short forms.
@@ -126,6 +128,11 @@ pub(super) fn state(node: &Node) -> (&'static str, &'static str) {
         NodeState::Ready => ("allocated", "alloc"),
         NodeState::Drained | NodeState::Unhealthy if node.cpus_used > 0 => ("draining", "drng"),
         NodeState::Drained | NodeState::Unhealthy => ("drained", "drain"),
+        NodeState::Lost if node.drained && node.cpus_used > 0 => ("draining*", "drng*"),
+        NodeState::Lost if node.drained => ("drained*", "drain*"),
+        NodeState::Off if node.drained => ("drained~", "drain~"),
+        _ if node.drained && node.cpus_used > 0 => ("draining#", "drng#"),
+        _ if node.drained => ("drained#", "drain#"),
         NodeState::Lost | NodeState::Unspecified => ("down*", "down*"),
         NodeState::Off => ("idle~", "idle~"),
         NodeState::Starting | NodeState::Preparing => ("idle#", "idle#"),
@@ -173,9 +180,7 @@ pub(super) fn cell(name: &str, pool: &str, nodes: &[&Node]) -> String {
         "Features" => or_null(
             Vec::from_iter(nodes.iter().take(1).flat_map(|it| &it.labels).map(feature)).join(","),
         ),
-        "Reason" => {
-            first(&|node| if is_in_service(node) { "none".into() } else { node.reason.clone() })
-        }
+        "Reason" => first(&|node| if is_in_service(node) { "none".into() } else { node.reasons() }),
         "CPUsState" => all_four(shares(&|node| {
             (node.cpus_used.into(), of_hardware(node, |it| it.cpus.into()))
         })),

@@ -61,7 +61,7 @@ pub struct PowerCommand {
 
 impl Machine {
     /// What the node reads, where that is not up to its agent.
-    pub fn state(&self, is_retiring: bool) -> Option<(NodeState, &'static str)> {
+    pub fn state(&self) -> Option<(NodeState, &'static str)> {
         use PowerStep::*;
         Some(match self.step {
             Off if self.exists => (NodeState::Off, ""),
@@ -71,9 +71,16 @@ impl Machine {
             Booting => (NodeState::Starting, "switched on, and its agent has yet to connect"),
             Stopping => (NodeState::Drained, "switching off"),
             Deleting => (NodeState::Drained, "deleting its VM"),
-            On if is_retiring => (NodeState::Drained, "its pool is shrinking"),
             On => return None,
         })
+    }
+
+    pub fn why_leaving(&self, is_retiring: bool) -> Option<&'static str> {
+        match self.state() {
+            Some((NodeState::Drained, doing)) => Some(doing),
+            Some(_) => None,
+            None => is_retiring.then_some("its pool is shrinking"),
+        }
     }
 
     /// Whether it counts towards the pool's `max`.

@@ -5,6 +5,7 @@
 mod attempt;
 mod cluster;
 mod dependency;
+mod drain;
 mod error;
 mod features;
 mod habit;
@@ -31,6 +32,7 @@ mod user;
 pub use attempt::{Attempt, AttemptState, Ending, Grant, LastStacks, Share, StoppedBy};
 pub use cluster::{Cluster, Orphan, Restoration, Settings, StoreRoom};
 pub use dependency::{Condition, Ended, InputSource};
+pub use drain::{Drain, DrainTold};
 pub use error::{Checked, Impossible, Refusal};
 pub use features::Features;
 pub use habit::{Habit, Quiet};

@@ -1,6 +1,8 @@
 //! A node: what is stored of it, and what is known only while the scheduler runs.
 
-use super::{Features, Grant, JobId, Machine, Millis, PowerStep, SessionId, TaskId, Time};
+use super::{
+    Drain, DrainTold, Features, Grant, JobId, Machine, Millis, PowerStep, SessionId, TaskId, Time,
+};
 use ranq_proto::v1::{
     AttemptId, EventKind, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort,
     StorageFault,
@@ -30,7 +32,7 @@ pub struct Node {
     pub hardware: Hardware,
     pub warnings: Vec<String>,
     pub findings: Vec<Finding>,
-    /// The reason that an admin gave.
+    /// The reason that an admin gave. Read it through `drain`, which knows the other causes too.
     pub drained: Option<String>,
     /// Counts `ranq node reprep`.
     pub repreps: u64,
@@ -55,6 +57,7 @@ pub struct Node {
     pub discards: BTreeSet<JobId>,
     /// Its last event, so that a restart repeats none.
     pub last_told: Option<EventKind>,
+    pub drain_told: DrainTold,
     #[serde(skip)]
     pub live: LiveNode,
 }
@@ -130,24 +133,28 @@ impl Node {
 
     /// Its state and what is being done to it, where its pool's power commands decide that.
     pub fn power_state(&self) -> Option<(NodeState, &'static str)> {
-        self.power.as_ref()?.state(self.live.is_retiring)
+        self.power.as_ref()?.state()
     }
 
+    /// As the API has it. `Ready` means that it takes jobs, and `Drained` that it would but for a
+    /// drain. A node in any other state may be drained too.
     pub fn state(&self) -> NodeState {
-        self.power_state().map_or_else(|| self.own_state(), |(state, _)| state)
+        match self.power_state().map_or_else(|| self.own_state(), |(state, _)| state) {
+            NodeState::Ready if self.drain().is_some() => NodeState::Drained,
+            state => state,
+        }
     }
 
-    /// Its state by its agent's word, whatever its pool's power commands are doing.
+    /// Its state by its agent's word, whatever its drain and its pool's power commands.
     pub fn own_state(&self) -> NodeState {
         match self.current_prep().map(PrepStatus::state) {
             _ if self.boot_id.is_empty() => NodeState::Starting,
             _ if !self.is_connected() => NodeState::Lost,
-            _ if self.drained.is_some() || self.eviction().is_some() => NodeState::Drained,
             _ if self.set_aside.is_some() => NodeState::Unhealthy,
             Some(PrepState::Failed) => NodeState::Unhealthy,
             None if self.live.prep.is_none() => NodeState::Starting,
             None | Some(PrepState::Running) => NodeState::Preparing,
-            Some(PrepState::Passed) if !self.findings.is_empty() => NodeState::Unhealthy,
+            Some(PrepState::Passed) if self.faults().next().is_some() => NodeState::Unhealthy,
             Some(PrepState::Passed)
                 if self.live.judged_by.as_ref() != Some(&self.live.wanted_rules) =>
             {
@@ -160,7 +167,8 @@ impl Node {
     /// Whether it takes jobs, or soon will.
     pub fn is_coming_or_fit(&self) -> bool {
         use NodeState::{Preparing, Ready, Starting};
-        let is_fit = matches!(self.own_state(), Ready | Starting | Preparing);
+        let is_fit = matches!(self.own_state(), Ready | Starting | Preparing)
+            && matches!(self.drain(), None | Some(Drain::SwitchingOff(_)));
         let is_coming = |it: &Machine| it.is_serving() && (is_fit || it.step != PowerStep::On);
         self.power.as_ref().map_or(is_fit, is_coming)
     }
@@ -175,6 +183,11 @@ impl Node {
 
     pub fn eviction(&self) -> Option<&Finding> {
         self.findings.iter().find(|finding| finding.check == Finding::EVICTION)
+    }
+
+    /// The checks that fail. A notice of eviction is a drain, and no fault.
+    pub fn faults(&self) -> impl Iterator<Item = &Finding> {
+        self.findings.iter().filter(|finding| finding.check != Finding::EVICTION)
     }
 
     /// False for a VM that has never been on, of whose hardware nothing is known.

@@ -19,12 +19,11 @@ pub fn gang_size(t: &Tables, shape: &Shape) -> usize {
         return nodes as usize;
     }
     let in_service = |node: &&Node| {
-        !matches!(node.state(), NodeState::Drained | NodeState::Unhealthy)
-            && !leases::is_over(t, node)
+        node.drain().is_none() && node.state() != NodeState::Unhealthy && !leases::is_over(t, node)
     };
     let members = t.nodes.in_pool(&shape.pool);
-    let members = members
-        .filter(|node| shape.has_labels(node) && shape.allows(node) && node.drained.is_none());
+    let members =
+        members.filter(|node| shape.has_labels(node) && shape.allows(node) && !node.is_kept_out());
     let switched = members.clone().filter(|node| node.power.is_some()).count();
     let others = members.filter(|node| node.power.is_none()).filter(in_service).count();
     (switched.min(most_on(t, &shape.pool).unwrap_or(0)) + others).max(1)

@@ -140,12 +140,13 @@ fn plan(t: &Tables, pool: &str, most: u32) -> Plan {
     let billed = t.nodes.machines(pool).filter(|(_, machine)| machine.is_billed()).count();
     let paper = |node: &Node| {
         let (is_on, order) = match &node.power {
-            _ if node.drained.is_some() => return None,
+            _ if node.is_kept_out() => return None,
             Some(_) if node.live.is_retiring => return None,
             _ if node.is_coming_or_fit() => (true, 0),
             Some(_) if node.live.is_commanded => return None,
             // Its stop has failed, so it may as well work.
             Some(machine) if machine.is_billed() => (node.own_state() == NodeState::Ready
+                && node.eviction().is_none()
                 && billed <= most as usize)
                 .then_some((true, 1))?,
             Some(machine) if machine.not_before <= t.now => {

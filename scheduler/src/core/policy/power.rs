@@ -14,14 +14,14 @@ const LOST_PATIENCE: Millis = Millis::minutes(3);
 pub fn is_working(node: &Node) -> bool {
     !node.live.held.is_empty()
         || (node.is_connected() && node.live.is_transferring)
-        || node.drained.is_some()
+        || node.is_kept_out()
 }
 
 /// The pool's serving nodes, with those that it would miss the least at the end.
 pub fn by_worth<'a>(t: &'a Tables, pool: &'a str) -> Vec<&'a Node> {
     let serving = t.nodes.machines(pool).filter(|(_, machine)| machine.is_serving());
     let mut nodes = Vec::from_iter(serving.map(|(node, _)| node));
-    nodes.sort_by_key(|it| (it.drained.is_none(), it.live.is_retiring, it.live.held.is_empty()));
+    nodes.sort_by_key(|it| (!it.is_kept_out(), it.live.is_retiring, it.live.held.is_empty()));
     nodes
 }
 
@@ -31,8 +31,7 @@ pub fn to_wake<'a>(t: &'a Tables, name: Option<&str>, pool: &str) -> Option<&'a 
         Some(name) => node.name == name && machine.exists,
         None => pool.is_empty() || node.pool == pool,
     };
-    let may_start =
-        |node: &Node| node.drained.is_none() && capacity::most_on(t, &node.pool) > Some(0);
+    let may_start = |node: &Node| !node.is_kept_out() && capacity::most_on(t, &node.pool) > Some(0);
     let machines = t.nodes.iter().filter_map(|node| Some((node, node.power.as_ref()?)));
     let best = machines
         .filter(|(node, machine)| fits(node, machine) && may_start(node))

@@ -85,7 +85,7 @@ pub fn gateways(
         t.pool(pool)?;
     }
     let is_up = |node: &&Node| {
-        matches!(node.own_state(), NodeState::Ready | NodeState::Drained | NodeState::Unhealthy)
+        matches!(node.own_state(), NodeState::Ready | NodeState::Unhealthy)
             && node.power.as_ref().is_none_or(Machine::is_serving)
     };
     let members = t.nodes.iter().filter(|node| pool.is_empty() || node.pool == pool);

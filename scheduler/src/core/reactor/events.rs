@@ -3,14 +3,13 @@
 use super::for_each;
 use crate::core::{
     Core,
-    model::{Checked, Extension, Impossible, JobId, LiveJob, Millis, Node},
+    model::{Checked, DrainTold, Extension, Impossible, JobId, LiveJob, Millis, Node},
     tables::Tables,
     view,
 };
 use ranq_proto::{
     count,
     v1::{AttemptId, Event, EventKind, JobState, NodeState},
-    word,
 };
 
 const FAILURES_TOLD: u32 = 20;
@@ -152,20 +151,49 @@ pub(super) fn job_ended(core: &mut Core, id: JobId) -> Checked {
 /// `what` completes "node NAME ...".
 pub(super) fn of_node(core: &mut Core, name: &str, kind: EventKind, what: &str) -> Checked {
     core.tables.nodes.set_last_told(name, kind)?;
+    beside_state(core, name, kind, what)
+}
+
+/// For news that leaves the node's state as it was last told.
+fn beside_state(core: &mut Core, name: &str, kind: EventKind, what: &str) -> Checked {
+    let node = core.tables.nodes.get(name)?;
     let event = Event {
         text: format!("node {name} {what}"),
         node: Some(name.into()),
-        pool: core.tables.nodes.get(name)?.pool.clone(),
+        pool: node.pool.clone(),
+        drained: node.drain().is_some(),
         ..Event::default()
     };
     core.outbox.record(kind, event, core.tables.now);
     Ok(())
 }
 
+enum News {
+    Drain,
+    State(EventKind),
+    Empty,
+}
+
+/// The first thing that has yet to be told of the node.
+fn news_of(t: &Tables, node: &Node) -> Option<News> {
+    let (told, is_drained) = (node.drain_told, node.drain().is_some());
+    // A state is told again when a drain ends, since a fault is then no longer planned work.
+    let is_new = |kind: &EventKind| node.last_told != Some(*kind) || told.is_drained != is_drained;
+    // After a restore, a node may run jobs that the tables lack.
+    let is_empty = node.live.held.is_empty() && !t.cluster.awaits_nodes();
+    if is_drained && !told.is_drained {
+        Some(News::Drain)
+    } else if let Some(kind) = state_to_tell(t, node).filter(is_new) {
+        Some(News::State(kind))
+    } else {
+        (is_drained && is_empty && !told.is_empty && node.is_kept_out()).then_some(News::Empty)
+    }
+}
+
 /// The states that a node only passes through are no news.
-fn news_of(t: &Tables, node: &Node) -> Option<EventKind> {
+fn state_to_tell(t: &Tables, node: &Node) -> Option<EventKind> {
     let is_missed = node.live.has_connected || t.now - t.started_at >= TIME_TO_RECONNECT;
-    let kind = match node.state() {
+    Some(match node.state() {
         NodeState::Ready => EventKind::NodeReady,
         NodeState::Drained => EventKind::NodeDrained,
         NodeState::Unhealthy => EventKind::NodeUnhealthy,
@@ -175,25 +203,46 @@ fn news_of(t: &Tables, node: &Node) -> Option<EventKind> {
             EventKind::NodeLost
         }
         _ => return None,
-    };
-    Some(kind).filter(|_| node.last_told != Some(kind))
+    })
 }
 
-/// Tells of the node's state, if the node is still there and that is news.
+/// Tells of the node's state and drain, if the node is still there and they are news.
 pub(super) fn node_state(core: &mut Core, name: &str) -> Checked {
-    let node = core.tables.nodes.find(name);
-    let Some((node, kind)) = node.and_then(|node| Some((node, news_of(&core.tables, node)?)))
-    else {
-        return Ok(());
+    while let Some(news) = core.tables.nodes.find(name).and_then(|it| news_of(&core.tables, it)) {
+        tell(core, name, news)?;
+    }
+    Ok(())
+}
+
+fn tell(core: &mut Core, name: &str, news: News) -> Checked {
+    let node = core.tables.nodes.get(name)?;
+    let (view, is_empty) = (view::node::whole(node), node.drain_told.is_empty);
+    let is_empty = matches!(news, News::Empty) || (is_empty && view.drained);
+    core.tables.nodes.set_drain_told(name, DrainTold { is_drained: view.drained, is_empty })?;
+    let drain = match &view.drain_reason {
+        why if why.starts_with("drained") => why.clone(),
+        why => format!("drained: {why}"),
     };
-    let (state, reason) = (word(node.state()), view::node::reason(node));
-    let what = match kind {
-        EventKind::NodeGivenUp => "is given up: it stayed lost for longer than its lease".into(),
-        _ if reason.is_empty() => format!("is {state}"),
-        _ if reason.starts_with(&state) => format!("is {reason}"),
-        _ => format!("is {state}: {reason}"),
-    };
-    of_node(core, name, kind, &what)
+    match news {
+        News::Drain => {
+            // The one event tells of both, unless the node is in some trouble too.
+            let record = if view.state() == NodeState::Drained { of_node } else { beside_state };
+            record(core, name, EventKind::NodeDrained, &format!("is {drain}"))
+        }
+        News::Empty => {
+            beside_state(core, name, EventKind::NodeEmpty, &format!("is empty, and {drain}"))
+        }
+        News::State(kind @ EventKind::NodeGivenUp) => {
+            let drain = if view.drained { format!("; it is {drain}") } else { String::new() };
+            let what = format!("is given up: it stayed lost for longer than its lease{drain}");
+            of_node(core, name, kind, &what)
+        }
+        News::State(kind) => {
+            let (state, reasons) = (view.state_and_drain(), view.reasons());
+            let colon = if reasons.is_empty() { "" } else { ": " };
+            of_node(core, name, kind, &format!("is {state}{colon}{reasons}"))
+        }
+    }
 }
 
 /// Some states come with time alone.

@@ -3,7 +3,7 @@
 use super::{events, for_each, nodes, reporting, reports};
 use crate::core::{
     Core,
-    model::{Checked, Extension, LiveNode, Millis, SessionId},
+    model::{Checked, Extension, LiveNode, Millis, Node, SessionId},
     policy::leases,
     tables::Tables,
 };
@@ -53,9 +53,17 @@ fn renew(core: &mut Core, name: &str, beat: Heartbeat) -> Checked {
     if held_until <= until {
         forget_long_lease(t, name)?;
     }
-    let lease = Lease { sent_at_ms: beat.sent_at_ms, duration_ms: t.settings.lease.to_wire() };
-    core.outbox.send(t.nodes.get(name)?, Body::Lease(lease));
+    let node = t.nodes.get(name)?;
+    core.outbox.send(node, lease(node, beat.sent_at_ms, t.settings.lease));
     Ok(())
+}
+
+fn lease(node: &Node, sent_at_ms: u64, length: Millis) -> Body {
+    Body::Lease(Lease {
+        sent_at_ms,
+        duration_ms: length.to_wire(),
+        is_drained: node.drain().is_some(),
+    })
 }
 
 fn forget_long_lease(t: &mut Tables, name: &str) -> Checked {
@@ -115,7 +123,7 @@ pub(super) fn lengthen_for_stop(core: &mut Core) {
     for_each(core, busy, |core, (name, sent_at_ms)| {
         let node = core.tables.nodes.edit(&name)?;
         node.long_lease = node.long_lease.max(length);
-        core.outbox.send(node, Body::Lease(Lease { sent_at_ms, duration_ms: length.to_wire() }));
+        core.outbox.send(node, lease(node, sent_at_ms, length));
         Ok(())
     });
 }

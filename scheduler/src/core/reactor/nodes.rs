@@ -51,6 +51,7 @@ pub(super) fn admit(core: &mut Core, name: &str, pool: &str, key_hash: &str) -> 
         pool: pool.into(),
         key_hash: key_hash.into(),
         drained: old.drained,
+        drain_told: old.drain_told,
         live: LiveNode { last_heard, lease_until, ..LiveNode::default() },
         ..Node::default()
     };
@@ -182,8 +183,15 @@ pub fn on_node_change(
     core.tables.node(name)?;
     let node = core.tables.nodes.edit(name)?;
     match change {
-        NodeChange::Drain => node.drained = Some(reason),
-        NodeChange::Resume => (node.drained, node.set_aside) = (None, None),
+        NodeChange::Drain => {
+            // A new reason is news.
+            node.drain_told.is_drained &= node.drained.as_ref() == Some(&reason);
+            node.drained = Some(reason);
+        }
+        NodeChange::Resume => {
+            (node.drained, node.set_aside) = (None, None);
+            node.drain_told.is_empty &= node.is_kept_out();
+        }
         NodeChange::Reprep => {
             node.repreps += 1;
             health::send_pool_settings(core, name)?;

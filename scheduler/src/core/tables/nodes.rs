@@ -1,7 +1,9 @@
 //! The nodes. Most of what is heard from one is not stored, so there are three ways to change it.
 
 use super::{Row, Table};
-use crate::core::model::{Checked, Grant, Impossible, LiveNode, Machine, Node, SessionId};
+use crate::core::model::{
+    Checked, DrainTold, Grant, Impossible, LiveNode, Machine, Node, SessionId,
+};
 use ranq_proto::v1::{AttemptId, EventKind, Hardware};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -88,6 +90,11 @@ impl Nodes {
 
     pub fn set_last_told(&mut self, name: &str, kind: EventKind) -> Checked {
         self.table.edit(name).ok_or_else(|| missing(name))?.last_told = Some(kind);
+        Ok(())
+    }
+
+    pub fn set_drain_told(&mut self, name: &str, told: DrainTold) -> Checked {
+        self.table.edit(name).ok_or_else(|| missing(name))?.drain_told = told;
         Ok(())
     }
 

@@ -36,9 +36,13 @@ impl Rig {
 
     /// Those since the last call.
     fn events(&self, seen: &mut u64) -> Vec<EventKind> {
+        self.whole_events(seen).iter().map(v1::Event::kind).collect()
+    }
+
+    pub(super) fn whole_events(&self, seen: &mut u64) -> Vec<v1::Event> {
         let filter = EventFilter { after: *seen, limit: u32::MAX, ..EventFilter::default() };
         *seen = self.core.last_event();
-        self.store.events(&filter).unwrap().iter().map(v1::Event::kind).collect()
+        self.store.events(&filter).unwrap()
     }
 }
 
@@ -192,7 +196,7 @@ fn a_nodes_changes_are_told_once_and_a_schedulers_restart_is_none() {
         rig.settle();
     }
     rig.disconnect("n0");
-    assert_eq!(rig.events(seen), [NodeDrained, NodeReady, NodeLost]);
+    assert_eq!(rig.events(seen), [NodeDrained, NodeEmpty, NodeReady, NodeLost]);
     for expected in [&[NodeGivenUp][..], &[]] {
         rig.restart();
         rig.pass(LEASE_MS + MARGIN_MS);

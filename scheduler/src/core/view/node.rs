@@ -25,6 +25,8 @@ pub fn whole(node: &Node) -> v1::Node {
         pool: node.pool.clone(),
         state: node.state().into(),
         reason: reason(node),
+        drained: node.drain().is_some(),
+        drain_reason: drain_reason(node),
         address: node.address.clone(),
         agent_version: node.agent_version.clone(),
         hardware: Some(node.hardware.clone()),
@@ -40,11 +42,15 @@ pub fn whole(node: &Node) -> v1::Node {
     }
 }
 
+fn drain_reason(node: &Node) -> String {
+    node.drain().map(|drain| drain.to_string()).unwrap_or_default()
+}
+
 /// Why the node is in its state.
-pub fn reason(node: &Node) -> String {
+fn reason(node: &Node) -> String {
     if let Some((_, doing)) = node.power_state() {
         let trouble = node.power.as_ref().and_then(|machine| machine.trouble.as_deref());
-        let parts = [Some(doing), node.drained.as_ref().map(|_| "drained"), trouble];
+        let parts = [Some(doing), trouble];
         return Vec::from_iter(parts.into_iter().flatten().filter(|it| !it.is_empty())).join("; ");
     }
     match (node.state(), node.current_prep().filter(|prep| prep.state() != PrepState::Passed)) {
@@ -55,14 +61,11 @@ pub fn reason(node: &Node) -> String {
         (NodeState::Lost, _) => {
             format!("{}{}", node.live.why_lost, extension_remark(node).unwrap_or_default())
         }
-        (NodeState::Drained, _) => {
-            let notice = node.eviction().map(|notice| &notice.detail);
-            node.drained.as_ref().or(notice).cloned().unwrap_or_default()
-        }
+        (NodeState::Drained, _) => drain_reason(node),
         _ if let Some((why, _)) = &node.set_aside => why.clone(),
         (_, Some(prep)) => prep.detail.clone(),
         (NodeState::Preparing, None) => "the pool's prep is due".into(),
-        _ => Vec::from_iter(node.findings.iter().map(|finding| &*finding.detail)).join("; "),
+        _ => Vec::from_iter(node.faults().map(|finding| &*finding.detail)).join("; "),
     }
 }
 

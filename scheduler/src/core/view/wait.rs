@@ -122,6 +122,12 @@ fn for_nodes(t: &Tables, job: &Job, Class { shape, longest }: &Class) -> Wait {
     let (ends_at, within) = (longest.map(|longest| t.now + longest), limits::within(t, job, shape));
     let billed = t.nodes.machines(&shape.pool).filter(|(_, machine)| machine.is_billed()).count();
     let at_most = capacity::most_on(t, &shape.pool).filter(|most| billed >= *most);
+    // The counts have commas between them.
+    let words = |state: NodeState, node: &Node| match state {
+        NodeState::Drained => word(state),
+        _ if node.drain().is_some() => format!("{} and drained", word(state)),
+        _ => word(state),
+    };
     let standing = |node: &Node| match (node.state(), reservation) {
         _ if !node.features.includes(shape.features) => "with too old an agent".into(),
         (NodeState::Ready, _) if let Some(fault) = shape.storage_fault_on(node) => {
@@ -139,9 +145,9 @@ fn for_nodes(t: &Tables, job: &Job, Class { shape, longest }: &Class) -> Wait {
         }
         (NodeState::Ready, _) => "free".into(),
         (state, _) if node.power.as_ref().is_some_and(|machine| machine.trouble.is_some()) => {
-            format!("{} after a failure that `ranq nodes` shows", word(state))
+            format!("{} after a failure that `ranq nodes` shows", words(state, node))
         }
-        (NodeState::Off, _) if node.drained.is_some() => "off and drained".into(),
+        (state, _) if node.drain().is_some() => words(state, node),
         (NodeState::Off, _) if let Some(most) = at_most => {
             format!("off, since only {most} may be on")
         }

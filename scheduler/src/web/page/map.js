@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { h, printable } from "./dom.js";
 import { count, number } from "./format.js";
 import { jobTable } from "./jobs.js";
-import { badge, bar, empty, field, legend, nodeLink, paged, prose, section, spaced, table } from "./parts.js";
+import { bar, empty, field, legend, nodeBadges, nodeLink, nodeStates, paged, prose, section, spaced, table } from "./parts.js";
 import { to } from "./route.js";
 
 // A larger pool gets a square for each node.
@@ -31,12 +31,12 @@ export function cells(node) {
 
 const card = (node) =>
   h("a.card.node", { key: node.name, href: to("node", { name: node.name }), title: printable(node.reason) },
-    h("div", h("b", node.name), node.state === "ready" ? h("small", usage(node)) : badge(node.state)),
+    h("div", h("b", node.name), node.state === "ready" ? h("small", usage(node)) : nodeBadges(node)),
     cells(node));
 
 function square(node) {
   const share = node.gpus ? node.gpus_used / node.gpus : node.cpus_used / Math.max(node.cpus, 1);
-  const title = printable(`${node.name}: ${node.state}, ${usage(node)}${node.reason && `; ${node.reason}`}`);
+  const title = printable(`${node.name}: ${nodeStates(node)}, ${usage(node)}${node.reason && `; ${node.reason}`}`);
   const style = node.state === "ready" && share > 0 ? `--used:${Math.round(share * 100)}%` : null;
   return h(`a.${spare(node)}`, { href: to("node", { name: node.name }), title, style, tabindex: -1 });
 }
@@ -69,7 +69,7 @@ function troubles(nodes) {
     const key = `${node.state} ${node.reason}`;
     (groups.get(key) ?? groups.set(key, []).get(key)).push(node);
   }
-  const urgency = ([node]) => ["drained", "lost", "unhealthy"].indexOf(node.state);
+  const urgency = ([node]) => ["drained", "lost", "unhealthy"].indexOf(node.drained ? "drained" : node.state);
   const rows = [...groups.values()].sort((a, b) => urgency(b) - urgency(a));
   const names = (group) => [
     spaced(group.slice(0, 4).map((node) => nodeLink(node.name))),
@@ -77,7 +77,7 @@ function troubles(nodes) {
   ];
   return rows.length > 0 && paged("troubles", rows, 10, (page) => table(page, ([node]) => `${node.state} ${node.reason}`, [
     ["Node", "lead", names],
-    ["State", "tight", ([node]) => badge(node.state)],
+    ["State", "tight", ([node]) => nodeBadges(node)],
     ["Reason", "reason", ([node]) => prose(node.reason)],
   ]));
 }
@@ -89,7 +89,7 @@ export async function overview({ find = "" }) {
   const isIdle = queue.active === 0;
   const jobs = isIdle ? (await get("jobs")).jobs.slice(0, RECENT_ROWS) : queue.jobs;
   const wanted = find.trim().toLowerCase();
-  const matches = (node) => `${node.name} ${node.pool} ${node.state} ${node.reason}`.toLowerCase().includes(wanted);
+  const matches = (node) => `${node.name} ${node.pool} ${nodeStates(node)} ${node.reason}`.toLowerCase().includes(wanted);
   const found = nodes.filter(matches).sort((a, b) => byName(a.name, b.name));
   const groups = pools.map((name) => [name, found.filter((node) => node.pool === name)]);
   const shown = groups.filter(([name, members]) => members.length || (!wanted && name !== "default"));

@@ -3,7 +3,7 @@ import { h } from "./dom.js";
 import { recentEvents } from "./events.js";
 import { pairs } from "./format.js";
 import { cells } from "./map.js";
-import { badge, facts, prose, section, spaced, warnings } from "./parts.js";
+import { facts, nodeBadges, prose, section, spaced, warnings } from "./parts.js";
 import { to } from "./route.js";
 
 export async function nodeView({ name }) {
@@ -15,8 +15,8 @@ export async function nodeView({ name }) {
   return {
     title: node.name,
     body: [
-      h("div.title", h("h1", node.name), badge(node.state)),
-      h("div", node.reason && h("p.lede", prose(node.reason))),
+      h("div.title", h("h1", node.name), nodeBadges(node)),
+      h("div", (node.reason || node.drained) && h("p.lede", prose(tile.reason))),
       warnings([...faults, ...node.warnings]),
       facts([
         ["Pool", node.pool],

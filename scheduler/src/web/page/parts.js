@@ -5,6 +5,9 @@ import { number, withoutCodes, words } from "./format.js";
 import { current, here, pageStart, pageStarts, to } from "./route.js";
 
 export const badge = (state) => h(`span.badge.${state}`, words(state));
+// A node that reads `drained` would otherwise be ready.
+export const nodeStates = ({ state, drained }) => (drained ? [state === "drained" ? "ready" : state, "drained"] : [state]);
+export const nodeBadges = (node) => h("span.badges", spaced(nodeStates(node).map(badge)));
 export const nodeLink = (name) => h("a", { key: name, href: to("node", { name }) }, name);
 export const empty = (text) => h("p.empty", prose(text));
 export const spaced = (items) => items.map((item, at) => [at > 0 && " ", item]);

@@ -101,7 +101,7 @@ impl Subject {
         } else if let Some(fault) = fault {
             self.is_out = true;
             self.report.failures.push(format!("unhealthy: {fault}"));
-        } else if node.state() == NodeState::Drained {
+        } else if node.drained {
             self.give_up(&format!("it is drained; `ranq node resume {}` undoes that", node.name));
         } else if self.is_peer && !is_idle(node, own_jobs) {
             self.is_out = true;

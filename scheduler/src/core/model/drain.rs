@@ -1,0 +1,54 @@
+//! Why a node takes no new jobs, however well it is. A drain stands beside the node's state.
+
+use super::{Machine, Node};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Drain<'a> {
+    /// With who gave the order, and why.
+    ByAdmin(&'a str),
+    /// With the cloud's notice.
+    Evicted(&'a str),
+    /// Its pool's power commands are letting it go.
+    SwitchingOff(&'static str),
+}
+
+/// Its reason, as users see it.
+impl fmt::Display for Drain<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ByAdmin(why) | Self::Evicted(why) | Self::SwitchingOff(why) => f.write_str(why),
+        }
+    }
+}
+
+/// What events have said of a node's drain, so that a restart repeats none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DrainTold {
+    pub is_drained: bool,
+    pub is_empty: bool,
+}
+
+impl Node {
+    /// Every decision and every view learns of a drain here. Of several, the first counts, and
+    /// those that keep the node out come before those of a node that is leaving.
+    pub fn drain(&self) -> Option<Drain<'_>> {
+        if let Some(why) = &self.drained {
+            return Some(Drain::ByAdmin(why));
+        }
+        // Once it has gone it is simply lost, which someone may have to see to.
+        if let Some(notice) = self.eviction().filter(|_| self.is_connected()) {
+            return Some(Drain::Evicted(&notice.detail));
+        }
+        let why_leaving = |machine: &Machine| machine.why_leaving(self.live.is_retiring);
+        self.power.as_ref().and_then(why_leaving).map(Drain::SwitchingOff)
+    }
+
+    /// Whether it is drained for planned work, and not because it is leaving. Power commands leave
+    /// such a node as it is, and an event tells when it is empty.
+    pub fn is_kept_out(&self) -> bool {
+        !matches!(self.drain(), None | Some(Drain::Evicted(_) | Drain::SwitchingOff(_)))
+    }
+}
