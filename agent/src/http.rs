@@ -1,6 +1,10 @@
-//! The agent's metrics and probes. They read only what is already known, so nothing can delay them.
+//! The agent's metrics and probes. They read only what is already known, and the kernel's own
+//! counts of CPU time and memory, so nothing can delay them.
 
-use crate::health::{Health, Prep};
+use crate::{
+    hardware::load,
+    health::{Health, Prep},
+};
 use axum::{Router, extract::State, http::StatusCode, routing::get};
 use ranq_monitor::Sheet;
 use ranq_proto::v1::{Gpu, RdmaPort};
@@ -81,6 +85,7 @@ async fn metrics(State(sources): State<Sources>) -> Sheet {
             *times as f64,
         );
     }
+    add_load(&mut sheet);
     if let Some(hardware) = &view.hardware {
         sheet.add(
             "ranq_agent_disk_size_bytes",
@@ -102,6 +107,17 @@ async fn metrics(State(sources): State<Sources>) -> Sheet {
 
 fn float(value: Option<u64>) -> Option<f64> {
     value.map(|value| value as f64)
+}
+
+fn add_load(sheet: &mut Sheet) {
+    for (mode, seconds) in load::cpu_seconds() {
+        let help = "The time of all the machine's CPUs, by what they did.";
+        sheet.add("ranq_agent_cpu_seconds_total", help, &[("mode", mode)], seconds);
+    }
+    let (size, available) = load::memory().unzip();
+    sheet.add("ranq_agent_memory_size_bytes", "The machine's memory.", &[], float(size));
+    let help = "The memory that programs could still get without swapping.";
+    sheet.add("ranq_agent_memory_available_bytes", help, &[], float(available));
 }
 
 fn add_gpu(sheet: &mut Sheet, gpu: &Gpu, driver: &str) {

@@ -3,8 +3,10 @@
 //!
 //! Internal to ranq: any item may change.
 
+mod durations;
 mod sheet;
 
+pub use durations::Durations;
 pub use sheet::Sheet;
 
 use anyhow::{Context, Result};

@@ -1,3 +1,4 @@
+use crate::Durations;
 use axum::{
     http::header::CONTENT_TYPE,
     response::{IntoResponse, Response},
@@ -29,9 +30,7 @@ impl Sheet {
             pair
         };
         let mut metric = Metric::from_label(labels.iter().map(label).collect());
-        let family = self.0.entry(name).or_default();
-        family.set_name(name.into());
-        family.set_help(help.into());
+        let family = self.family(name, help);
         if name.ends_with("_total") {
             let mut counter = Counter::default();
             counter.set_value(value);
@@ -44,6 +43,23 @@ impl Sheet {
             family.set_field_type(MetricType::GAUGE);
         }
         family.mut_metric().push(metric);
+    }
+
+    /// `labels` has a value for each of its labels. A series that has had nothing is added too.
+    pub fn add_durations(&mut self, durations: &Durations, labels: &[&str]) {
+        let Some(metric) = durations.read(labels) else { return };
+        let family = self.family(durations.name, durations.help);
+        family.set_field_type(MetricType::HISTOGRAM);
+        family.mut_metric().push(metric);
+    }
+
+    fn family(&mut self, name: &'static str, help: &str) -> &mut MetricFamily {
+        self.0.entry(name).or_insert_with(|| {
+            let mut family = MetricFamily::default();
+            family.set_name(name.into());
+            family.set_help(help.into());
+            family
+        })
     }
 
     pub fn flag(

@@ -191,7 +191,9 @@ impl Scheduler {
         let state = State { core, store, history: history.clone(), links, stopped: false, missed };
         let (changed_files, tasks_to_save) = mpsc::channel(SAVE_QUEUE_LENGTH);
         let (wanted_stacks, stacks_to_take) = mpsc::channel(SAVE_QUEUE_LENGTH);
-        let outlets = Outlets { watchers: watchers.clone(), power, changed_files, wanted_stacks };
+        let timings = crate::metrics::Timings::new()?;
+        let outlets =
+            Outlets { watchers: watchers.clone(), power, changed_files, wanted_stacks, timings };
         let (engine, engine_ended) = Engine::start(state, clock, outlets)?;
         // The CA and the admin's token are durable before any file speaks of them.
         if engine.call(|_| Ok(())).await.is_err() {

@@ -13,6 +13,7 @@ use crate::{
         tables::Jobs,
     },
     history::History,
+    metrics::Timings,
     state::State,
     store::TaskKind,
     watchers::Watchers,
@@ -45,6 +46,7 @@ type Request = Box<dyn FnOnce(&mut State) -> Option<Answer> + Send>;
 pub struct Engine {
     requests: mpsc::Sender<Request>,
     history: History,
+    pub timings: Timings,
 }
 
 /// Where the effects go that are not for agents.
@@ -53,6 +55,7 @@ pub struct Outlets {
     pub power: mpsc::Sender<PowerCommand>,
     pub changed_files: mpsc::Sender<TaskId>,
     pub wanted_stacks: mpsc::Sender<ranq_proto::v1::AttemptId>,
+    pub timings: Timings,
 }
 
 impl Engine {
@@ -63,7 +66,7 @@ impl Engine {
         outlets: Outlets,
     ) -> std::io::Result<(Self, oneshot::Receiver<anyhow::Result<()>>)> {
         let ((requests, queue), (ended, end)) = (mpsc::channel(QUEUE_LENGTH), oneshot::channel());
-        let history = state.history.clone();
+        let (history, timings) = (state.history.clone(), outlets.timings.clone());
         let work = move || {
             let result = serve(&mut state, queue, clock, &outlets);
             // The last connection to close folds SQLite's log into the database.
@@ -72,7 +75,7 @@ impl Engine {
             drop(ended.send(result));
         };
         std::thread::Builder::new().name("engine".into()).spawn(work)?;
-        Ok((Self { requests, history }, end))
+        Ok((Self { requests, history, timings }, end))
     }
 
     /// Returns once whatever `work` changed or saw is durable.
@@ -212,9 +215,14 @@ fn reopen_tasks(state: &mut State) {
 
 fn commit(state: &mut State, outlets: &Outlets) -> anyhow::Result<()> {
     let rows = Vec::from_iter(state.core.changed_rows());
-    // Even a lease, which is not stored, must come from the leader.
-    if rows.is_empty() { state.store.confirm_lead() } else { state.store.commit(&rows) }
-        .context(NotSaved)?;
+    if rows.is_empty() {
+        // Even a lease, which is not stored, must come from the leader.
+        state.store.confirm_lead().context(NotSaved)?;
+    } else {
+        let began = Instant::now();
+        state.store.commit(&rows).context(NotSaved)?;
+        outlets.timings.commits.observe(&[], began.elapsed());
+    }
     state.history.forget(&rows);
     for effect in state.core.committed() {
         match effect {
@@ -226,6 +234,9 @@ fn commit(state: &mut State, outlets: &Outlets) -> anyhow::Result<()> {
             // If this is lost, a node asks again, or the blobs go when their job does.
             Effect::FilesChanged(task) => drop(outlets.changed_files.try_send(task)),
             Effect::TakeStacks(id) => drop(outlets.wanted_stacks.blocking_send(id)),
+            Effect::Waited { pool, time } => {
+                outlets.timings.queue_waits.observe(&[&pool], Duration::from_millis(time.to_wire()))
+            }
             Effect::Log(text) => tracing::info!("{text}"),
             Effect::Refused(impossible) => tracing::error!("{impossible}"),
         }

@@ -92,7 +92,7 @@ impl Standby {
     async fn serve(self, options: Options) -> Result<Option<Postgres>> {
         let metrics = async || {
             let mut sheet = Sheet::default();
-            crate::http::describe_scheduler(&mut sheet, false);
+            crate::metrics::describe_scheduler(&mut sheet, false);
             sheet
         };
         let routes = Router::new()

@@ -4,6 +4,7 @@ use crate::{
     core::{model::Node, policy::addresses, tables::Tables, view},
     data::Room,
     engine::Engine,
+    metrics,
 };
 use axum::{
     Extension, Json, Router,
@@ -11,27 +12,9 @@ use axum::{
     http::StatusCode,
     routing::get,
 };
-use ranq_monitor::Sheet;
-use ranq_proto::{
-    refusal_page,
-    v1::{self, JobState, NodeState},
-    word,
-};
+use ranq_proto::{refusal_page, v1::NodeState};
 use serde_json::{Value, json};
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
-};
-
-const NODE_STATES: [NodeState; 7] = [
-    NodeState::Starting,
-    NodeState::Preparing,
-    NodeState::Ready,
-    NodeState::Drained,
-    NodeState::Unhealthy,
-    NodeState::Lost,
-    NodeState::Off,
-];
+use std::net::SocketAddr;
 
 const NO_PAGE_HERE: &str = "This port is not encrypted, so it has only metrics and probes.";
 
@@ -39,9 +22,7 @@ type Answer<T> = Result<T, StatusCode>;
 
 pub fn routes(engine: Engine, room: Room) -> Router {
     let all_metrics = async move |State(engine)| {
-        let mut sheet = look(engine, Census::of).await?.into_sheet();
-        room.describe(&mut sheet).await;
-        Answer::Ok(sheet)
+        metrics::scrape(&engine, &room).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)
     };
     Router::new()
         .route("/metrics", get(all_metrics))
@@ -85,112 +66,9 @@ async fn targets(
 ) -> Answer<Json<Vec<Value>>> {
     let target = move |node: &Node| {
         let address = addresses::of_metrics(node, scraper.ip().to_canonical())?;
-        (node.state() != NodeState::Off).then(
-            || json!({"targets": [address], "labels": {"node": node.name, "pool": node.pool}}),
-        )
+        (node.state() != NodeState::Off).then(|| (address, node.name.clone(), node.pool.clone()))
     };
-    look(engine, move |t| Json(t.nodes.iter().filter_map(target).collect())).await
-}
-
-pub fn describe_scheduler(sheet: &mut Sheet, leads: bool) {
-    sheet.flag("ranq_scheduler_leader", "1 if it leads, and 0 if it stands by.", &[], leads);
-    sheet.add(
-        "ranq_scheduler_info",
-        "The scheduler's version.",
-        &[("version", env!("CARGO_PKG_VERSION"))],
-        1.0,
-    );
-}
-
-/// What the metrics need of the tables. They are written out off the engine.
-struct Census {
-    nodes: Vec<v1::Node>,
-    /// Keyed by pool and state.
-    jobs: Vec<((String, &'static str), f64)>,
-    ended: [(JobState, u64); 3],
-}
-
-impl Census {
-    fn of(t: &Tables) -> Self {
-        let states =
-            t.pools.keys().flat_map(|pool| ["queued", "active"].map(|it| ((pool, it), 0.0)));
-        let mut jobs = BTreeMap::from_iter(states);
-        for job in t.jobs.iter().filter(|job| job.outcome.is_none()) {
-            let state = if job.live.running > 0 { "active" } else { "queued" };
-            *jobs.entry((&job.spec.pool, state)).or_default() += 1.0;
-        }
-        let endings = [JobState::Succeeded, JobState::Failed, JobState::Cancelled];
-        Self {
-            nodes: t.nodes.iter().map(view::node::whole).collect(),
-            jobs: jobs
-                .into_iter()
-                .map(|((pool, state), jobs)| ((pool.clone(), state), jobs))
-                .collect(),
-            ended: endings.map(|state| (state, t.jobs.ended_as(state))),
-        }
-    }
-
-    fn into_sheet(self) -> Sheet {
-        let mut sheet = Sheet::default();
-        describe_scheduler(&mut sheet, true);
-        for node in self.nodes {
-            let labels = [("node", &*node.name), ("pool", &*node.pool)];
-            for state in NODE_STATES {
-                let name = word(state);
-                let labels = [labels[0], labels[1], ("state", &*name)];
-                sheet.flag(
-                    "ranq_node_state",
-                    "1 for the state that the node is in.",
-                    &labels,
-                    node.state() == state,
-                );
-            }
-            let help = "1 while it is drained, whatever its state.";
-            sheet.flag("ranq_node_drained", help, &labels, node.drained);
-            for check in
-                node.findings.iter().map(|finding| &*finding.check).collect::<BTreeSet<_>>()
-            {
-                let labels = [labels[0], labels[1], ("check", check)];
-                sheet.add(
-                    "ranq_node_check_failing",
-                    "1 for each check that failed at the node's last report.",
-                    &labels,
-                    1.0,
-                );
-            }
-            let hardware = node.hardware.unwrap_or_default();
-            sheet.add("ranq_node_cpus", "CPUs offered.", &labels, f64::from(hardware.cpus));
-            sheet.add(
-                "ranq_node_cpus_allocated",
-                "CPUs given to jobs.",
-                &labels,
-                f64::from(node.cpus_used),
-            );
-            sheet.add(
-                "ranq_node_gpus",
-                "GPUs and MIG instances offered.",
-                &labels,
-                hardware.offered_gpus().count() as f64,
-            );
-            sheet.add(
-                "ranq_node_gpus_allocated",
-                "GPUs given to jobs.",
-                &labels,
-                f64::from(node.gpus_used),
-            );
-        }
-        for ((pool, state), jobs) in self.jobs {
-            sheet.add(
-                "ranq_jobs",
-                "Jobs that are queued, or active on nodes.",
-                &[("pool", &pool), ("state", state)],
-                jobs,
-            );
-        }
-        for (state, jobs) in self.ended {
-            let help = "Jobs that have ended since the scheduler started.";
-            sheet.add("ranq_jobs_ended_total", help, &[("state", &word(state))], jobs as f64);
-        }
-        sheet
-    }
+    let found = look(engine, move |t| Vec::from_iter(t.nodes.iter().filter_map(target))).await?;
+    let entry = |(address, node, pool)| json!({"targets": [address], "labels": {"node": node, "pool": pool}});
+    Ok(Json(found.into_iter().map(entry).collect()))
 }

@@ -26,6 +26,7 @@ mod history;
 mod http;
 mod links;
 mod location;
+mod metrics;
 mod power;
 mod services;
 mod state;

@@ -37,6 +37,7 @@ mod monitoring;
 mod nodes;
 mod outputs;
 mod power;
+mod prometheus;
 mod python;
 mod queue;
 mod reach;

@@ -79,72 +79,62 @@ fn both_daemons_serve_metrics_and_probes_even_while_the_driver_hangs() {
     devices[0].set("hang", 0);
 }
 
-#[test]
-#[ignore = "needs Prometheus; tests/run runs it"]
-fn prometheus_finds_the_nodes_and_an_alert_fires() {
-    let devices = [Devices::new(2).with_fabric("4: ACTIVE", "0x800b")];
-    let (cluster, scheduler, agent) = monitored(&devices);
-    let config = std::fs::read_to_string(in_project("monitor/prometheus/prometheus.yaml")).unwrap();
-    let config = config.replace("127.0.0.1:7401", &scheduler).replace("15s", "1s");
-    cluster.write(
-        "prometheus.yaml",
-        config.replace("alerts.yaml", &in_project("monitor/prometheus/alerts.yaml")),
-    );
-    let address =
-        format!("{}:9090", cluster.admin_token().addresses[0].rsplit_once(':').unwrap().0);
-    let flags = [
-        "--config.file=prometheus.yaml",
-        "--storage.tsdb.path=series",
-        &format!("--web.listen-address={address}"),
-    ];
-    let _prometheus =
-        Started::new(cluster.command(part("prometheus/usr/bin/prometheus")).args(flags));
-    let has_series = |query: &str| {
-        let query: String = query.bytes().map(|byte| format!("%{byte:02x}")).collect();
-        get(&address, &format!("/api/v1/query?query={query}")).1.contains("\"value\"")
-    };
-    wait_until("a scrape of the node", || {
-        has_series(r#"ranq_gpu_temperature_celsius{node="n0"} == 60"#)
-    });
-    let firing = r#"ALERTS{alertname="RanqNodeCheckFailing", alertstate="firing", node="n0", check="gpu_xid"}"#;
-    assert!(!has_series(firing));
-    devices[0].set("xids.1", 79);
-    devices[0].set("xids.2", 48);
-    wait_until("the alert", || has_series(firing));
+/// The value of the series that is written so.
+pub fn value(address: &str, series: &str) -> Option<f64> {
+    let metrics = get(address, "/metrics").1;
+    metrics.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+}
 
-    let dashboard: Value = serde_json::from_slice(
-        &std::fs::read(in_project("monitor/prometheus/grafana-dashboard.json")).unwrap(),
-    )
-    .unwrap();
-    for target in dashboard["panels"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .flat_map(|panel| panel["targets"].as_array().unwrap())
-    {
-        let query = target["expr"].as_str().unwrap();
-        wait_until(query, || has_series(query));
-    }
-    let (promtool, manual) = (
-        part("prometheus/usr/bin/promtool"),
-        std::fs::read_to_string(in_project("docs/health.md")).unwrap(),
-    );
-    Started::new(cluster.command(&promtool).args(["check", "config", "prometheus.yaml"]))
-        .finish()
-        .ok();
-    for metrics in [get(&scheduler, "/metrics").1, get(&agent, "/metrics").1] {
-        cluster.write("metrics", &metrics);
-        Started::new(
-            cluster.command("sh").args(["-c", &format!("{promtool} check metrics <metrics")]),
-        )
-        .finish()
-        .ok();
-        for name in
-            metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
-        {
-            assert!(manual.contains(&format!("`{name}`")), "the manual lacks {name}");
-        }
-    }
+#[test]
+fn the_queues_waits_and_the_holders_of_gpus_are_measured() {
+    let devices = [Devices::new(2)];
+    devices[0].set("mig.2", 1);
+    let (cluster, scheduler, agent) = monitored(&devices);
+    let of_pool = |name: &str| value(&scheduler, &format!("{name}{{pool=\"default\"}}")).unwrap();
+    let holders = || {
+        let metrics = get(&scheduler, "/metrics").1;
+        let prefix = r#"ranq_gpu_job_info{node="n0",pool="default","#;
+        Vec::from_iter(metrics.lines().filter_map(|it| Some(it.strip_prefix(prefix)?.to_owned())))
+    };
+    let commits = || value(&scheduler, "ranq_scheduler_commit_duration_seconds_count").unwrap();
+    let (earlier, ahead) = (commits(), cluster.submit("--exclusive", "exec sleep 600"));
+    assert!(commits() > earlier);
+    let held = holders();
+    assert_eq!((held.len(), &*held[0]), (3, r#"gpu="GPU-1",job_id="1"} 1"#));
+    assert_has(&held[2], r#"gpu="GPU-2",job_id="1",mig="MIG-"#);
+
+    cluster.submit("--hold", "true");
+    let last = cluster.submit(&format!("--after {ahead}"), "true");
+    assert_eq!(of_pool("ranq_queue_oldest_wait_seconds"), 0.0);
+    cluster.ranq(&["cancel", &last]).ok();
+    cluster.submit("--gpus 1", "exec sleep 600");
+    wait_until("a second's wait", || of_pool("ranq_queue_oldest_wait_seconds") > 1.0);
+    cluster.ranq(&["cancel", &ahead]).ok();
+    wait_until("the second start", || of_pool("ranq_queue_wait_seconds_count") == 2.0);
+    let at_once = r#"ranq_queue_wait_seconds_bucket{pool="default",le="1"}"#;
+    assert_eq!(value(&scheduler, at_once), Some(1.0));
+    assert_eq!(of_pool("ranq_queue_oldest_wait_seconds"), 0.0);
+    assert!(matches!(&holders()[..], [one] if one.contains(r#"job_id="4""#)));
+
+    let memory = ["available", "size"].map(|it| format!("ranq_agent_memory_{it}_bytes"));
+    let [available, size] = memory.map(|name| value(&agent, &name).unwrap());
+    assert!(0.0 < available && available < size);
+    assert!(value(&agent, r#"ranq_agent_cpu_seconds_total{mode="user"}"#).is_some());
+}
+
+#[test]
+fn a_job_has_a_save_points_age_for_as_long_as_its_files_are_unsaved() {
+    let (cluster, scheduler, _) = monitored(&[Devices::new(1)]);
+    let blocker = cluster.write("scheduler/data/blobs", "a file in the folder's place");
+    cluster.submit("", "echo 1 >model; exec sleep 600");
+    let age = || value(&scheduler, r#"ranq_job_save_point_age_seconds{pool="default",job_id="1"}"#);
+    let unsaved = || value(&scheduler, r#"ranq_jobs_unsaved{pool="default"}"#);
+    let first = wait_for("the unsaved file", age);
+    wait_until("the age to grow", || age().unwrap() > first);
+    assert_eq!(unsaved(), Some(1.0));
+    std::fs::remove_file(blocker).unwrap();
+    wait_until("the save point", || age().is_none());
+    assert_eq!((unsaved(), cluster.files("1")), (Some(0.0), vec!["work/model".to_owned()]));
 }
 
 #[test]

@@ -4,6 +4,7 @@ pub mod bundle;
 pub mod fabric_manager;
 mod gpu;
 pub mod infiniband;
+pub mod load;
 pub mod probe;
 pub mod topology;
 
@@ -18,7 +19,6 @@ use std::{
     fs,
     path::{Path, PathBuf},
 };
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct InspectOptions {
@@ -52,11 +52,10 @@ pub async fn inspect(options: &InspectOptions, folder: &Path) -> Hardware {
 
 pub fn fixed_parts() -> Hardware {
     let sockets = topology::sockets();
-    let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
     Hardware {
         cpus: sockets.iter().flatten().flatten().count() as u32,
         sockets: sockets.len() as u32,
-        memory_bytes: System::new_with_specifics(memory).map_or(0, |system| system.total_memory()),
+        memory_bytes: load::memory().map_or(0, |(total, _)| total),
         ..Hardware::default()
     }
 }

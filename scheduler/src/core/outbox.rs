@@ -1,7 +1,7 @@
 //! What leaves the core: effects, which wait for the commit, and events, which are part of it.
 
 use super::{
-    model::{Checked, Impossible, JobId, Node, PowerCommand, SessionId, TaskId, Time},
+    model::{Checked, Impossible, JobId, Millis, Node, PowerCommand, SessionId, TaskId, Time},
     tables::Row,
 };
 use ranq_proto::v1::{AttemptId, Event, EventKind, Question, question::Topic, to_agent::Body};
@@ -20,6 +20,11 @@ pub enum Effect {
     Power(PowerCommand),
     /// It is to be answered with `on_stacks`.
     TakeStacks(AttemptId),
+    /// A job has started, after waiting this long for nodes.
+    Waited {
+        pool: String,
+        time: Millis,
+    },
     Log(String),
     /// It is to be logged as an error, and to fail a test.
     Refused(Impossible),

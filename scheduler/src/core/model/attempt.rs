@@ -52,6 +52,8 @@ pub struct LastStacks {
 #[derive(Clone, Debug, Default)]
 pub struct LiveAttempt {
     pub is_taking_stacks: bool,
+    /// From a node's word of new files, until a round finds that none has changed.
+    pub has_unsaved_files: bool,
     /// When its lost nodes were last heard, once the others have been told to prepare for a retry.
     pub prefetched_for: Option<Time>,
     /// The nodes that are preparing to take the place of lost ones, by those ones' node ranks.

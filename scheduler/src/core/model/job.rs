@@ -72,6 +72,9 @@ pub struct Job {
     /// The submitter's variables, as a JSON object.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub private_env: Option<Sealed>,
+    /// When it was last released, or let go by a job that it had waited for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub freed_at: Option<Time>,
     /// Only a job of many tasks has this, as a row of its own.
     #[serde(skip)]
     pub progress: Option<Box<Progress>>,
@@ -93,6 +96,8 @@ pub struct LiveJob {
     pub orphans: u32,
     /// Where it stands in the queue, if it has a task that can start.
     pub queued_as: Option<(Arc<Class>, Position)>,
+    /// Set while it is in the queue and has no active task.
+    pub waiting_since: Option<Time>,
     /// Set while its tasks from this index on have yet to hear that it is cancelled or halted.
     pub closing_from: Option<u32>,
     /// An event has said that some task has no whole save point.
@@ -239,6 +244,28 @@ impl Job {
         let unstarted = progress.map_or(0, |progress| progress.total - progress.started);
         let most = self.spec.most_at_once().unwrap_or(u32::MAX);
         (self.live.ready.len() as u32 + unstarted).min(most.saturating_sub(self.live.running))
+    }
+
+    /// Whether a hold or another job keeps it out of the queue.
+    pub fn is_held_back(&self) -> bool {
+        self.spec.hold || self.is_blocked()
+    }
+
+    /// When it joined the queue, by its rows alone. They do not say so for an array that is under way.
+    pub fn queued_at(&self) -> Option<Time> {
+        let is_under_way = self.progress.as_ref().is_some_and(|it| it.started > 0);
+        let times = self.freed_at.into_iter().chain(self.task(0).map(Task::queued_at));
+        (!is_under_way).then(|| times.fold(self.submitted_at, Time::max))
+    }
+
+    /// Of its running tasks with unsaved files: the oldest save point, or start if there is none yet.
+    pub fn oldest_save_point(&self) -> Option<Time> {
+        let saved_at = |task: &Task| {
+            let started_at =
+                task.active_attempt().filter(|it| it.live.has_unsaved_files)?.started_at;
+            Some(task.save_point.as_ref().map_or(started_at, |it| it.taken_at.max(started_at)))
+        };
+        self.tasks.values().filter_map(|task| saved_at(task)).min()
     }
 
     /// How many tasks have neither ended nor an active attempt.

@@ -58,6 +58,11 @@ impl Task {
         self.attempts.get(self.round_start as usize..).unwrap_or_default()
     }
 
+    /// When its last attempt ended, or else the time of a `ranq retry` if there was one.
+    pub fn queued_at(&self) -> Time {
+        self.this_round().last().and_then(Attempt::outcome).map_or(self.not_before, |it| it.at)
+    }
+
     /// Makes an ended task wait again, with its retries afresh.
     pub fn reopen(&mut self, at: Time) {
         (self.outcome, self.round_start, self.not_before) = (None, self.attempts.len() as u32, at);

@@ -11,12 +11,7 @@ pub struct Timeline(Vec<(JobPhase, Millis)>);
 impl Timeline {
     /// Begins the timeline of the task's next attempt.
     pub fn begin(task: &Task, submitted_at: Time, now: Time) -> Self {
-        let queued_at = match task.this_round().last().and_then(Attempt::outcome) {
-            Some(outcome) => outcome.at,
-            // This is the time of a `ranq retry`, if there was one.
-            None => task.not_before,
-        };
-        let waited = (queued_at.max(submitted_at) - now).min(Millis::ZERO);
+        let waited = (task.queued_at().max(submitted_at) - now).min(Millis::ZERO);
         Self(vec![(JobPhase::Queue, waited), (JobPhase::Setup, Millis::ZERO)])
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{blame, dependencies, events, jobs, save_points};
 use crate::core::{
-    Core,
+    Core, Effect,
     model::{
         Attempt, AttemptState, Checked, Ending, Grant, Held, Impossible, JobId, Outcome, Shape,
         Share, StoppedBy, TaskId, Timeline,
@@ -29,6 +29,10 @@ pub(super) fn start(core: &mut Core, job_id: JobId, gang: Vec<(String, Grant)>) 
     let (shares, is_new) = (shares(t, &job.spec, gang)?, job.task(index).is_none());
     let (submitted_at, now) = (job.submitted_at, t.now);
     let is_first = job.state_for_dependents().is_none();
+    // An array's later tasks would drown out the waits of all other jobs.
+    if let Some(since) = job.live.waiting_since.filter(|_| is_first || job.progress.is_none()) {
+        core.outbox.push(Effect::Waited { pool: job.spec.pool.clone(), time: now - since });
+    }
     // The job runs with the rights that its user has now, whatever they were at its submission.
     if let Some(user) = t.users.get(&job.user).filter(|user| user.account != job.account) {
         t.jobs.edit(job_id, |job| job.account = user.account.clone())?;

@@ -42,7 +42,7 @@ pub use power::{on_power_result, on_transfer_wanted};
 pub use removal::{on_purge_tasks, on_remove, on_removed};
 pub use reports::{on_report, on_sample};
 pub use restore::{is_unheard_since_restore, on_unknown_node};
-pub use save_points::{on_save_point, on_save_trouble, on_unsaved};
+pub use save_points::{on_all_saved, on_save_point, on_save_trouble, on_unsaved};
 pub use storage::{on_add_storage, on_remove_secret, on_remove_storage, on_set_secret};
 pub use submit::{Submission, on_requeue_ended, on_retry, on_submit, on_tasks_loaded};
 pub use update::on_update;

@@ -11,6 +11,26 @@ pub fn on_unsaved(core: &mut Core, node: &str, session: SessionId, id: AttemptId
     let node = core.tables.nodes.on_session(node, session);
     if node.is_some_and(|node| node.live.held.contains_key(&id)) {
         core.outbox.push(Effect::FilesChanged(id.into()));
+        set_unsaved(core, id, true);
+    }
+}
+
+/// No file has changed since the attempt's last save point.
+pub fn on_all_saved(core: &mut Core, id: AttemptId) {
+    set_unsaved(core, id, false);
+}
+
+fn set_unsaved(core: &mut Core, id: AttemptId, has_files: bool) {
+    if core
+        .tables
+        .jobs
+        .find_active(id)
+        .is_some_and(|(_, it)| it.live.has_unsaved_files != has_files)
+    {
+        reporting(core, |core| {
+            core.tables.jobs.edit_attempt_unsaved(id)?.live.has_unsaved_files = has_files;
+            Ok(())
+        });
     }
 }
 

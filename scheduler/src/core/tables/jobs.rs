@@ -38,6 +38,8 @@ pub struct Jobs {
 
 #[derive(Default)]
 struct Indexes {
+    /// When this scheduler started.
+    loaded_at: Time,
     queue: Queue,
     backlogs: Backlogs,
     /// The jobs that have not ended, by `name_hash`.
@@ -88,6 +90,16 @@ fn row(rows: &mut BTreeMap<JobId, Box<Job>>, id: JobId) -> Checked<&mut Job> {
     rows.get_mut(&id).map(|job| &mut **job).ok_or_else(|| missing(format_args!("job {id}")))
 }
 
+/// The time is stored, so that a restart does not count a hold as a wait for nodes.
+fn noting_release<R>(job: &mut Job, now: Time, change: impl FnOnce(&mut Job) -> R) -> R {
+    let was_held_back = job.is_held_back();
+    let result = change(job);
+    if was_held_back && !job.is_held_back() {
+        job.freed_at = Some(now);
+    }
+    result
+}
+
 impl Indexes {
     fn update(&mut self, job: &mut Job, now: Time) {
         let wanted = job.class().map(|class| (class, job.position()));
@@ -100,6 +112,10 @@ impl Indexes {
             }
         }
         self.queue.set_pass_due(true);
+        let is_waiting = job.live.queued_as.is_some() && job.live.running == 0;
+        let earlier = || job.queued_at().filter(|_| now == self.loaded_at);
+        job.live.waiting_since =
+            is_waiting.then(|| job.live.waiting_since.or_else(earlier).unwrap_or(now));
         let is_open = job.outcome.is_none();
         let runs_low = job.progress.as_ref().is_some_and(|progress| {
             let waiting = progress.open().saturating_sub(job.live.running);
@@ -129,6 +145,7 @@ impl Jobs {
 
     pub(super) fn new(stored: BTreeMap<JobId, Box<Job>>, now: Time) -> Self {
         let mut jobs = Self { now, ..Self::default() };
+        jobs.indexes.loaded_at = now;
         for mut job in stored.into_values() {
             jobs.index_new(&mut job);
             job.compact();
@@ -166,6 +183,18 @@ impl Jobs {
 
     pub fn iter(&self) -> impl Iterator<Item = &Job> {
         self.rows.values().map(|job| &**job)
+    }
+
+    pub fn range(&self, ids: Range<JobId>) -> impl Iterator<Item = &Job> {
+        self.rows.range(ids).map(|(_, job)| &**job)
+    }
+
+    /// Splits the ids into ranges of up to `length` jobs, for work that goes in steps.
+    pub fn id_ranges(&self, length: usize) -> Vec<Range<JobId>> {
+        let starts = Vec::from_iter(self.rows.keys().step_by(length).copied());
+        let last_end = self.rows.keys().next_back().map(|last| JobId(last.0 + 1));
+        let ends = starts.iter().skip(1).copied().chain(last_end);
+        starts.iter().zip(ends).map(|(&start, end)| start..end).collect()
     }
 
     /// The store answers for the jobs that are committed.
@@ -253,7 +282,7 @@ impl Jobs {
     /// For the job's own row and its progress, and not for its tasks.
     pub fn edit<R>(&mut self, id: JobId, change: impl FnOnce(&mut Job) -> R) -> Checked<R> {
         let job = row(&mut self.rows, id)?;
-        let result = change(job);
+        let result = noting_release(job, self.now, change);
         self.marks.job(id);
         self.indexes.update(job, self.now);
         Ok(result)
@@ -263,7 +292,7 @@ impl Jobs {
     pub fn edit_and_reindex(&mut self, id: JobId, change: impl FnOnce(&mut Job)) -> Checked {
         let mut job = self.rows.remove(&id).ok_or_else(|| missing(format_args!("job {id}")))?;
         self.indexes.names.remove(&(job.live.name_hash, id));
-        change(&mut job);
+        noting_release(&mut job, self.now, change);
         self.marks.job(id);
         self.index_new(&mut job);
         self.rows.insert(id, job);

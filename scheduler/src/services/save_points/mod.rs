@@ -173,7 +173,9 @@ impl Services {
             }
             match round {
                 Err(Miss::NoChanges(left_out)) => {
-                    return self.all_saved_but(gang.id, left_out).await;
+                    let id = gang.id;
+                    self.engine.tell(move |state| reactor::on_all_saved(&mut state.core, id)).await;
+                    return self.all_saved_but(id, left_out).await;
                 }
                 Ok(left_out) => {
                     self.all_saved_but(gang.id, left_out).await?;
