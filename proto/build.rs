@@ -42,7 +42,7 @@ const ENUM_FIELDS: [(&str, &str); 21] = [
 const ENUMS: &str = "JobState RankState Fault NodeState Phase FailureKind Goal FileKind LogSource JobPhase \
     EventKind WaitCause Feature Onset SignalTarget EndCause";
 const TIMES: &str = "Job.submitted_at Job.started_at Job.ended_at Attempt.started_at Attempt.ended_at \
-                     Token.created_at Token.expires_at Secret.set_at Explanation.estimated_start_at \
+                     Token.created_at Token.expires_at Token.last_used_at Secret.set_at Explanation.estimated_start_at \
                      PhaseTime.started_at NodeUse.sampled_at UsePoint.started_at Event.happened_at \
                      Node.last_heard_at SavePoint.taken_at Stacks.taken_at \
                      Job.attempt_started_at Job.time_limit_at Task.started_at Task.ended_at";
@@ -116,6 +116,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         builder = builder.field_attribute(path(field), attribute);
     }
     for field in [
+        "Event.by",
+        "Event.by_token",
+        "Event.by_job",
         "Report.finding",
         "Finding.xid",
         "Job.save_point",

@@ -5,7 +5,7 @@ use crate::{
     authority::Authority,
     core::{
         Core,
-        model::{Cluster, TokenGrant},
+        model::{Act, Caller, Cluster, TokenGrant},
         reactor,
         tables::Snapshot,
     },
@@ -15,7 +15,7 @@ use crate::{
 };
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ranq_files::{create_private_dir, lock_dir, write_private, write_readable};
-use ranq_proto::{Profile, Token, TokenKind, random_hex};
+use ranq_proto::{Profile, Token, TokenKind, random_hex, v1::EventKind};
 use ranq_spec::{Document, to_yaml};
 use std::{fs::File, io, os::unix::fs::OpenOptionsExt, path::Path};
 
@@ -166,7 +166,13 @@ impl StateDir {
         }
         let secret = random_hex(Token::SECRET_BYTES)?;
         let user = admin.unwrap_or(FIRST_ADMIN.into());
-        reactor::on_add_token(core, Token::hash_secret(&secret), TokenGrant::Login { user }, None)?;
+        let by = Caller::new(&user, true);
+        let (hash, grant) = (Token::hash_secret(&secret), TokenGrant::Login { user });
+        let id = reactor::on_add_token(core, hash, grant, None, None)?;
+        if core.tables().cluster.epoch > 1 {
+            let what = format!("was given token {id} in admin.yaml, which was missing at a start");
+            reactor::on_act(core, &by, Act::new(EventKind::TokenCreated, what));
+        }
         Ok(secret)
     }
 

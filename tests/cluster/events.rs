@@ -24,8 +24,10 @@ fn users_see_the_nodes_and_their_own_jobs() {
     let of_job =
         "job_submitted job_started attempt_failed job_started job_failed job_retried job_cancelled";
     assert_eq!(kinds(events(&cluster, "ada", "--job 1")), of_job);
-    assert_eq!(events(&cluster, "ada", ""), events(&cluster, ADMIN, "--since 1h"));
     let of_node = "node_joined node_ready node_drained node_empty";
+    let mut of_admin = events(&cluster, ADMIN, "--since 1h");
+    of_admin.retain(|event| !event["job"].is_null() || event["by_token"].is_null());
+    assert_eq!(events(&cluster, "ada", ""), of_admin);
     assert_eq!(kinds(events(&cluster, "bob", "")), of_node);
     assert_eq!(kinds(events(&cluster, "bob", "--node n0")), of_node);
     let on_node = events(&cluster, "ada", "--node n0 --job 1");
@@ -38,7 +40,7 @@ fn users_see_the_nodes_and_their_own_jobs() {
     cluster.ranq(&["events", "--node", "n9"]).fails(2, "there is no node \"n9\"");
 
     cluster.ranq(&["rm", "1"]).ok();
-    assert_eq!(kinds(events(&cluster, "ada", "--job 1")), of_job);
+    assert_eq!(kinds(events(&cluster, "ada", "--job 1")), format!("{of_job} job_removed"));
     cluster.ranq(&["user", "remove", "ada"]).ok();
     cluster.add_user("ada");
     assert_eq!(kinds(events(&cluster, "ada", "")), of_node);
@@ -85,12 +87,38 @@ fn pages_join_up_and_a_restored_cluster_reuses_no_id() {
             }
         }
     });
-    assert_eq!(ids, Vec::from_iter(1..=52));
+    assert_eq!(ids, Vec::from_iter(1..=53), "the join token, and two for each job");
 
     on_state(&mut cluster, &["backup", "backup"]).ok();
     cluster.submit("", "true");
     crate::backup::lose_everything_and_restore(&mut cluster);
     cluster.submit("", "true");
     let all = events(&cluster, ADMIN, "");
-    assert!(all.len() == 53 && all[52]["id"].as_u64() > Some(53), "{:?}", all.last());
+    assert!(all.len() == 55 && all[53]["id"].as_u64() > Some(54), "{:?}", all.last());
+}
+
+#[test]
+fn users_see_only_the_calls_on_what_is_theirs() {
+    let cluster = Cluster::new(1);
+    ["ada", "bob"].into_iter().for_each(|user| drop(cluster.add_user(user)));
+    cluster.ranq_as("ada", &["submit", "--hold", "--", "true"]).ok();
+    cluster.set_secret("bob", "KEY", "value").ok();
+    cluster.ranq(&["cancel", "1"]).ok();
+    assert_eq!(kinds(events(&cluster, "ada", "--audit")), "job_submitted job_cancelled");
+    assert_eq!(kinds(events(&cluster, "ada", "--by admin")), "job_cancelled");
+    assert_eq!(kinds(events(&cluster, "ada", "--by bob")), "");
+    assert_eq!(kinds(events(&cluster, "bob", "--audit")), "secret_set");
+    cluster.ranq(&["events", "--by", "eve"]).fails(2, "there is no user");
+
+    let (parent, token) = crate::job_tokens::token_of_new_job(&cluster);
+    let child = json!({"command": "true", "hold": true});
+    block_on(async { crate::job_tokens::submit(&Caller::with_token(&token), child, &[]).await })
+        .unwrap();
+    let line = format!("was submitted by admin  [from job {parent}]\n");
+    assert_has(cluster.ranq(&["events", "--audit"]).ok(), &line);
+
+    cluster.ranq(&["user", "remove", "bob"]).ok();
+    cluster.add_user("bob");
+    assert_eq!(kinds(events(&cluster, "bob", "--audit")), "");
+    assert_eq!(kinds(events(&cluster, ADMIN, "--by bob")), "secret_set");
 }

@@ -1,4 +1,7 @@
 //! Every method, with every kind of credential. One that has no row here fails the test.
+//! It must also say in `audited` whether it writes an audit event.
+
+mod audited;
 
 use crate::{grpc::*, support::*};
 use prost::Message;
@@ -57,6 +60,7 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
         ("Cluster/RemovePool", Admin, vec![]),
         ("Cluster/ListUsers", Admin, vec![]),
         ("Cluster/AddUser", Admin, vec![]),
+        ("Cluster/UpdateUser", Admin, vec![]),
         ("Cluster/RemoveUser", Admin, vec![]),
         ("Cluster/ListTokens", Admin, vec![]),
         ("Cluster/CreateToken", Admin, vec![]),

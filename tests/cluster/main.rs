@@ -47,6 +47,7 @@ mod restarts;
 mod resuming;
 mod retention;
 mod revocation;
+mod rights;
 mod rust_client;
 mod save_points;
 mod schemas;

@@ -34,13 +34,13 @@ impl Order {
     }
 
     fn try_to_give(self, core: &mut Core) -> Result<(), Refusal> {
-        let admin = Caller { name: "admin".into(), admin: true };
+        let admin = Caller::new("admin", true);
         let read = |text: &str| Document::from_bytes("file", text.as_bytes()).unwrap();
         match self {
             Self::AddGuest => {
                 reactor::on_add_user(core, GUEST, false, None)?;
                 let grant = TokenGrant::Login { user: GUEST.into() };
-                reactor::on_add_token(core, "hash".into(), grant, Some(Millis::minutes(1)))?;
+                reactor::on_add_token(core, "hash".into(), grant, Some(Millis::minutes(1)), None)?;
                 let (t, name) = (core.tables(), SecretName { name: "KEY".into(), owner: None });
                 let (value, guest) = (t.settings.vault.seal("value").unwrap(), t.caller(GUEST)?);
                 reactor::on_set_secret(core, &name, value, &guest)

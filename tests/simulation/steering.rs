@@ -29,7 +29,7 @@ impl Order {
 
     /// Each may be refused, for one because the job has ended.
     pub fn give(self, scene: &mut Scene, core: &mut Core) {
-        let admin = Caller { name: "admin".into(), admin: true };
+        let admin = Caller::new("admin", true);
         let _ = match self {
             Self::Hold(job) => reactor::on_set_hold(core, job, true, &admin),
             Self::Release(job) => reactor::on_set_hold(core, job, false, &admin),

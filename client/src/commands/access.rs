@@ -60,6 +60,23 @@ pub enum UserCommand {
         #[command(flatten)]
         lifetime: Lifetime,
     },
+    /// Change a user's rights or account; they keep their jobs and tokens
+    #[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
+    Set {
+        name: String,
+        /// Let them manage the cluster and see all jobs
+        #[arg(long, group = "change")]
+        admin: bool,
+        /// Take that away
+        #[arg(long, group = "change", conflicts_with = "admin")]
+        no_admin: bool,
+        /// From their next start, run their jobs as this account, which every node has
+        #[arg(long, group = "change", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        account: Option<String>,
+        /// Go back to ranq-NAME
+        #[arg(long, group = "change", conflicts_with = "account")]
+        default_account: bool,
+    },
     /// Print another login token for a user
     Token {
         name: String,
@@ -101,12 +118,19 @@ impl TokenCommand {
             Self::List(format) => {
                 let tokens =
                     cluster.list_tokens(v1::ListTokensRequest {}).await?.into_inner().tokens;
-                format.list(&tokens, "ID FOR CREATED EXPIRES", |token| {
+                format.list(&tokens, "ID FOR CREATED EXPIRES BY LAST-USED", |token| {
                     let purpose = token
                         .pool
                         .as_ref()
                         .map_or(format!("user {}", token.user()), |pool| format!("pool {pool}"));
-                    vec![token.id.clone(), purpose, time(token.created_at), time(token.expires_at)]
+                    vec![
+                        token.id.clone(),
+                        purpose,
+                        time(token.created_at),
+                        time(token.expires_at),
+                        token.created_by.clone().unwrap_or("-".into()),
+                        time(token.last_used_at),
+                    ]
                 })
             }
         }
@@ -127,6 +151,18 @@ impl UserCommand {
                 };
                 print_token(&cluster.add_user(request).await?.into_inner().token)?;
                 remark("give them this token for `ranq login`; it is not shown again");
+                Ok(())
+            }
+            Self::Set { name, admin, no_admin, account, default_account } => {
+                let request = v1::UpdateUserRequest {
+                    name,
+                    admin: (admin || no_admin).then_some(admin),
+                    account: account.or(default_account.then(String::new)),
+                };
+                let v1::User { name, admin, account } =
+                    cluster.update_user(request).await?.into_inner();
+                let role = if admin { "an admin" } else { "not an admin" };
+                say(&format!("{name} is {role}, and their jobs start as {account}"));
                 Ok(())
             }
             Self::Token { name, lifetime } => {

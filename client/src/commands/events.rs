@@ -1,4 +1,4 @@
-//! `events`: what has happened to jobs and nodes.
+//! `events`: what has happened to jobs and nodes, and who did what.
 
 use crate::{
     Client,
@@ -23,6 +23,12 @@ pub struct Events {
     /// Only those of this node, and of the jobs that failed on it
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
+    /// Only the calls that changed something or entered a job or node, each with its token
+    #[arg(long)]
+    audit: bool,
+    /// The same, but only this user's
+    #[arg(long, value_name = "USER")]
+    by: Option<String>,
     /// All of this last stretch of time, such as 2h [default: the newest 50, or all in a JSON list]
     #[arg(long, value_name = "TIME")]
     since: Option<ranq_spec::Duration>,
@@ -34,8 +40,13 @@ impl Events {
     pub async fn execute(self, client: &Client) -> Result<()> {
         let is_list = self.format.json && !self.follow;
         let newest = self.since.is_none() && !is_list;
-        let filter =
-            ListEventsRequest { job: self.job, node: self.node.clone(), ..Default::default() };
+        let filter = ListEventsRequest {
+            job: self.job,
+            node: self.node.clone(),
+            audit: self.audit,
+            by: self.by.clone(),
+            ..Default::default()
+        };
         let mut request = ListEventsRequest {
             since_ms: self.since.map(ranq_spec::Duration::millis),
             limit: if newest { USUAL_LINES } else { 0 },
@@ -70,14 +81,26 @@ impl Events {
         let ask = async || Ok(client.connection.cluster().list_events(request.clone()).await?);
         let page =
             if self.follow { client.retry_for_ever(ask).await } else { client.retry(ask).await };
-        Ok(page?.into_inner())
+        let page = page?.into_inner();
+        if self.is_audit() && !page.knows_audit {
+            Err(tonic::Status::unimplemented(""))?;
+        }
+        Ok(page)
+    }
+
+    fn is_audit(&self) -> bool {
+        self.audit || self.by.is_some()
     }
 
     fn print(&self, event: &Event) -> Result<()> {
         if self.format.json {
-            print_json_line(event)
-        } else {
-            print(&format!("{}  {}", time(event.happened_at), printable(&event.text)))
+            return print_json_line(event);
         }
+        let via = match (&event.by_token, event.by_job) {
+            (Some(token), _) if self.is_audit() => format!("  [token {}]", printable(token)),
+            (_, Some(job)) if self.is_audit() => format!("  [from job {job}]"),
+            _ => String::new(),
+        };
+        print(&format!("{}  {}{via}", time(event.happened_at), printable(&event.text)))
     }
 }

@@ -169,7 +169,7 @@ pub enum Command {
     /// Make join tokens for nodes; list and revoke any token
     #[command(subcommand)]
     Token(access::TokenCommand),
-    /// Add, list and remove users
+    /// Add, list, change and remove users
     #[command(subcommand)]
     User(access::UserCommand),
     /// The verbs of `az batchai`, for scripts that were written for it

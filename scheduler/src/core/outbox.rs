@@ -5,8 +5,11 @@ use super::{
     tables::Row,
 };
 use ranq_proto::v1::{AttemptId, Event, EventKind, Question, question::Topic, to_agent::Body};
+use std::collections::BTreeMap;
 
 const LONGEST_EVENT_TEXT: usize = 1000;
+const REPEATS_FOR: Millis = Millis::minutes(1);
+const MOST_RECENT: usize = 1024;
 
 #[derive(Debug)]
 pub enum Effect {
@@ -34,11 +37,12 @@ pub struct Outbox {
     effects: Vec<Effect>,
     events: Vec<(Time, Event)>,
     last_event: u64,
+    recent: BTreeMap<String, Time>,
 }
 
 impl Outbox {
     pub fn new(last_event: u64) -> Self {
-        Self { effects: Vec::new(), events: Vec::new(), last_event }
+        Self { effects: Vec::new(), events: Vec::new(), last_event, recent: BTreeMap::new() }
     }
 
     pub fn push(&mut self, effect: Effect) {
@@ -69,6 +73,22 @@ impl Outbox {
         (event.id, event.kind) = (self.last_event, kind.into());
         event.happened_at = Some(now.timestamp());
         self.events.push((now, event));
+    }
+
+    /// The events of this turn that follow the one with this id.
+    pub fn edit_events_after(&mut self, id: u64) -> impl Iterator<Item = &mut Event> {
+        self.events.iter_mut().rev().map(|(_, event)| event).take_while(move |it| it.id > id)
+    }
+
+    /// True unless the same words were new a short while ago.
+    pub fn is_new(&mut self, words: String, now: Time) -> bool {
+        if self.recent.get(&words).is_some_and(|&at| now - at < REPEATS_FOR) {
+            return false;
+        } else if self.recent.len() >= MOST_RECENT {
+            self.recent.clear();
+        }
+        self.recent.insert(words, now);
+        true
     }
 
     pub fn last_event(&self) -> u64 {

@@ -24,6 +24,6 @@ impl History {
         events.sort_by_key(|event| event.id);
         let last = events.last().map_or(0, |event| event.id);
         let next_after = if has_more && is_forward { last } else { last.max(committed) };
-        Ok(ListEventsResponse { events, next_after, has_more })
+        Ok(ListEventsResponse { events, next_after, has_more, knows_audit: true })
     }
 }

@@ -30,17 +30,19 @@ use tonic::{Code, Request, Response, Status, Streaming};
 impl Agents for Services {
     async fn join(&self, request: Request<JoinRequest>) -> Reply<JoinResponse> {
         let (credential, JoinRequest { name, signing_request_pem }) = open(request);
-        let (pool, now) = self
-            .engine
-            .call(move |state| Ok((credential.joiner(state)?, state.tables().now)))
-            .await?;
+        let joiner = credential.clone();
+        let (pool, now) =
+            self.engine.call(move |state| Ok((joiner.joiner(state)?, state.tables().now))).await?;
         let (certificate_pem, key_hash) =
             self.authority.sign_node(&name, &pool, now, &signing_request_pem).map_err(|error| {
                 Status::invalid_argument(format!("the signing request is unusable: {error}"))
             })?;
-        self.engine
-            .call(move |state| Ok(reactor::on_join(&mut state.core, &name, &pool, &key_hash)?))
-            .await?;
+        let join = self.engine.call(move |state| {
+            reactor::on_join(&mut state.core, &name, &pool, &key_hash)?;
+            reactor::on_certified(&mut state.core, &name, Some(credential.secret_hash()?));
+            Ok(())
+        });
+        join.await?;
         Ok(Response::new(JoinResponse { certificate_pem }))
     }
 

@@ -1,8 +1,8 @@
-use super::{Replies, Reply, Services, credential::open, list};
+use super::{Replies, Reply, Services, acts, credential::open, list};
 use crate::{
     core::{
         Core,
-        model::{Caller, JobId, Millis, Refusal, TokenGrant},
+        model::{Act, Caller, JobId, Millis, Refusal, TokenGrant},
         reactor, view,
     },
     state::State,
@@ -10,7 +10,10 @@ use crate::{
 };
 use ranq_proto::{
     Token, TokenKind, random_hex,
-    v1::{self, answer, cluster_server::Cluster, create_token_request::Grant, question::Topic},
+    v1::{
+        self, EventKind, answer, cluster_server::Cluster, create_token_request::Grant,
+        question::Topic,
+    },
 };
 use ranq_spec::{DEFAULT_POOL, Document};
 use tonic::{Request, Response, Status};
@@ -46,15 +49,17 @@ impl Services {
     async fn mint<T: Send + 'static>(
         &self,
         request: Request<T>,
-        prepare: impl FnOnce(&mut State, T) -> Result<(TokenGrant, Option<u64>), Status>
+        prepare: impl FnOnce(&mut State, &Caller, T) -> Result<(TokenGrant, Option<u64>), Status>
         + Send
         + 'static,
     ) -> Reply<v1::NewToken> {
         let (secret, services) = (random_hex(Token::SECRET_BYTES)?, self.clone());
         let (credential, request) = open(request);
         let mint = self.engine.call(move |state| {
-            credential.user(state)?.require_admin()?;
-            let (grant, ttl_ms) = prepare(state, request)?;
+            let by = credential.user(state)?;
+            by.require_admin()?;
+            let (grant, ttl_ms) = prepare(state, &by, request)?;
+            let purpose = grant.to_string();
             let kind = if matches!(grant, TokenGrant::Join { .. }) {
                 TokenKind::Join
             } else {
@@ -65,7 +70,10 @@ impl Services {
                 Token::hash_secret(&secret),
                 grant,
                 ttl_ms.map(Millis::from_wire),
+                Some(&by),
             )?;
+            let what = format!("created token {id} for {purpose}");
+            reactor::on_act(&mut state.core, &by, Act::new(EventKind::TokenCreated, what));
             Ok(v1::NewToken { id, token: services.token(kind, secret).to_string() })
         });
         mint.await.map(Response::new)
@@ -120,8 +128,9 @@ impl Cluster for Services {
         self.as_admin(request, |core, caller, request| {
             let colon = if request.reason.is_empty() { "" } else { ": " };
             let reason = format!("drained by {}{colon}{:.1000}", caller.name, request.reason);
-            reactor::on_node_change(core, &request.name, request.change(), reason)
-                .map(|()| v1::ChangeNodeResponse {})
+            reactor::on_node_change(core, &request.name, request.change(), reason)?;
+            reactor::on_act(core, &caller, acts::node_change(&request));
+            Ok(v1::ChangeNodeResponse {})
         })
         .await
     }
@@ -157,6 +166,7 @@ impl Cluster for Services {
                 .map_err(|error| Refusal::Invalid(error.to_string()))?;
             let name = spec.name.clone();
             reactor::on_apply_pool(core, spec, &caller)?;
+            reactor::on_act(core, &caller, acts::pool_change("applied", &name, ""));
             pool_view(core, &name, &caller)
         })
         .await
@@ -165,6 +175,8 @@ impl Cluster for Services {
     async fn resize_pool(&self, request: Request<v1::ResizePoolRequest>) -> Reply<v1::Pool> {
         self.as_admin(request, |core, caller, request| {
             reactor::on_resize_pool(core, &request.name, request.size)?;
+            let size = request.size.map_or(" by its queue".into(), |size| format!(" to {size}"));
+            reactor::on_act(core, &caller, acts::pool_change("resized", &request.name, &size));
             pool_view(core, &request.name, &caller)
         })
         .await
@@ -193,8 +205,11 @@ impl Cluster for Services {
         &self,
         request: Request<v1::RemovePoolRequest>,
     ) -> Reply<v1::RemovePoolResponse> {
-        self.as_admin(request, |core, _, request| {
-            reactor::on_remove_pool(core, &request.name).map(|()| v1::RemovePoolResponse {})
+        self.as_admin(request, |core, caller, request| {
+            reactor::on_remove_pool(core, &request.name)?;
+            let act = Act::new(EventKind::PoolRemoved, format!("removed pool {}", request.name));
+            reactor::on_act(core, &caller, act.in_pool(&request.name));
+            Ok(v1::RemovePoolResponse {})
         })
         .await
     }
@@ -213,7 +228,7 @@ impl Cluster for Services {
 
     async fn add_user(&self, request: Request<v1::AddUserRequest>) -> Reply<v1::NewToken> {
         let last_job = self.last_job_of(&request.get_ref().name).await?;
-        self.mint(request, move |state, request| {
+        self.mint(request, move |state, by, request| {
             let v1::AddUserRequest { name, admin, account, ttl_ms, returning } = request;
             // Jobs belong to a name, so a newcomer would get those of a removed user who had it.
             if let Some(job) = last_job.filter(|_| !returning && state.tables().user(&name).is_err()) {
@@ -227,9 +242,32 @@ impl Cluster for Services {
                 admin,
                 Some(account).filter(|account| !account.is_empty()),
             )?;
+            let what = format!("added user {name}, {}", acts::rights(state.tables().user(&name)?));
+            reactor::on_act(&mut state.core, by, Act::new(EventKind::UserAdded, what));
             Ok((TokenGrant::Login { user: name }, ttl_ms))
         })
         .await
+    }
+
+    async fn update_user(&self, request: Request<v1::UpdateUserRequest>) -> Reply<v1::User> {
+        let update = self.as_admin(request, |core, caller, request| {
+            let v1::UpdateUserRequest { name, admin, account } = request;
+            let was = acts::rights(core.tables().user(&name)?);
+            reactor::on_update_user(core, &name, admin, account)?;
+            let user = core.tables().user(&name)?;
+            let (view, is) = (view::cluster::user(&name, user), acts::rights(user));
+            if is != was {
+                let what = format!("made {name} {is}; they were {was}");
+                reactor::on_act(core, &caller, Act::new(EventKind::UserChanged, what));
+            }
+            Ok((view, name == caller.name))
+        });
+        let (view, is_own) = update.await?.into_inner();
+        // That would end this very call, so the caller's own are left to the gate's next round.
+        if !is_own {
+            self.gate.review().await;
+        }
+        Ok(Response::new(view))
     }
 
     async fn remove_user(
@@ -241,6 +279,11 @@ impl Cluster for Services {
             let by = credential.user(state)?;
             by.require_admin()?;
             let next = reactor::on_user_leaving(&mut state.core, &request.name, before, &by)?;
+            // The user's tokens are gone with the first step.
+            if before == JobId::MAX {
+                let what = format!("removed user {}", request.name);
+                reactor::on_act(&mut state.core, &by, Act::new(EventKind::UserRemoved, what));
+            }
             before = next.unwrap_or(before);
             let remove = || reactor::on_remove_user(&mut state.core, &request.name, &by);
             Ok(next.is_none().then(remove).transpose()?)
@@ -275,8 +318,11 @@ impl Cluster for Services {
                     "a secret is text of 1 byte to 64 KiB, with no NUL".into(),
                 ));
             }
-            reactor::on_set_secret(core, &secret.unwrap_or_default(), sealed, &caller)
-                .map(|()| v1::SetSecretResponse {})
+            let secret = secret.unwrap_or_default();
+            reactor::on_set_secret(core, &secret, sealed, &caller)?;
+            let act = acts::secret(core.tables(), (EventKind::SecretSet, "set"), &secret, &caller)?;
+            reactor::on_act(core, &caller, act);
+            Ok(v1::SetSecretResponse {})
         })
         .await
     }
@@ -286,7 +332,11 @@ impl Cluster for Services {
         request: Request<v1::SecretName>,
     ) -> Reply<v1::RemoveSecretResponse> {
         self.as_user(request, |core, caller, secret| {
-            reactor::on_remove_secret(core, &secret, &caller).map(|()| v1::RemoveSecretResponse {})
+            reactor::on_remove_secret(core, &secret, &caller)?;
+            let verb = (EventKind::SecretRemoved, "removed");
+            let act = acts::secret(core.tables(), verb, &secret, &caller)?;
+            reactor::on_act(core, &caller, act);
+            Ok(v1::RemoveSecretResponse {})
         })
         .await
     }
@@ -295,6 +345,7 @@ impl Cluster for Services {
         &self,
         request: Request<v1::ListTokensRequest>,
     ) -> Reply<v1::ListTokensResponse> {
+        self.gate.review().await;
         self.as_admin(request, |core, _, _| {
             Ok(v1::ListTokensResponse { tokens: view::cluster::tokens(core.tables()) })
         })
@@ -302,7 +353,7 @@ impl Cluster for Services {
     }
 
     async fn create_token(&self, request: Request<v1::CreateTokenRequest>) -> Reply<v1::NewToken> {
-        self.mint(request, |_, request| {
+        self.mint(request, |_, _, request| {
             let grant = match request.grant {
                 Some(Grant::User(user)) => TokenGrant::Login { user },
                 Some(Grant::Pool(pool)) => TokenGrant::Join { pool },
@@ -317,12 +368,15 @@ impl Cluster for Services {
         &self,
         request: Request<v1::RevokeTokenRequest>,
     ) -> Reply<v1::RevokeTokenResponse> {
-        self.as_admin(request, |core, _, request| {
+        self.as_admin(request, |core, caller, request| {
             let id = request
                 .id
                 .parse::<Token>()
                 .map_or(request.id, |token| Token::hash_secret(&token.secret));
-            reactor::on_revoke_token(core, &id).map(|()| v1::RevokeTokenResponse {})
+            let (id, grant) = reactor::on_revoke_token(core, &id)?;
+            let what = format!("revoked token {id} of {grant}");
+            reactor::on_act(core, &caller, Act::new(EventKind::TokenRevoked, what));
+            Ok(v1::RevokeTokenResponse {})
         })
         .await
     }

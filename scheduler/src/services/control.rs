@@ -3,15 +3,16 @@
 use super::{Services, credential::Credential, submit::ended_before};
 use crate::{
     core::{
-        model::{Caller, JobId, Refusal},
+        model::{Act, Caller, JobId, Refusal},
         policy::update::Update,
-        reactor,
+        reactor::{self, Own},
         view::{self, job::Detail},
     },
     state::State,
 };
 use ranq_proto::v1::{
-    GetJobRequest, Job, RequeueJobRequest, Signal, SignalJobRequest, SignalTarget, UpdateJobRequest,
+    EventKind, GetJobRequest, Job, RequeueJobRequest, Signal, SignalJobRequest, SignalTarget,
+    UpdateJobRequest,
 };
 use ranq_spec::{SignalName, input::MAX_FILE_BYTES};
 use serde_json::{Map, Value};
@@ -66,7 +67,9 @@ impl Services {
             }
             let waits_anew = [&update.spec].into_iter().filter(|_| update.changes_order());
             let ended = ended_before(state, &caller, waits_anew)?;
-            Ok(reactor::on_update(&mut state.core, id, update, (by, &ended))?)
+            let what = update.fields().map(|fields| format!("changed {fields} of"));
+            reactor::on_update(&mut state.core, id, update, (by, &ended))?;
+            what.map_or(Ok(()), |what| audit(state, by, (id, None), EventKind::JobUpdated, &what))
         };
         self.change(credential, GetJobRequest { job, task: None }, update).await
     }
@@ -78,7 +81,11 @@ impl Services {
         hold: bool,
     ) -> Result<Job, Status> {
         let set = move |state: &mut State, id, by: &Caller| {
-            Ok(reactor::on_set_hold(&mut state.core, id, hold, by)?)
+            reactor::on_set_hold(&mut state.core, id, hold, by)?;
+            match hold {
+                true => audit(state, by, (id, None), EventKind::JobHeld, "held"),
+                false => audit(state, by, (id, None), EventKind::JobReleased, "released"),
+            }
         };
         self.change(credential, GetJobRequest { job, task: None }, set).await
     }
@@ -88,8 +95,11 @@ impl Services {
         credential: Credential,
         SignalJobRequest { job, task, signal }: SignalJobRequest,
     ) -> Result<Job, Status> {
-        let send = move |state: &mut State, id, _: &Caller| {
-            Ok(reactor::on_signal(&mut state.core, id, task, &checked(signal.as_ref())?)?)
+        let send = move |state: &mut State, id, by: &Caller| {
+            let signal = checked(signal.as_ref())?;
+            reactor::on_signal(&mut state.core, id, task, &signal)?;
+            let what = format!("sent {} to", signal.name);
+            audit(state, by, (id, task), EventKind::JobSignalled, &what)
         };
         self.change(credential, GetJobRequest { job, task }, send).await
     }
@@ -110,15 +120,32 @@ impl Services {
                      the tasks that did not succeed"
                 )));
             } else if job.outcome.is_none() {
-                return Ok(reactor::on_requeue(&mut state.core, id, task, &by.name)?);
+                reactor::on_requeue(&mut state.core, id, task, &by.name)?;
+                return audit(state, by, (id, task), EventKind::JobRequeueRequested, "requeued");
             }
             let (ended, job) =
                 (ended_before(state, &caller, [&*job.spec].into_iter())?, (*job).clone());
-            Ok(reactor::on_requeue_ended(&mut state.core, job, &ended)?)
+            let before = state.core.last_event();
+            reactor::on_requeue_ended(&mut state.core, job, &ended)?;
+            reactor::on_own_events(&mut state.core, by, before, Own::Retried);
+            Ok(())
         };
         let job = self.change(credential.clone(), GetJobRequest { job, task }, requeue).await?;
         self.with_revived(credential, job).await
     }
+}
+
+/// Records a call on a job. The job's name follows `what`.
+pub(super) fn audit(
+    state: &mut State,
+    by: &Caller,
+    (id, task): (JobId, Option<u32>),
+    kind: EventKind,
+    what: &str,
+) -> Result<(), Status> {
+    let act = Act::new(kind, what).on_job(&*state.job(id)?, task);
+    reactor::on_act(&mut state.core, by, act);
+    Ok(())
 }
 
 fn read_changes(text: &str) -> Result<Map<String, Value>, Status> {

@@ -3,7 +3,7 @@
 use crate::{
     authority::NodeIdentity,
     core::{
-        model::{Caller, Job, JobId, TokenGrant},
+        model::{Caller, Job, JobId, TokenGrant, Via},
         policy::access,
         reactor,
     },
@@ -121,7 +121,7 @@ impl Credential {
         })
     }
 
-    fn secret_hash(&self) -> Result<&str, Status> {
+    pub fn secret_hash(&self) -> Result<&str, Status> {
         match self {
             Self::Token { secret_hash } => Ok(secret_hash),
             _ => Err(Status::unauthenticated(TOKEN_WANTED)),
@@ -134,7 +134,11 @@ impl Credential {
 
     pub fn user(&self, state: &State) -> Result<Caller, Status> {
         if let Some(job) = self.calling_job(state)? {
-            return Ok(Caller { admin: false, ..state.tables().caller(&job.user)? });
+            return Ok(Caller {
+                admin: false,
+                via: Via::Job(job.id),
+                ..state.tables().caller(&job.user)?
+            });
         }
         Ok(access::authenticate_user(state.tables(), self.secret_hash()?)?)
     }

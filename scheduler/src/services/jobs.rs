@@ -1,5 +1,6 @@
 use super::{
     Replies, Reply, Services,
+    control::audit,
     credential::{Credential, open},
     list, produce,
     removal::Remover,
@@ -16,7 +17,7 @@ use crate::{
     watchers::Interest,
 };
 use ranq_proto::v1::{
-    CancelJobRequest, CancelJobsRequest, CancelJobsResponse, Explanation, GetJobRequest,
+    CancelJobRequest, CancelJobsRequest, CancelJobsResponse, EventKind, Explanation, GetJobRequest,
     GetResourceUseRequest, GetStacksRequest, HoldJobRequest, Job, ListFilesRequest,
     ListJobsRequest, ListJobsResponse, ListTasksRequest, ListTasksResponse, LogChunk, Manifest,
     ReadLogsRequest, ReleaseJobRequest, RemoveJobRequest, RemoveJobResponse, RequeueJobRequest,
@@ -81,6 +82,8 @@ impl Jobs for Services {
         let change = self.engine.ask(move |state| {
             let (by, job) = (credential.user(state)?, credential.job(state, JobId(job))?.id);
             reactor::on_set_priority(&mut state.core, job, priority, &by)?;
+            let what = format!("gave priority {} to", priority.0);
+            audit(state, &by, (job, None), EventKind::JobUpdated, &what)?;
             Ok(view::job::whole(state.tables(), &*state.job(job)?, Detail::Full))
         });
         change.await.map(Response::new)

@@ -1,6 +1,7 @@
 //! The gRPC services. A call that changes something checks its credential in the same turn of
 //! the engine.
 
+mod acts;
 mod agents;
 mod blobs;
 mod cancel;
@@ -28,6 +29,7 @@ mod tunnels;
 mod watching;
 
 pub use credential::{Credential, open};
+pub use gate::Gate;
 pub use retention::Retention;
 pub use server::serve;
 
@@ -55,6 +57,7 @@ pub type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 #[derive(Clone)]
 pub struct Services {
     pub engine: Engine,
+    pub gate: Arc<Gate>,
     pub watchers: Arc<Watchers>,
     pub data: Data,
     pub history: History,

@@ -6,7 +6,7 @@
 use super::{Services, credential::Credential, disk_failed};
 use crate::{
     core::{
-        model::{Job, JobId, Refusal, Removal, Time},
+        model::{Act, Job, JobId, Refusal, Removal, Time},
         reactor,
     },
     data::Owner,
@@ -14,7 +14,7 @@ use crate::{
     store::TaskKind,
 };
 use futures_util::TryStreamExt;
-use ranq_proto::v1::RemoveJobResponse;
+use ranq_proto::v1::{EventKind, RemoveJobResponse};
 use std::{
     collections::HashSet,
     sync::{Arc, Mutex, PoisonError},
@@ -63,6 +63,7 @@ impl Services {
         id: JobId,
         force: bool,
     ) -> Result<RemoveJobResponse, Status> {
+        let remover = by.clone();
         let ended_at = move |state: &State| -> Result<_, Status> {
             let job = match &by {
                 Remover::User(credential) => credential.job(state, id)?,
@@ -82,11 +83,16 @@ impl Services {
         }
         let removal = Removal { user: job.user.clone(), claim_key: job.claim_key() };
         let (marked, under_way) = (removal.clone(), self.removals.clone());
+        let act = Act::new(EventKind::JobRemoved, "removed").on_job(&job, None);
         let mark = move |state: &mut State| {
             if ended_at(state)? != checked {
                 return Err(has_run_again(id));
             }
             reactor::on_remove(&mut state.core, id, marked.clone())?;
+            if let Remover::User(credential) = &remover {
+                let by = credential.user(state)?;
+                reactor::on_act(&mut state.core, &by, act.clone());
+            }
             Ok(under_way.claim(id))
         };
         let (claim, services) = (self.engine.ask(mark).await?, self.clone());

@@ -4,7 +4,7 @@ use super::{Services, credential::Credential, submit::ended_before};
 use crate::{
     core::{
         model::{self, Caller, JobId, Refusal},
-        reactor,
+        reactor::{self, Own},
     },
     state::State,
 };
@@ -14,7 +14,10 @@ use tonic::Status;
 
 fn retry(state: &mut State, credential: &Credential, job: model::Job) -> Result<(), Status> {
     let ended = ended_before(state, credential, [&*job.spec].into_iter())?;
-    Ok(reactor::on_retry(&mut state.core, job, &ended)?)
+    let (by, before) = (credential.user(state)?, state.core.last_event());
+    reactor::on_retry(&mut state.core, job, &ended)?;
+    reactor::on_own_events(&mut state.core, &by, before, Own::Retried);
+    Ok(())
 }
 
 impl Services {

@@ -1,6 +1,6 @@
 //! The gRPC port: TLS, then the gate, then the services.
 
-use super::{Services, gate::Gate, tunnels::MOST_INPUT_BYTES};
+use super::{Services, tunnels::MOST_INPUT_BYTES};
 use ranq_proto::{
     DESCRIPTORS, MAX_MESSAGE_BYTES,
     v1::{
@@ -24,7 +24,7 @@ pub async fn serve(
     listener: TcpListener,
     shutdown: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
-    let (gate, routes) = (Gate::new(services.engine.clone()), routes(&services).await?);
+    let (gate, routes) = (services.gate.clone(), routes(&services).await?);
     let gated = tower::service_fn({
         let gate = gate.clone();
         move |request| {

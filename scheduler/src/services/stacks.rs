@@ -1,11 +1,11 @@
 //! Takes the stacks of an attempt's ranks: for a user, or before the attempt is stopped.
 
-use super::{Services, credential::Credential};
+use super::{Services, control::audit, credential::Credential};
 use crate::core::{model::JobId, reactor};
 use futures_util::future::join_all;
 use ranq_proto::{
     group_stacks,
-    v1::{AttemptId, GetStacksRequest, StackGroup, Stacks, answer, question::Topic},
+    v1::{AttemptId, EventKind, GetStacksRequest, StackGroup, Stacks, answer, question::Topic},
 };
 use ranq_spec::Launch;
 use std::time::Duration;
@@ -40,7 +40,12 @@ impl Services {
             let attempt = attempt.ok_or_else(none)?;
             let runs = !attempt.has_ended() && attempt.busy_node_ranks().next().is_some();
             let past = (!runs).then(|| attempt.stacks.clone().ok_or_else(none)).transpose()?;
-            Ok((attempt.id, past))
+            let attempt = attempt.id;
+            if past.is_none() {
+                let (by, target) = (credential.user(state)?, (JobId(id), request.task));
+                audit(state, &by, target, EventKind::JobEntered, "read the stacks of")?;
+            }
+            Ok((attempt, past))
         });
         match look.await? {
             (id, None) => self.take_stacks(id).await,

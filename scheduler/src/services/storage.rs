@@ -1,11 +1,11 @@
 use super::{Replies, Reply, Services, credential::open, produce, storage_relay::Access};
 use crate::core::{
-    model::{self, Refusal},
+    model::{self, Act, Refusal},
     reactor, view,
 };
 use ranq_proto::{
     random_hex,
-    v1::{self, errand::Work, storage_server::Storage},
+    v1::{self, EventKind, errand::Work, storage_server::Storage},
 };
 use ranq_spec::{Document, key_settings};
 use tonic::{Request, Response, Status, Streaming};
@@ -52,7 +52,12 @@ impl Storage for Services {
             let spec = read_definition(&request).map_err(Refusal::Invalid)?;
             let storage = model::Storage { spec, key, revision };
             let view = view::cluster::storage(&storage, &caller);
-            reactor::on_add_storage(core, storage).map(|()| view)
+            let is_new = !core.tables().storage.contains_key(&view.name);
+            reactor::on_add_storage(core, storage)?;
+            let what =
+                format!("{} storage {}", if is_new { "added" } else { "changed" }, view.name);
+            reactor::on_act(core, &caller, Act::new(EventKind::StorageAdded, what));
+            Ok(view)
         })
         .await
     }
@@ -62,8 +67,10 @@ impl Storage for Services {
         request: Request<v1::RemoveStorageRequest>,
     ) -> Reply<v1::RemoveStorageResponse> {
         self.as_admin(request, |core, caller, request| {
-            reactor::on_remove_storage(core, &request.name, &caller)
-                .map(|()| v1::RemoveStorageResponse {})
+            reactor::on_remove_storage(core, &request.name, &caller)?;
+            let what = format!("removed storage {}", request.name);
+            reactor::on_act(core, &caller, Act::new(EventKind::StorageRemoved, what));
+            Ok(v1::RemoveStorageResponse {})
         })
         .await
     }

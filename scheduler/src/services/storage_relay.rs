@@ -3,13 +3,15 @@
 use super::{Services, credential::Credential};
 use crate::{
     core::{
-        model::JobId,
+        model::{Act, JobId},
         policy::{access, storage},
         reactor,
     },
     state::State,
 };
-use ranq_proto::v1::{Errand, ErrandReply, Place, StorageQuestion, errand::Work, question::Topic};
+use ranq_proto::v1::{
+    Errand, ErrandReply, EventKind, Place, StorageQuestion, errand::Work, question::Topic,
+};
 use ranq_spec::StoragePath;
 use tokio::sync::mpsc;
 use tonic::{Status, Streaming};
@@ -130,6 +132,10 @@ fn plan(
             "files on storage {} pass through a node, and none is up; {advice}",
             folder.storage
         )));
+    }
+    if access == Access::Write {
+        let act = Act::new(EventKind::StorageWritten, format!("wrote to {folder}"));
+        reactor::on_repeated_act(&mut state.core, &caller, act.for_user(&caller.name));
     }
     Ok((
         StorageQuestion {

@@ -4,7 +4,7 @@ use super::{Services, credential::Credential, disk_failed, storage_relay::Access
 use crate::{
     core::{
         model::{self, JobId, StoreRoom, claim_key},
-        reactor::{self, Ended, Submission},
+        reactor::{self, Ended, Own, Submission},
         view::{self, job::Detail, wait::NO_ROOM},
     },
     data::Owner,
@@ -347,18 +347,18 @@ impl Services {
         mut list: Vec<Submission>,
     ) -> Result<(Vec<JobId>, bool, Option<Job>), Status> {
         let submit = move |state: &mut State| {
-            let user = credential.user(state)?.name;
-            if let Some(ids) = already_queued(state, &user, &list)? {
+            let (by, before) = (credential.user(state)?, state.core.last_event());
+            if let Some(ids) = already_queued(state, &by.name, &list)? {
                 return Ok(Some((ids, false)));
             } else if state.tables().store_room == StoreRoom::None {
                 return Err(Status::resource_exhausted(NO_ROOM));
             }
             credential.calling_job(state)?.map_or(Ok(()), |parent| check_secrets(parent, &list))?;
             let ended = ended_before(state, &credential, list.iter().map(|it| &it.spec))?;
-            Ok(Some((
-                reactor::on_submit(&mut state.core, &user, std::mem::take(&mut list), &ended)?,
-                true,
-            )))
+            let ids =
+                reactor::on_submit(&mut state.core, &by.name, std::mem::take(&mut list), &ended)?;
+            reactor::on_own_events(&mut state.core, &by, before, Own::Submitted);
+            Ok(Some((ids, true)))
         };
         let look = |state: &State, (ids, are_new): (Vec<JobId>, bool)| {
             let view = view_at_once(state, &ids);

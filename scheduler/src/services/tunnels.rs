@@ -6,9 +6,15 @@ use super::{
     gate::Line,
     produce,
 };
-use crate::{core::model::JobId, state::State};
+use crate::{
+    core::{
+        model::{Act, Caller, JobId},
+        reactor,
+    },
+    state::State,
+};
 use ranq_proto::v1::{
-    AttemptId, EndOfInput, Goal, TunnelInput, TunnelOutput, TunnelQuestion, TunnelReply,
+    AttemptId, EndOfInput, EventKind, Goal, TunnelInput, TunnelOutput, TunnelQuestion, TunnelReply,
     TunnelTarget, question::Topic, tunnel_input::Body, tunnel_target::To, tunnels_server::Tunnels,
 };
 use tokio::sync::mpsc;
@@ -38,11 +44,13 @@ impl Tunnels for Services {
         let (credential, mut inputs) = open(request);
         let first = inputs.message().await?.and_then(|input| input.body);
         let find = self.engine.ask(move |state| {
-            credential.user(state)?;
+            let by = credential.user(state)?;
             let Some(Body::Target(target)) = &first else {
                 return Err(Status::invalid_argument("the stream must open with `target`"));
             };
-            Ok((locate(state, &credential, target)?, target.clone()))
+            let (attempt, node) = locate(state, &credential, target)?;
+            audit(state, &by, target, &node)?;
+            Ok(((attempt, node), target.clone()))
         });
         let ((attempt, node), target) = find.await?;
         let question = |ticket| {
@@ -103,11 +111,22 @@ fn locate(
         let rank = target.rank;
         return Err(Status::not_found(format!("job {id} has no rank {rank}; its last is {last}")));
     };
-    if let Some(To::Command(_)) = target.to {
-        let user = credential.user(state)?.name;
-        tracing::info!("user {user} runs a command in attempt {} on {}", attempt.id, share.node);
-    }
     Ok((attempt.id, share.node.clone()))
+}
+
+fn audit(state: &mut State, by: &Caller, target: &TunnelTarget, node: &str) -> Result<(), Status> {
+    let what = match &target.to {
+        Some(To::Command(command)) => format!("ran {} on {node} in", Act::program(command)),
+        Some(To::Port(port)) => format!("forwarded port {port} of {node} from"),
+        Some(To::Console(_)) | None => "attached to".into(),
+    };
+    let act = Act::new(EventKind::JobEntered, what).on_node(node);
+    let act = act.on_job(&*state.job(JobId(target.job))?, Some(target.task));
+    match target.to {
+        Some(To::Port(_)) => reactor::on_repeated_act(&mut state.core, by, act),
+        _ => reactor::on_act(&mut state.core, by, act),
+    }
+    Ok(())
 }
 
 /// The node's stream stays open afterwards, since its end means that the user has gone.

@@ -61,6 +61,8 @@ impl Services {
             job: request.job.map(JobId),
             node: request.node,
             user: (!caller.admin).then_some(caller.name),
+            only_calls: request.audit,
+            by: request.by,
             limit: request.limit,
             newest_first: request.newest,
         };
@@ -87,6 +89,8 @@ impl Services {
         let look = move |state: &mut State| {
             filter.job.map(|job| credential.job(state, job)).transpose()?;
             filter.node.as_ref().map(|node| state.tables().node(node)).transpose()?;
+            let by = filter.by.as_ref().filter(|_| filter.user.is_none());
+            by.map(|name| state.tables().user(name)).transpose()?;
             Ok(())
         };
         self.engine.ask(look).await

@@ -3,7 +3,7 @@
 use crate::core::model::{JobId, StoreRoom, Time};
 use anyhow::{Result, anyhow};
 
-/// Every table of state, with its columns.
+/// Every table of state, with its columns in their order.
 const TABLES: [(&str, &str); 15] = [
     ("cluster", "name, body"),
     ("users", "name, body"),
@@ -19,7 +19,7 @@ const TABLES: [(&str, &str); 15] = [
     ("job_keys", "job, kind, value"),
     ("tasks", "job, task, body, state, has_files, left_files"),
     ("meters", "job, task, attempt, active, body"),
-    ("events", r#"id, happened_at, job, "user", node, body"#),
+    ("events", r#"id, happened_at, job, "user", node, body, class, caller"#),
 ];
 
 /// A flag is the number 0 or 1.
@@ -88,10 +88,16 @@ pub fn copy(
         if !from.has_table(table)? {
             continue;
         }
-        let places: Vec<_> = (1..=columns.split(',').count()).map(|at| format!("?{at}")).collect();
-        let insert = format!("INSERT INTO {table} ({columns}) VALUES ({})", places.join(", "));
-        let select = format!("SELECT {columns} FROM {table}");
-        from.query(&select, Vec::new(), &mut |row| to.execute(&insert, row))?;
+        let mut insert = None;
+        from.query(&format!("SELECT * FROM {table}"), Vec::new(), &mut |row| {
+            // Before its migration a table may lack its last columns.
+            let insert = insert.get_or_insert_with(|| {
+                let columns = Vec::from_iter(columns.split(',').take(row.len())).join(",");
+                let places = Vec::from_iter((1..=row.len()).map(|at| format!("?{at}"))).join(", ");
+                format!("INSERT INTO {table} ({columns}) VALUES ({places})")
+            });
+            to.execute(insert, row)
+        })?;
     }
     lastly()?;
     to.finish()

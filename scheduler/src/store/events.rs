@@ -1,4 +1,4 @@
-//! The table of events, which keeps only the newest.
+//! The table of events, which keeps only the newest of each class.
 
 use super::{
     Database,
@@ -7,10 +7,39 @@ use super::{
 };
 use crate::core::model::{JobId, Time};
 use anyhow::Result;
-use ranq_proto::v1::Event;
+use ranq_proto::v1::{Event, EventKind};
 
 const KEPT: u64 = 100_000;
-const TRIM_EVERY: u64 = 1_000;
+/// One class is trimmed each time, in turn.
+const TRIM_EVERY: u64 = 250;
+
+/// A flood of one class cannot push out another. The numbers are stored.
+#[derive(Clone, Copy)]
+enum Class {
+    /// What has happened without a call.
+    News = 0,
+    /// Calls about jobs and files.
+    Work = 1,
+    /// The other calls that need no admin: into one's own jobs, on one's own secrets, and by nodes.
+    Access = 2,
+    Admin = 3,
+}
+
+impl Class {
+    const COUNT: u64 = 4;
+
+    fn of(event: &Event) -> Self {
+        use EventKind::{JobEntered, NodeCertified, SecretRemoved, SecretSet, StorageWritten};
+        match event.kind() {
+            NodeCertified => Self::Access,
+            _ if event.by.is_none() => Self::News,
+            JobEntered | SecretSet | SecretRemoved if event.by == event.user => Self::Access,
+            JobEntered => Self::Admin,
+            kind if kind == StorageWritten || event.job.is_some() => Self::Work,
+            _ => Self::Admin,
+        }
+    }
+}
 
 #[derive(Clone, Default)]
 pub struct EventFilter {
@@ -18,21 +47,34 @@ pub struct EventFilter {
     pub since: Option<Time>,
     pub job: Option<JobId>,
     pub node: Option<String>,
-    /// Of jobs, only this user's.
+    /// Only what this user may see.
     pub user: Option<String>,
+    pub only_calls: bool,
+    pub by: Option<String>,
     pub limit: u32,
     pub newest_first: bool,
 }
 
 pub(super) fn add(database: &dyn Database, at: Time, event: &Event) -> Result<()> {
+    let Event { id, job, user, node, by, .. } = event;
+    let class = Class::of(event) as u32;
     database.execute(
-        "INSERT INTO events VALUES (?1, ?2, ?3, ?4, ?5, ?6)",
-        values![event.id, at, event.job, event.user.clone(), event.node.clone(), json(event)?],
+        "INSERT INTO events VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)",
+        values![
+            *id,
+            at,
+            *job,
+            user.as_deref(),
+            node.as_deref(),
+            json(event)?,
+            class,
+            by.as_deref()
+        ],
     )?;
-    if event.id.is_multiple_of(TRIM_EVERY) {
-        let trim = "DELETE FROM events \
-                    WHERE id <= (SELECT id FROM events ORDER BY id DESC LIMIT 1 OFFSET ?1)";
-        database.execute(trim, values![KEPT])?;
+    if id.is_multiple_of(TRIM_EVERY) {
+        let trim = "DELETE FROM events WHERE class = ?1 AND id <= \
+                    (SELECT id FROM events WHERE class = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
+        database.execute(trim, values![id / TRIM_EVERY % Class::COUNT, KEPT])?;
     }
     Ok(())
 }
@@ -55,7 +97,9 @@ pub(super) fn list(database: &dyn Database, filter: &EventFilter) -> Result<Vec<
         ("happened_at >= ?", filter.since.map(Value::from)),
         ("job = ?", filter.job.map(Value::from)),
         ("node = ?", filter.node.clone().map(Value::from)),
-        (r#"job IS NULL OR "user" = ?"#, filter.user.clone().map(Value::from)),
+        ("class > ?", filter.only_calls.then_some(Value::from(Class::News as u32))),
+        ("caller = ?", filter.by.clone().map(Value::from)),
+        (r#"(job IS NULL AND class = 0) OR "user" = ?"#, filter.user.clone().map(Value::from)),
     ] {
         if let Some(value) = value {
             values.push(value);
@@ -75,13 +119,41 @@ mod tests {
     use crate::store::Sqlite;
 
     #[test]
-    fn only_the_newest_are_kept() {
+    fn a_flood_pushes_out_only_its_own_class() {
         let store = Sqlite::open(":memory:".as_ref()).unwrap();
-        let fill = "WITH RECURSIVE n (id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n LIMIT ?1) \
-                    INSERT INTO events SELECT id, id, NULL, NULL, NULL, json_object('id', id) FROM n";
-        store.execute(fill, values![KEPT + TRIM_EVERY - 1]).unwrap();
-        add(&store, Time(0), &Event { id: KEPT + TRIM_EVERY, ..Event::default() }).unwrap();
-        let oldest = list(&store, &EventFilter { limit: 1, ..EventFilter::default() }).unwrap();
-        assert_eq!((oldest[0].id, last_id(&store).unwrap()), (TRIM_EVERY + 1, KEPT + TRIM_EVERY));
+        let call = |id, kind: EventKind, job, user: &str, by: &str| Event {
+            id,
+            kind: kind.into(),
+            job,
+            user: Some(user.into()),
+            by: Some(by.into()),
+            ..Event::default()
+        };
+        let by_admin = [
+            call(1, EventKind::UserAdded, None, "", "root"),
+            call(2, EventKind::JobEntered, Some(1), "ada", "root"),
+            call(3, EventKind::SecretSet, None, "ada", "root"),
+        ];
+        by_admin.iter().for_each(|event| add(&store, Time(0), event).unwrap());
+        let floods = [
+            Event { kind: EventKind::JobStarted.into(), job: Some(1), ..Event::default() },
+            call(0, EventKind::JobSubmitted, Some(1), "ada", "ada"),
+            call(0, EventKind::SecretSet, None, "ada", "ada"),
+        ];
+        let fill = "WITH RECURSIVE n (id) AS (SELECT ?1 + 1 UNION ALL SELECT id + 1 FROM n LIMIT ?2) \
+                    INSERT INTO events SELECT id, id, 1, NULL, NULL, '{}', ?3, NULL FROM n";
+        for flood in &floods {
+            let (last, class) = (last_id(&store).unwrap(), Class::of(flood) as u32);
+            store.execute(fill, values![last, KEPT + 1, class]).unwrap();
+        }
+        for id in (last_id(&store).unwrap() + 1..).take((TRIM_EVERY * Class::COUNT) as usize) {
+            add(&store, Time(0), &Event { id, ..floods[1].clone() }).unwrap();
+        }
+        let sizes = "SELECT count(*) FROM events GROUP BY class ORDER BY class";
+        let sizes: Vec<_> = collect(&store, sizes, Vec::new(), |row| row[0].number()).unwrap();
+        assert_eq!([sizes[0], sizes[2], sizes[3]], [KEPT as i64, KEPT as i64, 3]);
+        assert!((KEPT..KEPT + TRIM_EVERY * Class::COUNT).contains(&(sizes[1] as u64)));
+        let filter = EventFilter { by: Some("root".into()), limit: 9, ..EventFilter::default() };
+        assert_eq!(list(&store, &filter).unwrap().len(), 3);
     }
 }

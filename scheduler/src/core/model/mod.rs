@@ -2,6 +2,7 @@
 //!
 //! A type that derives `Serialize` is a stored format: a new field needs a default.
 
+mod act;
 mod attempt;
 mod cluster;
 mod dependency;
@@ -29,6 +30,7 @@ mod timeline;
 mod usage;
 mod user;
 
+pub use act::Act;
 pub use attempt::{Attempt, AttemptState, Ending, Grant, LastStacks, Share, StoppedBy};
 pub use cluster::{Cluster, Orphan, Restoration, Settings, StoreRoom};
 pub use dependency::{Condition, Ended, InputSource};
@@ -51,4 +53,4 @@ pub use task::{Outcome, Task};
 pub use time::{Millis, Time};
 pub use timeline::Timeline;
 pub use usage::{Held, Usage};
-pub use user::{Caller, StoredToken, TokenGrant, User};
+pub use user::{Caller, StoredToken, TokenGrant, User, Via};

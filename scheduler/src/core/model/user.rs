@@ -4,6 +4,7 @@ use super::{JobId, Refusal, Time};
 use ranq_proto::v1::Account;
 use ranq_spec::Priority;
 use serde::{Deserialize, Serialize};
+use std::fmt;
 
 const TOKEN_ID_LENGTH: usize = 12;
 
@@ -20,12 +21,25 @@ pub enum TokenGrant {
     Login { user: String },
 }
 
+impl fmt::Display for TokenGrant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Join { pool } => write!(f, "pool {pool}"),
+            Self::Login { user } => write!(f, "user {user}"),
+        }
+    }
+}
+
 /// Keyed by the hash of its secret.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StoredToken {
     pub grant: TokenGrant,
     pub created_at: Time,
     pub expires_at: Option<Time>,
+    #[serde(default)]
+    pub created_by: Option<String>,
+    #[serde(default)]
+    pub last_used_at: Option<Time>,
 }
 
 impl StoredToken {
@@ -38,9 +52,24 @@ impl StoredToken {
 pub struct Caller {
     pub name: String,
     pub admin: bool,
+    pub via: Via,
+}
+
+/// The credential that a call came with.
+#[derive(Clone, Debug)]
+pub enum Via {
+    /// There is no call: the scheduler acts with the user's rights.
+    Scheduler,
+    /// It holds the token's id.
+    Token(String),
+    Job(JobId),
 }
 
 impl Caller {
+    pub fn new(name: &str, admin: bool) -> Self {
+        Self { name: name.into(), admin, via: Via::Scheduler }
+    }
+
     pub fn require_admin(&self) -> Result<(), Refusal> {
         if self.admin {
             return Ok(());

@@ -1,7 +1,7 @@
 //! Who is calling, and as whom their work runs.
 
 use crate::core::{
-    model::{Caller, Job, Refusal, TokenGrant},
+    model::{Caller, Job, Refusal, StoredToken, TokenGrant, Via},
     tables::Tables,
 };
 use ranq_proto::{
@@ -26,7 +26,9 @@ pub fn grant<'a>(t: &'a Tables, secret_hash: &str) -> Result<&'a TokenGrant, Ref
 
 pub fn authenticate_user(t: &Tables, secret_hash: &str) -> Result<Caller, Refusal> {
     match grant(t, secret_hash)? {
-        TokenGrant::Login { user } => t.caller(user),
+        TokenGrant::Login { user } => {
+            Ok(Caller { via: Via::Token(StoredToken::id(secret_hash).into()), ..t.caller(user)? })
+        }
         TokenGrant::Join { .. } => Err(Refusal::Unknown(TokenError::LoginWanted.to_string())),
     }
 }

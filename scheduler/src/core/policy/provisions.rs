@@ -141,7 +141,7 @@ fn pool_login(t: &Tables, pool: &Pool, image: &Image) -> Result<Option<v1::Hidde
 
 /// What every node of the pool keeps mounted, and pulls ahead.
 pub fn of_pool(t: &Tables, pool: &Pool) -> (Vec<v1::Volume>, Vec<v1::Image>) {
-    let admin = Caller { name: pool.applied_by.clone(), admin: true };
+    let admin = Caller::new(&pool.applied_by, true);
     let mounts =
         pool.spec.mounts.values().filter_map(|mount| storage::mount(t, &mount.place, &admin).ok());
     let to_pull = pool.spec.containers.images.iter().filter(|image| !image.is_host_path());

@@ -77,6 +77,12 @@ impl Update {
         Ok(Self { spec, changed })
     }
 
+    /// The names of the fields that it changes, if there are any.
+    pub fn fields(&self) -> Option<String> {
+        let names = Vec::from_iter(self.changed.iter().map(|name| format!("`{name}`")));
+        (!names.is_empty()).then(|| names.join(", "))
+    }
+
     pub fn changes(&self, field: &str) -> bool {
         self.changed.contains(field)
     }

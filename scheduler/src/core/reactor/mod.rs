@@ -4,6 +4,7 @@
 //! out is `Impossible`: it is refused and reported, and the scheduler carries on.
 
 mod attempts;
+mod audit;
 mod blame;
 mod cancel;
 mod control;
@@ -28,6 +29,7 @@ mod submit;
 mod update;
 mod users;
 
+pub use audit::{Own, on_act, on_certified, on_own_events, on_repeated_act};
 pub use cancel::{on_cancel, on_cancel_task};
 pub use control::{on_requeue, on_set_hold, on_signal};
 pub use events::on_announced;
@@ -47,7 +49,8 @@ pub use storage::{on_add_storage, on_remove_secret, on_remove_storage, on_set_se
 pub use submit::{Submission, on_requeue_ended, on_retry, on_submit, on_tasks_loaded};
 pub use update::on_update;
 pub use users::{
-    on_add_token, on_add_user, on_remove_user, on_revoke_token, on_usage_wanted, on_user_leaving,
+    on_add_token, on_add_user, on_remove_user, on_revoke_token, on_token_used, on_update_user,
+    on_usage_wanted, on_user_leaving,
 };
 
 pub use super::model::Ended;

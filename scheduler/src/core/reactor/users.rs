@@ -3,13 +3,15 @@
 use super::on_cancel;
 use crate::core::{
     Core,
-    model::{Caller, JobId, Millis, Refusal, StoredToken, TokenGrant, User},
+    model::{Caller, JobId, Millis, Refusal, StoreRoom, StoredToken, TokenGrant, User},
     policy::access,
+    tables::Tables,
 };
 use ranq_proto::v1::Account;
 use ranq_spec::{check_name, check_user_name};
 
 const LONGEST_TOKEN_LIFE: Millis = Millis::hours(100 * 365 * 24);
+const USE_NOTED_EVERY: Millis = Millis::minutes(1);
 const CANCELLED_PER_TURN: usize = 256;
 
 pub fn on_add_user(
@@ -25,15 +27,43 @@ pub fn on_add_user(
             format!("user {name} exists; `ranq user token {name}` prints another login token");
         return Err(Refusal::Invalid(why));
     }
+    let account = account_for(t, name, account)?;
+    t.users.insert(name.to_owned(), User { admin, account });
+    Ok(())
+}
+
+fn account_for(t: &Tables, user: &str, named: Option<String>) -> Result<Account, Refusal> {
+    let Some(name) = named else {
+        let made = t.users.get(user).map(|it| &it.account).and_then(|account| account.uid);
+        let uid = made.unwrap_or_else(|| access::free_uid(t, user));
+        return Ok(Account { name: format!("ranq-{user}"), uid: Some(uid) });
+    };
+    // Directory servers name accounts like `ada@example.org`.
+    check_name("node account", &name.replace('@', ".")).map_err(Refusal::Invalid)?;
+    Ok(Account { name, uid: None })
+}
+
+/// An empty `account` means the one that agents make. What runs already keeps its account.
+pub fn on_update_user(
+    core: &mut Core,
+    name: &str,
+    admin: Option<bool>,
+    account: Option<String>,
+) -> Result<(), Refusal> {
+    let t = &mut core.tables;
+    let old = t.user(name)?;
+    let admin = admin.unwrap_or(old.admin);
+    if !admin && old.admin && !t.users.iter().any(|(other, user)| user.admin && other != name) {
+        return Err(Refusal::NotNow(format!(
+            "{name} is the last admin; first make another with `ranq user set NAME --admin`"
+        )));
+    }
     let account = match account {
-        Some(account) => {
-            // Directory servers name accounts like `ada@example.org`.
-            check_name("node account", &account.replace('@', ".")).map_err(Refusal::Invalid)?;
-            Account { name: account, uid: None }
-        }
-        None => Account { name: format!("ranq-{name}"), uid: Some(access::free_uid(t, name)) },
+        Some(account) => account_for(t, name, Some(account).filter(|it| !it.is_empty()))?,
+        None => old.account.clone(),
     };
     t.users.insert(name.to_owned(), User { admin, account });
+    t.jobs.queue_mut().set_pass_due(true);
     Ok(())
 }
 
@@ -77,6 +107,7 @@ pub fn on_add_token(
     secret_hash: String,
     grant: TokenGrant,
     life: Option<Millis>,
+    by: Option<&Caller>,
 ) -> Result<String, Refusal> {
     let t = &mut core.tables;
     match &grant {
@@ -85,15 +116,31 @@ pub fn on_add_token(
     }
     let expires_at = life.map(|life| t.now + life.min(LONGEST_TOKEN_LIFE));
     let id = StoredToken::id(&secret_hash).to_owned();
-    t.tokens.insert(secret_hash, StoredToken { grant, created_at: t.now, expires_at });
+    let (created_at, created_by) = (t.now, by.map(|by| by.name.clone()));
+    let token = StoredToken { grant, created_at, expires_at, created_by, last_used_at: None };
+    t.tokens.insert(secret_hash, token);
     Ok(id)
 }
 
-/// Takes a token's id, or its whole hash.
-pub fn on_revoke_token(core: &mut Core, id: &str) -> Result<(), Refusal> {
+/// A token that is in constant use costs one write a minute.
+pub fn on_token_used(core: &mut Core, secret_hash: &str) {
+    let t = &mut core.tables;
+    let is_stale =
+        |it: &StoredToken| it.last_used_at.is_none_or(|at| t.now - at >= USE_NOTED_EVERY);
+    if t.store_room != StoreRoom::None
+        && t.tokens.get(secret_hash).is_some_and(is_stale)
+        && let Some(token) = t.tokens.edit(secret_hash)
+    {
+        token.last_used_at = Some(t.now);
+    }
+}
+
+/// Takes a token's id, or its whole hash. Returns its id, and what it was for.
+pub fn on_revoke_token(core: &mut Core, id: &str) -> Result<(String, TokenGrant), Refusal> {
     let tokens = &mut core.tables.tokens;
     let hash = tokens.keys().find(|hash| *hash == id || StoredToken::id(hash) == id).cloned();
-    hash.and_then(|hash| tokens.remove(&hash)).map(drop).ok_or_else(|| {
+    let remove = |hash: String| Some((StoredToken::id(&hash).into(), tokens.remove(&hash)?.grant));
+    hash.and_then(remove).ok_or_else(|| {
         Refusal::NotFound("there is no such token; `ranq token list` shows the ids".into())
     })
 }

@@ -23,7 +23,7 @@ impl Tables {
 
     /// The user, with the rights that they have now.
     pub fn caller(&self, name: &str) -> Result<Caller, Refusal> {
-        Ok(Caller { name: name.to_owned(), admin: self.user(name)?.admin })
+        Ok(Caller::new(name, self.user(name)?.admin))
     }
 
     /// The rights with which the job starts now.

@@ -20,9 +20,15 @@ pub fn tokens(t: &Tables) -> Vec<v1::Token> {
             TokenGrant::Join { pool } => (Some(pool), None),
             TokenGrant::Login { user } => (None, Some(user)),
         };
-        let (created_at, expires_at) =
-            (Some(token.created_at.timestamp()), token.expires_at.map(Time::timestamp));
-        v1::Token { id: StoredToken::id(hash).to_owned(), pool, user, created_at, expires_at }
+        v1::Token {
+            id: StoredToken::id(hash).to_owned(),
+            pool,
+            user,
+            created_at: Some(token.created_at.timestamp()),
+            expires_at: token.expires_at.map(Time::timestamp),
+            created_by: token.created_by.clone(),
+            last_used_at: token.last_used_at.map(Time::timestamp),
+        }
     };
     tokens.into_iter().map(view).collect()
 }

@@ -84,14 +84,19 @@ impl Gate {
         loop {
             tokio::time::sleep(PATROL_GAP).await;
             self.strangers.close_overdue(Instant::now());
-            for pass in self.passes.end_the_invalid(&self.engine).await {
-                // A reader that has stalled hears nothing, so its connection has to go.
-                // The others get the time to hear why.
-                tokio::spawn(async move {
-                    tokio::time::sleep(PATROL_GAP).await;
-                    pass.close_connections();
-                });
-            }
+            self.review().await;
+        }
+    }
+
+    /// Tells the core which tokens were used, and ends the calls that have lost their rights.
+    pub async fn review(&self) {
+        for pass in self.passes.review(&self.engine).await {
+            // A reader that has stalled hears nothing, so its connection has to go.
+            // The others get the time to hear why.
+            tokio::spawn(async move {
+                tokio::time::sleep(PATROL_GAP).await;
+                pass.close_connections();
+            });
         }
     }
 }

@@ -2,13 +2,17 @@
 
 use super::{lock, peers::Peer};
 use crate::{
+    core::reactor,
     engine::Engine,
     services::credential::{Credential, Holder},
     state::State,
 };
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, Weak},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tonic::Status;
@@ -36,6 +40,10 @@ pub struct Pass {
     allowance: Arc<Allowance>,
     why_ended: watch::Sender<Option<Status>>,
     peers: Mutex<Vec<Weak<Peer>>>,
+    /// Whether its user was an admin at the last review, and their account.
+    rights: Mutex<Option<(bool, String)>>,
+    /// Since the last review.
+    is_used: AtomicBool,
 }
 
 struct Allowance {
@@ -71,25 +79,44 @@ impl Passes {
         let holder = credential.holder(state)?;
         let Known { passes, allowances } = &mut *lock(&self.known);
         let allowance = allowances.entry(holder).or_insert_with_key(Allowance::new).clone();
-        Ok(passes.entry(credential).or_insert_with(|| Pass::new(allowance)).clone())
+        let rights = rights_of(state, &credential);
+        Ok(passes.entry(credential).or_insert_with(|| Pass::new(allowance, rights)).clone())
     }
 
-    /// Ends their calls, and returns them.
-    pub async fn end_the_invalid(self: &Arc<Self>, engine: &Engine) -> Vec<Arc<Pass>> {
+    /// Notes the use of tokens. Ends the calls of the passes that no longer hold, and returns those.
+    pub async fn review(self: &Arc<Self>, engine: &Engine) -> Vec<Arc<Pass>> {
+        let passes = self.clone();
+        let note_uses = move |state: &mut State| {
+            for (credential, pass) in &lock(&passes.known).passes {
+                if let Credential::Token { secret_hash } = credential
+                    && pass.is_used.swap(false, Relaxed)
+                {
+                    reactor::on_token_used(&mut state.core, secret_hash);
+                }
+            }
+            Ok(())
+        };
         let passes = self.clone();
         let review = move |state: &State, ()| {
             let (mut known, mut ended) = (lock(&passes.known), Vec::new());
             known.allowances.retain(|_, allowance| Arc::strong_count(allowance) > 1);
             known.passes.retain(|credential, pass| {
-                let Err(why) = credential.holder(state) else { return true };
+                let holds = credential.holder(state).and_then(|_| pass.check(state, credential));
+                let Err(why) = holds else { return true };
                 pass.why_ended.send_replace(Some(why));
                 ended.push(pass.clone());
                 false
             });
             Ok(ended)
         };
-        engine.call_then(|_| Ok(()), review).await.unwrap_or_default()
+        engine.call_then(note_uses, review).await.unwrap_or_default()
     }
+}
+
+/// `None` unless it is a login token. A job's token has no rights that can change.
+fn rights_of(state: &State, credential: &Credential) -> Option<(bool, String)> {
+    let caller = credential.user(state).ok().filter(|_| !credential.is_job())?;
+    Some((caller.admin, state.tables().user(&caller.name).ok()?.account.name.clone()))
 }
 
 impl Allowance {
@@ -111,8 +138,27 @@ impl Allowance {
 }
 
 impl Pass {
-    fn new(allowance: Arc<Allowance>) -> Arc<Self> {
-        Arc::new(Self { allowance, why_ended: Default::default(), peers: Mutex::default() })
+    fn new(allowance: Arc<Allowance>, rights: Option<(bool, String)>) -> Arc<Self> {
+        Arc::new(Self {
+            allowance,
+            why_ended: Default::default(),
+            peers: Mutex::default(),
+            rights: rights.into(),
+            is_used: false.into(),
+        })
+    }
+
+    /// A stream is judged when it opens, so it must open again after its user has lost a right.
+    fn check(&self, state: &State, credential: &Credential) -> Result<(), Status> {
+        let mut rights = lock(&self.rights);
+        match (std::mem::replace(&mut *rights, rights_of(state, credential)), &*rights) {
+            (Some((was_admin, old)), Some((is_admin, new)))
+                if (was_admin && !is_admin) || old != *new =>
+            {
+                Err(Status::unavailable("an admin has changed your rights; make the call again"))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Counts the connection against the holder, if this is its first call with this pass.
@@ -129,6 +175,7 @@ impl Pass {
     }
 
     pub fn call(&self) -> Result<OwnedSemaphorePermit, Status> {
+        self.is_used.store(true, Relaxed);
         self.allowance.take(&self.allowance.calls, "calls")
     }
 
@@ -156,7 +203,7 @@ mod tests {
             (Holder::User("ada".into()), MOST_PER_CALLER),
             (Holder::Joiner("p".into()), MOST_JOINING),
         ] {
-            let pass = Pass::new(Allowance::new(&holder));
+            let pass = Pass::new(Allowance::new(&holder), None);
             let mut peers = Vec::from_iter((0..most).map(|_| Arc::<Peer>::default()));
             peers.iter().chain(&peers).for_each(|peer| pass.admit(peer).unwrap());
             let refusal = pass.admit(&Arc::default()).unwrap_err();

@@ -31,6 +31,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("002.sql"),
     include_str!("003.sql"),
     include_str!("004.sql"),
+    include_str!("005.sql"),
 ];
 /// For each answer. The others would have replaced a leader that waited longer.
 const PATIENCE: Duration = Duration::from_secs(10);

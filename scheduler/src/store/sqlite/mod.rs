@@ -25,6 +25,7 @@ const MIGRATIONS: &[M<'_>] = &[
     M::up(include_str!("005.sql")),
     M::up(include_str!("006.sql")),
     M::up(include_str!("007.sql")),
+    M::up(include_str!("008.sql")),
 ];
 /// A check of more would hold up a restart. Damage there is named when it is read.
 const MOST_BYTES_CHECKED: u64 = 256 << 20;

@@ -4,8 +4,10 @@ import { time } from "./format.js";
 import { empty, nodeLink, paged, prose, section, table } from "./parts.js";
 import { to } from "./route.js";
 
-const subject = ({ job, task, node }) =>
-  job === null ? nodeLink(node) : h("a", { href: to("job", { job, task }) }, `job ${job}`);
+const subject = ({ job, task, node }) => {
+  if (job !== null) return h("a", { href: to("job", { job, task }) }, `job ${job}`);
+  return node === null ? "cluster" : nodeLink(node);
+};
 
 const eventTable = (events, length) =>
   paged("events", events.reverse(), length, (page) => table(page, (event) => event.id, [
