@@ -125,6 +125,9 @@ fn every_view_tells_why_and_fits_a_phone() {
     }
     let count = |cells| browser.run(&format!("return document.querySelectorAll('{cells}').length"));
     assert_eq!([".cells .used", ".cells .free", ".cells .faulty"].map(count), [3, 1, 1]);
+    cluster.ranq(&["node", "drain", "n1"]).ok();
+    let both = ["unhealthy", "drained", "ready", "drained"];
+    wait_until("each drain beside its state", || browser.texts(".node .badge") == both);
     fits();
 
     for (link, place, text) in [

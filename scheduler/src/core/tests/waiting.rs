@@ -71,3 +71,15 @@ fn a_save_point_has_an_age_only_while_there_is_newer_work() {
     reactor::on_all_saved(&mut rig.core, id);
     assert_eq!(rig.unsaved_ms(job), None);
 }
+
+#[test]
+fn a_scrapes_steps_see_each_job_once() {
+    let mut rig = Rig::new(0);
+    assert_eq!(rig.core.tables.jobs.id_ranges(3), []);
+    let ids = rig.submit_list("ada", &["gpus: 1"; 8]).unwrap();
+    rig.cancel(ids[3]);
+    let jobs = &rig.core.tables.jobs;
+    let steps =
+        jobs.id_ranges(3).into_iter().map(|ids| Vec::from_iter(jobs.range(ids).map(|it| it.id.0)));
+    assert_eq!(Vec::from_iter(steps), [&[1, 2, 3][..], &[5, 6, 7], &[8]]);
+}
