@@ -72,6 +72,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(path("Question.topic.storage"))
         .boxed(path("Question.topic.tunnel"))
         .boxed(path("Question.topic.prefetch"))
+        .boxed(path("Question.topic.command"))
+        .boxed(path("TunnelReply.run"))
         .boxed(path("Answer.result.save"))
         .boxed(path("ToAgent.body.assign"))
         .boxed(path("FromAgent.body.report"))
@@ -125,6 +127,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         "GpuReadings.recovery_action",
         "GpuReadings.nvswitch_state",
         "GpuReadings.is_persistent",
+        "Hardware.kernel",
+        "RdmaPort.firmware",
     ] {
         let attribute = "#[serde(skip_serializing_if = \"Option::is_none\")]";
         builder = builder.field_attribute(path(field), attribute);
@@ -137,6 +141,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         "Report.is_idle",
         "LogStream.is_times",
         "RdmaPort.manages_switches",
+        "Node.is_unverified",
     ] {
         let attribute = "#[serde(skip_serializing_if = \"std::ops::Not::not\")]";
         builder = builder.field_attribute(path(field), attribute);

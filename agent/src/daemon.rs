@@ -13,7 +13,7 @@ use crate::{
     isolation::Abilities,
     main_loop, network,
     node::{Node, Shared},
-    node_prep, session,
+    node_prep, own_log, session,
     state_dir::StateDir,
     storage::{self, Volumes},
 };
@@ -82,8 +82,15 @@ fn label(text: &str) -> Result<(String, String), String> {
 /// Runs until `stop` resolves, or the scheduler disowns the node. Jobs outlive a stop, unless the
 /// whole machine is going down.
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
-    let mut stop = std::pin::pin!(stop);
     let (state, _lock) = StateDir::open(&options.state)?;
+    own_log::begin(&state);
+    let result = run_in(state, options, stop).await;
+    own_log::end(&result);
+    result
+}
+
+async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()>) -> Result<()> {
+    let mut stop = std::pin::pin!(stop);
     let run_as = account::fixed(options.run_as.as_deref())?;
     if let Some(address) = options.address {
         ensure!(

@@ -25,6 +25,7 @@
 //! Internal to ranq: any item may change.
 
 mod account;
+mod admin_command;
 mod attempt;
 pub mod cause;
 mod cgroup;
@@ -46,6 +47,7 @@ mod network;
 mod node;
 mod node_prep;
 mod oom;
+mod own_log;
 mod process;
 mod python_hook;
 mod questions;
@@ -73,6 +75,7 @@ pub use doctor::{NodeFiles, Verdict, doctor};
 pub use generalize::generalize;
 pub use hardware::{InspectOptions, ProbeOptions, bundle, infiniband, inspect, probe_gpus};
 pub use health::notices;
+pub use own_log::OwnLog;
 pub use process::Process;
 pub use stacks::print_stacks;
 pub use storage::{run_fenced, run_worker};

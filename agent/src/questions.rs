@@ -1,9 +1,10 @@
 //! Answers what the scheduler asks of this node, each question in a task of its own.
 
 use crate::{
+    admin_command,
     attempt::{self, Registry},
     node::Node,
-    node_prep, transfers,
+    node_prep, own_log, transfers,
 };
 use anyhow::{Result, anyhow};
 use ranq_proto::v1::{
@@ -29,6 +30,8 @@ async fn reply(node: &Arc<Node>, registry: &Registry, topic: Option<Topic>) -> R
     let done = |()| Reply::Done(Done {});
     match topic.ok_or_else(|| anyhow!("its agent is too old for this"))? {
         Topic::PrepLog(_) => node_prep::read_log(&node.state).await.map(Reply::PrepLog),
+        Topic::AgentLog(_) => own_log::read(&node.state).await.map(Reply::PrepLog),
+        Topic::Command(wanted) => admin_command::serve(node, *wanted).await.map(done),
         Topic::Retrieve(wanted) => attempt::retrieve(node, wanted).await.map(Reply::Retrieved),
         Topic::Storage(wanted) => transfers::serve(node, *wanted).await.map(done),
         Topic::Tunnel(wanted) => attempt::serve_tunnel(node, *wanted).await.map(done),

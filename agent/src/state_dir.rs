@@ -75,7 +75,7 @@ impl StateDir {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let result = match &*name {
                 "identity" | "prep" | "records" | "bin" | "images" | "image-access"
-                | "user-caches" => fs::remove_dir_all(&path),
+                | "user-caches" | "agent-log" => fs::remove_dir_all(&path),
                 "health.json" | "format" | "lock" => fs::remove_file(&path),
                 // Never with what is in them: that is users' data, and may be a mounted share.
                 "volumes" | "mounts" => fs::remove_dir(&path),
@@ -93,6 +93,10 @@ impl StateDir {
 
     pub fn health_memory(&self) -> PathBuf {
         self.0.join("health.json")
+    }
+
+    pub fn own_log(&self) -> PathBuf {
+        self.0.join("agent-log")
     }
 
     pub fn jobs(&self) -> PathBuf {

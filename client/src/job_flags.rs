@@ -160,6 +160,9 @@ pub struct Flags {
     /// Nodes that it must not get
     #[arg(long, value_name = "NODE,...", value_delimiter = ',')]
     not_on_nodes: Vec<String>,
+    /// For admins: the nodes of --on-nodes may be drained, or new and not yet verified
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    on_drained: Option<bool>,
     /// A task for each index, such as 0-99, 1,5,9, 0-99:10, or 0-99%8 for 8 at a time
     #[arg(long, value_name = "INDICES")]
     array: Option<Array>,
@@ -218,7 +221,7 @@ fn variable(text: &str) -> Result<(String, String), String> {
     }
 }
 
-fn pair(text: &str) -> Result<(String, String), &'static str> {
+pub(crate) fn pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
 }
 
@@ -283,6 +286,7 @@ impl Flags {
             stall_limit,
             priority,
             preemptible,
+            on_drained,
             array,
             sweep_mode,
             sweep_samples,

@@ -5,7 +5,7 @@ use anyhow::Result;
 use comfy_table::{ContentArrangement, Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
 use prost_types::Timestamp;
-use ranq_proto::printable;
+use ranq_proto::{printable, without_escapes};
 use serde::Serialize;
 use std::{
     cell::Cell,
@@ -59,6 +59,12 @@ pub fn print_bytes(bytes: &[u8]) -> Result<()> {
 
 pub(crate) fn print(text: &str) -> Result<()> {
     print_bytes(format!("{text}\n").as_bytes())
+}
+
+/// The lines of what a node has printed, with nothing in them that a terminal would obey.
+pub(crate) fn plain_lines(output: &[u8]) -> Vec<String> {
+    let plain = |line: &str| Vec::from_iter(line.split('\t').map(printable)).join("\t");
+    String::from_utf8_lossy(output).lines().map(|line| plain(&without_escapes(line))).collect()
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {

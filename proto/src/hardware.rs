@@ -58,6 +58,7 @@ impl Hardware {
             ("memory", size(Some(self.memory_bytes))),
             ("disk", format!("{} free of {}", size(self.disk_free_bytes), size(self.disk_bytes))),
         ];
+        facts.extend(self.kernel.iter().map(|release| ("kernel", release.clone())));
         facts.extend(self.gpu_driver.iter().map(|version| ("driver", version.clone())));
         facts.extend(self.gpus.is_empty().then(|| ("gpu", "none".into())));
         for gpu in &self.gpus {
@@ -136,6 +137,7 @@ impl RdmaPort {
             Some(self.state.clone()),
             self.rate_gbps.map(|rate| format!("{rate} Gb/s")),
             self.partition_key().map(|slot| format!("partition {:#06x}", slot.key)),
+            self.firmware.as_ref().map(|version| format!("firmware {version}")),
             self.manages_switches.then(|| "only for the NVSwitches".into()),
         ])
     }

@@ -249,6 +249,7 @@ impl Scheduler {
     /// Serves until `stop` resolves, or the state can no longer be saved.
     pub async fn serve(mut self, stop: impl Future<Output = ()>) -> Result<()> {
         let (stop_accepting, stopped) = oneshot::channel();
+        let own = self.listener.local_addr()?;
         let serving = services::serve(self.services.clone(), self.listener, async {
             let _ = stopped.await;
         });
@@ -278,6 +279,7 @@ impl Scheduler {
             () = self.services.take_last_stacks(self.stacks_to_take) => {}
             () = self.services.history.keep_cache_small() => {}
             () = crate::power::run_commands(&self.services.engine, self.power_commands) => {}
+            () = crate::verifier::keep_verifying(&self.services, own) => {}
             () = webhook::announce(self.webhook, &self.services) => {}
             () = self.http.serve(crate::http::routes(self.services.engine.clone(), self.services.data.room.clone())) => {}
             ended = &mut self.engine_ended => return Err(why_ended(ended)),

@@ -10,7 +10,8 @@
 //!
 //! The engine speaks through `links` to agents, through `watchers` to those who follow a job or
 //! the events, and through a queue to `power`. `daemon` starts the loops that live as long as a
-//! leader does: the tick, the webhook, power commands, removals, and the sweep of old files.
+//! leader does: the tick, the webhook, power commands, the `verifier` of new nodes, removals, and
+//! the sweep of old files.
 //!
 //! Internal to ranq: any item may change. What is public is so for tests and benchmarks.
 
@@ -33,6 +34,7 @@ mod state;
 mod state_dir;
 pub mod store;
 pub mod vault;
+mod verifier;
 mod watchers;
 mod web;
 mod webhook;

@@ -40,31 +40,34 @@ pub async fn run_commands(engine: &Engine, mut commands: mpsc::Receiver<PowerCom
 /// Returns how it failed, if it did.
 async fn run(order: &PowerCommand) -> std::io::Result<Option<String>> {
     let (program, arguments) = order.words.split_first().ok_or(std::io::ErrorKind::InvalidInput)?;
+    let mut command = Command::new(program);
+    command.args(arguments);
+    run_to_end(command, order.time_limit).await
+}
+
+/// Returns how it failed, if it did, with its last line.
+pub async fn run_to_end(
+    mut command: Command,
+    time_limit: ranq_spec::Duration,
+) -> std::io::Result<Option<String>> {
     // A file, since what the command leaves running would hold a pipe open.
     let output = tempfile::tempfile()?;
-    let mut command = Command::new(program);
-    command
-        .args(arguments)
-        .env_remove("NOTIFY_SOCKET")
-        .stdin(Stdio::null())
-        .process_group(0)
-        .kill_on_drop(true);
+    command.env_remove("NOTIFY_SOCKET").stdin(Stdio::null()).process_group(0).kill_on_drop(true);
     let mut child = command.stdout(output.try_clone()?).stderr(output.try_clone()?).spawn()?;
-    let how =
-        match tokio::time::timeout(Duration::from_millis(order.time_limit.millis()), child.wait())
-            .await
-        {
-            Ok(status) => match status? {
-                status if status.success() => return Ok(None),
-                status => status
-                    .code()
-                    .map_or("was killed".into(), |code| format!("exited with code {code}")),
-            },
-            Err(_) => {
-                child.id().map(|pid| signal::killpg(Pid::from_raw(pid as i32), signal::SIGKILL));
-                format!("timed out at {}", order.time_limit)
+    let how = match tokio::time::timeout(Duration::from_millis(time_limit.millis()), child.wait())
+        .await
+    {
+        Ok(status) => match status? {
+            status if status.success() => return Ok(None),
+            status => {
+                status.code().map_or("was killed".into(), |code| format!("exited with code {code}"))
             }
-        };
+        },
+        Err(_) => {
+            child.id().map(|pid| signal::killpg(Pid::from_raw(pid as i32), signal::SIGKILL));
+            format!("timed out at {time_limit}")
+        }
+    };
     let length = output.metadata()?.len();
     let mut tail = vec![0; length.min(TAIL_BYTES) as usize];
     output.read_exact_at(&mut tail, length.saturating_sub(TAIL_BYTES))?;

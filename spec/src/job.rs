@@ -156,6 +156,9 @@ pub struct Job {
     #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "Command")]
     pub not_on_nodes: Vec<String>,
+    /// For admins: the nodes of `on_nodes` may be drained, or new and not yet verified.
+    #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub on_drained: bool,
     /// A task for each index, such as 0-99, 0-99:10, or 0-99%8 for 8 at a time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub array: Option<Array>,
@@ -265,6 +268,7 @@ impl Default for Job {
             labels: BTreeMap::new(),
             on_nodes: Vec::new(),
             not_on_nodes: Vec::new(),
+            on_drained: false,
             array: None,
             sweep: Sweep::default(),
             sweep_mode: None,

@@ -217,6 +217,9 @@ impl Job {
             let checked = names.iter().try_for_each(|name| check_name("node", name));
             checked.map_err(|why| Invalid::new(field, format!("is wrong: {why}")))?;
         }
+        if self.on_drained && self.on_nodes.is_empty() {
+            return Err(Invalid::new("on_drained", "needs `on_nodes`, which names those nodes"));
+        }
         let wanted = std::collections::BTreeSet::from_iter(&self.on_nodes);
         if let Some(name) = self.not_on_nodes.iter().find(|name| wanted.contains(name)) {
             let why = format!("has {name}, which `on_nodes` has too; keep it in one of them");

@@ -44,6 +44,13 @@ pub struct Pool {
     /// Health scripts. A node that fails one gets no jobs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub checks: Vec<Check>,
+    /// A node that joins takes no jobs until it has passed `ranq pool verify`, which the scheduler runs.
+    #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "std::ops::Not::not")]
+    pub verify_new_nodes: bool,
+    /// Flags of `ranq pool verify` for those runs, such as `--image=IMAGE`.
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Command")]
+    pub verify_flags: Vec<String>,
     /// `NAME: STORAGE[/PATH][:ro]`, for all its jobs.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub mounts: BTreeMap<String, Mount>,
@@ -139,6 +146,8 @@ impl Default for Pool {
             private_tmp: true,
             expect: Expect::default(),
             checks: Vec::new(),
+            verify_new_nodes: false,
+            verify_flags: Vec::new(),
             mounts: BTreeMap::new(),
             output_to: None,
             env: BTreeMap::new(),

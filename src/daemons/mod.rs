@@ -12,7 +12,7 @@ pub use run_local::run_local;
 
 use crate::block_on;
 use anyhow::Result;
-use ranq_agent::{InspectOptions, NodeFiles, ProbeOptions, Verdict};
+use ranq_agent::{InspectOptions, NodeFiles, OwnLog, ProbeOptions, Verdict};
 use ranq_client::{print_facts, print_json, say};
 use service::LogFormat;
 use std::path::{Path, PathBuf};
@@ -123,7 +123,7 @@ impl Command {
             Self::Down(place) => block_on(one_thread, up::down(place)),
             Self::Scheduler(SchedulerCommand::Run(run)) => {
                 block_on(Builder::new_multi_thread(), async {
-                    let stopped = service::begin(run.log_format)?;
+                    let stopped = service::begin(run.log_format, None)?;
                     run.options
                         .check()
                         .map_err(|error| ranq_client::Usage(format!("{error:#}")))?;
@@ -133,7 +133,7 @@ impl Command {
             Self::Scheduler(SchedulerCommand::State(command)) => command.execute(),
             // It is ready at once: joining may take for ever, and must not hold up the boot.
             Self::Agent(AgentCommand::Run(run)) => block_on(one_thread, async {
-                let stopped = service::begin(run.log_format)?;
+                let stopped = service::begin(run.log_format, Some(OwnLog))?;
                 service::announce_ready();
                 ranq_agent::run(run.options, stopped).await
             }),

@@ -2,15 +2,20 @@
 
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use ranq_agent::OwnLog;
 use sd_notify::NotifyState;
 use std::{fmt, io::IsTerminal};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::field::Field;
 use tracing_subscriber::{
-    EnvFilter,
+    EnvFilter, Layer,
     field::MakeExt,
     fmt::format::{Writer, debug_fn},
+    layer::SubscriberExt,
+    util::SubscriberInitExt,
 };
+
+const USUAL_FILTER: &str = "warn,ranq=info";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum LogFormat {
@@ -19,20 +24,25 @@ pub enum LogFormat {
 }
 
 /// The future resolves when the daemon is asked to stop.
-pub fn begin(format: LogFormat) -> Result<impl Future<Output = ()>> {
-    let filter = EnvFilter::try_from_env("RANQ_LOG").unwrap_or_else(|_| "warn,ranq=info".into());
-    let log = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .log_internal_errors(false);
+pub fn begin(format: LogFormat, copy: Option<OwnLog>) -> Result<impl Future<Output = ()>> {
+    let filter = EnvFilter::try_from_env("RANQ_LOG").unwrap_or_else(|_| USUAL_FILTER.into());
+    let layer = || tracing_subscriber::fmt::layer().with_target(false).log_internal_errors(false);
+    let fields = || debug_fn(write_field).delimited(" ");
     let allows_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let log = log
+    let log = layer()
         .with_ansi(allows_colour && std::io::stderr().is_terminal())
         .with_writer(std::io::stderr);
-    match format {
-        LogFormat::Text => log.fmt_fields(debug_fn(write_field).delimited(" ")).init(),
-        LogFormat::Json => log.json().flatten_event(true).init(),
-    }
+    let log = match format {
+        LogFormat::Text => log.fmt_fields(fields()).boxed(),
+        LogFormat::Json => log.json().flatten_event(true).boxed(),
+    };
+    // RANQ_LOG does not apply to the copy, since a library's traces may quote what it sends.
+    let copy = copy.map(|copy| {
+        let layer = layer().with_ansi(false).with_writer(move || copy).fmt_fields(fields());
+        layer.with_filter(EnvFilter::new(USUAL_FILTER)).boxed()
+    });
+    let layers = Vec::from_iter([log.with_filter(filter).boxed()].into_iter().chain(copy));
+    tracing_subscriber::registry().with(layers).init();
     allow_many_files();
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

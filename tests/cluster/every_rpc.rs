@@ -55,6 +55,7 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
         ),
         ("Cluster/ChangeNode", Admin, vec![]),
         ("Cluster/ReadNodeLog", Admin, vec![]),
+        ("Cluster/RunOnNodes", Admin, vec![]),
         ("Cluster/ApplyPool", Admin, vec![]),
         ("Cluster/ResizePool", Admin, vec![]),
         ("Cluster/RemovePool", Admin, vec![]),

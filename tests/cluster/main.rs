@@ -34,6 +34,8 @@ mod lists;
 mod local;
 mod logs;
 mod monitoring;
+mod new_nodes;
+mod node_exec;
 mod nodes;
 mod outputs;
 mod power;

@@ -40,3 +40,41 @@ fn node_commands_take_ranges_and_pools_and_a_slip_changes_nothing() {
     cluster.ranq(&["node", "remove", "n0,n1"]).fails(125, "n0 may still be running job 1");
     assert_eq!(states(&cluster), "rr");
 }
+
+#[test]
+fn the_list_of_nodes_filters_and_shows_versions() {
+    let devices = [Devices::new(1).with_fabric("4: ACTIVE", "0x800b"), Devices::new(0)];
+    devices[0].set("sys/class/infiniband/mlx5_1/fw_ver", "20.39.1002");
+    let mut builder = Builder::default().devices(&devices);
+    builder.each_agent.insert(2, vec!["--label=rack=b".into()]);
+    let mut cluster = builder.start(3);
+    cluster.ranq(&["node", "drain", "n[1-2]"]).ok();
+    cluster.kill_agent(1);
+    cluster.wait_node(1, "lost");
+    let rows = |flags: &str| {
+        let table = cluster.ranq(&Vec::from_iter(flags.split(' '))).ok();
+        Vec::from_iter(
+            table.lines().skip(1).map(|it| Vec::from_iter(it.split_whitespace()).join(" ")),
+        )
+    };
+    for (flags, names) in [
+        ("--state drained", "n1n2"),
+        ("--state ready,lost --pool default", "n0n1"),
+        ("--label rack=b", "n2"),
+        ("n[0-1] --state drained", "n1"),
+        ("--label rack=b --state off", ""),
+    ] {
+        let listed = rows(&format!("nodes {flags}"));
+        assert_eq!(String::from_iter(listed.iter().map(|row| &row[..2])), names, "{flags}");
+    }
+    cluster.ranq(&["nodes", "--state", "drain"]).fails(2, "did you mean `drained`?");
+
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let driver = cluster.wait_node(0, "ready")["gpu_driver"].as_str().unwrap().to_owned();
+    let common = format!("{} {}", env!("CARGO_PKG_VERSION"), kernel.trim());
+    let expected = [
+        format!("n0 default ready {common} {driver} 20.39.1002"),
+        format!("n2 default ready,drained {common} - -"),
+    ];
+    assert_eq!(rows("nodes n0 n2 --versions"), expected);
+}

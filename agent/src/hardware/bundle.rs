@@ -32,7 +32,7 @@ pub async fn capture(options: &InspectOptions, folder: &Path, file: &Path) -> Re
     let (nvml, scan) = (Reading::once(&options.probe).await, scan(&options.sysfs, folder));
     let bundle = Bundle {
         ranq: env!("CARGO_PKG_VERSION").into(),
-        kernel: fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().into(),
+        kernel: fixed_parts().kernel.unwrap_or_default(),
         sysfs: read_sysfs(&options.sysfs),
         hardware: assemble(fixed_parts(), &scan, &nvml, &HealthRules::default()),
         fabric_manager: scan.fabric_manager,
@@ -48,7 +48,7 @@ fn read_sysfs(sysfs: &Path) -> BTreeMap<String, String> {
     let (mut paths, mut files) = (Vec::new(), BTreeMap::new());
     paths.extend(nvidia_devices(sysfs).flat_map(|(_, it)| PCI_FILES.map(|name| it.join(name))));
     for (_, device) in entries(&sysfs.join("class/infiniband")) {
-        paths.push(device.join("device/uevent"));
+        paths.extend([device.join("device/uevent"), device.join("fw_ver")]);
         // The rest of that file has the card's serial number.
         if infiniband::manages_switches(&device) {
             files.insert(within(&device.join("device/vpd")), infiniband::MANAGES_SWITCHES.into());

@@ -1,6 +1,6 @@
 //! RDMA ports, from sysfs. Any file there may be missing or fail to read.
 
-use super::{driver_of, entries};
+use super::{driver_of, entries, version_in};
 use ranq_proto::v1::{PartitionKey, RdmaPort};
 use std::{
     collections::BTreeMap,
@@ -20,6 +20,7 @@ pub fn ports(sysfs: &Path) -> Vec<RdmaPort> {
         // EFA's link layer reads `Unknown`.
         let is_efa = driver_of(&path.join("device")).is_some_and(|driver| driver == "efa");
         let manages_switches = manages_switches(&path);
+        let firmware = version_in(&path.join("fw_ver"));
         for (number, path) in entries(&path.join("ports")) {
             let Ok(port) = number.parse() else { continue };
             let read = |file: &str| {
@@ -40,6 +41,7 @@ pub fn ports(sysfs: &Path) -> Vec<RdmaPort> {
                 partition_keys: if is_efa { Vec::new() } else { partition_keys(&path) },
                 counters: counters(&path, is_efa),
                 manages_switches,
+                firmware: firmware.clone(),
             });
         }
     }

@@ -56,6 +56,7 @@ pub fn fixed_parts() -> Hardware {
         cpus: sockets.iter().flatten().flatten().count() as u32,
         sockets: sockets.len() as u32,
         memory_bytes: load::memory().map_or(0, |(total, _)| total),
+        kernel: version_in("/proc/sys/kernel/osrelease".as_ref()),
         ..Hardware::default()
     }
 }
@@ -124,6 +125,10 @@ pub fn assemble(fixed: Hardware, scan: &Scan, reading: &Reading, rules: &HealthR
         port.is_fabric = is_fabric(port, rules);
     }
     hardware
+}
+
+fn version_in(file: &Path) -> Option<String> {
+    Some(fs::read_to_string(file).ok()?.trim().to_owned()).filter(|version| !version.is_empty())
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {

@@ -27,7 +27,7 @@ pub struct Filters {
     #[arg(long, value_parser = not_empty)]
     user: Option<String>,
     /// Only those that are queued, preparing, running, finishing, succeeded, failed or cancelled
-    #[arg(long, value_name = "STATE,...", value_delimiter = ',', value_parser = state)]
+    #[arg(long, value_name = "STATE,...", value_delimiter = ',', value_parser = state::<JobState>)]
     state: Vec<JobState>,
     /// Only this pool's
     #[arg(long, value_parser = not_empty)]
@@ -49,13 +49,14 @@ fn not_empty(text: &str) -> Result<String, &'static str> {
     }
 }
 
-fn all_states() -> impl Iterator<Item = JobState> {
-    (1..).map_while(|number| JobState::try_from(number).ok())
+fn all_states<T: TryFrom<i32>>() -> impl Iterator<Item = T> {
+    (1..).map_while(|number| T::try_from(number).ok())
 }
 
-fn state(text: &str) -> Result<JobState, String> {
-    all_states().find(|state| word(state).eq_ignore_ascii_case(text)).ok_or_else(|| {
-        let words = Vec::from_iter(all_states().map(word));
+/// One of the states of a job or of a node, by its word.
+pub(super) fn state<T: TryFrom<i32> + serde::Serialize + Copy>(text: &str) -> Result<T, String> {
+    all_states::<T>().find(|state| word(state).eq_ignore_ascii_case(text)).ok_or_else(|| {
+        let words = Vec::from_iter(all_states::<T>().map(word));
         let hint = did_you_mean(text, words.iter().map(String::as_str));
         format!("it is not one of {}{hint}", words.join(", "))
     })
@@ -106,7 +107,7 @@ impl Targets {
             state.has_ended() == wants_ended
                 && (request.states.is_empty() || request.states.contains(&(*state).into()))
         };
-        request.states = all_states().filter(applies).map(Into::into).collect();
+        request.states = all_states::<JobState>().filter(applies).map(Into::into).collect();
         let jobs = match request.states.is_empty() {
             true => Vec::new(),
             false => client.jobs_matching(request, usize::MAX).await?.0,

@@ -157,7 +157,7 @@ pub enum Command {
     #[command(subcommand)]
     Secret(secrets::Command),
     /// List the nodes
-    Nodes(Format),
+    Nodes(nodes::List),
     /// Look at nodes, or take them in and out of service
     #[command(subcommand)]
     Node(nodes::Command),
@@ -236,7 +236,7 @@ impl Command {
             Self::Files(list) => list.execute(&client()?).await,
             Self::Get(get) => get.execute(&client()?).await,
             Self::Dashboard(dashboard) => dashboard.execute(client()?).await,
-            Self::Nodes(format) => nodes::list(&client()?, format).await,
+            Self::Nodes(list) => list.execute(&client()?).await,
             Self::Node(command) => return command.execute(&client()?).await,
             Self::Pools(format) => pools::list(&client()?, format).await,
             Self::Pool(command) => return command.execute().await,

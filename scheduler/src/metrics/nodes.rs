@@ -6,7 +6,7 @@ use ranq_proto::{Offered, v1::NodeState, word};
 use std::collections::BTreeSet;
 use tonic::Status;
 
-const STATES: [NodeState; 7] = [
+const STATES: [NodeState; 8] = [
     NodeState::Starting,
     NodeState::Preparing,
     NodeState::Ready,
@@ -14,6 +14,7 @@ const STATES: [NodeState; 7] = [
     NodeState::Unhealthy,
     NodeState::Lost,
     NodeState::Off,
+    NodeState::Unverified,
 ];
 
 pub struct Census {

@@ -5,13 +5,20 @@ use crate::core::{
     policy::access,
     tables::Tables,
 };
-use ranq_proto::v1::{ChangeNodeRequest, EventKind, NodeChange, SecretName};
+use ranq_proto::{
+    count,
+    v1::{ChangeNodeRequest, EventKind, NodeChange, RunOnNodesRequest, SecretName},
+};
+use ranq_spec::foreign::slurm::hostlist;
 
 pub fn node_change(request: &ChangeNodeRequest) -> Act {
     let ChangeNodeRequest { name, reason, .. } = request;
     let what = match request.change() {
         NodeChange::Drain => format!("drained node {name}"),
         NodeChange::Resume => format!("resumed node {name}"),
+        NodeChange::Admit => format!("admitted node {name}"),
+        NodeChange::Reject => format!("reported that node {name} failed `pool verify`"),
+        NodeChange::Defer => format!("reported no result of `pool verify` for node {name}"),
         NodeChange::Reprep => format!("had node {name} run its prep again"),
         NodeChange::Reset => format!("reset node {name}"),
         NodeChange::Discard => format!("discarded the files that node {name} kept"),
@@ -21,6 +28,21 @@ pub fn node_change(request: &ChangeNodeRequest) -> Act {
     };
     let what = if reason.is_empty() { what } else { format!("{what}: {reason:.1000}") };
     Act::new(EventKind::NodeChanged, what).on_node(name)
+}
+
+/// Only admins see it. It has the whole command, since that may have done anything to the nodes.
+pub fn node_command(request: &RunOnNodesRequest) -> Act {
+    let mut nodes = request.nodes.clone();
+    nodes.sort_by_cached_key(|name| hostlist::order(name));
+    nodes.dedup();
+    let command = match request.command.clone().unwrap_or_default() {
+        command if command.argv.is_empty() => command.script,
+        command => ranq_spec::Command::Argv(command.argv).to_string(),
+    };
+    let (number, names) = (count(nodes.len(), "node"), hostlist::fold(&nodes));
+    let what = format!("ran a command on {number} ({names:.300}): {command}");
+    let act = Act::new(EventKind::NodeEntered, what);
+    if let [only] = &nodes[..] { act.on_node(only) } else { act }
 }
 
 pub fn pool_change(verb: &str, name: &str, rest: &str) -> Act {

@@ -127,7 +127,10 @@ impl Cluster for Services {
     ) -> Reply<v1::ChangeNodeResponse> {
         self.as_admin(request, |core, caller, request| {
             let colon = if request.reason.is_empty() { "" } else { ": " };
-            let reason = format!("drained by {}{colon}{:.1000}", caller.name, request.reason);
+            let reason = match request.change() {
+                v1::NodeChange::Reject | v1::NodeChange::Defer => request.reason.clone(),
+                _ => format!("drained by {}{colon}{:.1000}", caller.name, request.reason),
+            };
             reactor::on_node_change(core, &request.name, request.change(), reason)?;
             reactor::on_act(core, &caller, acts::node_change(&request));
             Ok(v1::ChangeNodeResponse {})
@@ -139,11 +142,24 @@ impl Cluster for Services {
         &self,
         request: Request<v1::ReadNodeLogRequest>,
     ) -> Reply<v1::ReadNodeLogResponse> {
-        let name = self.as_admin(request, |_, _, request| Ok(request.name)).await?.into_inner();
-        match self.ask_node(name, Topic::PrepLog(v1::PrepLogQuestion {})).await? {
+        let request = self.as_admin(request, |_, _, request| Ok(request)).await?.into_inner();
+        let topic = match request.agent {
+            true => Topic::AgentLog(v1::AgentLogQuestion {}),
+            false => Topic::PrepLog(v1::PrepLogQuestion {}),
+        };
+        match self.ask_node(request.name, topic).await? {
             answer::Result::PrepLog(text) => Ok(Response::new(v1::ReadNodeLogResponse { text })),
             _ => Err(Status::internal("the node answered another question")),
         }
+    }
+
+    type RunOnNodesStream = Replies<v1::NodeRun>;
+
+    async fn run_on_nodes(
+        &self,
+        request: Request<v1::RunOnNodesRequest>,
+    ) -> Reply<Self::RunOnNodesStream> {
+        self.run_command(request).await
     }
 
     async fn list_pools(

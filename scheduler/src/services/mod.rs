@@ -14,6 +14,7 @@ mod job_inputs;
 mod jobs;
 mod listing;
 mod logs;
+mod node_commands;
 mod removal;
 mod retention;
 mod retry;

@@ -25,7 +25,7 @@ pub const MOST_INPUT_BYTES: usize = (1 << 20) + 1024;
 
 /// Closes the node's connection, which is the tunnel's own. The end of a stream would wait behind
 /// whatever input the command has not read.
-struct HangUp(Line);
+pub(super) struct HangUp(pub Line);
 
 impl Drop for HangUp {
     fn drop(&mut self) {

@@ -68,6 +68,7 @@ fn audited(share: &str, token: &str) -> Vec<(&'static str, Vec<u8>, &'static [&'
         ("Cluster/ResizePool", message!(ResizePoolRequest { name: name(), size: Some(0) }), &["admin resized pool p to 0"]),
         ("Cluster/RemovePool", message!(RemovePoolRequest { name: name() }), &["admin removed pool p"]),
         ("Cluster/ChangeNode", message!(ChangeNodeRequest { name: "n0".into(), change: drain }), &["admin drained node n0"]),
+        ("Cluster/RunOnNodes", message!(RunOnNodesRequest { nodes: vec!["n0".into()], command: Some(v1::Command { script: "id -u".into(), argv: vec![] }), time_limit_ms: 9000 }), &["admin ran a command on 1 node (n0): id -u"]),
         ("Jobs/RequeueJob", message!(RequeueJobRequest { job: 1 }), &["admin requeued job 1"]),
         ("Jobs/CancelJob", message!(CancelJobRequest { job: 1 }), &["cancelled"]),
     ]

@@ -27,7 +27,9 @@ fn a_slow_link_is_told_from_its_partners_and_peers_are_left_alone() {
         assert_has(&table, part);
     }
     assert_has(cluster.ranq(&["node", "show", "n2"]).ok(), "it failed `pool verify`: tcp: ");
-    verify(&cluster, &format!("n2 {flags}")).assert_says("n2", "inconclusive", "it is drained");
+    cluster.on_host(2, "tc qdisc del dev eth0 root");
+    verify(&cluster, &format!("n2 {flags}")).assert_results("p");
+    cluster.wait_node(2, "drained");
 }
 
 #[test]

@@ -94,7 +94,7 @@ async fn view(client: &Client, name: &str) -> Result<Value> {
         _ if !node.jobs.is_empty() => "running",
         NodeState::Ready => "idle",
         NodeState::Starting | NodeState::Preparing if node.drained => "leaving",
-        NodeState::Starting | NodeState::Preparing => "preparing",
+        NodeState::Starting | NodeState::Preparing | NodeState::Unverified => "preparing",
         NodeState::Drained => "leaving",
         _ => "unusable",
     };

@@ -3,15 +3,22 @@
 use super::Selection;
 use crate::{
     Client,
-    terminal::{print, print_bytes, remark},
+    terminal::{plain_lines, print, print_bytes, remark, say},
 };
 use anyhow::Result;
-use ranq_proto::v1::ReadNodeLogRequest;
+use ranq_proto::v1::{NodeState, ReadNodeLogRequest};
+use std::io::IsTerminal;
 
 #[derive(clap::Args)]
 pub struct Logs {
     #[command(flatten)]
     nodes: Selection,
+    /// The agent's own log, with what came before its last start
+    #[arg(long)]
+    agent: bool,
+    /// Only the last N lines of each
+    #[arg(long, value_name = "N")]
+    tail: Option<usize>,
 }
 
 impl Logs {
@@ -19,24 +26,31 @@ impl Logs {
     pub async fn execute(self, client: &Client) -> Result<u8> {
         let mut exit_code = 0;
         for node in self.nodes.resolve(client).await? {
-            let request = ReadNodeLogRequest { name: node.name.clone() };
-            let text = match client.connection.cluster().read_node_log(request).await {
-                Ok(response) => response.into_inner().text,
-                Err(status) => {
-                    exit_code = crate::report(&status.into());
-                    continue;
-                }
-            };
-            if text.is_empty() {
-                remark(&format!("no prep script has run on node {}", node.name));
-            } else if self.nodes.is_one_name() {
-                print_bytes(&text)?;
-            } else {
-                for line in String::from_utf8_lossy(&text).lines() {
-                    print(&format!("{}: {}", node.name, ranq_proto::printable(line)))?;
-                }
+            // Asking would switch it on.
+            if node.state() == NodeState::Off && !self.nodes.is_one_name() {
+                say(&format!("node {} is off, and is left out", node.name));
+                continue;
+            }
+            let request = ReadNodeLogRequest { name: node.name.clone(), agent: self.agent };
+            match client.connection.cluster().read_node_log(request).await {
+                Ok(response) => self.print(&node.name, &response.into_inner().text)?,
+                Err(status) if super::concerns_all(&status) => return Err(status.into()),
+                Err(status) => exit_code = crate::report(&status.into()),
             }
         }
         Ok(exit_code)
+    }
+
+    fn print(&self, node: &str, text: &[u8]) -> Result<()> {
+        if text.is_empty() && !self.agent {
+            remark(&format!("no prep script has run on node {node}"));
+        }
+        let lines = Vec::from_iter(text.split_inclusive(|&byte| byte == b'\n'));
+        let text = lines[lines.len().saturating_sub(self.tail.unwrap_or(usize::MAX))..].concat();
+        let label = if self.nodes.is_one_name() { String::new() } else { format!("{node}: ") };
+        if label.is_empty() && !std::io::stdout().is_terminal() {
+            return print_bytes(&text);
+        }
+        plain_lines(&text).iter().try_for_each(|line| print(&format!("{label}{line}")))
     }
 }

@@ -1,11 +1,12 @@
 //! `ranq nodes` and `ranq node`.
 
+mod exec;
 mod list;
 mod logs;
 mod selection;
 mod show;
 
-pub use list::list;
+pub use list::List;
 pub use selection::{Selection, select};
 
 use crate::{
@@ -16,13 +17,14 @@ use crate::{
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
 use ranq_proto::v1::{ChangeNodeRequest, NodeChange};
+use tonic::{Code, Status};
 
 const CHANGED_AT_ONCE: usize = 16;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// The same as `ranq nodes`
-    List(Format),
+    List(List),
     /// Show nodes' state and hardware
     Show {
         #[command(flatten)]
@@ -30,8 +32,10 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Print the log of the pool's prep script
+    /// Print the log of the pool's prep script, or of the agent
     Logs(logs::Logs),
+    /// Run a command on nodes as their agent's account, and fold identical outputs together
+    Exec(exec::Exec),
     /// Let their jobs finish, and give them no new ones
     Drain {
         #[command(flatten)]
@@ -42,6 +46,8 @@ pub enum Command {
     },
     /// Undo a drain
     Resume(Selection),
+    /// Let new nodes take jobs although they have not passed `ranq pool verify`
+    Admit(Selection),
     /// Run the pool's prep script again
     Reprep(Selection),
     /// Take their hardware as it now is, and forget their past faults
@@ -62,13 +68,15 @@ impl Command {
     /// Returns the exit code.
     pub async fn execute(self, client: &Client) -> Result<u8> {
         let (nodes, change, reason) = match self {
-            Self::List(format) => return list(client, format).await.map(|()| 0),
+            Self::List(list) => return list.execute(client).await.map(|()| 0),
             Self::Show { nodes, format } => {
                 return show::show_each(client, &nodes, format).await.map(|()| 0);
             }
             Self::Logs(logs) => return logs.execute(client).await,
+            Self::Exec(exec) => return exec.execute(client).await,
             Self::Drain { nodes, reason } => (nodes, NodeChange::Drain, reason),
             Self::Resume(nodes) => (nodes, NodeChange::Resume, None),
+            Self::Admit(nodes) => (nodes, NodeChange::Admit, None),
             Self::Reprep(nodes) => (nodes, NodeChange::Reprep, None),
             Self::Reset(nodes) => (nodes, NodeChange::Reset, None),
             Self::Discard(nodes) => (nodes, NodeChange::Discard, None),
@@ -102,7 +110,7 @@ async fn change_each(client: &Client, nodes: &Selection, request: ChangeNodeRequ
     let (mut results, mut exit_code) = (stream::iter(changes).buffered(CHANGED_AT_ONCE), 0);
     while let Some(result) = results.next().await {
         match result {
-            Err(error) if is_forbidden(&error) => return Err(error),
+            Err(error) if status_in(&error).is_some_and(concerns_all) => return Err(error),
             Err(error) => exit_code = crate::report(&error),
             Ok(()) => {}
         }
@@ -111,6 +119,6 @@ async fn change_each(client: &Client, nodes: &Selection, request: ChangeNodeRequ
 }
 
 /// Every other node would give the same answer.
-fn is_forbidden(error: &anyhow::Error) -> bool {
-    status_in(error).is_some_and(|status| status.code() == tonic::Code::PermissionDenied)
+fn concerns_all(status: &Status) -> bool {
+    matches!(status.code(), Code::PermissionDenied | Code::Unauthenticated | Code::Unavailable)
 }

@@ -116,7 +116,10 @@ pub(super) fn sort(nodes: &mut [Node]) {
 
 fn is_in_service(node: &Node) -> bool {
     !node.drained
-        && !matches!(node.state(), NodeState::Drained | NodeState::Unhealthy | NodeState::Lost)
+        && !matches!(
+            node.state(),
+            NodeState::Drained | NodeState::Unhealthy | NodeState::Lost | NodeState::Unverified
+        )
 }
 
 /// Its long and short forms.
@@ -128,6 +131,7 @@ pub(super) fn state(node: &Node) -> (&'static str, &'static str) {
         NodeState::Ready => ("allocated", "alloc"),
         NodeState::Drained | NodeState::Unhealthy if node.cpus_used > 0 => ("draining", "drng"),
         NodeState::Drained | NodeState::Unhealthy => ("drained", "drain"),
+        NodeState::Unverified => ("drained", "drain"),
         NodeState::Lost if node.drained && node.cpus_used > 0 => ("draining*", "drng*"),
         NodeState::Lost if node.drained => ("drained*", "drain*"),
         NodeState::Off if node.drained => ("drained~", "drain~"),

@@ -27,6 +27,7 @@ mod storage;
 mod task;
 mod time;
 mod timeline;
+mod unverified;
 mod usage;
 mod user;
 
@@ -52,5 +53,6 @@ pub use storage::{Secret, Storage};
 pub use task::{Outcome, Task};
 pub use time::{Millis, Time};
 pub use timeline::Timeline;
+pub use unverified::Unverified;
 pub use usage::{Held, Usage};
 pub use user::{Caller, StoredToken, TokenGrant, User, Via};

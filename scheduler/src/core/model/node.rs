@@ -2,6 +2,7 @@
 
 use super::{
     Drain, DrainTold, Features, Grant, JobId, Machine, Millis, PowerStep, SessionId, TaskId, Time,
+    Unverified,
 };
 use ranq_proto::v1::{
     AttemptId, EventKind, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort,
@@ -34,6 +35,9 @@ pub struct Node {
     pub findings: Vec<Finding>,
     /// The reason that an admin gave. Read it through `drain`, which knows the other causes too.
     pub drained: Option<String>,
+    /// Set from its join until it has passed `ranq pool verify`, if its pool asks for that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unverified: Option<Unverified>,
     /// Counts `ranq node reprep`.
     pub repreps: u64,
     /// Counts `ranq node reset`.
@@ -140,6 +144,7 @@ impl Node {
     /// drain. A node in any other state may be drained too.
     pub fn state(&self) -> NodeState {
         match self.power_state().map_or_else(|| self.own_state(), |(state, _)| state) {
+            NodeState::Ready if self.unverified.is_some() => NodeState::Unverified,
             NodeState::Ready if self.drain().is_some() => NodeState::Drained,
             state => state,
         }
@@ -168,6 +173,7 @@ impl Node {
     pub fn is_coming_or_fit(&self) -> bool {
         use NodeState::{Preparing, Ready, Starting};
         let is_fit = matches!(self.own_state(), Ready | Starting | Preparing)
+            && !self.has_not_passed()
             && matches!(self.drain(), None | Some(Drain::SwitchingOff(_)));
         let is_coming = |it: &Machine| it.is_serving() && (is_fit || it.step != PowerStep::On);
         self.power.as_ref().map_or(is_fit, is_coming)

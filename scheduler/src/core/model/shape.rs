@@ -3,7 +3,7 @@
 use super::{Features, Grant, Held, JobId, Millis, Node};
 use ranq_proto::{
     Offered, count,
-    v1::{Hardware, StorageFault},
+    v1::{Hardware, NodeState, StorageFault},
 };
 use ranq_spec::{Count, Fabric, RanksPerNode, Size};
 use std::{
@@ -45,6 +45,7 @@ pub struct Shape {
     pub features: Features,
     pub on_nodes: BTreeSet<String>,
     pub not_on_nodes: BTreeSet<String>,
+    pub on_drained: bool,
     /// Nodes on which the task has just failed, or which would take its user over a limit.
     pub avoided: BTreeSet<String>,
 }
@@ -77,6 +78,7 @@ impl Shape {
             features: Features::needed_by(spec),
             on_nodes: spec.on_nodes.iter().cloned().collect(),
             not_on_nodes: spec.not_on_nodes.iter().cloned().collect(),
+            on_drained: spec.on_drained,
             avoided: BTreeSet::new(),
         }
     }
@@ -161,6 +163,12 @@ impl Shape {
         let has_no_place_left = self.nodes == Count::Exactly(self.on_nodes.len() as u32);
         !self.not_on_nodes.contains(&node.name)
             && (!has_no_place_left || self.on_nodes.contains(&node.name))
+    }
+
+    /// The node's state, as far as this job is concerned.
+    pub fn state_of(&self, node: &Node) -> NodeState {
+        let is_let_in = self.on_drained && self.on_nodes.contains(&node.name);
+        if is_let_in && node.is_open_to_admins() { NodeState::Ready } else { node.state() }
     }
 
     /// Whether it suits, and nothing keeps it off the node for now.

@@ -77,6 +77,15 @@ impl Caller {
         Err(Refusal::Forbidden(format!("only an admin can do this, and {} is not one", self.name)))
     }
 
+    pub fn require_right_to(&self, spec: &ranq_spec::Job) -> Result<(), Refusal> {
+        if self.admin || !spec.on_drained {
+            return Ok(());
+        }
+        Err(Refusal::Forbidden(
+            "`on_drained` is only for an admin, and not for a job's token; leave it out".into(),
+        ))
+    }
+
     pub fn require_access(&self, job: JobId, owner: &str) -> Result<(), Refusal> {
         if self.admin || self.name == owner {
             return Ok(());

@@ -19,7 +19,10 @@ pub fn gang_size(t: &Tables, shape: &Shape) -> usize {
         return nodes as usize;
     }
     let in_service = |node: &&Node| {
-        node.drain().is_none() && node.state() != NodeState::Unhealthy && !leases::is_over(t, node)
+        node.drain().is_none()
+            && !node.has_not_passed()
+            && node.state() != NodeState::Unhealthy
+            && !leases::is_over(t, node)
     };
     let members = t.nodes.in_pool(&shape.pool);
     let members =
@@ -30,7 +33,7 @@ pub fn gang_size(t: &Tables, shape: &Shape) -> usize {
 }
 
 pub fn ready_for<'a>(t: &'a Tables, shape: &'a Shape) -> impl Iterator<Item = &'a Node> {
-    t.nodes.iter().filter(|node| shape.may_use(node) && node.state() == NodeState::Ready)
+    t.nodes.iter().filter(|node| shape.may_use(node) && shape.state_of(node) == NodeState::Ready)
 }
 
 pub fn fits_when_idle(t: &Tables, shape: &Shape) -> bool {
@@ -49,7 +52,7 @@ pub fn find_gang(
         shape.has_room_on(node, node.grants())
             && reservation.is_none_or(|kept| kept.admits(node, ends_at))
             && shape.may_use(node)
-            && node.state() == NodeState::Ready
+            && shape.state_of(node) == NodeState::Ready
     });
     let mut open = Vec::from_iter(open);
     let task = job.next_task().and_then(|index| job.task(index));

@@ -146,6 +146,7 @@ fn plan(t: &Tables, pool: &str, most: u32) -> Plan {
             Some(_) if node.live.is_commanded => return None,
             // Its stop has failed, so it may as well work.
             Some(machine) if machine.is_billed() => (node.own_state() == NodeState::Ready
+                && node.unverified.is_none()
                 && node.eviction().is_none()
                 && billed <= most as usize)
                 .then_some((true, 1))?,

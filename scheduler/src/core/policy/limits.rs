@@ -24,10 +24,10 @@ impl Excess {
     }
 }
 
-/// `None` if the job's user has no limits in its pool.
+/// `None` if the job's user has no limits in its pool. An admin's tests of nodes have none.
 pub fn of(t: &Tables, job: &Job) -> Option<Limits> {
     let limits = t.pools.get(&job.spec.pool)?.spec.limits_of(&job.user);
-    Some(limits).filter(|limits| *limits != Limits::default())
+    Some(limits).filter(|limits| *limits != Limits::default() && !job.spec.on_drained)
 }
 
 /// Gives a job without a time limit its pool's maximum. Only an admin may ask for more.

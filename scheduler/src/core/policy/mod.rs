@@ -19,3 +19,4 @@ pub mod spares;
 pub mod storage;
 pub mod update;
 pub mod verdict;
+pub mod verification;

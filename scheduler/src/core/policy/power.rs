@@ -83,7 +83,10 @@ pub fn next_state(
     };
     match next {
         Some(step) => machine.go(step, now),
-        None if machine.step == On && node.own_state() == NodeState::Ready => {
+        None if machine.step == On
+            && node.own_state() == NodeState::Ready
+            && node.unverified.is_none() =>
+        {
             machine = Machine {
                 step: On,
                 since: machine.since,

@@ -28,6 +28,7 @@ mod storage;
 mod submit;
 mod update;
 mod users;
+mod verification;
 
 pub use audit::{Own, on_act, on_certified, on_own_events, on_repeated_act};
 pub use cancel::{on_cancel, on_cancel_task};
@@ -52,6 +53,7 @@ pub use users::{
     on_add_token, on_add_user, on_remove_user, on_revoke_token, on_token_used, on_update_user,
     on_usage_wanted, on_user_leaving,
 };
+pub use verification::on_inconclusive;
 
 pub use super::model::Ended;
 

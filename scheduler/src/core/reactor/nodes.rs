@@ -1,6 +1,6 @@
 //! What happens to nodes: joins, connections and an admin's orders.
 
-use super::{events, health, power, reporting, reports, restore};
+use super::{events, health, power, reporting, reports, restore, verification};
 use crate::core::{
     Core, Effect,
     model::{
@@ -52,6 +52,7 @@ pub(super) fn admit(core: &mut Core, name: &str, pool: &str, key_hash: &str) -> 
         key_hash: key_hash.into(),
         drained: old.drained,
         drain_told: old.drain_told,
+        unverified: verification::on_entering(t, pool),
         live: LiveNode { last_heard, lease_until, ..LiveNode::default() },
         ..Node::default()
     };
@@ -192,6 +193,9 @@ pub fn on_node_change(
             (node.drained, node.set_aside) = (None, None);
             node.drain_told.is_empty &= node.is_kept_out();
         }
+        NodeChange::Admit => node.unverified = None,
+        NodeChange::Reject => verification::reject(core, name, &reason)?,
+        NodeChange::Defer => verification::on_inconclusive(core, name, &reason)?,
         NodeChange::Reprep => {
             node.repreps += 1;
             health::send_pool_settings(core, name)?;

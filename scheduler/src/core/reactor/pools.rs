@@ -1,6 +1,6 @@
 //! An admin's orders about pools.
 
-use super::{health, nodes, power, reporting};
+use super::{health, nodes, power, reporting, verification};
 use crate::core::{
     Core,
     model::{Caller, Checked, Machine, Node, Pool, PowerStep, Refusal, TokenGrant},
@@ -53,6 +53,7 @@ fn save(core: &mut Core, spec: ranq_spec::Pool, applied_by: String) -> Checked {
     power::list_machines(core, &name)?;
     for node in core.tables.nodes.names_where(|node| node.pool == name) {
         nodes::relabel(core, &node)?;
+        verification::follow_pool(&mut core.tables, &node)?;
         health::send_pool_settings(core, &node)?;
     }
     Ok(())

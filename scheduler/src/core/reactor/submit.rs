@@ -159,6 +159,7 @@ fn new_job(t: &Tables, id: JobId, user: &str, submission: Submission) -> Result<
     // As with the pool's mounts, a user who may not use that storage does without.
     let (owner, of_pool) = (t.caller(user)?, &t.pool(&spec.pool)?.spec.output_to);
     let owner = Caller { admin: owner.admin && !is_from_job, ..owner };
+    owner.require_right_to(&spec)?;
     let of_pool =
         of_pool.as_ref().filter(|place| storage::writable_mount(t, place, &owner).is_ok());
     spec.output_to = spec.output_to.or_else(|| of_pool.cloned());
@@ -229,6 +230,9 @@ fn reopen(core: &mut Core, mut job: Job, ended: &Ended) -> Result<(), Refusal> {
     }
     provisions::of_job(t, &job, 0)?;
     t.jobs.backlogs().admit(&job.user, std::slice::from_ref(&job))?;
+    if job.spec.on_drained {
+        t.owner(&job)?.require_right_to(&job.spec)?;
+    }
     if !job.level_by_admin {
         job.level = t.owner(&job)?.level(job.spec.priority);
     }

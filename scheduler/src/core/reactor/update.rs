@@ -67,6 +67,7 @@ fn updated(
         new.set_hold(update.spec.hold, by);
     }
     if update.deep_change().is_some() {
+        by.require_right_to(&new.spec)?;
         submit::check_references(t, &new.spec, ended)?;
         provisions::of_job(t, &new, 0)?;
         t.jobs.backlogs().admit_growth(job, &new)?;

@@ -13,7 +13,12 @@ impl Rig {
         reactor::on_requeue(&mut self.core, id, None, "ada").map(|()| self.settle())
     }
 
-    fn update(&mut self, user: &str, id: JobId, changes: serde_json::Value) -> Result<(), Refusal> {
+    pub(super) fn update(
+        &mut self,
+        user: &str,
+        id: JobId,
+        changes: serde_json::Value,
+    ) -> Result<(), Refusal> {
         let (by, ended) = (self.caller(user), self.ended());
         let spec = &self.core.tables.jobs.find(id).unwrap().spec;
         let update = Update::of(spec, changes.as_object().unwrap())?;

@@ -27,6 +27,7 @@ pub fn whole(node: &Node) -> v1::Node {
         reason: reason(node),
         drained: node.drain().is_some(),
         drain_reason: drain_reason(node),
+        is_unverified: node.unverified.is_some(),
         address: node.address.clone(),
         agent_version: node.agent_version.clone(),
         hardware: Some(node.hardware.clone()),
@@ -61,6 +62,7 @@ fn reason(node: &Node) -> String {
         (NodeState::Lost, _) => {
             format!("{}{}", node.live.why_lost, extension_remark(node).unwrap_or_default())
         }
+        (NodeState::Unverified, _) if let Some(standing) = &node.unverified => standing.to_string(),
         (NodeState::Drained, _) => drain_reason(node),
         _ if let Some((why, _)) = &node.set_aside => why.clone(),
         (_, Some(prep)) => prep.detail.clone(),

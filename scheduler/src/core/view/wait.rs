@@ -128,7 +128,7 @@ fn for_nodes(t: &Tables, job: &Job, Class { shape, longest }: &Class) -> Wait {
         _ if node.drain().is_some() => format!("{} and drained", word(state)),
         _ => word(state),
     };
-    let standing = |node: &Node| match (node.state(), reservation) {
+    let standing = |node: &Node| match (shape.state_of(node), reservation) {
         _ if !node.features.includes(shape.features) => "with too old an agent".into(),
         (NodeState::Ready, _) if let Some(fault) = shape.storage_fault_on(node) => {
             format!("where {}", fault.detail)

@@ -69,7 +69,7 @@ function troubles(nodes) {
     const key = `${node.state} ${node.reason}`;
     (groups.get(key) ?? groups.set(key, []).get(key)).push(node);
   }
-  const urgency = ([node]) => ["drained", "lost", "unhealthy"].indexOf(node.drained ? "drained" : node.state);
+  const urgency = ([node]) => ["drained", "unverified", "lost", "unhealthy"].indexOf(node.drained ? "drained" : node.state);
   const rows = [...groups.values()].sort((a, b) => urgency(b) - urgency(a));
   const names = (group) => [
     spaced(group.slice(0, 4).map((node) => nodeLink(node.name))),

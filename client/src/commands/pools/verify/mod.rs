@@ -22,6 +22,7 @@ use jobs::{Interrupted, Runner};
 use ranq_proto::v1::{ChangeNodeRequest, GetCallerRequest, NodeChange};
 use ranq_spec::{Duration, Image};
 use report::NodeReport;
+use subject::Subject;
 use verification::Verification;
 
 #[derive(clap::Args)]
@@ -54,6 +55,9 @@ pub struct Verify {
     /// Shell text that puts tools on PATH, such as `module load nccl-tests`
     #[arg(long, value_name = "TEXT")]
     prep: Option<String>,
+    /// For the scheduler's own runs: how the names of the tests' jobs start
+    #[arg(long, hide = true, default_value = "verify")]
+    job_prefix: String,
     #[command(flatten)]
     format: Format,
 }
@@ -95,8 +99,8 @@ impl Verify {
         };
         // One refusal must not keep the other nodes in service, or lose the report.
         let mut refused = None;
-        for subject in judged.iter_mut().filter(|it| self.drain && it.report.has_failed()) {
-            let result = drain(client, &mut subject.report).await;
+        for subject in &mut judged {
+            let result = self.act_on(client, subject).await;
             refused = result.err().map(|error| crate::report(&error)).or(refused);
         }
         let peers = peers.into_iter().filter(|it| it.has_run_a_job).map(|it| it.report.name);
@@ -104,16 +108,29 @@ impl Verify {
         report::print_all(self.format, &self.pool, &reports, &Vec::from_iter(peers))?;
         Ok(refused.unwrap_or(u8::from(!reports.iter().all(NodeReport::has_passed))))
     }
-}
 
-async fn drain(client: &Client, report: &mut NodeReport) -> Result<()> {
-    let request = ChangeNodeRequest {
-        name: report.name.clone(),
-        change: NodeChange::Drain.into(),
-        reason: format!("it failed `pool verify`: {}", report.failures.join("; ")),
-    };
-    let change = async || Ok(client.connection.cluster().change_node(request.clone()).await?);
-    client.retry(change).await?;
-    report.drained = true;
-    Ok(())
+    /// Lets a new node in or keeps it out, and with `--drain` drains one that has failed.
+    async fn act_on(&self, client: &Client, subject: &mut Subject) -> Result<()> {
+        let report = &mut subject.report;
+        let change = async |change: NodeChange, reason: String| {
+            let (name, change) = (report.name.clone(), change.into());
+            let request = ChangeNodeRequest { name, change, reason };
+            let call =
+                async || Ok(client.connection.cluster().change_node(request.clone()).await?);
+            client.retry(call).await
+        };
+        let failures = report.failures.join("; ");
+        match (report.has_passed(), report.has_failed()) {
+            _ if !subject.is_unverified => {}
+            (true, _) => drop(change(NodeChange::Admit, String::new()).await?),
+            (_, true) => drop(change(NodeChange::Reject, failures.clone()).await?),
+            _ => drop(change(NodeChange::Defer, report.inconclusive.join("; ")).await?),
+        }
+        // The reason that an admin gave for an earlier drain is kept.
+        if self.drain && report.has_failed() && !subject.is_drained {
+            change(NodeChange::Drain, format!("it failed `pool verify`: {failures}")).await?;
+            report.drained = true;
+        }
+        Ok(())
+    }
 }

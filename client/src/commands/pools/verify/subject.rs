@@ -3,7 +3,7 @@
 use super::{report::NodeReport, versions};
 use crate::Usage;
 use ranq_proto::{
-    v1::{Hardware, Node, NodeState, Pool, RdmaPort},
+    v1::{Finding, Hardware, Node, NodeState, Pool, RdmaPort},
     word,
 };
 use std::collections::BTreeSet;
@@ -15,6 +15,10 @@ pub struct Subject {
     pub hardware: Hardware,
     /// It is there for comparison, and is not judged.
     pub is_peer: bool,
+    /// What it has and reaches counts as usual, however many of the others differ.
+    pub sets_standard: bool,
+    pub is_drained: bool,
+    pub is_unverified: bool,
     pub has_run_a_job: bool,
     /// It gets no more jobs.
     pub is_out: bool,
@@ -36,20 +40,31 @@ pub fn choose(
     }
     let (judged, mut peers): (Vec<_>, Vec<_>) =
         nodes.into_iter().partition(|node| named.is_empty() || named.contains(&node.name));
-    peers.retain(|node| is_idle(node, &BTreeSet::new()));
+    peers.retain(|node| is_idle_peer(node, &BTreeSet::new()));
     // In a pool of several VM sizes, only those of the same size are a fair standard.
     let size = |node: &Node| node.hardware.as_ref().map(|it| (it.cpus, it.gpus.len()));
     let sizes = BTreeSet::from_iter(judged.iter().map(size));
     if peers.iter().any(|peer| sizes.contains(&size(peer))) {
         peers.retain(|peer| sizes.contains(&size(peer)));
     }
-    let judged = judged.into_iter().map(|node| Subject::new(node, false));
+    // Nodes may be drained or new because they differ, so they must not outvote those in service.
+    let is_in_service = |node: &Node| !node.drained && !node.is_unverified;
+    let needs_standard = peers.is_empty() && !judged.iter().all(is_in_service);
+    let judged = judged.into_iter().map(|node| Subject {
+        sets_standard: needs_standard && is_in_service(&node),
+        ..Subject::new(node, false)
+    });
     Ok(judged.chain(peers.into_iter().take(PEERS).map(|node| Subject::new(node, true))).collect())
 }
 
-/// Whether it is in service, and runs nothing but `own_jobs`.
+fn is_idle_peer(node: &Node, own_jobs: &BTreeSet<u64>) -> bool {
+    node.state() == NodeState::Ready && is_idle(node, own_jobs)
+}
+
+/// Whether it can take a test, and runs nothing but `own_jobs`.
 pub fn is_idle(node: &Node, own_jobs: &BTreeSet<u64>) -> bool {
-    node.state() == NodeState::Ready && node.jobs.iter().all(|job| own_jobs.contains(job))
+    matches!(node.state(), NodeState::Ready | NodeState::Drained | NodeState::Unverified)
+        && node.jobs.iter().all(|job| own_jobs.contains(job))
 }
 
 impl Subject {
@@ -57,6 +72,9 @@ impl Subject {
         Self {
             hardware: node.hardware.unwrap_or_default(),
             is_peer,
+            sets_standard: is_peer,
+            is_drained: node.drained,
+            is_unverified: node.is_unverified,
             has_run_a_job: false,
             is_out: false,
             tools: BTreeSet::new(),
@@ -90,8 +108,7 @@ impl Subject {
         let is_mounted = |storage: &str| {
             pool.mounts.values().any(|mount| mount.split(['/', ':']).next() == Some(storage))
         };
-        let findings =
-            node.findings.iter().filter(|it| it.check != ranq_proto::v1::Finding::EVICTION);
+        let findings = node.findings.iter().filter(|it| it.check != Finding::EVICTION);
         let faults = node.storage_faults.iter().filter(|fault| is_mounted(&fault.storage));
         let mut faults = findings.map(|it| &it.detail).chain(faults.map(|it| &it.detail));
         let fault =
@@ -101,9 +118,9 @@ impl Subject {
         } else if let Some(fault) = fault {
             self.is_out = true;
             self.report.failures.push(format!("unhealthy: {fault}"));
-        } else if node.drained {
-            self.give_up(&format!("it is drained; `ranq node resume {}` undoes that", node.name));
-        } else if self.is_peer && !is_idle(node, own_jobs) {
+        } else if node.findings.iter().any(|it| it.check == Finding::EVICTION) {
+            self.give_up("its cloud is taking it back");
+        } else if self.is_peer && !is_idle_peer(node, own_jobs) {
             self.is_out = true;
         }
     }

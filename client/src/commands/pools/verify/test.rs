@@ -177,11 +177,14 @@ impl Test {
             _ => Duration::from_millis(120_000 + 4 * flags.duration.millis()),
         };
         let needs_gpus = matches!(self, Self::Dcgm | Self::Nccl | Self::NcclPair);
+        let name = self.name();
+        let kind = name.split(' ').next().unwrap_or_default();
         Job {
-            name: Some(format!("verify-{}", self.name().split(' ').next().unwrap_or_default())),
+            name: Some(format!("{}-{kind}", flags.job_prefix)),
             pool: flags.pool.clone(),
             nodes: Count::Exactly(nodes.len() as u32),
             on_nodes: nodes.iter().map(|node| node.name().into()).collect(),
+            on_drained: true,
             exclusive: true,
             gpus: if needs_gpus { Count::All } else { Count::Exactly(0) },
             launch: Launch::Leader,

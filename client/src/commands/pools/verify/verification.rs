@@ -84,8 +84,8 @@ impl Verification<'_> {
         if takers.is_empty() {
             return Ok(());
         }
-        let peers =
-            BTreeSet::from_iter(takers.iter().copied().filter(|&it| self.subjects[it].is_peer));
+        let standard = takers.iter().copied().filter(|&it| self.subjects[it].sets_standard);
+        let standard = BTreeSet::from_iter(standard);
         let percent = self.flags.tolerance.unwrap_or(test.tolerance_percent());
         let (tolerance, mut trials) = (f64::from(percent) / 100.0, Vec::new());
         let first_rounds = match test.size() {
@@ -97,15 +97,16 @@ impl Verification<'_> {
         }
         for retest in 1..=MOST_RETEST_ROUNDS {
             let left = takers.iter().filter(|&&node| !self.subjects[node].is_out);
-            let (idle_peers, judged): (Vec<_>, Vec<_>) = left.partition(|it| peers.contains(it));
-            let evidence = Evidence::new(&trials, &peers, tolerance);
+            let (idle_peers, judged): (Vec<_>, Vec<_>) =
+                left.partition(|&&it| self.subjects[it].is_peer);
+            let evidence = Evidence::new(&trials, &standard, tolerance);
             let groups = evidence.next_round(&judged, &idle_peers, test.size(), retest);
             if groups.is_empty() {
                 break;
             }
             trials.extend(self.run_round(test, groups, retest).await?);
         }
-        let evidence = Evidence::new(&trials, &peers, tolerance);
+        let evidence = Evidence::new(&trials, &standard, tolerance);
         takers.iter().for_each(|&node| self.record(test, &evidence, node));
         Ok(())
     }

@@ -14,8 +14,8 @@ const LEAST_SHARE_OF_MEMORY: f64 = 0.95;
 pub fn compare(subjects: &mut [Subject]) {
     let names = subjects.iter().flat_map(|it| it.report.versions.keys().cloned());
     for name in BTreeSet::from_iter(names) {
-        let values = |of_peers| {
-            let subjects = subjects.iter().filter(|it| it.is_peer == of_peers);
+        let values = |of_standard| {
+            let subjects = subjects.iter().filter(|it| it.sets_standard == of_standard);
             Vec::from_iter(subjects.filter_map(|it| Some(&**it.report.versions.get(&name)?)))
         };
         let usual = usual(&values(false), &values(true)).map(String::from);

@@ -1,0 +1,52 @@
+//! How far a new node has come, in a pool that has `verify_new_nodes`.
+
+use super::{Drain, Node, Time};
+use ranq_proto::v1::NodeState;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unverified {
+    New {
+        joined_at: Time,
+    },
+    Inconclusive {
+        why: String,
+        tries: u32,
+        retry_at: Time,
+    },
+    /// Only an admin tests it again.
+    Failed {
+        why: String,
+    },
+}
+
+/// The node's reason, as users see it.
+impl fmt::Display for Unverified {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::New { .. } => write!(f, "it is new, and takes jobs once it has passed its tests"),
+            Self::Inconclusive { why, .. } => {
+                write!(f, "`pool verify` came to no result, and will be run again: {why}")
+            }
+            Self::Failed { why } => write!(f, "it failed `pool verify`: {why}"),
+        }
+    }
+}
+
+impl Node {
+    /// Whether it has been tested and has not passed, so that nobody should count on it.
+    pub fn has_not_passed(&self) -> bool {
+        !matches!(self.unverified, None | Some(Unverified::New { .. }))
+    }
+
+    /// Whether it is well, and only an admin's drain or its being new keeps jobs off it.
+    pub fn is_open_to_admins(&self) -> bool {
+        matches!(self.state(), NodeState::Drained | NodeState::Unverified)
+            && matches!(self.drain(), None | Some(Drain::ByAdmin(_)))
+            // An admin's drain hides these.
+            && self.power_state().is_none()
+            && self.eviction().is_none()
+    }
+}

@@ -1,0 +1,74 @@
+//! Pools whose new nodes must pass `ranq pool verify`, which the scheduler runs by itself.
+
+use crate::support::*;
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+/// No rate is measured, since these nodes share their CPUs with other tests.
+const VERSIONS_ONLY: &str = "--skip=cpu,memory,disk,tcp";
+
+fn require(cluster: &Cluster, flags: &[&str]) {
+    let pool = format!("{{name: default, verify_new_nodes: true, verify_flags: {flags:?}}}");
+    cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", pool)]).ok();
+}
+
+fn wait_reason(cluster: &Cluster, name: &str, part: &str) -> Value {
+    wait_for(&format!("{name} to say {part:?}"), || {
+        let nodes = cluster.ranq(&["nodes", "--json"]).json();
+        let says =
+            |node: &&Value| node["name"] == name && node["reason"].to_string().contains(part);
+        nodes.as_array()?.iter().find(says).cloned()
+    })
+}
+
+#[test]
+fn a_sound_node_comes_in_by_itself_and_an_odd_one_stays_out_with_the_reason() {
+    let devices = [2, 2, 1].map(Devices::new);
+    let mut cluster = Builder::default().devices(&devices).start(1);
+    require(&cluster, &[VERSIONS_ONLY]);
+    let tokens = cluster.ranq(&["token", "list", "--json"]).json().as_array().unwrap().len();
+    (1..3).for_each(|index| cluster.start_agent(index));
+    let odd = wait_reason(&cluster, "n2", "it failed `pool verify`: GPUs: 1 x ");
+    assert_eq!(odd["state"], "unverified");
+    cluster.wait_node(1, "ready");
+    assert_has(cluster.ranq(&["events", "--node", "n2"]).ok(), "stays out of service");
+    wait_until("the run's token to be revoked", || {
+        cluster.ranq(&["token", "list", "--json"]).json().as_array().unwrap().len() == tokens
+    });
+
+    let job = cluster.submit("--on-nodes n2", "true");
+    assert_has(cluster.ranq(&["why", &job]).ok(), "1 unverified");
+    let again = cluster.ranq(&["pool", "verify", "default", "n2", VERSIONS_ONLY]);
+    assert_has(again.exits(1).stdout, "GPUs: 1 x ");
+    assert_eq!(cluster.show(&job)["state"], "queued");
+    cluster.ranq(&["node", "admit", "n2"]).ok();
+    cluster.ranq(&["wait", &job]).ok();
+}
+
+#[test]
+fn a_run_ends_with_its_scheduler_and_the_next_one_starts_afresh() {
+    let mut cluster = Cluster::new(0);
+    let (started, go) = (cluster.at("started"), cluster.at("go"));
+    let hold = format!("--prep=touch {started}; until [ -e {go} ]; do sleep 0.05; done");
+    require(&cluster, &[VERSIONS_ONLY, &hold]);
+    cluster.start_agent(0);
+    wait_until("the first test", || cluster.path("started").exists());
+    cluster.stop_scheduler(Signal::SIGKILL);
+    cluster.write("go", "");
+    cluster.start_scheduler();
+    cluster.wait_node(0, "ready");
+    wait_until("both runs to be gone", || cluster.is_quiet());
+}
+
+#[test]
+fn a_run_that_cannot_work_says_why_and_an_admins_own_run_lets_the_node_in() {
+    let mut cluster = Cluster::new(0);
+    require(&cluster, &[VERSIONS_ONLY, "--prep=echo no such module; exit 9"]);
+    cluster.start_agent(0);
+    wait_reason(&cluster, "n0", "came to no result, and will be run again: inventory: ");
+    cluster.ranq(&["node", "drain", "n0"]).ok();
+    cluster.ranq(&["pool", "verify", "default", VERSIONS_ONLY]).ok();
+    cluster.wait_node(0, "drained");
+    cluster.ranq(&["node", "resume", "n0"]).ok();
+    cluster.wait_node(0, "ready");
+}
