@@ -19,6 +19,8 @@ type Time = i64;
 
 const JOBS: usize = 10_000;
 const NODES: usize = 256;
+const NODES_IN_RACK: usize = 16;
+const RACKS_IN_ZONE: usize = 8;
 const GPUS: u32 = 8;
 const USERS: u32 = 12;
 const HOUR: f64 = 3_600_000.0;
@@ -84,10 +86,13 @@ trait Policy {
     fn arrive(&mut self, now: Time, index: usize, job: &Job);
     fn end(&mut self, now: Time, index: usize, job: &Job);
     fn start_some(&mut self, jobs: &[Job]) -> Vec<usize>;
+    /// The numbers of a running job's nodes.
+    fn nodes_of(&self, index: usize) -> Vec<usize>;
 }
 
-/// Returns when each job started.
-fn replay(jobs: &[Job], mut policy: impl Policy) -> Vec<Time> {
+/// Returns when each job started, and on how many racks.
+fn replay(jobs: &[Job], mut policy: impl Policy) -> (Vec<Time>, Vec<usize>) {
+    let mut racks = vec![0; jobs.len()];
     let mut events =
         BTreeSet::from_iter(jobs.iter().enumerate().map(|(index, job)| (job.arrives, index)));
     let mut starts = vec![None; jobs.len()];
@@ -98,10 +103,12 @@ fn replay(jobs: &[Job], mut policy: impl Policy) -> Vec<Time> {
         }
         for started in policy.start_some(jobs) {
             starts[started] = Some(now);
+            let nodes = policy.nodes_of(started).into_iter();
+            racks[started] = BTreeSet::from_iter(nodes.map(|node| node / NODES_IN_RACK)).len();
             events.insert((now + jobs[started].runs, started));
         }
     }
-    starts.into_iter().map(|start| start.expect("a job never started")).collect()
+    (starts.into_iter().map(|start| start.expect("a job never started")).collect(), racks)
 }
 
 /// It packs nodes as ranq does, and lets no job pass another.
@@ -135,6 +142,10 @@ impl Policy for FirstCome {
         };
         std::iter::from_fn(start).collect()
     }
+
+    fn nodes_of(&self, index: usize) -> Vec<usize> {
+        self.placed[&index].clone()
+    }
 }
 
 struct Ranq {
@@ -144,7 +155,7 @@ struct Ranq {
 }
 
 impl Ranq {
-    fn new() -> Self {
+    fn new(topology: &[&str]) -> Self {
         let vault = Vault::new(&"00".repeat(32)).unwrap();
         let settings = Settings {
             lease: Millis(1 << 40),
@@ -158,11 +169,18 @@ impl Ranq {
         for user in 0..USERS {
             reactor::on_add_user(&mut ranq.core, &format!("user{user}"), false, None).unwrap();
         }
-        for name in (0..NODES).map(|node| format!("n{node:03}")) {
+        let topology = topology.iter().map(|label| label.to_string()).collect();
+        let pool = ranq_spec::Pool { name: "default".into(), topology, ..Default::default() };
+        let admin = model::Caller::new("admin", true);
+        reactor::on_apply_pool(&mut ranq.core, pool, &admin).unwrap();
+        for node in 0..NODES {
+            let (name, rack) = (format!("n{node:03}"), node / NODES_IN_RACK);
+            let labels = [("zone", rack / RACKS_IN_ZONE), ("rack", rack)];
             reactor::on_join(&mut ranq.core, &name, "default", &name).unwrap();
             let hello = v1::Hello {
                 boot_id: "boot".into(),
                 address: "127.0.0.1".into(),
+                labels: labels.map(|(label, number)| (label.into(), number.to_string())).into(),
                 ..Default::default()
             };
             ranq.names.insert(reactor::on_connect(&mut ranq.core, &name, hello).unwrap(), name);
@@ -255,6 +273,11 @@ impl Policy for Ranq {
         };
         effects.into_iter().filter_map(answer).collect()
     }
+
+    fn nodes_of(&self, index: usize) -> Vec<usize> {
+        let number = |(session, _): &(SessionId, _)| self.names[session][1..].parse().unwrap();
+        self.placed[&index].iter().map(number).collect()
+    }
 }
 
 /// From the arrival of the second fifth of the jobs to that of the last, so not while filling up.
@@ -276,24 +299,33 @@ fn waits(jobs: &[Job], starts: &[Time], counts: fn(&Job) -> bool) -> String {
     format!("{:.1}, {:.1}", at(50), at(95))
 }
 
+/// Of the gangs that are small enough for it.
+fn in_one_rack(jobs: &[Job], racks: &[usize]) -> String {
+    let gangs = jobs.iter().zip(racks).filter(|(job, _)| (2..=NODES_IN_RACK).contains(&job.nodes));
+    let (all, close) = (gangs.clone().count(), gangs.filter(|(_, racks)| **racks == 1).count());
+    format!("{close} of {all} ({:.0}%)", 100.0 * close as f64 / all as f64)
+}
+
 fn main() {
     let seed =
         std::env::args().nth(1).map_or(1, |seed| seed.parse().expect("the seed is a number"));
     println!(
-        "| Load | Order | GPUs allocated | All jobs wait | 8 nodes or more | The lightest users |"
+        "| Load | Order | GPUs allocated | All jobs wait | 8 nodes or more | The lightest users | Gangs in one rack |"
     );
-    println!("|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|");
     for load in [0.85, 1.2] {
         let jobs = generate(seed, load);
-        for (order, starts) in [
-            ("ranq", replay(&jobs, Ranq::new())),
+        for (order, (starts, racks)) in [
+            ("ranq", replay(&jobs, Ranq::new(&[]))),
+            ("ranq, with `topology`", replay(&jobs, Ranq::new(&["zone", "rack"]))),
             ("first come", replay(&jobs, FirstCome::default())),
         ] {
             let groups: [fn(&Job) -> bool; 3] =
                 [|_| true, |job| job.nodes >= 8, |job| job.user >= USERS - 4];
             let waits = groups.map(|counts| waits(&jobs, &starts, counts)).join(" | ");
             let allocated = 100.0 * share_allocated(&jobs, &starts);
-            println!("| {:.0}% | {order} | {allocated:.1}% | {waits} |", 100.0 * load);
+            let close = in_one_rack(&jobs, &racks);
+            println!("| {:.0}% | {order} | {allocated:.1}% | {waits} | {close} |", 100.0 * load);
         }
     }
 }

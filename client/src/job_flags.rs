@@ -38,6 +38,9 @@ pub struct Flags {
     /// Memory on each node, such as 16G
     #[arg(long, value_name = "SIZE")]
     memory: Option<Size>,
+    /// Memory for each of its CPUs, unless --memory is given [default: the pool's]
+    #[arg(long, value_name = "SIZE")]
+    memory_per_cpu: Option<Size>,
     /// Share no node with another job
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     exclusive: Option<bool>,
@@ -267,6 +270,7 @@ impl Flags {
             fabric,
             cpus,
             memory,
+            memory_per_cpu,
             exclusive,
             launch,
             interactive,

@@ -26,6 +26,7 @@ mod stops;
 mod terminal;
 mod transfer;
 mod tunnel;
+mod when;
 
 pub use library::{Cluster, Error, ErrorKind, Job, JobState, Log};
 

@@ -31,9 +31,12 @@ pub struct Job {
     /// CPUs on each node. By default one for each rank, or the GPUs' share of the node.
     #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
     pub cpus: Option<u32>,
-    /// Memory on each node, such as 16G. By default there is no limit.
+    /// Memory on each node, such as 16G. There is no limit unless this or the pool sets one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Size>,
+    /// Memory for each of its CPUs, unless `memory` is set. By default the pool's `default_memory`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_per_cpu: Option<Size>,
     /// Share no node with another job.
     #[serde(deserialize_with = "scalar::switch")]
     pub exclusive: bool,
@@ -229,6 +232,7 @@ impl Default for Job {
             gpu_memory: None,
             cpus: None,
             memory: None,
+            memory_per_cpu: None,
             exclusive: false,
             fabric: Fabric::default(),
             launch: Launch::default(),

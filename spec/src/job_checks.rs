@@ -104,6 +104,7 @@ impl Job {
                 "memory",
                 "must be more than zero; leave it out for no limit",
             ),
+            (self.memory_per_cpu == Some(Size(0)), "memory_per_cpu", "must be more than zero"),
             (
                 self.time_limit.is_some_and(|limit| limit.millis() == 0),
                 "time_limit",

@@ -1,6 +1,6 @@
 use crate::{
-    Command, Containers, Duration, Eviction, Invalid, Mount, Power, StoragePath, check_labels,
-    check_name, check_user_name,
+    Command, Containers, Duration, Eviction, Invalid, Mount, Power, Size, StoragePath,
+    check_labels, check_name, check_user_name,
     command::one_or_many,
     place::check_mounts,
     scalar::{self, words},
@@ -65,7 +65,20 @@ pub struct Pool {
     /// Of all its nodes.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
-    /// The longest `time_limit` that a user's job may have. A job without one gets this.
+    /// Labels that say where a node is, widest first, such as [zone, rack]. Gangs are kept close.
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Command")]
+    pub topology: Vec<String>,
+    /// Who may run jobs here, beside admins. By default everyone may.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub users: Option<Vec<String>>,
+    /// The memory for each CPU of a job that asks for none, such as 4G.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_memory: Option<Size>,
+    /// The `time_limit` of a job that sets none. By default that is `max_time_limit`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_time_limit: Option<Duration>,
+    /// The longest `time_limit` that a user's job may have.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_time_limit: Option<Duration>,
     /// The most that each user holds at a time.
@@ -153,6 +166,10 @@ impl Default for Pool {
             env: BTreeMap::new(),
             containers: Containers::default(),
             labels: BTreeMap::new(),
+            topology: Vec::new(),
+            users: None,
+            default_memory: None,
+            default_time_limit: None,
             max_time_limit: None,
             limits: Limits::default(),
             user_limits: BTreeMap::new(),
@@ -172,6 +189,32 @@ impl Pool {
         }
     }
 
+    fn check_policy(&self) -> Result<(), Invalid> {
+        let amounts = [
+            ("max_time_limit", self.max_time_limit.map(Duration::millis)),
+            ("default_time_limit", self.default_time_limit.map(Duration::millis)),
+            ("default_memory", self.default_memory.map(|size| size.0)),
+        ];
+        if let Some((field, _)) = amounts.into_iter().find(|(_, amount)| *amount == Some(0)) {
+            return Err(Invalid::new(field, "must be more than zero; leave it out for no limit"));
+        } else if let Some(most) = self.max_time_limit
+            && self.default_time_limit > Some(most)
+        {
+            let why = format!("must be at most `max_time_limit`, which is {most}");
+            return Err(Invalid::new("default_time_limit", why));
+        }
+        let users = self.users.iter().flatten().try_for_each(|user| check_user_name(user));
+        users.map_err(|why| Invalid::new("users", format!("is wrong: {why}")))?;
+        let labels = self.topology.iter().try_for_each(|label| check_name("label", label));
+        labels.map_err(|why| Invalid::new("topology", format!("is wrong: {why}")))?;
+        let levels = BTreeSet::from_iter(&self.topology).len();
+        if levels < self.topology.len() || levels > 8 {
+            let why = "may have up to 8 labels, each once and the widest first, as in [zone, rack]";
+            return Err(Invalid::new("topology", why));
+        }
+        Ok(())
+    }
+
     pub fn check(&self) -> Result<(), Invalid> {
         if self.name.is_empty() {
             return Err(Invalid::new(
@@ -187,12 +230,7 @@ impl Pool {
         if self.prep_time_limit.millis() == 0 {
             return Err(Invalid::new("prep_time_limit", "must be more than zero"));
         }
-        if self.max_time_limit.is_some_and(|limit| limit.millis() == 0) {
-            return Err(Invalid::new(
-                "max_time_limit",
-                "must be more than zero; leave it out for no limit",
-            ));
-        }
+        self.check_policy()?;
         if self.prep_retries > 100 {
             return Err(Invalid::new("prep_retries", "must be at most 100"));
         }

@@ -35,6 +35,9 @@ pub struct Slurm {
     /// As `--exclusive`, under which every CPU counts as a slot for a task.
     #[serde(skip_serializing_if = "Not::not")]
     pub whole_nodes: bool,
+    /// As `--time=0`, which a pool's `default_time_limit` does not replace.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub unlimited_time: bool,
     /// The rest of a `--partition` list. The first pool that could hold the job is taken.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub other_pools: Vec<String>,
@@ -103,6 +106,13 @@ pub struct Request {
 }
 
 impl Job {
+    /// Whether it says how much memory it wants, as a script also does with `--mem=0`.
+    pub fn names_its_memory(&self) -> bool {
+        let mut variables = self.slurm.iter().flat_map(|slurm| slurm.variables.keys());
+        self.memory.or(self.memory_per_cpu).is_some()
+            || variables.any(|name| name.starts_with("SLURM_MEM_PER_"))
+    }
+
     /// Its `slurm` section as JSON, with what else the nodes need of the job as it now is. Empty without one.
     pub fn slurm_for_nodes(&self) -> String {
         let Some(mut slurm) = self.slurm.clone() else { return String::new() };

@@ -1,6 +1,6 @@
-//! An admin's orders that change no job's course, but write the other kinds of row.
+//! An admin's orders: those that write the other kinds of row, and those of a pool's policy.
 
-use ranq_proto::v1::SecretName;
+use ranq_proto::v1::{AddWindowRequest, SecretName};
 use ranq_scheduler::core::{
     Core,
     model::{Caller, Millis, Refusal, Storage, TokenGrant},
@@ -18,6 +18,14 @@ pub enum Order {
     AddStorage,
     RemoveStorage,
     LabelPool(u8),
+    SetTopology,
+    /// For the pool, or for the node of this number. The times are seconds.
+    PlanWindow {
+        node: Option<usize>,
+        ahead: i64,
+        length: u64,
+    },
+    RemoveWindow(u64),
 }
 
 impl Order {
@@ -25,6 +33,13 @@ impl Order {
         use Order::*;
         let label = LabelPool(random.u8(..));
         random.choice([AddGuest, RemoveGuest, AddStorage, RemoveStorage, label]).unwrap()
+    }
+
+    pub fn of_policy(random: &mut fastrand::Rng, nodes: usize) -> Self {
+        let node = random.bool().then(|| random.usize(..nodes));
+        let plan = Self::PlanWindow { node, ahead: random.i64(0..25), length: random.u64(1..15) };
+        let remove = Self::RemoveWindow(random.u64(1..4));
+        random.choice([Self::SetTopology, Self::SetTopology, plan, plan, remove]).unwrap()
     }
 
     /// It may be given twice, and may then be refused.
@@ -51,6 +66,21 @@ impl Order {
                 reactor::on_add_storage(core, Storage { spec, key: None, revision: "1".into() })
             }
             Self::RemoveStorage => reactor::on_remove_storage(core, "data", &admin),
+            Self::SetTopology => {
+                let spec = read("{name: default, topology: [rack], default_memory: 6G}").parse();
+                reactor::on_apply_pool(core, spec.unwrap(), &admin)
+            }
+            Self::PlanWindow { node, ahead, length } => {
+                let request = AddWindowRequest {
+                    pool: node.is_none().then(|| "default".into()),
+                    nodes: node.iter().map(|number| format!("n{number}")).collect(),
+                    starts_at: Some((core.tables().now + Millis::seconds(ahead)).timestamp()),
+                    length_ms: 1000 * length,
+                    reason: String::new(),
+                };
+                reactor::on_add_window(core, &request).map(drop)
+            }
+            Self::RemoveWindow(id) => reactor::on_remove_window(core, id),
             Self::LabelPool(rack) => {
                 let spec = read(&format!("{{name: default, labels: {{rack: r{rack}}}}}")).parse();
                 reactor::on_apply_pool(core, spec.unwrap(), &admin)

@@ -120,11 +120,17 @@ impl Agent {
         self.deadline = scene.after(100..3_000);
         let Some(backlog) = scene.random.choice(scene.listeners.values_mut()) else { return };
         let key = machine.generation.to_string();
+        let rack = match &*machine.name {
+            "n0" | "n2" => Some("even"),
+            "n1" | "n3" => Some("odd"),
+            _ => None,
+        };
         let hello = Hello {
             instance: self.instance.clone(),
             boot_id: machine.boot_id.clone(),
             address: "127.0.0.2".into(),
             machine: key.clone(),
+            labels: rack.map(|rack| ("rack".into(), rack.into())).into_iter().collect(),
             ..Hello::default()
         };
         let stream = Stream::new(&machine.name, &machine.route);

@@ -17,7 +17,7 @@ pub const KINDS_OF_ROW: usize = 15;
 pub struct Disk {
     /// With the jobs, tasks and meters that have ended. A job that is marked for removal stays
     /// here, out of sight, until its tasks are gone.
-    rows: Snapshot,
+    pub rows: Snapshot,
     /// If there is one, it gets every commit, and a scheduler starts from it.
     sqlite: Option<Sqlite>,
     pub written: BTreeSet<&'static str>,

@@ -22,6 +22,7 @@ mod faults;
 mod files;
 mod machine;
 mod network;
+mod placement;
 mod runner;
 mod scheduler;
 mod steering;

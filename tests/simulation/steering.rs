@@ -1,7 +1,7 @@
 //! Holds, requeues, cancelled tasks and the rarer dependencies: asking for them, and checking
 //! that no task starts before its time.
 
-use crate::{disk::Disk, witness::Promise, world::Scene};
+use crate::{disk::Disk, placement::check_place, witness::Promise, world::Scene};
 use ranq_proto::v1::{AttemptId, JobState};
 use ranq_scheduler::core::{
     Core,
@@ -119,7 +119,9 @@ impl Past {
             }
         }
         started.into_iter().try_for_each(|id| {
-            match self.fault(disk.job(id.into()).unwrap(), id.task, disk) {
+            let job = disk.job(id.into()).unwrap();
+            check_place(job, job.task(id.task).unwrap().attempts.last().unwrap(), disk)?;
+            match self.fault(job, id.task, disk) {
                 Some(what) => Err((Promise::NothingStartsEarly, format!("{id} starts {what}"))),
                 None => Ok(()),
             }

@@ -16,6 +16,8 @@ use ranq_spec::Document;
 use std::sync::LazyLock;
 
 const MOST_JOBS: u32 = 8;
+/// The last of `SPECS`, which may fit before a window. Only users who steer send them.
+const SHORT_GANGS: usize = 2;
 
 /// `supervisor` gives the commands their meaning.
 static SPECS: LazyLock<Vec<ranq_spec::Job>> = LazyLock::new(|| {
@@ -40,6 +42,8 @@ static SPECS: LazyLock<Vec<ranq_spec::Job>> = LazyLock::new(|| {
         "command: hang, time_limit: 6s, continuations: 2, nodes: 2",
         "command: pass, on_lost: keep, gpus: 2",
         "command: pass, on_lost: keep, nodes: 2, cpus: 4",
+        "command: hang, time_limit: 4s, nodes: 3, gpus: 1",
+        "command: hang, time_limit: 12s, nodes: 2, gpus: 3",
     ];
     fields.map(read).into()
 });
@@ -63,7 +67,7 @@ pub struct Users {
     unanswered: Vec<Request>,
     submitted: u32,
     known_jobs: Vec<JobId>,
-    /// They also hold and requeue jobs, and use every kind of dependency.
+    /// They also hold and requeue jobs, use every kind of dependency, and have an admin who sets policy.
     steers: bool,
 }
 
@@ -83,6 +87,15 @@ impl Users {
         }
     }
 
+    /// Once the scheduler's clock has gone back, a window may lie a day ahead.
+    pub fn remove_windows(&mut self, disk: &Disk) {
+        let of_nodes = disk.rows.nodes.values().flat_map(|node| &node.windows);
+        let mut windows = disk.rows.pools.values().flat_map(|pool| &pool.windows).chain(of_nodes);
+        if let Some(window) = windows.next().filter(|_| !self.is_waiting()) {
+            self.unanswered.push(Request::Admin(admin::Order::RemoveWindow(window.id)));
+        }
+    }
+
     pub fn is_waiting(&self) -> bool {
         !self.unanswered.is_empty()
     }
@@ -97,7 +110,7 @@ impl Users {
                 Request::Submit {
                     key: self.submitted,
                     user: random.choice(Self::NAMES).unwrap(),
-                    spec: random.usize(..SPECS.len()),
+                    spec: random.usize(..SPECS.len() - if self.steers { 0 } else { SHORT_GANGS }),
                     after: match job.filter(|_| random.u8(..5) == 0) {
                         Some(job) if random.bool() => Some(Wait::Success(job)),
                         Some(job) => Some(Wait::End(job)),
@@ -115,6 +128,7 @@ impl Users {
             (23..25, Some(job)) if has_ended(job) => Request::Remove(job),
             (25..33, _) => Request::Admin(admin::Order::any(random)),
             (33..53, Some(job)) if self.steers => Request::Steer(steering::Order::any(random, job)),
+            (53..63, _) if self.steers => Request::Admin(admin::Order::of_policy(random, nodes)),
             _ => return,
         };
         trace!(scene, "a user asks: {request:?}");

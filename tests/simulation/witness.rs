@@ -24,6 +24,10 @@ pub enum Promise {
     OneAttemptAtATime,
     /// Holds and dependencies are kept.
     NothingStartsEarly,
+    /// No attempt starts that could run into one.
+    WindowsAreKeptFree,
+    /// With a `topology`, the ranks of one rack are side by side.
+    NeighboursAreClose,
     NoResourceIsGivenTwice,
     FaultsCostNoRetry,
     /// It is one state of the whole gang, and no older than the last save point.

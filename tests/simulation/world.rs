@@ -122,6 +122,9 @@ impl World {
                 self.scene.witness.accuse(Promise::EverythingEnds, what.into());
             }
             self.users.release_all(&self.schedulers.disk);
+            if self.scene.witness.clocks_disagree {
+                self.users.remove_windows(&self.schedulers.disk);
+            }
             self.step((self.schedulers.lease_ms / 4).min(2_000));
         }
         self.scene.witness.check_ends(&self.schedulers.disk);

@@ -9,6 +9,7 @@ mod filters;
 mod forward;
 mod jobs;
 mod logs;
+mod maintenance;
 mod nodes;
 mod pools;
 mod run;
@@ -22,6 +23,7 @@ mod submit;
 mod tasks;
 mod top;
 mod update;
+mod usage;
 
 pub(crate) use files::fetch_all;
 pub use run::{LocalRun, Run};
@@ -105,16 +107,7 @@ pub enum Command {
         task: Option<u32>,
     },
     /// Report GPU, CPU and node hours by pool and user
-    Usage {
-        /// In whole days of UTC, from the one that was this long ago
-        #[arg(long, value_name = "TIME", default_value = "30d")]
-        since: ranq_spec::Duration,
-        /// Instead, what every user holds and waits for at this moment
-        #[arg(long, conflicts_with = "since")]
-        now: bool,
-        #[command(flatten)]
-        format: Format,
-    },
+    Usage(usage::Usage),
     /// Print a job's logs
     Logs(logs::Logs),
     /// Run a command or a shell in a running job, with its container, account and limits
@@ -166,6 +159,9 @@ pub enum Command {
     /// Define pools of nodes
     #[command(subcommand)]
     Pool(pools::Command),
+    /// Plan times in which nodes take no jobs
+    #[command(subcommand)]
+    Maintenance(maintenance::Command),
     /// Make join tokens for nodes; list and revoke any token
     #[command(subcommand)]
     Token(access::TokenCommand),
@@ -229,8 +225,7 @@ impl Command {
             }
             Self::Update(change) => change.update(&client()?).await,
             Self::Rerun(change) => change.rerun(&client()?).await,
-            Self::Usage { now: true, format, .. } => tasks::current_use(&client()?, format).await,
-            Self::Usage { since, format, .. } => tasks::usage(&client()?, since, format).await,
+            Self::Usage(usage) => usage.execute(&client()?).await,
             Self::Logs(logs) => logs.execute(&client()?).await,
             Self::Forward(forward) => forward.execute(&client()?).await,
             Self::Files(list) => list.execute(&client()?).await,
@@ -240,6 +235,7 @@ impl Command {
             Self::Node(command) => return command.execute(&client()?).await,
             Self::Pools(format) => pools::list(&client()?, format).await,
             Self::Pool(command) => return command.execute().await,
+            Self::Maintenance(command) => command.execute(&client()?).await,
             Self::Token(command) => command.execute(&client()?).await,
             Self::User(command) => command.execute(&client()?).await,
             Self::Login { token } => access::login(token).await,

@@ -63,16 +63,41 @@ fn size(text: &str) -> Result<Size, String> {
     }
 }
 
+/// Its heading, its cell, and what stands for a value that is not set.
+type Column = (&'static str, fn(&Pool) -> Option<String>, &'static str);
+
+/// The columns of `ranq pools` that are left out unless some pool sets them.
+const POLICY: [Column; 4] = [
+    ("DEFAULT-TIME", |pool| length(pool.default_time_limit_ms.or(pool.max_time_limit_ms)), "none"),
+    ("MAX-TIME", |pool| length(pool.max_time_limit_ms), "none"),
+    ("MEMORY/CPU", |pool| Some(ranq_spec::Size(pool.default_memory_bytes?).to_string()), "none"),
+    ("USERS", users, "all"),
+];
+
+fn length(millis: Option<u64>) -> Option<String> {
+    Some(ranq_spec::Duration::from_millis(millis?).to_string())
+}
+
+fn users(pool: &Pool) -> Option<String> {
+    let names = ["admins"].into_iter().chain(pool.users.iter().map(String::as_str));
+    pool.is_restricted.then(|| Vec::from_iter(names).join(", "))
+}
+
 pub async fn list(client: &Client, format: Format) -> Result<()> {
+    let (pools, mut policy) = (client.pools().await?, POLICY.to_vec());
+    policy.retain(|(_, cell, _)| pools.iter().any(|pool| cell(pool).is_some()));
     let row = |pool: &Pool| {
-        vec![
+        let usual = [
             pool.name.clone(),
             pool.node_count.to_string(),
             pool.nodes_ready.to_string(),
             pool.size.map(|size| format!("held at {size}")).unwrap_or_default(),
-        ]
+        ];
+        let set = policy.iter().map(|(_, cell, unset)| cell(pool).unwrap_or((*unset).into()));
+        usual.into_iter().chain(set).collect()
     };
-    format.list(&client.pools().await?, "NAME NODES READY SIZE", row)
+    let header = ["NAME NODES READY SIZE"].into_iter().chain(policy.iter().map(|column| column.0));
+    format.list(&pools, &Vec::from_iter(header).join(" "), row)
 }
 
 impl Command {

@@ -131,7 +131,8 @@ fn request(spec: &ranq_spec::Job) -> String {
     let parts = [
         (spec.gpus != Count::Exactly(0)).then(|| counted(spec.gpus, &gpu)),
         spec.cpus.map(|cpus| count(cpus, "CPU")),
-        spec.memory.map(|memory| format!("{memory} of memory")),
+        (spec.memory.map(|memory| format!("{memory} of memory")))
+            .or(spec.memory_per_cpu.map(|memory| format!("{memory} of memory per CPU"))),
     ];
     let parts = Vec::from_iter(parts.into_iter().flatten()).join(" and ");
     let with = match spec.nodes {

@@ -10,7 +10,7 @@ use ranq_proto::{
     v1::{self, JobState, ListTasksRequest, Task},
     word,
 };
-use ranq_spec::{Duration, Priority};
+use ranq_spec::Priority;
 use std::{collections::BTreeSet, fmt::Display};
 
 /// A table has a column for at most this many metrics.
@@ -151,35 +151,4 @@ pub async fn why(client: &Client, job: u64, format: Format) -> Result<()> {
         .chain(why.details)
         .chain(start);
     lines.try_for_each(|line| print(&printable(&line)))
-}
-
-pub async fn usage(client: &Client, since: Duration, format: Format) -> Result<()> {
-    let usage = client
-        .connection
-        .cluster()
-        .get_usage(v1::GetUsageRequest { since_ms: since.millis(), now: false })
-        .await?
-        .into_inner()
-        .usage;
-    format.list(&usage, "POOL USER GPU-HOURS CPU-HOURS NODE-HOURS", |used| {
-        let hours =
-            [used.gpu_hours, used.cpu_hours, used.node_hours].map(|hours| format!("{hours:.2}"));
-        [used.pool.clone(), used.user.clone().unwrap_or("(idle)".into())]
-            .into_iter()
-            .chain(hours)
-            .collect()
-    })
-}
-
-pub async fn current_use(client: &Client, format: Format) -> Result<()> {
-    let request = v1::GetUsageRequest { since_ms: 0, now: true };
-    let current = client.connection.cluster().get_usage(request).await?.into_inner().current;
-    format.list(&current, "POOL USER GPUS GPUS-QUEUED CPUS TASKS TASKS-QUEUED", |it| {
-        let counts =
-            [it.gpus_held, it.gpus_queued, it.cpus_held, it.tasks_running, it.tasks_queued];
-        [it.pool.clone(), it.user.clone()]
-            .into_iter()
-            .chain(counts.map(|it| it.to_string()))
-            .collect()
-    })
 }

@@ -49,7 +49,11 @@ pub(super) async fn settle(client: &Client, job: &mut Job, base: &Path) -> Resul
             ))
         })
     };
-    let choices = names.iter().map(find).collect::<Result<Vec<_>>>()?;
+    let mut choices = names.iter().map(find).collect::<Result<Vec<_>>>()?;
+    // If all of them refuse the user, the scheduler says so of the first.
+    if choices.iter().any(|pool| !pool.refuses_caller) {
+        choices.retain(|pool| !pool.refuses_caller);
+    }
     let needs_nodes = request.is_some() || constraint.is_some() || choices.len() > 1;
     let nodes = if needs_nodes { client.nodes("").await? } else { Vec::new() };
     let in_pool = |pool: &v1::Pool| {

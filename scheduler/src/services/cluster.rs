@@ -2,7 +2,7 @@ use super::{Replies, Reply, Services, acts, credential::open, list};
 use crate::{
     core::{
         Core,
-        model::{Act, Caller, JobId, Millis, Refusal, TokenGrant},
+        model::{Act, Caller, JobId, Millis, Refusal, Time, TokenGrant, Usage},
         reactor, view,
     },
     state::State,
@@ -15,7 +15,7 @@ use ranq_proto::{
         question::Topic,
     },
 };
-use ranq_spec::{DEFAULT_POOL, Document};
+use ranq_spec::{DEFAULT_POOL, Document, foreign::slurm::hostlist};
 use tonic::{Request, Response, Status};
 
 const LONGEST_SECRET: usize = 64 << 10;
@@ -205,12 +205,18 @@ impl Cluster for Services {
         self.as_user(request, |core, caller, request| {
             if request.now {
                 let current = view::cluster::current_use(core.tables());
-                return Ok(v1::GetUsageResponse { current, usage: Vec::new() });
+                return Ok(v1::GetUsageResponse { current, ..Default::default() });
             }
             reactor::on_usage_wanted(core);
-            let period = Millis::from_wire(request.since_ms);
+            let now = core.tables().now;
+            let since = now - Millis::from_wire(request.since_ms);
+            let days = (
+                request.first_day.map_or(since, Time::from),
+                request.last_day.map_or(Time::MAX, Time::from),
+            );
             Ok(v1::GetUsageResponse {
-                usage: view::cluster::usage(core.tables(), &caller, period),
+                usage: view::cluster::usage(core.tables(), &caller, days),
+                kept_from: Some(Usage::kept_from(now).timestamp()),
                 current: Vec::new(),
             })
         })
@@ -226,6 +232,46 @@ impl Cluster for Services {
             let act = Act::new(EventKind::PoolRemoved, format!("removed pool {}", request.name));
             reactor::on_act(core, &caller, act.in_pool(&request.name));
             Ok(v1::RemovePoolResponse {})
+        })
+        .await
+    }
+
+    async fn list_windows(
+        &self,
+        request: Request<v1::ListWindowsRequest>,
+    ) -> Reply<v1::ListWindowsResponse> {
+        self.as_user(request, |core, _, _| {
+            Ok(v1::ListWindowsResponse {
+                windows: view::maintenance::windows(core.tables(), |_| true),
+            })
+        })
+        .await
+    }
+
+    async fn add_window(&self, request: Request<v1::AddWindowRequest>) -> Reply<v1::Window> {
+        self.as_admin(request, |core, caller, request| {
+            let window = reactor::on_add_window(core, &request)?;
+            let names = hostlist::fold(&request.nodes);
+            let covered = request.pool.as_ref().map_or(names, |pool| format!("pool {pool}"));
+            let what = format!("planned {window}, for {covered:.1000}");
+            let act = Act::new(EventKind::WindowAdded, what);
+            reactor::on_act(core, &caller, act.in_pool(request.pool()));
+            Ok(view::maintenance::windows(core.tables(), |id| id == window.id)
+                .pop()
+                .unwrap_or_default())
+        })
+        .await
+    }
+
+    async fn remove_window(
+        &self,
+        request: Request<v1::RemoveWindowRequest>,
+    ) -> Reply<v1::RemoveWindowResponse> {
+        self.as_admin(request, |core, caller, request| {
+            reactor::on_remove_window(core, request.id)?;
+            let what = format!("removed maintenance window {}", request.id);
+            reactor::on_act(core, &caller, Act::new(EventKind::WindowRemoved, what));
+            Ok(v1::RemoveWindowResponse {})
         })
         .await
     }

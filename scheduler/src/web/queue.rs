@@ -23,8 +23,11 @@ fn head_of(mut jobs: Vec<Job>) -> Vec<Job> {
     let (mut queued, mut head): (Vec<_>, Vec<_>) =
         jobs.into_iter().partition(|job| job.state() == JobState::Queued);
     let cannot_start = |job: &Job| {
-        use WaitCause::{Dependency, Held, NoSuchNodes, OverUserLimit};
-        matches!(job.wait_cause(), Dependency | Held | NoSuchNodes | OverUserLimit)
+        use WaitCause::{Dependency, Held, Maintenance, NoSuchNodes, NotAllowed, OverUserLimit};
+        matches!(
+            job.wait_cause(),
+            Dependency | Held | Maintenance | NoSuchNodes | NotAllowed | OverUserLimit
+        )
     };
     queued.sort_by_key(|job| (cannot_start(job), Reverse(job.priority)));
     head.truncate(ROWS - queued.len().min(ROWS_FOR_QUEUED));

@@ -14,6 +14,7 @@ const NOT_AUDITED: &str = "
     Agents/GetJobInputs Blobs/FindMissing Blobs/Upload Blobs/Download Dashboard/GetPage
     Cluster/GetCaller Cluster/ListNodes Cluster/ListEvents Cluster/ListPools Cluster/GetUsage
     Cluster/ListSecrets Cluster/ReadNodeLog Cluster/ListUsers Cluster/ListTokens
+    Cluster/ListWindows
     Storage/ListStorage Storage/ListFolder Storage/ReadFiles
     Jobs/ListJobs Jobs/GetJob Jobs/WatchJob Jobs/ExplainJob Jobs/GetResourceUse Jobs/ListTasks
     Jobs/ReadLogs Jobs/ListFiles Jobs/RetrieveFiles
@@ -66,6 +67,8 @@ fn audited(share: &str, token: &str) -> Vec<(&'static str, Vec<u8>, &'static [&'
         ("Cluster/RevokeToken", message!(RevokeTokenRequest { id: token.into() }), &["of user ada"]),
         ("Cluster/ApplyPool", message!(ApplyPoolRequest { pool_file }), &["admin applied pool p"]),
         ("Cluster/ResizePool", message!(ResizePoolRequest { name: name(), size: Some(0) }), &["admin resized pool p to 0"]),
+        ("Cluster/AddWindow", message!(AddWindowRequest { pool: Some(name()), length_ms: 3_600_000 }), &["admin planned maintenance window 1, from"]),
+        ("Cluster/RemoveWindow", message!(RemoveWindowRequest { id: 1 }), &["admin removed maintenance window 1"]),
         ("Cluster/RemovePool", message!(RemovePoolRequest { name: name() }), &["admin removed pool p"]),
         ("Cluster/ChangeNode", message!(ChangeNodeRequest { name: "n0".into(), change: drain }), &["admin drained node n0"]),
         ("Cluster/RunOnNodes", message!(RunOnNodesRequest { nodes: vec!["n0".into()], command: Some(v1::Command { script: "id -u".into(), argv: vec![] }), time_limit_ms: 9000 }), &["admin ran a command on 1 node (n0): id -u"]),

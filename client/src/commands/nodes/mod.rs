@@ -7,7 +7,7 @@ mod selection;
 mod show;
 
 pub use list::List;
-pub use selection::{Selection, select};
+pub use selection::{Selection, fold, select};
 
 use crate::{
     Client,

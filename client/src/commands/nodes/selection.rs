@@ -29,6 +29,11 @@ impl Selection {
         Ok(nodes)
     }
 
+    /// The pool, if no node is named.
+    pub fn whole_pool(&self) -> Option<&str> {
+        self.pool.as_deref().filter(|_| self.nodes.is_empty())
+    }
+
     /// The form of the output follows from what was typed, and not from how many nodes match.
     pub fn is_one_name(&self) -> bool {
         matches!(&self.nodes[..], [only] if !only.contains(['[', ',', ' ']))

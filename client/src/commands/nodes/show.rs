@@ -3,10 +3,11 @@
 use super::Selection;
 use crate::{
     Client,
+    commands::maintenance,
     terminal::{Format, print, print_facts, print_json, time},
 };
 use anyhow::Result;
-use ranq_proto::v1::Node;
+use ranq_proto::v1::{Node, Window};
 
 pub async fn show_each(client: &Client, selection: &Selection, format: Format) -> Result<()> {
     let nodes = selection.resolve(client).await?;
@@ -15,16 +16,18 @@ pub async fn show_each(client: &Client, selection: &Selection, format: Format) -
         _ if format.json => return print_json(&nodes),
         _ => {}
     }
+    let windows = maintenance::list(client).await?;
     for (index, node) in nodes.into_iter().enumerate() {
         if index > 0 {
             print("")?;
         }
-        show(node)?;
+        show(node, &windows)?;
     }
     Ok(())
 }
 
-fn show(node: Node) -> Result<()> {
+fn show(node: Node, windows: &[Window]) -> Result<()> {
+    let planned = maintenance::facts_of(&node, windows);
     let mut facts = vec![
         ("node", node.name.clone()),
         ("state", node.state_and_drain()),
@@ -40,6 +43,7 @@ fn show(node: Node) -> Result<()> {
         ("agent", node.agent_version),
         ("jobs", node.jobs.iter().map(u64::to_string).collect::<Vec<_>>().join(" ")),
     ];
+    facts.extend(planned);
     facts.extend(node.hardware.unwrap_or_default().facts());
     facts.extend(
         node.findings

@@ -141,6 +141,8 @@ impl Entry {
             ("PENDING", WaitCause::ParallelLimit) => "JobArrayTaskLimit",
             ("PENDING", WaitCause::NoSuchNodes | WaitCause::OldAgents) => "PartitionConfig",
             ("PENDING", WaitCause::UserLimit | WaitCause::OverUserLimit) => "AssocGrpTRES",
+            ("PENDING", WaitCause::Maintenance) => "ReqNodeNotAvail, Reserved for maintenance",
+            ("PENDING", WaitCause::NotAllowed) => "AccountNotAllowed",
             ("PENDING", WaitCause::RetryDelay) => "BeginTime",
             ("PENDING", _) => "Resources",
             ("FAILED", _) => "NonZeroExitCode",
@@ -265,11 +267,13 @@ impl Entry {
             "NumCPUs" => self.cpus().to_string(),
             "NumTasks" => self.task_count()?.to_string(),
             "cpus-per-task" => self.variable("SLURM_CPUS_PER_TASK").unwrap_or("1".into()),
-            "MinMemory" => match spec?.memory.map_or(0, |size| size.0 >> 20) {
-                0 => "0".into(),
-                size if size % 1024 == 0 => format!("{}G", size >> 10),
-                size => format!("{size}M"),
-            },
+            "MinMemory" => {
+                match spec?.memory.or(spec?.memory_per_cpu).map_or(0, |size| size.0 >> 20) {
+                    0 => "0".into(),
+                    size if size % 1024 == 0 => format!("{}G", size >> 10),
+                    size => format!("{size}M"),
+                }
+            }
             "tres-per-node" => {
                 format!("gres:gpu:{}", job.requested_gpus_per_node.filter(|&gpus| gpus > 0)?)
             }

@@ -8,9 +8,9 @@ use super::{
 use crate::{
     slurm::{parse, usage, with_client},
     terminal::{print_bytes, print_json},
+    when,
 };
 use anyhow::Result;
-use jiff::{ZonedDateTime, civil};
 use ranq_proto::printable;
 use ranq_spec::{
     did_you_mean,
@@ -72,12 +72,10 @@ pub fn run(words: &[String]) -> Result<()> {
     }
     let fields = fields(&options).map_err(usage)?;
     let mut selection = Selection::from_options(&options).map_err(usage)?;
-    let [start, end] = ["starttime", "endtime"]
-        .map(|name| options.read(name, |text| time(text, &ZonedDateTime::now())).map_err(usage));
+    let [start, end] = ["starttime", "endtime"].map(|name| options.read(name, time).map_err(usage));
     // The scheduler's clock may be ahead of ours, and `now` must not hide a job that was just submitted.
     let (start, end) = (start?, end?.filter(|&end| end < now() - 1));
-    selection.since =
-        Some(start.map_or_else(|| time("today", &ZonedDateTime::now()).map_err(usage), Ok)?);
+    selection.since = Some(start.map_or_else(|| time("today").map_err(usage), Ok)?);
     selection.needs_spec |=
         options.has("json") || fields.iter().any(|field| FROM_SPEC.contains(&field.2));
     selection.unfolds = options.has("array");
@@ -183,63 +181,6 @@ fn as_json(entry: &Entry) -> Value {
     })
 }
 
-/// In the local time zone.
-fn time(text: &str, now: &ZonedDateTime) -> Result<i64, String> {
-    let at = |time: civil::DateTime| {
-        Some(time.to_zoned_datetime(now.time_zone().clone()).ok()?.timestamp().as_second())
-    };
-    let relative = |offset: &str| {
-        let unit = offset.trim_start_matches(|c: char| "+-0123456789".contains(c));
-        let units = [
-            ("seconds", 1),
-            ("minutes", 60),
-            ("hours", 3600),
-            ("days", 86_400),
-            ("weeks", 604_800),
-        ];
-        let seconds = units.iter().find(|known| known.0.starts_with(unit))?.1;
-        let count: i32 =
-            if offset.is_empty() { 0 } else { offset[..offset.len() - unit.len()].parse().ok()? };
-        Some(now.timestamp().as_second() + i64::from(count) * seconds)
-    };
-    let read = match text.to_lowercase().strip_prefix("now") {
-        Some(offset) => relative(offset),
-        None if ["today", "midnight"].contains(&text) => at(now.date().into()),
-        None => text
-            .parse()
-            .ok()
-            .or_else(|| {
-                Some(now.date().to_datetime(text.parse().ok().filter(|_| text.contains(':'))?))
-            })
-            .and_then(at),
-    };
-    read.map(|seconds| seconds.max(0)).ok_or_else(|| {
-        "write it like 2026-01-31, 2026-01-31T12:00, 12:00, today or now-2days".into()
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn times_are_read_in_each_of_their_forms() {
-        let now = jiff::Timestamp::from_second(3 * 86_400 + 7200)
-            .unwrap()
-            .to_zoned_datetime(jiff::tz::TimeZone::UTC);
-        let hours = [
-            "now",
-            "now-2days",
-            "now-60minutes",
-            "today",
-            "01:00",
-            "1970-01-02",
-            "1970-01-02T05:00",
-        ];
-        assert_eq!(
-            hours.map(|text| time(text, &now).unwrap() / 3600),
-            [74, 26, 73, 72, 73, 24, 29]
-        );
-        assert!(["now-", "soon", "0131"].iter().all(|text| time(text, &now).is_err()));
-    }
+fn time(text: &str) -> Result<i64, String> {
+    when::read(text).map(|time| time.as_second().max(0))
 }

@@ -117,22 +117,34 @@ pub async fn partitions(client: &Client, name: Option<&str>) -> Result<Vec<Recor
         return Err(usage(format!("Partition {name} not found")));
     }
     sinfo::sort(&mut nodes);
-    let record = |name: &str| {
+    let record = |pool: &ranq_proto::v1::Pool| {
+        let name = &*pool.name;
+        let time = |millis: Option<u64>, unset: &str| {
+            millis.map_or(unset.into(), |millis| units::clock(millis.div_ceil(1000)))
+        };
+        let users = if pool.is_restricted { pool.users.join(",") } else { "ALL".into() };
         let nodes = Vec::from_iter(nodes.iter().filter(|node| node.pool == name));
         let cpus: u64 =
             nodes.iter().flat_map(|node| &node.hardware).map(|it| u64::from(it.cpus)).sum();
         vec![
             format!("PartitionName={name}"),
             format!(
-                "AllowAccounts=ALL Default={}",
+                "AllowAccounts={users} Default={}",
                 if name == DEFAULT_POOL { "YES" } else { "NO" }
             ),
-            "DefaultTime=NONE MaxNodes=UNLIMITED MaxTime=UNLIMITED".into(),
+            format!(
+                "DefaultTime={} MaxNodes=UNLIMITED MaxTime={}",
+                time(pool.default_time_limit_ms, "NONE"),
+                time(pool.max_time_limit_ms, "UNLIMITED")
+            ),
             format!("Nodes={}", sinfo::cell("NodeList", name, &nodes)),
             format!("State=UP TotalCPUs={cpus} TotalNodes={}", nodes.len()),
         ]
+        .into_iter()
+        .chain(pool.default_memory_bytes.map(|bytes| format!("DefMemPerCPU={}", bytes >> 20)))
+        .collect()
     };
-    Ok(pools.iter().map(|pool| record(&pool.name)).collect())
+    Ok(pools.iter().map(record).collect())
 }
 
 pub fn config() -> String {

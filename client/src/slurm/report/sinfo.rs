@@ -9,8 +9,11 @@ use crate::{
     terminal::print_bytes,
 };
 use anyhow::Result;
-use ranq_proto::v1::{Hardware, Node, NodeState};
-use ranq_spec::{DEFAULT_POOL, foreign::slurm::hostlist};
+use ranq_proto::v1::{Hardware, Node, NodeState, Pool};
+use ranq_spec::{
+    DEFAULT_POOL,
+    foreign::slurm::{hostlist, units},
+};
 
 const OPTIONS: &str =
     "a|all M|clusters= e|exact o|format= O|Format= R|list-reasons local l|long N|Node noconvert
@@ -61,7 +64,11 @@ pub fn run(words: &[String]) -> Result<()> {
     let (mut pools, mut nodes) =
         with_client(async |client| Ok((client.pools().await?, client.nodes("").await?)))?;
     let (wanted, states) = (options.list("partition"), options.list("states"));
-    pools.retain(|pool| wanted.is_empty() || wanted.contains(&&*pool.name));
+    // As Slurm does, it hides the partitions that the user may not use.
+    pools.retain(|pool| match wanted.is_empty() {
+        true => options.has("all") || !pool.refuses_caller,
+        false => wanted.contains(&&*pool.name),
+    });
     nodes.retain(|node| {
         let (long, short) = state(node);
         let down = if node.state() == NodeState::Lost { "down" } else { long };
@@ -84,29 +91,31 @@ pub fn run(words: &[String]) -> Result<()> {
     if !options.has("noheader") {
         text.extend(options.has("long").then(date_line).into_iter().chain([columns.heading()]));
     }
-    let mut lines: Vec<(Vec<String>, &str, Vec<&Node>)> = Vec::new();
+    let mut lines: Vec<(Vec<String>, &Pool, Vec<&Node>)> = Vec::new();
     for pool in &pools {
         let of_pool = Vec::from_iter(nodes.iter().filter(|node| node.pool == pool.name));
         if pool.node_count == 0
             && columns.names().any(|name| name.starts_with("Partition"))
             && !options.has("Node")
         {
-            lines.push((Vec::new(), &pool.name, Vec::new()));
+            lines.push((Vec::new(), pool, Vec::new()));
         }
         for node in of_pool {
             let differing = columns.names().filter(|name| !SUMS.contains(name));
-            let key = Vec::from_iter(differing.map(|name| cell(name, &pool.name, &[node])));
+            let key = Vec::from_iter(differing.map(|name| pool_cell(name, pool, &[node])));
             match lines
                 .iter_mut()
                 .find(|line| line.0 == key && !line.2.is_empty())
                 .filter(|_| !options.has("Node"))
             {
                 Some(line) => line.2.push(node),
-                None => lines.push((key, &pool.name, vec![node])),
+                None => lines.push((key, pool, vec![node])),
             }
         }
     }
-    text.extend(lines.iter().map(|(_, pool, nodes)| columns.row(|name| cell(name, pool, nodes))));
+    text.extend(
+        lines.iter().map(|(_, pool, nodes)| columns.row(|name| pool_cell(name, pool, nodes))),
+    );
     print_bytes(text.as_bytes())
 }
 
@@ -143,6 +152,18 @@ pub(super) fn state(node: &Node) -> (&'static str, &'static str) {
     }
 }
 
+/// The cells that a pool's policy decides, and then the rest.
+fn pool_cell(name: &str, pool: &Pool, nodes: &[&Node]) -> String {
+    let time = |millis: Option<u64>, unset: &str| {
+        millis.map_or(unset.into(), |millis| units::short_clock(millis.div_ceil(1000)))
+    };
+    match name {
+        "Time" => time(pool.max_time_limit_ms, "infinite"),
+        "DefaultTime" => time(pool.default_time_limit_ms, "n/a"),
+        _ => cell(name, &pool.name, nodes),
+    }
+}
+
 pub(super) fn cell(name: &str, pool: &str, nodes: &[&Node]) -> String {
     let of_hardware =
         |node: &Node, read: fn(&Hardware) -> u64| node.hardware.as_ref().map_or(0, read);
@@ -166,7 +187,6 @@ pub(super) fn cell(name: &str, pool: &str, nodes: &[&Node]) -> String {
         "Partition" if pool == DEFAULT_POOL => format!("{pool}*"),
         "Partition" | "PartitionName" => pool.into(),
         "Available" => "up".into(),
-        "Time" => "infinite".into(),
         "Cluster" => "ranq".into(),
         "Nodes" => nodes.len().to_string(),
         "NodeList" => hostlist::fold(&Vec::from_iter(nodes.iter().map(|node| &node.name))),

@@ -135,6 +135,10 @@ pub struct Grant {
 }
 
 impl Grant {
+    pub fn memory_limit(&self) -> Option<u64> {
+        Some(self.memory_bytes).filter(|bytes| *bytes > 0)
+    }
+
     pub fn gpus_taken(&self) -> u32 {
         self.gpus.len() as u32 + self.blocked_gpus
     }

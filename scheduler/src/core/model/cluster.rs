@@ -57,6 +57,8 @@ pub struct Cluster {
     pub incarnation: String,
     pub epoch: u64,
     pub last_job: JobId,
+    #[serde(default)]
+    pub last_window: u64,
     /// The lease that the last scheduler gave, which nodes may still hold.
     #[serde(rename = "lease_ms")]
     pub lease: Millis,

@@ -8,6 +8,8 @@ use std::fmt;
 pub enum Drain<'a> {
     /// With who gave the order, and why.
     ByAdmin(&'a str),
+    /// With the window that is open.
+    Maintenance(&'a str),
     /// With the cloud's notice.
     Evicted(&'a str),
     /// Its pool's power commands are letting it go.
@@ -18,7 +20,10 @@ pub enum Drain<'a> {
 impl fmt::Display for Drain<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::ByAdmin(why) | Self::Evicted(why) | Self::SwitchingOff(why) => f.write_str(why),
+            Self::ByAdmin(why)
+            | Self::Maintenance(why)
+            | Self::Evicted(why)
+            | Self::SwitchingOff(why) => f.write_str(why),
         }
     }
 }
@@ -37,6 +42,9 @@ impl Node {
     pub fn drain(&self) -> Option<Drain<'_>> {
         if let Some(why) = &self.drained {
             return Some(Drain::ByAdmin(why));
+        }
+        if let Some(why) = &self.window_drain {
+            return Some(Drain::Maintenance(why));
         }
         // Once it has gone it is simply lost, which someone may have to see to.
         if let Some(notice) = self.eviction().filter(|_| self.is_connected()) {

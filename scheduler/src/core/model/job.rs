@@ -286,9 +286,12 @@ impl Job {
     /// What its next task needs, if one can start.
     pub fn class(&self) -> Option<Class> {
         let avoided = self.live.ready.get(&self.next_task()?).cloned().unwrap_or_default();
-        let longest = |limit: ranq_spec::Duration| Millis::from(limit) + self.spec.grace.into();
-        let shape = Shape { avoided, ..Shape::of(&self.spec) };
-        Some(Class { shape, longest: self.spec.time_limit.map(longest) })
+        Some(Class { shape: Shape { avoided, ..Shape::of(&self.spec) }, longest: self.longest() })
+    }
+
+    /// Its time limit, which covers its prep, and its grace together.
+    pub fn longest(&self) -> Option<Millis> {
+        Some(Millis::from(self.spec.time_limit?) + self.spec.grace.into())
     }
 
     /// Whether it waits only because it has lost a node. It had had its turn, so it goes first.

@@ -30,6 +30,7 @@ mod timeline;
 mod unverified;
 mod usage;
 mod user;
+mod window;
 
 pub use act::Act;
 pub use attempt::{Attempt, AttemptState, Ending, Grant, LastStacks, Share, StoppedBy};
@@ -56,3 +57,4 @@ pub use timeline::Timeline;
 pub use unverified::Unverified;
 pub use usage::{Held, Usage};
 pub use user::{Caller, StoredToken, TokenGrant, User, Via};
+pub use window::Window;

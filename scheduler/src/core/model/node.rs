@@ -2,7 +2,7 @@
 
 use super::{
     Drain, DrainTold, Features, Grant, JobId, Machine, Millis, PowerStep, SessionId, TaskId, Time,
-    Unverified,
+    Unverified, Window,
 };
 use ranq_proto::v1::{
     AttemptId, EventKind, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort,
@@ -59,6 +59,12 @@ pub struct Node {
     /// The jobs that were removed while it was away, and whose files it may still keep.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub discards: BTreeSet<JobId>,
+    /// The maintenance windows that name it. Its pool may have more.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub windows: Vec<Window>,
+    /// Set while a window is open, to the words that say so.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub window_drain: Option<String>,
     /// Its last event, so that a restart repeats none.
     pub last_told: Option<EventKind>,
     pub drain_told: DrainTold,

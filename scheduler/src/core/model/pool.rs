@@ -1,3 +1,4 @@
+use super::Window;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -11,6 +12,9 @@ pub struct Pool {
     /// What `ranq pool resize` has set.
     #[serde(default)]
     pub size: Option<u32>,
+    /// The maintenance windows of all its nodes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub windows: Vec<Window>,
 }
 
 impl Pool {

@@ -37,6 +37,7 @@ pub struct Shape {
     pub gpu_memory: Option<Size>,
     pub cpus: Option<u32>,
     pub memory_bytes: u64,
+    pub memory_per_cpu: Option<Size>,
     pub exclusive: bool,
     pub ranks_per_node: RanksPerNode,
     pub ranks_per_socket: Option<u32>,
@@ -68,6 +69,7 @@ impl Shape {
             gpu_memory: spec.gpu_memory,
             cpus: spec.cpus,
             memory_bytes: spec.memory.map_or(0, |size| size.0),
+            memory_per_cpu: spec.memory_per_cpu.filter(|_| spec.memory.is_none()),
             exclusive: spec.exclusive,
             ranks_per_node: spec
                 .ranks_per_node
@@ -114,6 +116,13 @@ impl Shape {
                 _ => self.ranks_on(hardware).max(1).into(),
             };
             wanted.min(hardware.cpus.into()) as u32
+        })
+    }
+
+    /// What goes by the CPU is cut to what the node has, so a pool's default rules out no node.
+    fn memory_on(&self, hardware: &Hardware) -> u64 {
+        self.memory_per_cpu.map_or(self.memory_bytes, |each| {
+            each.0.saturating_mul(self.cpus_on(hardware).max(1).into()).min(hardware.memory_bytes)
         })
     }
 
@@ -165,10 +174,18 @@ impl Shape {
             && (!has_no_place_left || self.on_nodes.contains(&node.name))
     }
 
+    /// Whether an admin has sent it to this very node, drained or not.
+    pub fn is_let_in(&self, node: &Node) -> bool {
+        self.on_drained && self.on_nodes.contains(&node.name)
+    }
+
     /// The node's state, as far as this job is concerned.
     pub fn state_of(&self, node: &Node) -> NodeState {
-        let is_let_in = self.on_drained && self.on_nodes.contains(&node.name);
-        if is_let_in && node.is_open_to_admins() { NodeState::Ready } else { node.state() }
+        if self.is_let_in(node) && node.is_open_to_admins() {
+            NodeState::Ready
+        } else {
+            node.state()
+        }
     }
 
     /// Whether it suits, and nothing keeps it off the node for now.
@@ -199,7 +216,7 @@ impl Shape {
             .clone()
             .fold((0, 0), |(cpus, memory), grant| (cpus + grant.cpus, memory + grant.memory_bytes));
         self.cpus_on(hardware) <= hardware.cpus.saturating_sub(cpus)
-            && self.memory_bytes <= hardware.memory_bytes.saturating_sub(memory)
+            && self.memory_on(hardware) <= hardware.memory_bytes.saturating_sub(memory)
             && held.clone().all(|other| !other.exclusive && !self.exclusive)
             && self.free_gpus(node, held).take(gpus).count() == gpus
     }
@@ -214,7 +231,7 @@ impl Shape {
         let part = |taken: u32, all: u32| (1000 * u64::from(taken) / u64::from(all.max(1))) as u32;
         self.has_room_on(node, held.clone()).then(|| Grant {
             cpus,
-            memory_bytes: self.memory_bytes,
+            memory_bytes: self.memory_on(hardware),
             gpus: self
                 .free_gpus(node, held)
                 .take(self.gpus_on(hardware) as usize)
@@ -245,6 +262,10 @@ impl Shape {
         self.pick_first(size, named.into_iter().chain(others))
     }
 
+    pub fn wants_one_partition(&self, size: usize) -> bool {
+        self.fabric == Fabric::Ib || (self.fabric == Fabric::Auto && size > 1)
+    }
+
     fn pick_first<'a>(
         &self,
         size: usize,
@@ -253,8 +274,7 @@ impl Shape {
         let (mut any, mut by_partition) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
         for node in nodes {
             any.extend((any.len() < size).then_some(node));
-            let uses_fabric =
-                self.fabric == Fabric::Ib || (self.fabric == Fabric::Auto && size > 1);
+            let uses_fabric = self.wants_one_partition(size);
             let together =
                 by_partition.entry(node.partition().filter(|_| uses_fabric)).or_default();
             together.push(node);
@@ -280,6 +300,7 @@ impl Shape {
             },
             self.cpus.map(|cpus| count(cpus, "CPU")),
             (self.memory_bytes > 0).then(|| format!("{} of memory", Size(self.memory_bytes))),
+            self.memory_per_cpu.map(|each| format!("{each} of memory per CPU")),
             (self.fabric == Fabric::Ib).then(|| "active fabric ports in one partition".into()),
         ]
         .into_iter()

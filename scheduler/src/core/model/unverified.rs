@@ -41,10 +41,10 @@ impl Node {
         !matches!(self.unverified, None | Some(Unverified::New { .. }))
     }
 
-    /// Whether it is well, and only an admin's drain or its being new keeps jobs off it.
+    /// Whether it is well, and only an admin's drain, a window or its being new keeps jobs off it.
     pub fn is_open_to_admins(&self) -> bool {
         matches!(self.state(), NodeState::Drained | NodeState::Unverified)
-            && matches!(self.drain(), None | Some(Drain::ByAdmin(_)))
+            && matches!(self.drain(), None | Some(Drain::ByAdmin(_) | Drain::Maintenance(_)))
             // An admin's drain hides these.
             && self.power_state().is_none()
             && self.eviction().is_none()

@@ -111,9 +111,15 @@ impl Usage {
         has_grown
     }
 
-    /// The sum over whole days, or `None` if nothing was used in them.
-    pub fn since(&self, time: Time) -> Option<Hours> {
-        self.days.range(day_of(time)..).map(|(_, hours)| *hours).reduce(|a, b| Hours {
+    /// The start of the oldest day that is kept.
+    pub fn kept_from(now: Time) -> Time {
+        Time(0) + DAY * (day_of(now) - DAYS_KEPT)
+    }
+
+    /// The sum over whole days, with both ends, or `None` if nothing was used in them.
+    pub fn between(&self, first: Time, last: Time) -> Option<Hours> {
+        let days = self.days.range(day_of(first)..).take_while(|(day, _)| **day <= day_of(last));
+        days.map(|(_, hours)| *hours).reduce(|a, b| Hours {
             gpus: a.gpus + b.gpus,
             cpus: a.cpus + b.cpus,
             nodes: a.nodes + b.nodes,

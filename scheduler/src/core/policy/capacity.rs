@@ -1,8 +1,8 @@
 //! Which nodes a task could have, and which it gets.
 
-use super::{blame, leases};
+use super::{blame, leases, maintenance, topology::Topology};
 use crate::core::{
-    model::{Attempt, Grant, Job, Node, Pool, Shape, Time},
+    model::{Attempt, Grant, Job, Millis, Node, Pool, Shape},
     tables::{Reservation, Tables},
 };
 use ranq_proto::v1::{self, NodeState};
@@ -36,8 +36,17 @@ pub fn ready_for<'a>(t: &'a Tables, shape: &'a Shape) -> impl Iterator<Item = &'
     t.nodes.iter().filter(|node| shape.may_use(node) && shape.state_of(node) == NodeState::Ready)
 }
 
-pub fn fits_when_idle(t: &Tables, shape: &Shape) -> bool {
-    shape.pick(gang_size(t, shape), ready_for(t, shape)).is_some()
+/// Those that a job of this length would leave before their next maintenance window.
+pub fn clear_for<'a>(
+    t: &'a Tables,
+    shape: &'a Shape,
+    longest: Option<Millis>,
+) -> impl Iterator<Item = &'a Node> {
+    ready_for(t, shape).filter(move |node| maintenance::is_clear(t, node, shape, longest))
+}
+
+pub fn fits_when_idle(t: &Tables, shape: &Shape, longest: Option<Millis>) -> bool {
+    shape.pick(gang_size(t, shape), clear_for(t, shape, longest)).is_some()
 }
 
 /// Takes the fullest nodes that have room, so that whole ones stay free. A retry first takes
@@ -45,32 +54,44 @@ pub fn fits_when_idle(t: &Tables, shape: &Shape) -> bool {
 pub fn find_gang(
     t: &Tables,
     job: &Job,
-    (shape, ends_at): (&Shape, Option<Time>),
+    (shape, longest): (&Shape, Option<Millis>),
     reservation: Option<&Reservation>,
 ) -> Option<Vec<(String, Grant)>> {
+    let ends_at = longest.map(|longest| t.now + longest);
     let open = t.nodes.iter().filter(|node| {
         shape.has_room_on(node, node.grants())
             && reservation.is_none_or(|kept| kept.admits(node, ends_at))
             && shape.may_use(node)
             && shape.state_of(node) == NodeState::Ready
+            && maintenance::is_clear(t, node, shape, longest)
     });
     let mut open = Vec::from_iter(open);
     let task = job.next_task().and_then(|index| job.task(index));
     let failures = task.map(blame::failures_by_node).unwrap_or_default();
     let last = task.and_then(|task| task.attempts.last());
     let old_ranks = last.map(old_node_ranks).unwrap_or_default();
-    open.sort_by_cached_key(|node| {
+    let fitness = |node: &Node| {
+        let old_rank = old_ranks.get(&*node.name).map_or(2, |&(is_spare, _)| u8::from(is_spare));
+        (failures.get(&*node.name), old_rank, node.gpu_count() > 0)
+    };
+    let room = |node: &Node| {
         (
-            failures.get(&*node.name),
-            old_ranks.get(&*node.name).map_or(2, |&(is_spare, _)| u8::from(is_spare)),
-            node.gpu_count() > 0,
             node.live.held.is_empty(),
             node.gpu_count().saturating_sub(node.gpus_used()),
             node.hardware.cpus.saturating_sub(node.cpus_used()),
         )
-    });
-    let mut gang = shape.pick(gang_size(t, shape), open.into_iter())?;
-    gang.sort_by_key(|node| &node.name);
+    };
+    open.sort_by_cached_key(|node| (fitness(node), room(node)));
+    let size = gang_size(t, shape);
+    let mut gang = shape.pick(size, open.iter().copied())?;
+    if let Some(topology) = Topology::of(t, &shape.pool) {
+        // A gang gains more from being close than the pool does from full nodes.
+        let merit = |node| (fitness(node), (size == 1).then(|| room(node)));
+        gang = topology.gather(shape, gang, &open, merit);
+        topology.sort(&mut gang);
+    } else {
+        gang.sort_by_key(|node| &node.name);
+    }
     let gang = in_old_order(gang, &old_ranks);
     let grant = |node: &Node| {
         let grant = shape.grant_on(node, node.grants())?;

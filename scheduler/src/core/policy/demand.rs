@@ -1,8 +1,8 @@
 //! Works out which of a pool's VMs its queue needs, by placing the waiting tasks on paper.
 
-use super::{capacity, limits};
+use super::{admission, capacity, limits, maintenance};
 use crate::core::{
-    model::{Class, Grant, Job, Node, PowerStep, Shape},
+    model::{Class, Grant, Job, Millis, Node, PowerStep, Shape},
     tables::Tables,
 };
 use ranq_proto::v1::{Hardware, NodeState};
@@ -17,6 +17,8 @@ struct Paper {
     grants: Vec<Grant>,
     is_on: bool,
     is_wanted: bool,
+    /// How long a job may take there, if a maintenance window is ahead.
+    time_left: Option<Millis>,
 }
 
 impl Paper {
@@ -30,6 +32,11 @@ impl Paper {
 
     fn suits(&self, shape: &Shape) -> bool {
         if self.node.is_known() { shape.may_use(&self.node) } else { shape.allows(&self.node) }
+    }
+
+    fn is_clear(&self, class: &Class) -> bool {
+        self.time_left.is_none_or(|left| class.longest.unwrap_or(Millis::MAX) <= left)
+            || class.shape.is_let_in(&self.node)
     }
 }
 
@@ -98,12 +105,13 @@ pub fn wanted_nodes(t: &Tables, pool: &str, least: u32, most: u32) -> BTreeSet<S
                 if limits::excess_over(t, job, *held, needs).is_some() {
                     break 'class;
                 }
-                let Some(first) = plan.take(shape, size, from, |paper| paper.has_room(shape))
-                else {
+                let is_clear = |paper: &Paper| paper.is_clear(class);
+                let is_free = |paper: &Paper| is_clear(paper) && paper.has_room(shape);
+                let Some(first) = plan.take(shape, size, from, is_free) else {
                     // It can reserve busy nodes only once the rest of its gang is up too.
-                    let is_up = capacity::ready_for(t, shape).count() >= size;
+                    let is_up = capacity::clear_for(t, shape, class.longest).count() >= size;
                     has_waiting_gang = has_waiting_gang
-                        || (!is_up && plan.take(shape, size, 0, |_| true).is_some());
+                        || (!is_up && plan.take(shape, size, 0, is_clear).is_some());
                     break 'class;
                 };
                 from = first;
@@ -126,8 +134,9 @@ fn waiting_classes<'a>(
     t: &'a Tables,
     pool: &str,
 ) -> impl Iterator<Item = (&'a Class, impl Iterator<Item = &'a Job>)> {
-    let users = t.jobs.queue().pools().get(pool).into_iter().flat_map(|queue| queue.users.values());
-    let mut classes: Vec<_> = users.flat_map(|own| &own.classes).collect();
+    let users = t.jobs.queue().pools().get(pool).into_iter().flat_map(|queue| &queue.users);
+    let users = users.filter(|(user, _)| admission::admits(t, pool, user));
+    let mut classes: Vec<_> = users.flat_map(|(_, own)| &own.classes).collect();
     classes.sort_by_key(|(_, jobs)| jobs.first().map(|at| (at.level, at.job)));
     classes.into_iter().map(|(class, jobs)| {
         (&**class, jobs.iter().take(JOBS_PER_CLASS).filter_map(|at| t.jobs.find(at.job)))
@@ -170,10 +179,9 @@ fn plan(t: &Tables, pool: &str, most: u32) -> Plan {
         copy.live.wanted_until = node.live.wanted_until;
         (copy.live.labels, copy.live.storage_faults) =
             (labels, if is_on { node.live.storage_faults.clone() } else { Vec::new() });
-        Some((
-            order,
-            Paper { node: copy, grants: node.grants().cloned().collect(), is_on, is_wanted: false },
-        ))
+        let grants = node.grants().cloned().collect();
+        let time_left = maintenance::time_left(t, node);
+        Some((order, Paper { node: copy, grants, is_on, is_wanted: false, time_left }))
     };
     let mut nodes: Vec<_> = members().filter_map(paper).collect();
     nodes.sort_by_key(|(order, paper)| {

@@ -2,7 +2,7 @@
 
 use super::capacity;
 use crate::core::{
-    model::{Caller, Held, Job, Node, Refusal, Shape},
+    model::{Class, Held, Job, Node, Shape},
     tables::Tables,
 };
 use ranq_proto::v1::Hardware;
@@ -28,18 +28,6 @@ impl Excess {
 pub fn of(t: &Tables, job: &Job) -> Option<Limits> {
     let limits = t.pools.get(&job.spec.pool)?.spec.limits_of(&job.user);
     Some(limits).filter(|limits| *limits != Limits::default() && !job.spec.on_drained)
-}
-
-/// Gives a job without a time limit its pool's maximum. Only an admin may ask for more.
-pub fn bound_time(t: &Tables, spec: &mut ranq_spec::Job, by: &Caller) -> Result<(), Refusal> {
-    let Some(most) = t.pool(&spec.pool)?.spec.max_time_limit else { return Ok(()) };
-    if *spec.time_limit.get_or_insert(most) <= most || by.admin {
-        return Ok(());
-    }
-    Err(Refusal::Invalid(format!(
-        "pool {} allows a `time_limit` of at most {most}; use `continuations`, or ask an admin for more",
-        spec.pool
-    )))
 }
 
 fn for_gang(each: Held, nodes: usize) -> Held {
@@ -82,8 +70,8 @@ fn over(limits: Limits, held: Held, needed: Held) -> Option<Excess> {
 }
 
 /// Whether only what its user holds keeps it from a pool that is otherwise idle.
-pub fn holds_back(t: &Tables, job: &Job, shape: &Shape) -> bool {
-    let fits = |held| capacity::fits_when_idle(t, &within_holding(t, job, shape, held));
+pub fn holds_back(t: &Tables, job: &Job, Class { shape, longest }: &Class) -> bool {
+    let fits = |held| capacity::fits_when_idle(t, &within_holding(t, job, shape, held), *longest);
     of(t, job).is_some()
         && match excess(t, job, shape) {
             Some(excess) => !excess.is_hopeless(),

@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod addresses;
+pub mod admission;
 pub mod blame;
 pub mod capacity;
 pub mod demand;
@@ -9,6 +10,7 @@ pub mod dependencies;
 pub mod fair_share;
 pub mod leases;
 pub mod limits;
+pub mod maintenance;
 pub mod placement;
 pub mod power;
 pub mod provisions;
@@ -17,6 +19,7 @@ pub mod resume;
 pub mod retry;
 pub mod spares;
 pub mod storage;
+pub mod topology;
 pub mod update;
 pub mod verdict;
 pub mod verification;

@@ -3,7 +3,7 @@
 //! Users take turns by fair share, and each user's jobs go by priority and age. The first job of
 //! a pool that has to wait reserves nodes and keeps its turn until it starts, so it cannot starve.
 
-use super::{capacity, fair_share, limits, reservation};
+use super::{admission, capacity, fair_share, limits, reservation};
 use crate::core::{
     model::{Class, Grant, Job, JobId, Millis, Position, Shape, StoreRoom},
     tables::{Reservation, Tables},
@@ -90,7 +90,9 @@ impl Pass {
     pub fn new(t: &Tables, pool: &str) -> Self {
         let old = t.jobs.queue().reservation(pool).cloned();
         let reserver = old.as_ref().and_then(|old| queued(t, old.job)).map(|(job, _)| &job.user);
+        let reserver = reserver.filter(|user| admission::admits(t, pool, user));
         let users = || t.jobs.queue().pools().get(pool).into_iter().flat_map(|it| &it.users);
+        let users = || users().filter(|(user, _)| admission::admits(t, pool, user));
         let uses = Vec::from_iter(users().map(|(user, _)| fair_share::recent_use(t, pool, user)));
         let total_use = fair_share::total(uses.iter().copied());
         let turns = users().zip(uses).filter_map(|((user, queue), used)| {
@@ -158,7 +160,7 @@ impl Pass {
         if !t.store_room.admits(job) {
             self.pass_over(t, turn, job, class);
             return None;
-        } else if limits::holds_back(t, job, &class.shape) {
+        } else if limits::holds_back(t, job, class) {
             // Their turn ends, or their small jobs could keep their large one over the limit for ever.
             return Some(Decision::AtLimit { user: turn.user.clone() });
         } else if limits::excess(t, job, &class.shape).is_some() {
@@ -166,8 +168,8 @@ impl Pass {
         }
         let (shape, mut decision) = (limits::within(t, job, &class.shape), None);
         if self.may_fit(&shape, class.longest) {
-            let ends_at = class.longest.map(|longest| t.now + longest);
-            if let Some(gang) = capacity::find_gang(t, job, (&shape, ends_at), self.new.as_ref()) {
+            let wanted = (&*shape, class.longest);
+            if let Some(gang) = capacity::find_gang(t, job, wanted, self.new.as_ref()) {
                 self.old.take_if(|old| old.job == job.id);
                 return Some(Decision::Start { job: job.id, gang, uses_turn: !turn.is_held_up });
             }
@@ -175,8 +177,8 @@ impl Pass {
             decision = self.reserve(t, job, &shape);
             self.end_if_nothing_fits(t);
         }
-        turn.is_held_up =
-            turn.is_held_up || (self.new.is_some() && capacity::fits_when_idle(t, &shape));
+        turn.is_held_up = turn.is_held_up
+            || (self.new.is_some() && capacity::fits_when_idle(t, &shape, class.longest));
         decision
     }
 
@@ -199,7 +201,7 @@ impl Pass {
             return None;
         }
         let Some((reservation, victims)) = reservation::by_preempting(t, job, shape) else {
-            self.new = reservation::by_waiting(t, job.id, shape, self.old.as_ref());
+            self.new = reservation::by_waiting(t, job, shape, self.old.as_ref());
             return None;
         };
         self.new = Some(reservation);

@@ -1,8 +1,11 @@
 //! Keeps nodes for the first job that has to wait, and takes them from jobs that must give way.
 
-use super::capacity::{gang_size, ready_for};
+use super::{
+    capacity::{clear_for, gang_size},
+    maintenance,
+};
 use crate::core::{
-    model::{Job, JobId, Node, Shape, Time},
+    model::{Job, Node, Shape, Time},
     tables::{Reservation, Tables},
 };
 use ranq_proto::v1::AttemptId;
@@ -11,14 +14,19 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-/// A job that the ready nodes could not hold even when idle reserves nothing.
+/// Bounds the work where many nodes have windows of their own.
+const TRIES_BEFORE_WINDOWS: usize = 4;
+
+/// A job that the ready nodes could not hold even when idle reserves nothing. Nor does it reserve
+/// a node that it would get too late to leave before a maintenance window.
 pub fn by_waiting(
     t: &Tables,
-    job: JobId,
+    job: &Job,
     shape: &Shape,
     old: Option<&Reservation>,
 ) -> Option<Reservation> {
-    let mut nodes = Vec::from_iter(ready_for(t, shape));
+    let longest = job.longest();
+    let mut nodes = Vec::from_iter(clear_for(t, shape, longest));
     let free_at = BTreeMap::from_iter(nodes.iter().map(|it| (&it.name, free_at(t, shape, it))));
     // Where no end is known it keeps to the same nodes, or none would ever empty.
     nodes.sort_by_cached_key(|node| {
@@ -28,14 +36,25 @@ pub fn by_waiting(
             node.live.held.len(),
         )
     });
-    let nodes = shape.pick(gang_size(t, shape), nodes.into_iter())?;
-    let times = || nodes.iter().map(|node| free_at[&node.name]);
-    Some(Reservation {
-        job,
-        not_before: times().flatten().max().unwrap_or(t.now),
-        is_certain: times().all(|time| time.is_some()),
-        nodes: nodes.iter().map(|node| node.name.clone()).collect(),
-    })
+    for tries in 0..=TRIES_BEFORE_WINDOWS {
+        let gang = shape.pick(gang_size(t, shape), nodes.iter().copied())?;
+        let times = || gang.iter().map(|node| free_at[&node.name]);
+        let not_before = times().flatten().max().unwrap_or(t.now);
+        let last_start =
+            |node| maintenance::last_start(t, node, shape, longest).unwrap_or(Time::MAX);
+        if gang.iter().all(|node| not_before <= last_start(node)) {
+            return Some(Reservation {
+                job: job.id,
+                not_before,
+                is_certain: times().all(|time| time.is_some()),
+                nodes: gang.iter().map(|node| node.name.clone()).collect(),
+            });
+        }
+        // The last try is on nodes that have no window.
+        let start = if tries + 1 < TRIES_BEFORE_WINDOWS { not_before } else { Time::MAX };
+        nodes.retain(|node| start <= last_start(node));
+    }
+    None
 }
 
 /// When the node will have room, by its jobs' time limits.
@@ -55,11 +74,11 @@ pub fn by_preempting(
     job: &Job,
     shape: &Shape,
 ) -> Option<(Reservation, BTreeSet<AttemptId>)> {
-    ready_for(t, shape).find(|node| node.grants().any(|grant| grant.preemptible))?;
-    let victims: BTreeMap<_, _> = ready_for(t, shape)
-        .filter_map(|node| Some((&node.name, victims_on(t, node, job, shape)?)))
-        .collect();
-    let mut nodes = Vec::from_iter(ready_for(t, shape).filter(|it| victims.contains_key(&it.name)));
+    let ready = || clear_for(t, shape, job.longest());
+    ready().find(|node| node.grants().any(|grant| grant.preemptible))?;
+    let victims: BTreeMap<_, _> =
+        ready().filter_map(|node| Some((&node.name, victims_on(t, node, job, shape)?))).collect();
+    let mut nodes = Vec::from_iter(ready().filter(|it| victims.contains_key(&it.name)));
     // The nodes of one gang come together, and the youngest job has the least to lose.
     nodes.sort_by_key(|node| (victims[&node.name].len(), Reverse(victims[&node.name].first())));
     let nodes = shape.pick(gang_size(t, shape), nodes.into_iter())?;

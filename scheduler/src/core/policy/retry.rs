@@ -37,7 +37,7 @@ pub fn nodes_to_avoid(t: &Tables, job: &Job, task: &Task) -> BTreeSet<String> {
         return avoided;
     }
     let shape = Shape { avoided, ..Shape::of(&job.spec) };
-    if capacity::fits_when_idle(t, &shape) { shape.avoided } else { BTreeSet::new() }
+    if capacity::fits_when_idle(t, &shape, job.longest()) { shape.avoided } else { BTreeSet::new() }
 }
 
 /// A stall, or a mount that fails, may well be the node's doing. So the first is free.

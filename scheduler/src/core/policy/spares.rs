@@ -1,6 +1,6 @@
 //! Which nodes prepare for an attempt's retry while a lost node's lease runs out.
 
-use super::capacity;
+use super::{capacity, topology::Topology};
 use crate::core::{
     model::{Attempt, Extension, Job, Node, Shape, Time},
     tables::Tables,
@@ -44,12 +44,17 @@ pub fn choose(
     let (shape, node_of) = (Shape::of(&job.spec), |name| t.nodes.find(name));
     let members = BTreeSet::from_iter(attempt.shares.iter().map(|share| &share.node));
     let partition = members.first().and_then(|name| node_of(name)?.partition());
-    let mut free = Vec::from_iter(capacity::ready_for(t, &shape).filter(|node| {
+    let mut free = Vec::from_iter(capacity::clear_for(t, &shape, job.longest()).filter(|node| {
         shape.has_room_on(node, node.grants())
             && !members.contains(&node.name)
             && !attempt.live.spares.values().any(|spare| *spare == node.name)
     }));
-    free.sort_by_key(|it| (it.partition() != partition, taken.contains(&it.name), it.gpu_count()));
+    let gang = Vec::from_iter(members.iter().filter_map(|name| node_of(name)));
+    let distance = Topology::of(t, &shape.pool).map(|topology| topology.distance_to(&gang));
+    free.sort_by_cached_key(|it| {
+        let distance = distance.as_ref().map(|distance| distance(it));
+        (it.partition() != partition, taken.contains(&it.name), distance, it.gpu_count())
+    });
     let lost = attempt.shares.iter().enumerate().filter(|(at, share)| {
         !attempt.live.spares.contains_key(at)
             && node_of(&share.node).is_some_and(|node| is_in_doubt(t, node))

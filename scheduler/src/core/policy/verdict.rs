@@ -67,7 +67,7 @@ pub fn describe_cause(spec: &ranq_spec::Job, attempt: &Attempt) -> Option<String
         FailureKind::Unflushed => {
             format!("what it wrote on {node} did not all reach its storage: {what}")
         }
-        FailureKind::Memory => match spec.memory {
+        FailureKind::Memory => match attempt.shares[at].grant.memory_limit().map(ranq_spec::Size) {
             Some(limit) => {
                 format!("ran out of memory on {node}: its limit is {limit}; raise `memory`")
             }

@@ -1,8 +1,8 @@
 //! The scheduler's start and stop, the passing of time, and the end of each turn.
 
 use super::{
-    attempts, blame, cancel, dependencies, events, for_each, jobs, leases, nodes, placement, pools,
-    power, restore, spares,
+    attempts, blame, cancel, dependencies, events, for_each, jobs, leases, maintenance, nodes,
+    placement, pools, power, restore, spares,
 };
 use crate::core::{
     Core,
@@ -62,9 +62,10 @@ pub fn on_turn_end(core: &mut Core) {
     cancel::go_on_closing(core);
     dependencies::review_paired_tasks(core);
     let touched = core.tables.nodes.take_touched();
-    if !touched.is_empty() || core.tables.pools.has_changed() {
+    if !touched.is_empty() || core.tables.pools.has_changed() || core.tables.users.has_changed() {
         core.tables.jobs.queue_mut().set_pass_due(true);
     }
+    for_each(core, &touched, |core, name| maintenance::set_drain(core, name));
     for_each(core, touched, |core, name| events::node_state(core, &name));
     placement::place(core);
 }
@@ -89,6 +90,7 @@ fn slow_tick(core: &mut Core) {
     count_idle(&mut core.tables);
     blame::pardon_nodes(core);
     restore::follow_up(core);
+    maintenance::follow_time(core);
     power::manage(core);
     spares::prepare_retries(core);
     events::all_node_states(core);

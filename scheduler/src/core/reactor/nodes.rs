@@ -53,6 +53,8 @@ pub(super) fn admit(core: &mut Core, name: &str, pool: &str, key_hash: &str) -> 
         drained: old.drained,
         drain_told: old.drain_told,
         unverified: verification::on_entering(t, pool),
+        windows: old.windows,
+        window_drain: old.window_drain,
         live: LiveNode { last_heard, lease_until, ..LiveNode::default() },
         ..Node::default()
     };

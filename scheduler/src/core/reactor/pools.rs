@@ -40,7 +40,8 @@ pub fn on_apply_pool(core: &mut Core, spec: ranq_spec::Pool, by: &Caller) -> Res
             node.name, spec.name
         )));
     }
-    spec.user_limits.keys().try_for_each(|user| t.user(user).map(drop))?;
+    let mut users = spec.user_limits.keys().chain(spec.users.iter().flatten());
+    users.try_for_each(|user| t.user(user).map(drop))?;
     Ok(save(core, spec, by.name.clone())?)
 }
 
@@ -49,7 +50,8 @@ fn save(core: &mut Core, spec: ranq_spec::Pool, applied_by: String) -> Checked {
     let prep_revision =
         old.map_or(0, |old| old.prep_revision + u64::from(old.spec.prep != spec.prep));
     let size = old.and_then(|old| old.size).filter(|_| spec.power.is_some());
-    core.tables.pools.insert(name.clone(), Pool { spec, prep_revision, applied_by, size });
+    let windows = old.map(|old| old.windows.clone()).unwrap_or_default();
+    core.tables.pools.insert(name.clone(), Pool { spec, prep_revision, applied_by, size, windows });
     power::list_machines(core, &name)?;
     for node in core.tables.nodes.names_where(|node| node.pool == name) {
         nodes::relabel(core, &node)?;

@@ -7,7 +7,7 @@ use crate::core::{
         Caller, Checked, Condition, Ended, InputSource, Job, JobId, Progress, Refusal, Reopening,
         Task,
     },
-    policy::{limits, provisions, storage},
+    policy::{admission, provisions, storage},
     tables::{Jobs, Tables},
 };
 use crate::vault::Sealed;
@@ -163,7 +163,9 @@ fn new_job(t: &Tables, id: JobId, user: &str, submission: Submission) -> Result<
     let of_pool =
         of_pool.as_ref().filter(|place| storage::writable_mount(t, place, &owner).is_ok());
     spec.output_to = spec.output_to.or_else(|| of_pool.cloned());
-    limits::bound_time(t, &mut spec, &owner)?;
+    admission::check_user(t, &spec.pool, user)?;
+    admission::fill_in_defaults(t, &mut spec)?;
+    admission::bound_time(t, &mut spec, &owner)?;
     let total = spec.task_count().unwrap_or(files.len() as u32);
     let progress =
         spec.has_many_tasks().then(|| Box::new(Progress { total, ..Progress::default() }));
@@ -228,6 +230,7 @@ fn reopen(core: &mut Core, mut job: Job, ended: &Ended) -> Result<(), Refusal> {
         }
         job.blockers.remove(&other);
     }
+    admission::check_user(t, &job.spec.pool, &job.user)?;
     provisions::of_job(t, &job, 0)?;
     t.jobs.backlogs().admit(&job.user, std::slice::from_ref(&job))?;
     if job.spec.on_drained {

@@ -5,7 +5,7 @@ use crate::core::{
     Core,
     model::{Caller, Checked, Ended, Job, JobId, Outcome, Refusal},
     policy::{
-        limits, provisions,
+        admission, maintenance, provisions,
         update::{self, Update},
     },
     tables::Tables,
@@ -24,14 +24,19 @@ pub fn on_update(
         return Err(Refusal::NotNow(format!(
             "job {id} is being stopped, and so cannot be changed"
         )));
-    } else if update.changes("time_limit") || update.changes("pool") {
-        limits::bound_time(t, &mut update.spec, by)?;
+    } else if update.changes("pool") {
+        admission::check_user(t, &update.spec.pool, &job.user)?;
+        admission::fill_in_defaults(t, &mut update.spec)?;
+    }
+    if update.changes("time_limit") || update.changes("pool") {
+        admission::bound_time(t, &mut update.spec, by)?;
     }
     update.check_fields(job)?;
     let mut timed = Vec::new();
     for attempt in control::active_attempts(job, None).filter(|_| update.changes("time_limit")) {
         if attempt.can_be_stopped() {
             control::check_agents(t, attempt, "take a new time limit")?;
+            maintenance::check_time_limit(t, (job, attempt), &update.spec)?;
             if !by.admin {
                 update::check_reservation(t, (job, attempt), &update.spec)?;
             }

@@ -183,3 +183,22 @@ fn the_node_that_is_started_is_one_that_the_users_limit_allows() {
     rig.pass(2000);
     assert_eq!(rig.ordered(), ["up n1"]);
 }
+
+#[test]
+fn no_vm_starts_for_a_job_that_a_window_holds_or_that_its_pool_no_longer_admits() {
+    let mut rig = Rig::powered(SWITCHED);
+    rig.plan(&[], 300, 20);
+    // The second would fit, but for the time that a VM may take to start.
+    let jobs = ["gpus: 1", "time_limit: 4m"].map(|fields| rig.submit(fields));
+    rig.obey_for(318_000);
+    assert_eq!(jobs.map(|job| rig.view(job).wait_cause()), [WaitCause::Maintenance; 2]);
+    assert_eq!(rig.nodes_on(), 0);
+    rig.obey_for(10_000);
+    assert_eq!(jobs.map(|job| rig.is_running(job)), [true; 2]);
+
+    let mut rig = Rig::powered(SWITCHED);
+    rig.submit("gpus: 1");
+    rig.set_pool(&format!("users: [], power: {{nodes: 'n[0-4]', {SWITCHED}}}"));
+    rig.obey_for(10_000);
+    assert_eq!(rig.nodes_on(), 0);
+}

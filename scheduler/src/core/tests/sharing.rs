@@ -126,7 +126,7 @@ fn usage_adds_up_and_outlives_a_restart() {
         let usage = view::cluster::usage(
             &rig.core.tables,
             &rig.core.tables.caller(user).unwrap(),
-            Millis::MAX,
+            (Time(0), Time::MAX),
         );
         Vec::from_iter(usage.iter().map(|row| {
             format!(
@@ -153,7 +153,7 @@ fn an_exclusive_job_is_charged_for_its_whole_nodes() {
     assert_eq!((rig.node("n0").gpus_used, rig.is_running(more)), (4, false));
     rig.pass(3_600_000);
     let t = &rig.core.tables;
-    let usage = view::cluster::usage(t, &t.caller(ADMIN).unwrap(), Millis::MAX);
+    let usage = view::cluster::usage(t, &t.caller(ADMIN).unwrap(), (Time(0), Time::MAX));
     assert_eq!(Vec::from_iter(usage.iter().map(|row| row.gpu_hours.round())), [8.0, 4.0]);
 }
 

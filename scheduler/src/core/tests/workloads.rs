@@ -18,7 +18,8 @@ impl Workload {
     fn new(seed: u64) -> Self {
         println!("seed {seed}");
         let (lengths, started) = Default::default();
-        Self { rig: Rig::new(5), random: fastrand::Rng::with_seed(seed), lengths, started }
+        let rig = if seed % 3 == 2 { Rig::racked("a1 a2 a1 a2 --") } else { Rig::new(5) };
+        Self { rig, random: fastrand::Rng::with_seed(seed), lengths, started }
     }
 
     fn submit(&mut self, has_limit: bool, more: &str) -> JobId {
@@ -89,7 +90,8 @@ fn no_job_starves_and_every_job_ends() {
     const BACKLOG: usize = 12;
     for seed in 0..12 {
         let mut load = Workload::new(seed);
-        load.rig.set_pool(["", "limits: {gpus: 20, tasks: 3}"][seed as usize % 2]);
+        let limits = ["", "limits: {gpus: 20, tasks: 3}"][seed as usize % 2];
+        load.rig.set_pool(&format!("topology: [zone, rack], {limits}"));
         let early: BTreeSet<_> = (0..BACKLOG).map(|at| load.submit(at % 2 == 0, "")).collect();
         let mut steps = 0..4 * BACKLOG as i64 * LONGEST_STEPS;
         while load.lengths.keys().any(|job| early.contains(job)) {
@@ -109,6 +111,51 @@ fn no_job_starves_and_every_job_ends() {
         }
         assert!((1..=last).all(|job| load.rig.state(JobId(job)) == JobState::Succeeded));
     }
+}
+
+#[test]
+fn no_job_starts_that_could_run_into_a_window_and_the_others_go_on() {
+    let (mut ahead_of_one, mut held) = (0, 0);
+    for seed in 0..9 {
+        let (mut load, mut windows) = (Workload::new(seed), Vec::new());
+        for step in 0..300 {
+            if step % 30 == 0 && step < 90 {
+                let nodes = load.random.choice([&[][..], &["n0"], &["n1", "n2"]]).unwrap();
+                let (from, length) = (load.random.i64(20..60), load.random.i64(4..20));
+                load.rig.plan(nodes, from, length as u64);
+                let from = load.rig.now + 1000 * from;
+                windows.push((nodes, from..from + 1000 * length, load.rig.attempts()));
+            }
+            while load.lengths.len() < 12 && step < 90 {
+                let has_limit = load.random.u8(..4) > 0;
+                load.submit(has_limit, "");
+            }
+            let rig = &load.rig;
+            for (name, agent) in &rig.agents {
+                let new = agent.held.iter().filter(|(id, _)| !load.started.contains_key(id));
+                for (id, (given, _)) in new {
+                    let end = given.time_limit_ms.map(|limit| rig.now + limit as i64);
+                    for (nodes, time, earlier) in &windows {
+                        let covers = nodes.is_empty() || nodes.contains(&name.as_str());
+                        if covers && rig.now < time.end && !earlier.contains_key(id) {
+                            assert!(end.is_some_and(|end| end <= time.start), "{id} on {name}");
+                            ahead_of_one += 1;
+                        }
+                    }
+                }
+            }
+            let is_held = |job: &JobId| rig.why(*job).wait_cause() == WaitCause::Maintenance;
+            let kept = rig.core.tables.jobs.queue().reservation("default");
+            assert!(!kept.is_some_and(|kept| is_held(&kept.job)), "a held job keeps nodes");
+            held += load.lengths.keys().copied().filter(is_held).count();
+            load.step();
+            if load.lengths.is_empty() && step >= 90 {
+                break;
+            }
+        }
+        assert!(load.lengths.is_empty(), "{:?} never end", load.lengths.keys());
+    }
+    assert!(ahead_of_one > 50 && held > 500, "too little was tried: {ahead_of_one}, {held}");
 }
 
 /// Looks only at what the nodes were told, not at the core's own books.

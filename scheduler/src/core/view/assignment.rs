@@ -77,7 +77,6 @@ impl<'a> Assignments<'a> {
             keeps_log_times: true,
             work_limit_bytes: t.settings.work_limit_bytes,
             keep_on_node_ms: t.settings.keep_on_node.to_wire(),
-            memory_limit_bytes: spec.memory.map(|size| size.0),
             ..provided
         };
         Self { job, attempt, shared, peers: attempt.peers(spec.launch) }
@@ -89,6 +88,7 @@ impl<'a> Assignments<'a> {
             boot_id: share.boot_id.clone(),
             node_rank: node_rank as u32,
             gpus: share.grant.gpus.clone(),
+            memory_limit_bytes: share.grant.memory_limit(),
             roles: roles(&self.job.spec, self.attempt, node_rank),
             fabric: Some(share.fabric.clone()),
             ..self.shared.clone()

@@ -1,8 +1,8 @@
 //! Users, tokens, pools, storage, secrets and usage.
 
 use crate::core::{
-    model::{Caller, Millis, Pool, Secret, Storage, StoredToken, Time, TokenGrant, Usage, User},
-    policy::limits,
+    model::{Caller, Pool, Secret, Storage, StoredToken, Time, TokenGrant, Usage, User},
+    policy::{admission, limits},
     tables::Tables,
 };
 use ranq_proto::v1::{self, NodeState};
@@ -46,6 +46,12 @@ pub fn pool(t: &Tables, pool: &Pool, caller: &Caller) -> v1::Pool {
         size: pool.size,
         mounts: spec.mounts.iter().map(|(name, mount)| (name.clone(), mount.to_string())).collect(),
         spec: for_admin(caller, spec),
+        default_time_limit_ms: spec.default_time_limit.map(ranq_spec::Duration::millis),
+        max_time_limit_ms: spec.max_time_limit.map(ranq_spec::Duration::millis),
+        default_memory_bytes: spec.default_memory.map(|size| size.0),
+        is_restricted: spec.users.is_some(),
+        users: spec.users.clone().unwrap_or_default(),
+        refuses_caller: !admission::admits(t, &spec.name, &caller.name),
     }
 }
 
@@ -74,9 +80,9 @@ pub fn secrets(t: &Tables, caller: &Caller) -> Vec<v1::Secret> {
     t.secrets.iter().filter_map(view).collect()
 }
 
-pub fn usage(t: &Tables, caller: &Caller, period: Millis) -> Vec<v1::Usage> {
+pub fn usage(t: &Tables, caller: &Caller, (first, last): (Time, Time)) -> Vec<v1::Usage> {
     let view = |(pool, user, usage): (&str, &str, &Usage)| {
-        let hours = usage.since(t.now - period).filter(|_| caller.admin || user == caller.name)?;
+        let hours = usage.between(first, last).filter(|_| caller.admin || user == caller.name)?;
         Some(v1::Usage {
             pool: pool.into(),
             user: (!user.is_empty()).then(|| user.into()),

@@ -11,7 +11,7 @@ use crate::core::{
 };
 use ranq_proto::{
     count,
-    v1::{Explanation, JobState},
+    v1::{Explanation, JobState, WaitCause},
 };
 use ranq_spec::Duration;
 
@@ -26,7 +26,9 @@ pub fn of(t: &Tables, job: &Job) -> Explanation {
         wait_cause: view.wait_cause,
         ..Explanation::default()
     };
-    let can_start = job.live.queued_as.is_some() && wait::for_ever(t, job).is_none();
+    let can_start = job.live.queued_as.is_some()
+        && wait::for_ever(t, job).is_none()
+        && why.wait_cause() != WaitCause::Maintenance;
     let Some(queue) = t.jobs.queue().pools().get(pool).filter(|_| can_start) else {
         let due =
             job.tasks.values().filter(|task| task.is_waiting()).map(|task| task.not_before).min();

@@ -5,6 +5,7 @@ pub mod attempt;
 pub mod cluster;
 pub mod explain;
 pub mod job;
+pub mod maintenance;
 pub mod node;
 pub mod resources;
 pub mod wait;

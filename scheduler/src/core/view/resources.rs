@@ -22,7 +22,7 @@ pub fn of_task(t: &Tables, job: &Job, task: &Task, attempt: Option<&Attempt>) ->
         job: job.id.0,
         state: job::of_task(t, job, task, Detail::Summary).state,
         attempt: attempt.map(|attempt| attempt.id.number),
-        nodes: attempt.into_iter().flat_map(|it| of_nodes(t, job, it)).collect(),
+        nodes: attempt.into_iter().flat_map(|it| of_nodes(t, it)).collect(),
         summary: attempt.and_then(|attempt| summary(t, attempt)),
         ..ResourceUse::default()
     };
@@ -35,19 +35,19 @@ pub fn of_running_tasks(t: &Tables, job: &Job) -> ResourceUse {
     ResourceUse {
         job: job.id.0,
         state: job::whole(t, job, Detail::Summary).state,
-        nodes: running.take(MOST_TASKS_SHOWN).flat_map(|it| of_nodes(t, job, it)).collect(),
+        nodes: running.take(MOST_TASKS_SHOWN).flat_map(|it| of_nodes(t, it)).collect(),
         ..ResourceUse::default()
     }
 }
 
-fn of_nodes(t: &Tables, job: &Job, attempt: &Attempt) -> impl Iterator<Item = NodeUse> {
+fn of_nodes(t: &Tables, attempt: &Attempt) -> impl Iterator<Item = NodeUse> {
     attempt.busy_node_ranks().map(|node_rank| {
         let share = &attempt.shares[node_rank];
         let mut view = NodeUse {
             node: share.node.clone(),
             task: attempt.id.task,
             cpus_granted: share.grant.cpus,
-            memory_limit_bytes: job.spec.memory.map(|limit| limit.0),
+            memory_limit_bytes: share.grant.memory_limit(),
             ..NodeUse::default()
         };
         t.meters.find(attempt.id).inspect(|meter| meter.fill_in_node(&mut view, node_rank, t.now));

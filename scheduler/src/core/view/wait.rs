@@ -1,10 +1,11 @@
 //! Why a job waits: as a cause for programs, and in words and numbers for people.
 
 use crate::core::{
-    model::{Class, Condition, Job, JobId, Node, Shape},
+    model::{Class, Condition, Drain, Job, JobId, Millis, Node, Shape},
     policy::{
-        capacity,
+        admission, capacity,
         limits::{self, Excess},
+        maintenance,
     },
     tables::Tables,
 };
@@ -13,8 +14,11 @@ use ranq_proto::{
     v1::{NodeState, WaitCause},
     word,
 };
-use ranq_spec::{AfterMode, Fabric, Size};
-use std::collections::{BTreeMap, BTreeSet};
+use ranq_spec::{AfterMode, Duration, Fabric, Size};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
 pub const NO_ROOM: &str =
     "the scheduler's disk has too little room; `ranq rm` old jobs, or ask an admin for more";
@@ -61,8 +65,10 @@ pub fn of(t: &Tables, job: &Job) -> Wait {
         let why = format!("it is behind job {other}, which waits on {user}'s limit in pool {pool}");
         wait(WaitCause::UserLimit, why)
     };
-    unfit(t, &class.shape)
+    not_allowed(t, job)
+        .or_else(|| unfit(t, &class.shape))
         .or_else(|| Some(over_limit(job, limits::excess(t, job, &class.shape)?)))
+        .or_else(|| for_maintenance(t, job, class))
         .or_else(|| held_back_before(t, job).map(behind))
         .unwrap_or_else(|| for_nodes(t, job, class))
 }
@@ -71,7 +77,52 @@ pub fn of(t: &Tables, job: &Job) -> Wait {
 pub fn for_ever(t: &Tables, job: &Job) -> Option<Wait> {
     let shape = Shape::of(&job.spec);
     let hopeless = || limits::excess(t, job, &shape).filter(Excess::is_hopeless);
-    unfit(t, &shape).or_else(|| Some(over_limit(job, hopeless()?)))
+    not_allowed(t, job).or_else(|| unfit(t, &shape)).or_else(|| Some(over_limit(job, hopeless()?)))
+}
+
+fn not_allowed(t: &Tables, job: &Job) -> Option<Wait> {
+    let why = admission::objection(t, &job.spec.pool, &job.user)?;
+    Some(wait(WaitCause::NotAllowed, format!("cannot start, since {why}")))
+}
+
+/// Set if it is windows that leave it too few nodes, however soon the other jobs end.
+fn for_maintenance(t: &Tables, job: &Job, Class { shape, longest }: &Class) -> Option<Wait> {
+    t.nodes.in_pool(&shape.pool).find(|node| !maintenance::is_clear(t, node, shape, *longest))?;
+    let would_serve = |node: &&Node| match node.drain() {
+        Some(Drain::Maintenance(_)) => true,
+        _ if node.is_kept_out() => false,
+        _ => node.is_coming_or_fit() || node.state() == NodeState::Off,
+    };
+    let suited = t.nodes.in_pool(&shape.pool).filter(|it| shape.suits(it) || !it.is_known());
+    let (clear, mut closed): (Vec<_>, Vec<_>) = suited
+        .filter(would_serve)
+        .partition(|node| maintenance::is_clear(t, node, shape, *longest));
+    let size = capacity::gang_size(t, shape);
+    if shape.pick(size, clear.iter().copied()).is_some() {
+        return None;
+    }
+    // The window to name is the one that leaves the most time.
+    closed.sort_by_cached_key(|node| Reverse(maintenance::time_left(t, node)));
+    let gang = shape.pick(size, clear.into_iter().chain(closed))?;
+    let tightest = |node: &&Node| maintenance::time_left(t, node).unwrap_or(Millis::MAX);
+    let node = gang.into_iter().min_by_key(tightest)?;
+    let (window, room) =
+        (maintenance::next_window(t, node)?, tightest(&node) - job.spec.grace.into());
+    let what = match longest {
+        _ if window.from <= t.now => "its nodes are in",
+        Some(_) => "it would not end before",
+        None => "it has no `time_limit`, and so might not end before",
+    };
+    // A minute is left for the user to type it.
+    let way_out = match room.to_wire() / 60_000 {
+        minutes @ 2.. => format!(
+            ", or before with `ranq update {} --time-limit {}` or less",
+            job.id,
+            Duration::from_secs((minutes - 1) * 60)
+        ),
+        _ => String::new(),
+    };
+    Some(wait(WaitCause::Maintenance, format!("{what} {window}; it can start after that{way_out}")))
 }
 
 pub(super) fn for_other_jobs(job: &Job) -> Wait {
@@ -111,8 +162,8 @@ fn over_limit(job: &Job, excess: Excess) -> Wait {
 fn held_back_before(t: &Tables, job: &Job) -> Option<JobId> {
     limits::of(t, job)?;
     let heads = t.jobs.queue().of_user(&job.spec.pool, &job.user)?.heads();
-    let held = heads
-        .filter(|(class, at)| *at < job.position() && limits::holds_back(t, job, &class.shape));
+    let held =
+        heads.filter(|(class, at)| *at < job.position() && limits::holds_back(t, job, class));
     held.map(|(_, at)| at.job).min()
 }
 
@@ -130,6 +181,11 @@ fn for_nodes(t: &Tables, job: &Job, Class { shape, longest }: &Class) -> Wait {
     };
     let standing = |node: &Node| match (shape.state_of(node), reservation) {
         _ if !node.features.includes(shape.features) => "with too old an agent".into(),
+        (NodeState::Ready | NodeState::Off, _)
+            if !maintenance::is_clear(t, node, shape, *longest) =>
+        {
+            "too close to a window in `ranq maintenance list`".into()
+        }
         (NodeState::Ready, _) if let Some(fault) = shape.storage_fault_on(node) => {
             format!("where {}", fault.detail)
         }

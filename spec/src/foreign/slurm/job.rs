@@ -76,7 +76,7 @@ pub fn read_script(script: Script<'_>) -> Result<(Translated<Job>, Options), Fil
     let mut read = || {
         read_place(&options, &mut job, &mut slurm, &mut warnings)?;
         read_size(&options, &mut job, &mut slurm, &mut warnings)?;
-        read_timing(&options, &mut job)?;
+        read_timing(&options, &mut job, &mut slurm)?;
         read_surroundings(&options, &mut job, &mut slurm)?;
         job.slurm = Some(std::mem::take(&mut slurm));
         job.check().map_err(|invalid| format!("as a job, its {invalid}"))
@@ -151,8 +151,9 @@ fn read_size(
     Ok(())
 }
 
-fn read_timing(options: &Options, job: &mut Job) -> Result<(), String> {
+fn read_timing(options: &Options, job: &mut Job, slurm: &mut Slurm) -> Result<(), String> {
     job.time_limit = options.read("time", units::time_limit)?.flatten();
+    slurm.unlimited_time = options.has("time") && job.time_limit.is_none();
     job.array = options.read("array", units::array)?;
     job.hold = options.has("hold");
     let last = options.iter().rfind(|(name, _)| ["requeue", "no-requeue"].contains(name));
@@ -182,17 +183,11 @@ fn read_signal(text: &str, job: &mut Job) -> Result<(), String> {
         units::whole::<u16>(seconds).ok().filter(|_| flags.chars().all(|c| "BRbr".contains(c)));
     let seconds =
         seconds.ok_or("write it like USR1@60 or B:USR1@60, with at most 65535 seconds")?;
-    let signal = name.parse()?;
-    // Without a limit Slurm never sends it either.
-    if job.time_limit.is_some() {
-        job.early_signal = Some(signal);
-        job.early_by = Some(Duration::from_secs(seconds.into()));
-        job.early_to = Some(if flags.contains(['B', 'b']) {
-            SignalTarget::Command
-        } else {
-            SignalTarget::Steps
-        });
-    }
+    // It is kept without --time too, since the pool may give the job a limit.
+    job.early_signal = Some(name.parse()?);
+    job.early_by = Some(Duration::from_secs(seconds.into()));
+    job.early_to =
+        Some(if flags.contains(['B', 'b']) { SignalTarget::Command } else { SignalTarget::Steps });
     Ok(())
 }
 
