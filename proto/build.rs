@@ -12,7 +12,7 @@ const STORED: &str = "Hardware Gpu MigInstance GpuReadings RdmaPort PartitionKey
     Event ResourceSummary IdleGpu StackGroup ProcessStack ThreadStack StackFrame \
     Signal NumberedSignal";
 /// Messages that `--json` prints.
-const PRINTED: &str = "Job Cause Task TaskCounts Explanation Usage Window Attempt Rank Node Pool User Token Secret StorageFault NamedStorage \
+const PRINTED: &str = "Ca Straggler Job Cause Task TaskCounts Explanation Usage Window Attempt Rank Node Pool User Token Secret StorageFault NamedStorage \
     SavePoint PhaseTime ResourceUse NodeUse GpuUse UsePoint Readings RankUse Stacks NodeGpus CurrentUse";
 
 /// Enum fields, which are numbers in Rust and words in JSON.

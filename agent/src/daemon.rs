@@ -11,7 +11,9 @@ use crate::{
     http,
     identity::{self, Identity},
     isolation::Abilities,
-    main_loop, network,
+    main_loop,
+    member::Member,
+    network,
     node::{Node, Shared},
     node_prep, own_log, session,
     state_dir::StateDir,
@@ -121,6 +123,7 @@ async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()
         // A feature is added to the API together with the agent's support for it.
         features: (1..).take_while(|&number| Feature::try_from(number).is_ok()).collect(),
         machine: identity.machine.clone(),
+        join_token: identity.join_token.clone(),
         http_address: http.address().map(|address| address.to_string()).unwrap_or_default(),
         ..Hello::default()
     };
@@ -143,6 +146,7 @@ async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()
         fault_changed: Default::default(),
     };
     let helper = state.install_helper()?;
+    let member = Member::new(&identity)?;
     let node = Arc::new(Node {
         health: Arc::new(Health::new(health, &boot_id)),
         volumes: Volumes::restore(state.clone(), volumes).await,
@@ -153,13 +157,13 @@ async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()
         isolation,
         python_hook: crate::python_hook::install(&helper)?,
         helper,
-        data: identity.connect()?,
+        data: member.connect(),
         end_jobs_on_exit: options.end_jobs_on_exit,
         boot_id,
         cgroup,
         run_as,
         state,
-        identity,
+        identity: member,
     });
 
     let ((events, heard), shared) = (mpsc::channel(64), Shared::default());
@@ -177,6 +181,7 @@ async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()
             node.volumes.keep_watch(&node.health),
             node.images.pull_ahead(&node.health),
             node.health.keep_watch(),
+            node.identity.keep_up(identity, &node.state),
             http.serve(http::routes(sources)),
             keep_house(&node.state, &registry),
             attempt::keep_room(&node),

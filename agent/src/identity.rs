@@ -1,10 +1,12 @@
-//! Trades a join token for a certificate, once. The key never leaves the node.
+//! Trades a join token for a certificate, and that for one from a new CA. No key leaves the node.
 
 use crate::state_dir::StateDir;
 use anyhow::{Context, Result, anyhow, bail};
 use ranq_files::write_private;
 use ranq_proto::{
-    Backoff, Connection, NodeCredential, Token, TokenKind, describe, is_transient, v1::JoinRequest,
+    Backoff, Connection, NodeCredential, Route, Token, TokenKind, describe, is_transient,
+    sha256_hex,
+    v1::{AttemptId, Directions, JoinRequest},
 };
 use rcgen::{CertificateParams, KeyPair};
 use serde::{Deserialize, Serialize};
@@ -16,8 +18,11 @@ const KEY_FILE: &str = "key.pem";
 /// Until the join has passed, so that a refused one costs no older identity.
 const NEW_KEY_FILE: &str = "new-key.pem";
 
+/// It is in force once `node.json` has its certificate.
+const RENEWED_KEY_FILE: &str = "renewed-key.pem";
+
 /// The stored form is `identity/node.json`, with the key beside it.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Identity {
     pub name: String,
     pub addresses: Vec<String>,
@@ -25,8 +30,20 @@ pub struct Identity {
     certificate_pem: String,
     /// Where this file was written; see `StateDir::machine`.
     pub machine: String,
+    /// The CAs that it had before, which its join token may still name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    former_cas: Vec<String>,
+    /// The hash of the whole token whose addresses it last took.
+    #[serde(default)]
+    token_hash: String,
+    /// Its key may still be in `RENEWED_KEY_FILE`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_renewed: bool,
     #[serde(skip)]
     key_pem: String,
+    /// The id of the token that this agent was started with.
+    #[serde(skip)]
+    pub join_token: String,
 }
 
 impl Identity {
@@ -35,7 +52,9 @@ impl Identity {
         let stored = match read(NODE_FILE) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             json => json.and_then(|json| {
-                Ok(Self { key_pem: read(KEY_FILE)?, ..serde_json::from_str(&json)? })
+                let stored: Self = serde_json::from_str(&json)?;
+                let renewed = read(RENEWED_KEY_FILE).ok().filter(|_| stored.is_renewed);
+                Ok(Self { key_pem: renewed.map_or_else(|| read(KEY_FILE), Ok)?, ..stored })
             }),
         };
         stored
@@ -45,6 +64,58 @@ impl Identity {
 
     fn save(&self, state: &StateDir) -> Result<()> {
         store(&state.identity().join(NODE_FILE), &serde_json::to_vec_pretty(self)?)
+    }
+
+    /// Puts a renewed key in its usual place.
+    fn settle_key(&mut self, state: &StateDir) -> Result<()> {
+        if self.is_renewed {
+            store(&state.identity().join(KEY_FILE), self.key_pem.as_bytes())?;
+            // Or the next renewal would take it for a new key.
+            let _ = fs::remove_file(state.identity().join(RENEWED_KEY_FILE));
+            Self { is_renewed: false, ..self.clone() }.save(state)?;
+            self.is_renewed = false;
+        }
+        Ok(())
+    }
+
+    /// Takes in what the scheduler has said of itself. For a new CA it gets a new certificate.
+    pub async fn follow(
+        &mut self,
+        heard: &Directions,
+        route: &Route,
+        state: &StateDir,
+    ) -> Result<()> {
+        self.settle_key(state)?;
+        let mut new =
+            Self { addresses: route.merge(&self.addresses, &heard.addresses), ..self.clone() };
+        if heard.ca_fingerprint != self.ca_fingerprint {
+            let (key, signing_request_pem) = new_key(&state.identity().join(RENEWED_KEY_FILE))?;
+            let request = JoinRequest { name: self.name.clone(), signing_request_pem };
+            let renewed = Connection::on_route(route).agents().renew_certificate(request).await;
+            new.certificate_pem =
+                renewed.map_err(|status| anyhow!(describe(&status)))?.into_inner().certificate_pem;
+            new.former_cas
+                .push(std::mem::replace(&mut new.ca_fingerprint, heard.ca_fingerprint.clone()));
+            (new.key_pem, new.is_renewed) = (key.serialize_pem(), true);
+        } else if new.addresses == self.addresses {
+            return Ok(());
+        }
+        new.save(state)?;
+        route.set(new.directions(), Some(&new.credential()))?;
+        tracing::info!(
+            "the scheduler is at {}, under CA {:.16}",
+            new.addresses.join(" or "),
+            new.ca_fingerprint
+        );
+        *self = new;
+        self.settle_key(state)
+    }
+
+    /// Whether the token, which names a CA that this node has never had, is from its cluster's next.
+    async fn is_known_at(&self, token: &Token) -> Result<bool> {
+        let there = Self { addresses: token.addresses.clone(), ..self.clone() }.connect()?;
+        let refusal = there.agents().get_earlier_outputs(AttemptId::default()).await.err();
+        Ok(!refusal.as_ref().is_some_and(is_transient))
     }
 
     /// After a join it awaits `end_old_jobs`, since those belong to the identity before.
@@ -90,27 +161,64 @@ impl Identity {
         }
         // The token is no longer needed, but a newer one may know where the scheduler has moved.
         if let Ok(token) = token {
-            if token.ca_fingerprint != identity.ca_fingerprint {
+            let mut had = identity.former_cas.iter().chain([&identity.ca_fingerprint]);
+            if !had.any(|ca| *ca == token.ca_fingerprint) && !identity.is_known_at(&token).await? {
                 bail!(
-                    "the token is for another cluster than this node has joined; {}",
+                    "the token is for another cluster than this node has joined, or for a later CA; {}",
                     way_out(state)
                 );
-            } else if token.addresses != identity.addresses {
-                identity.addresses = token.addresses;
+            }
+            // The same token as before must not undo what the node has learnt since.
+            let (token_hash, join_token) = marks_of(&token);
+            identity.join_token = join_token;
+            if token_hash != identity.token_hash {
+                (identity.addresses, identity.token_hash) = (token.addresses, token_hash);
                 identity.save(state)?;
             }
         }
         Ok(identity)
     }
 
-    pub fn connect(&self) -> Result<Connection> {
-        let credential = NodeCredential {
+    fn directions(&self) -> Directions {
+        Directions {
+            addresses: self.addresses.clone(),
+            ca_fingerprint: self.ca_fingerprint.clone(),
+        }
+    }
+
+    fn credential(&self) -> NodeCredential {
+        NodeCredential {
             certificate_pem: self.certificate_pem.clone(),
             key_pem: self.key_pem.clone(),
-        };
-        Connection::as_node(&self.addresses, &self.ca_fingerprint, &credential)
+        }
+    }
+
+    pub fn route(&self) -> Result<Route> {
+        Route::new(self.directions(), Some(&self.credential()))
             .context("this node's key is unusable")
     }
+
+    pub fn connect(&self) -> Result<Connection> {
+        Ok(Connection::on_route(&self.route()?))
+    }
+}
+
+/// The hash of the whole token, and its id.
+fn marks_of(token: &Token) -> (String, String) {
+    let id = Token::id_of(&Token::hash_secret(&token.secret)).into();
+    (sha256_hex(token.to_string().as_bytes()), id)
+}
+
+/// Returns it with its signing request. It is stored first, so that a call whose answer is lost can
+/// be repeated.
+fn new_key(file: &Path) -> Result<(KeyPair, String)> {
+    let key = match read_text(file).ok().and_then(|pem| KeyPair::from_pem(&pem).ok()) {
+        Some(key) => key,
+        None => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
+    };
+    store(file, key.serialize_pem().as_bytes())?;
+    let signing_request_pem = CertificateParams::default().serialize_request(&key)?.pem()?;
+    Ok((key, signing_request_pem))
 }
 
 fn read_text(file: &Path) -> io::Result<String> {
@@ -135,13 +243,7 @@ pub fn read_token(file: &Path) -> Result<Token> {
 }
 
 async fn join(token: &Token, name: String, machine: String, key_file: &Path) -> Result<Identity> {
-    // Stored first, so that a join whose answer is lost can be repeated.
-    let key = match read_text(key_file).ok().and_then(|pem| KeyPair::from_pem(&pem).ok()) {
-        Some(key) => key,
-        None => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
-    };
-    store(key_file, key.serialize_pem().as_bytes())?;
-    let signing_request_pem = CertificateParams::default().serialize_request(&key)?.pem()?;
+    let (key, signing_request_pem) = new_key(key_file)?;
     let request = JoinRequest { name: name.clone(), signing_request_pem };
     let (mut backoff, mut last_complaint) = (Backoff::default(), String::new());
     let certificate_pem = loop {
@@ -160,12 +262,16 @@ async fn join(token: &Token, name: String, machine: String, key_file: &Path) -> 
     };
     tracing::info!("joined as node {name}");
     let Token { addresses, ca_fingerprint, .. } = token.clone();
+    let (token_hash, join_token) = marks_of(token);
     Ok(Identity {
+        token_hash,
+        join_token,
         name,
         addresses,
         ca_fingerprint,
         certificate_pem,
         machine,
         key_pem: key.serialize_pem(),
+        ..Identity::default()
     })
 }

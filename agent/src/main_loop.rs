@@ -45,6 +45,7 @@ pub async fn serve(
     let (outbox, mut messages) = mpsc::channel(256);
     let (mut prep_status, mut health) =
         (shared.prep_status.subscribe(), node.health.view.subscribe());
+    let mut membership = node.identity.heard.subscribe();
     let volumes = node.volumes.settings.clone();
     let mut agent = Agent {
         reconciler: Reconciler::new(attempt::unretired(&node.state)),
@@ -66,6 +67,7 @@ pub async fn serve(
                 other => agent.send(other),
             },
             _ = prep_status.changed() => agent.send_prep_status(),
+            _ = membership.changed() => agent.send_status(),
             _ = health.changed() => agent.send_status(),
             () = volumes.fault_changed.notified() => agent.send_status(),
             () = sleep_until(agent.next_beat), if agent.link.is_some() => agent.beat(),
@@ -205,5 +207,6 @@ fn warnings(node: &Node, hardware: &Hardware) -> Vec<String> {
         .flatten()
         .chain(node.volumes.warnings())
         .chain(node.images.warnings())
+        .chain(node.identity.heard.borrow().warning.clone())
         .collect()
 }

@@ -5,8 +5,8 @@ use crate::{
     cgroup::{Cgroup, Parent},
     container::{Images, Portable},
     health::Health,
-    identity::Identity,
     isolation::Abilities,
+    member::Member,
     state_dir::StateDir,
     storage::Volumes,
 };
@@ -19,7 +19,7 @@ use tokio::sync::watch;
 
 pub struct Node {
     pub state: StateDir,
-    pub identity: Identity,
+    pub identity: Member,
     pub boot_id: String,
     pub volumes: Volumes,
     pub images: Images,

@@ -147,6 +147,8 @@ impl Reconciler {
                 self.renew(lease.sent_at_ms.saturating_add(lease.duration_ms))
             }
             (Body::Prep(prep), None) => vec![Action::Prepare(prep)],
+            // The session has passed it on.
+            (Body::Membership(_), None) => Vec::new(),
             (Body::Rules(rules), None) => vec![Action::Judge(*rules)],
             (Body::Question(question), None) => vec![Action::Answer(*question)],
         })

@@ -34,7 +34,7 @@ pub async fn serve(node: &Node, question: StorageQuestion) -> Result<()> {
 
     let (replies, outbound) = mpsc::channel(1);
     replies.try_send(ErrandReply { ticket: question.ticket, ..ErrandReply::default() })?;
-    let mut scheduler = node.identity.connect()?.agents();
+    let mut scheduler = node.identity.connect().agents();
     let requests = scheduler.run_errands(ReceiverStream::new(outbound)).await?.into_inner();
     let transferring = node.transfers.subscribe();
     tokio::spawn(async move {

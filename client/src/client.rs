@@ -24,6 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const PROGRESS: Duration = Duration::from_secs(20);
 /// A shorter absence is not worth a word.
 const QUIET: Duration = Duration::from_secs(3);
+const LEARN_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Client {
     pub(crate) connection: Connection,
@@ -35,8 +36,12 @@ impl Client {
         Ok(Self { connection: Connection::with_token(token)?, has_reached: false.into() })
     }
 
+    /// The file learns the scheduler's new addresses and CA, if it can be written.
     pub fn from_file(path: &Path) -> Result<Self> {
-        Self::new(&profile::load(path)?)
+        let ((token, fixed), path) = (profile::load(path)?, std::path::absolute(path)?);
+        let save = move |token: &Token| profile::update(&path, token).is_ok();
+        let connection = Connection::with_saved_token(&token, &fixed, save)?;
+        Ok(Self { connection, has_reached: false.into() })
     }
 
     pub(crate) fn from_profile() -> Result<Self> {
@@ -52,7 +57,17 @@ impl Client {
         &self,
         work: impl AsyncFnMut() -> Result<T>,
     ) -> Result<T> {
-        self.retry_for(Duration::MAX, work).await
+        // One stream may last for days, and only the start of a call tells of a new CA.
+        let keep_learning = async {
+            loop {
+                tokio::time::sleep(LEARN_EVERY).await;
+                let _ = self.connection.cluster().get_caller(v1::GetCallerRequest {}).await;
+            }
+        };
+        tokio::select! {
+            done = self.retry_for(Duration::MAX, work) => done,
+            never = keep_learning => never,
+        }
     }
 
     async fn retry_for<T>(

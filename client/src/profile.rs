@@ -1,11 +1,12 @@
 //! Finds the token that says which cluster to talk to, and as whom.
 
 use crate::Usage;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ranq_proto::{Profile, Token, TokenKind};
 use ranq_spec::{Document, to_yaml};
 use std::{
     env,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -51,15 +52,27 @@ pub fn profile_in_use() -> Result<PathBuf> {
     Ok(local.ok_or_else(|| Usage(advice.into()))?)
 }
 
-pub fn load(path: &Path) -> Result<Token> {
+/// Returns the token, and the addresses that are to be dialled in place of its own.
+pub fn load(path: &Path) -> Result<(Token, Vec<String>)> {
     let profile: Profile = Document::open(path)?.parse()?;
     let token = Token::parse_as(&profile.token, TokenKind::Login);
-    let token = token.map_err(|error| Usage(format!("{}: {error}", path.display())))?;
-    Ok(if profile.addresses.is_empty() {
-        token
-    } else {
-        Token { addresses: profile.addresses, ..token }
-    })
+    Ok((token.map_err(|error| Usage(format!("{}: {error}", path.display())))?, profile.addresses))
+}
+
+/// Puts in the same login with new directions, and leaves the rest of the file as it is.
+pub fn update(path: &Path, new: &Token) -> Result<()> {
+    let path = path.canonicalize()?;
+    // Root must not make the scheduler's own admin.yaml unreadable to it.
+    let metadata = path.metadata()?;
+    ensure!(
+        metadata.is_file() && metadata.uid() == nix::unistd::geteuid().as_raw(),
+        "it is another's"
+    );
+    let text = String::from_utf8(ranq_spec::input::read_file(&path)?)?;
+    let Profile { token: old, .. } = Document::from_bytes("profile", text.as_bytes())?.parse()?;
+    let is_same = old.parse::<Token>()?.secret == new.secret && text.contains(old.trim());
+    ensure!(is_same, "it has another login by now");
+    Ok(ranq_files::write_private(&path, text.replace(old.trim(), &new.to_string()).as_bytes())?)
 }
 
 pub fn save(token: &Token) -> Result<PathBuf> {

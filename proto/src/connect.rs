@@ -1,14 +1,16 @@
 //! TLS connections to a scheduler that is known only by its CA's fingerprint.
 
 use crate::{
-    MAX_MESSAGE_BYTES, Token, sha256_hex,
+    MAX_MESSAGE_BYTES, Token,
+    route::{Login, Reached, Route},
+    sha256_hex,
     v1::{
-        agents_client::AgentsClient, blobs_client::BlobsClient, cluster_client::ClusterClient,
-        dashboard_client::DashboardClient, jobs_client::JobsClient, storage_client::StorageClient,
-        tunnels_client::TunnelsClient,
+        Directions, GetCallerRequest, agents_client::AgentsClient, blobs_client::BlobsClient,
+        cluster_client::ClusterClient, dashboard_client::DashboardClient, jobs_client::JobsClient,
+        storage_client::StorageClient, tunnels_client::TunnelsClient,
     },
 };
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use hyper_util::{client::legacy::connect::HttpConnector, rt::TokioIo};
 use rustls::{
     ClientConfig, DigitallySignedStruct, NamedGroup, RootCertStore, SignatureScheme,
@@ -22,20 +24,26 @@ use rustls::{
 use std::{
     error::Error,
     io,
-    sync::Arc,
+    sync::{Arc, Mutex, PoisonError},
+    task::{Context, Poll},
     time::{Duration, Instant},
 };
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tonic::{
-    Code, Request, Status,
-    metadata::AsciiMetadataValue,
-    service::{Interceptor, interceptor::InterceptedService},
+    Code, Status,
+    body::Body,
+    codegen::http::{self, header::AUTHORIZATION},
     transport::{Channel, Endpoint},
 };
 
 /// Every scheduler's certificate has this name, so any address or tunnel can lead to it.
 pub const SERVER_NAME: &str = "ranq-scheduler";
+
+/// While a scheduler has two CAs, a caller who asks for this name gets that CA's certificate.
+pub fn server_name_under(ca_fingerprint: &str) -> String {
+    format!("{ca_fingerprint:.16}.{SERVER_NAME}")
+}
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Of each address over the next.
@@ -52,30 +60,48 @@ pub struct NodeCredential {
 #[derive(Clone)]
 pub struct Connection {
     channel: Channel,
-    bearer: Bearer,
+    login: Option<Arc<Login>>,
 }
 
-#[derive(Clone)]
-pub struct Bearer(Option<AsciiMetadataValue>);
+impl tower::Service<http::Request<Body>> for Connection {
+    type Response = http::Response<Body>;
+    type Error = tonic::transport::Error;
+    type Future = BoxFuture<'static, Result<Self::Response, Self::Error>>;
 
-impl Interceptor for Bearer {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        if let Some(value) = &self.0 {
-            request.metadata_mut().insert("authorization", value.clone());
-        }
-        Ok(request)
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.channel.poll_ready(cx)
+    }
+
+    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
+        let Some(login) = self.login.clone() else { return self.channel.call(request).boxed() };
+        request.headers_mut().insert(AUTHORIZATION, login.bearer());
+        let (answer, connection) = (self.channel.call(request), self.clone());
+        Box::pin(async move {
+            let response = answer.await?;
+            if Directions::from_headers(response.headers()).is_some_and(|it| login.learn(it)) {
+                // This shows the scheduler that the new CA has been saved here.
+                let _ = connection.cluster().get_caller(GetCallerRequest {}).await;
+            }
+            Ok(response)
+        })
     }
 }
 
-type Transport = InterceptedService<Channel, Bearer>;
-
 impl Connection {
+    /// It follows the scheduler to new addresses and a new CA for as long as it lives.
     pub fn with_token(token: &Token) -> io::Result<Self> {
-        let mut bearer: AsciiMetadataValue =
-            format!("Bearer {token}").parse().map_err(io::Error::other)?;
-        bearer.set_sensitive(true);
-        let channel = open(&token.addresses, &token.ca_fingerprint, None)?;
-        Ok(Self { channel, bearer: Bearer(Some(bearer)) })
+        Self::with_saved_token(token, &[], |_| false)
+    }
+
+    /// The same, and it offers `save` the token with what it has learnt. That returns whether it
+    /// has kept it. If there are `fixed` addresses, only they are dialled.
+    pub fn with_saved_token(
+        token: &Token,
+        fixed: &[String],
+        save: impl Fn(&Token) -> bool + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let login = Login::new(token, fixed, Box::new(save))?;
+        Ok(Self { channel: open(&login.route), login: Some(login.into()) })
     }
 
     pub fn as_node(
@@ -83,10 +109,14 @@ impl Connection {
         ca_fingerprint: &str,
         credential: &NodeCredential,
     ) -> io::Result<Self> {
-        Ok(Self {
-            channel: open(addresses, ca_fingerprint, Some(credential))?,
-            bearer: Bearer(None),
-        })
+        let directions =
+            Directions { addresses: addresses.into(), ca_fingerprint: ca_fingerprint.into() };
+        Ok(Self::on_route(&Route::new(directions, Some(credential))?))
+    }
+
+    /// Each time that it dials, it takes the route as that then is.
+    pub fn on_route(route: &Route) -> Self {
+        Self { channel: open(route), login: None }
     }
 
     /// The bare channel, which sends no token.
@@ -94,36 +124,32 @@ impl Connection {
         self.channel.clone()
     }
 
-    fn transport(&self) -> Transport {
-        InterceptedService::new(self.channel(), self.bearer.clone())
+    pub fn jobs(&self) -> JobsClient<Self> {
+        JobsClient::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    pub fn jobs(&self) -> JobsClient<Transport> {
-        JobsClient::new(self.transport()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    pub fn blobs(&self) -> BlobsClient<Self> {
+        BlobsClient::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    pub fn blobs(&self) -> BlobsClient<Transport> {
-        BlobsClient::new(self.transport()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    pub fn storage(&self) -> StorageClient<Self> {
+        StorageClient::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    pub fn storage(&self) -> StorageClient<Transport> {
-        StorageClient::new(self.transport()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    pub fn tunnels(&self) -> TunnelsClient<Self> {
+        TunnelsClient::new(self.clone())
     }
 
-    pub fn tunnels(&self) -> TunnelsClient<Transport> {
-        TunnelsClient::new(self.transport())
+    pub fn cluster(&self) -> ClusterClient<Self> {
+        ClusterClient::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    pub fn cluster(&self) -> ClusterClient<Transport> {
-        ClusterClient::new(self.transport()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    pub fn dashboard(&self) -> DashboardClient<Self> {
+        DashboardClient::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    pub fn dashboard(&self) -> DashboardClient<Transport> {
-        DashboardClient::new(self.transport()).max_decoding_message_size(MAX_MESSAGE_BYTES)
-    }
-
-    pub fn agents(&self) -> AgentsClient<Transport> {
-        AgentsClient::new(self.transport()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    pub fn agents(&self) -> AgentsClient<Self> {
+        AgentsClient::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 }
 
@@ -162,22 +188,21 @@ pub fn describe(status: &Status) -> String {
 #[error("cannot reach the scheduler at {0}")]
 struct Unreachable(String);
 
-fn open(
-    addresses: &[String],
-    ca_fingerprint: &str,
-    credential: Option<&NodeCredential>,
-) -> io::Result<Channel> {
-    let tls = tls_config(ca_fingerprint, credential).map_err(io::Error::other)?;
-    let tls = TlsConnector::from(Arc::new(tls));
-    let addresses: Arc<[String]> = addresses.into();
+fn open(route: &Route) -> Channel {
     // A frozen leader must be given up sooner, at some risk to a transfer on a very slow link.
-    let keep_alive = Duration::from_secs(if addresses.len() > 1 { 4 } else { 10 });
+    let has_many = route.directions().addresses.len() > 1;
+    let (keep_alive, route) = (Duration::from_secs(if has_many { 4 } else { 10 }), route.clone());
     let connector = tower::service_fn(move |_| {
-        let (tls, addresses) = (tls.clone(), addresses.clone());
-        async move { dial_any(&tls, &addresses).await.map(TokioIo::new) }
+        let route = route.clone();
+        async move {
+            let (directions, tls) = route.to_dial();
+            let (stream, reached) = dial_any(&tls.into(), &directions).await?;
+            route.note(reached);
+            Ok::<_, Unreachable>(TokioIo::new(stream))
+        }
     });
     // The scheme only stops tonic from adding TLS of its own on top of ours.
-    Ok(Endpoint::from_static("http://ranq-scheduler")
+    Endpoint::from_static("http://ranq-scheduler")
         .origin(tonic::transport::Uri::from_static("https://ranq-scheduler"))
         .http2_keep_alive_interval(keep_alive)
         .keep_alive_timeout(2 * keep_alive)
@@ -185,25 +210,31 @@ fn open(
         // So that streams whose readers have paused hold up no other.
         .initial_connection_window_size(1 << 30)
         .max_frame_size(256 << 10)
-        .connect_with_connector_lazy(connector))
+        .connect_with_connector_lazy(connector)
 }
 
 /// Only the leader listens, so of several schedulers none may for a few seconds.
 async fn dial_any(
     tls: &TlsConnector,
-    addresses: &[String],
-) -> Result<TlsStream<TcpStream>, Unreachable> {
+    Directions { addresses, ca_fingerprint }: &Directions,
+) -> Result<(TlsStream<TcpStream>, Reached), Unreachable> {
+    let (name, refused) = (server_name_under(ca_fingerprint), Mutex::new(Vec::new()));
+    let refused = || refused.lock().unwrap_or_else(PoisonError::into_inner);
     let give_up_at = Instant::now() + if addresses.len() > 1 { FAILOVER } else { Duration::ZERO };
     let keep_dialling = async |address: &String, mut pause: Duration| {
         loop {
             if !pause.is_zero() {
                 tokio::time::sleep(pause).await;
             }
-            let error = match tokio::time::timeout(CONNECT_TIMEOUT, dial(tls, address)).await {
-                Ok(Ok(stream)) => return Ok(stream),
+            let error = match tokio::time::timeout(CONNECT_TIMEOUT, dial(tls, address, &name)).await
+            {
+                Ok(Ok(stream)) => return Ok((stream, address.clone())),
                 Ok(Err(error)) => error,
                 Err(_) => io::Error::other("no answer"),
             };
+            if !refused().contains(address) {
+                refused().push(address.clone());
+            }
             // `InvalidData` is a certificate that will be no better later.
             if Instant::now() >= give_up_at || error.kind() == io::ErrorKind::InvalidData {
                 return Err(format!("{address}: {error}"));
@@ -217,16 +248,25 @@ async fn dial_any(
     }
     while let Some(dialled) = dials.next().await {
         match dialled {
-            Ok(stream) => return Ok(stream),
+            Ok((stream, address)) => {
+                let peer = stream.get_ref().0.peer_addr();
+                let is_local = peer.is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
+                // If this one has failed too, the scheduler was away, and the rest may be sound.
+                let failed = Some(refused().clone()).filter(|it| !it.contains(&address));
+                return Ok((
+                    stream,
+                    Reached { address, is_local, failed: failed.unwrap_or_default() },
+                ));
+            }
             Err(failure) => failures.push(failure),
         }
     }
     Err(Unreachable(failures.join("; nor at ")))
 }
 
-async fn dial(tls: &TlsConnector, address: &str) -> io::Result<TlsStream<TcpStream>> {
+async fn dial(tls: &TlsConnector, address: &str, name: &str) -> io::Result<TlsStream<TcpStream>> {
     let stream = connect_tcp(address).await?;
-    tls.connect(ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?, stream).await
+    tls.connect(ServerName::try_from(name.to_owned()).map_err(io::Error::other)?, stream).await
 }
 
 /// To `HOST:PORT`. A name's IPv6 and IPv4 addresses are tried side by side.
@@ -249,7 +289,7 @@ pub fn crypto_provider() -> Arc<CryptoProvider> {
     crypto::ring::default_provider().into()
 }
 
-fn tls_config(
+pub(crate) fn tls_config(
     ca_fingerprint: &str,
     credential: Option<&NodeCredential>,
 ) -> Result<ClientConfig, Box<dyn Error + Send + Sync>> {
@@ -285,14 +325,17 @@ impl ServerCertVerifier for PinnedCa {
         &self,
         leaf: &CertificateDer<'_>,
         chain: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
+        _: &ServerName<'_>,
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         let Some(ca) = chain.iter().find(|ca| sha256_hex(ca) == self.fingerprint) else {
-            let why = "it is not the cluster that made this token; ask its admin for a new one";
+            let why = "it is not the cluster that made this token, or its CA has been replaced; \
+                       ask its admin for a new one";
             return Err(rustls::Error::General(why.into()));
         };
+        let name = ServerName::try_from(SERVER_NAME);
+        let name = &name.map_err(|error| rustls::Error::General(error.to_string()))?;
         let mut roots = RootCertStore::empty();
         roots.add(ca.clone())?;
         WebPkiServerVerifier::builder_with_provider(Arc::new(roots), self.provider.clone())

@@ -11,13 +11,14 @@ mod node;
 mod page;
 mod readings;
 mod retry;
+mod route;
 mod stacks;
 mod token;
 mod tunnels;
 
 pub use connect::{
     Connection, NodeCredential, SERVER_NAME, connect_tcp, crypto_provider, describe, is_transient,
-    is_unreachable,
+    is_unreachable, server_name_under,
 };
 pub use display::{count, printable, without_escapes};
 pub use gang::Member;
@@ -25,6 +26,7 @@ pub use hardware::Offered;
 pub use json::word;
 pub use page::{outage_page, page_headers, refusal_page};
 pub use retry::Backoff;
+pub use route::Route;
 pub use stacks::{group_stacks, number_ranges};
 pub use token::{Profile, Token, TokenError, TokenKind, job_token_secret, random_hex, sha256_hex};
 

@@ -1,6 +1,6 @@
 //! A token is one word that says where the scheduler is, how to know it, and who is calling.
 
-use crate::v1::AttemptId;
+use crate::v1::{AttemptId, Directions};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use prost::Message;
 use ring::rand::{SecureRandom, SystemRandom};
@@ -75,6 +75,23 @@ impl Token {
         let id = self.secret.get(..32).filter(|_| self.secret.len() == 32 + 64)?;
         let id = u128::from_str_radix(id, 16).ok()?;
         Some(AttemptId { job: (id >> 64) as u64, task: (id >> 32) as u32, number: id as u32 })
+    }
+
+    pub fn directions(&self) -> Directions {
+        Directions {
+            addresses: self.addresses.clone(),
+            ca_fingerprint: self.ca_fingerprint.clone(),
+        }
+    }
+
+    /// The same secret, for a scheduler that has moved or has a new CA.
+    pub fn redirected(self, Directions { addresses, ca_fingerprint }: Directions) -> Self {
+        Self { addresses, ca_fingerprint, ..self }
+    }
+
+    /// What a token is listed as.
+    pub fn id_of(secret_hash: &str) -> &str {
+        secret_hash.get(..12).unwrap_or(secret_hash)
     }
 
     /// All that the scheduler stores of it.

@@ -80,7 +80,7 @@ pub fn restore(folder: &Path, to: &Location) -> Result<u64> {
     let target = open_empty(to)?;
     copy_files(&from, to, true)?;
     data::set_unknown_logs_aside(&to.data(), &source)?;
-    write_private(&to.data_owner(), cluster.ca_certificate_pem.as_bytes())?;
+    write_private(&to.data_owner(), cluster.first_ca().as_bytes())?;
     // Its token may be younger than the backup. The first start writes another.
     data::absent_is_empty(fs::remove_file(to.admin_profile()))?;
     let now = Clock::start().now();
@@ -104,7 +104,7 @@ pub fn migrate(to: &Location) -> Result<()> {
     if fs::canonicalize(from.files())? != fs::canonicalize(to.files())? {
         copy_files(&from, to, true)?;
     }
-    write_private(&to.data_owner(), cluster.ca_certificate_pem.as_bytes())?;
+    write_private(&to.data_owner(), cluster.first_ca().as_bytes())?;
     store::copy(&source, &*target, || Ok(()))
         .with_context(|| format!("cannot write to {server}"))?;
     drop(source);

@@ -2,7 +2,6 @@
 
 use crate::{
     Location,
-    authority::Authority,
     clock::Clock,
     core::{
         model::{Millis, PowerCommand, Settings, TaskId},
@@ -13,6 +12,7 @@ use crate::{
     history::History,
     links::Links,
     services::{self, Gate, Retention, Services},
+    signpost::Signpost,
     state::State,
     state_dir::StateDir,
     store::{Store, index_old_jobs},
@@ -31,7 +31,7 @@ use std::{
 };
 use tokio::{
     net::TcpListener,
-    sync::{mpsc, oneshot, watch},
+    sync::{mpsc, oneshot},
     task::spawn_blocking,
 };
 
@@ -141,8 +141,6 @@ pub struct Scheduler {
     power_commands: mpsc::Receiver<PowerCommand>,
     webhook: Option<webhook::Receiver>,
     admin_token: Token,
-    own_addresses: Vec<String>,
-    addresses: watch::Sender<Vec<String>>,
     state_dir: Arc<StateDir>,
 }
 
@@ -167,8 +165,6 @@ impl Scheduler {
         });
         let (store, snapshot) = load.await??;
         let ((listener, own_addresses), http) = (bind(&options).await?, options.bind_http().await?);
-        let authority =
-            Authority::load(&snapshot.cluster.ca_certificate_pem, &snapshot.cluster.ca_key_pem)?;
         let vault = state_dir.open_vault(&snapshot)?;
         let settings = Settings {
             vault,
@@ -199,9 +195,11 @@ impl Scheduler {
         if engine.call(|_| Ok(())).await.is_err() {
             return Err(why_ended(engine_ended.await));
         }
-        let addresses = watch::Sender::new(all_addresses(&engine, &own_addresses).await);
         let data = Data::open(&options.location.data(), options.quota.is_some())
             .with_context(|| format!("cannot use {}", options.location.data().display()))?;
+        let signpost =
+            Signpost::new(engine.clone(), state_dir.clone(), own_addresses, admin_secret).await?;
+        let admin_token = signpost.admin_token();
         let services = Services {
             history,
             clock,
@@ -215,16 +213,12 @@ impl Scheduler {
             engine,
             watchers,
             data,
-            authority: Arc::new(authority),
-            addresses: addresses.subscribe(),
+            signpost,
         };
-        services.share_addresses().await;
-        let admin_token = services.token(ranq_proto::TokenKind::Login, admin_secret);
-        state_dir.publish(&admin_token, &services.authority)?;
         tracing::info!(
             "listening on {}; tokens lead to {}",
             listener.local_addr()?,
-            services.addresses.borrow().join(", ")
+            admin_token.addresses.join(", ")
         );
         Ok(Self {
             services,
@@ -236,8 +230,6 @@ impl Scheduler {
             stacks_to_take,
             webhook,
             admin_token,
-            own_addresses,
-            addresses,
             state_dir,
         })
     }
@@ -254,24 +246,10 @@ impl Scheduler {
             let _ = stopped.await;
         });
         let mut serving = tokio::spawn(serving);
-        // So that tokens lead to a standby that starts later, too.
-        let follow_fellows = async {
-            loop {
-                tokio::time::sleep(4 * TICK).await;
-                let all = all_addresses(&self.services.engine, &self.own_addresses).await;
-                if all.len() > self.addresses.borrow().len() {
-                    tracing::info!("new tokens lead to {}", all.join(", "));
-                    self.admin_token.addresses.clone_from(&all);
-                    self.addresses.send_replace(all);
-                    self.services.share_addresses().await;
-                    let _ = self.state_dir.publish(&self.admin_token, &self.services.authority);
-                }
-            }
-        };
         tokio::select! {
             () = stop => {}
             () = tick(&self.services) => {}
-            () = follow_fellows => {}
+            () = self.services.signpost.keep_fresh() => {}
             () = self.services.keep_house() => {}
             () = self.state_dir.ballast.keep_filled() => {}
             () = self.services.resume_removals() => {}
@@ -295,14 +273,6 @@ impl Scheduler {
         let _ = tokio::time::timeout(LAST_WORDS, serving).await;
         Ok(())
     }
-}
-
-/// Our own come first.
-async fn all_addresses(engine: &Engine, own: &[String]) -> Vec<String> {
-    let ours = own.to_vec();
-    let fellows = engine.call(move |state| Ok(state.store.meet(&ours).unwrap_or_default())).await;
-    let others = fellows.into_iter().flatten().filter(|address| !own.contains(address));
-    own.iter().cloned().chain(others).collect()
 }
 
 fn why_ended(ended: Result<Result<()>, oneshot::error::RecvError>) -> anyhow::Error {

@@ -30,6 +30,7 @@ mod location;
 mod metrics;
 mod power;
 mod services;
+mod signpost;
 mod state;
 mod state_dir;
 pub mod store;

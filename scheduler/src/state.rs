@@ -91,6 +91,7 @@ impl From<Refusal> for Status {
             Refusal::NotFound(why) => Self::not_found(why),
             Refusal::Invalid(why) => Self::invalid_argument(why),
             Refusal::NotNow(why) => Self::failed_precondition(why),
+            Refusal::Reconnect(why) => Self::unavailable(why),
             Refusal::Impossible(impossible) => {
                 tracing::error!("{impossible}");
                 Self::internal(impossible.to_string())

@@ -94,7 +94,7 @@ impl StateDir {
                 Snapshot { cluster, ..Snapshot::default() }
             }
         };
-        let (owner, certificate) = (self.at.data_owner(), &snapshot.cluster.ca_certificate_pem);
+        let (owner, certificate) = (self.at.data_owner(), snapshot.cluster.first_ca());
         self.write(&owner, certificate, write_private)?;
         Ok(snapshot)
     }
@@ -105,8 +105,8 @@ impl StateDir {
 
     pub fn check_is_not_anothers(&self, cluster: &Cluster) -> Result<()> {
         for (path, flag) in [(self.at.ca_certificate(), "state"), (self.at.data_owner(), "files")] {
-            let is_anothers = std::fs::read_to_string(&path)
-                .is_ok_and(|known| known != cluster.ca_certificate_pem);
+            let is_anothers =
+                std::fs::read_to_string(&path).is_ok_and(|known| !cluster.has_had_ca(&known));
             ensure!(!is_anothers, "{} is another cluster's; give another --{flag}", path.display());
         }
         Ok(())
@@ -116,7 +116,7 @@ impl StateDir {
     pub fn check_files(at: &Location, cluster: &Cluster) -> Result<()> {
         let owner = std::fs::read_to_string(at.data_owner()).unwrap_or_default();
         ensure!(
-            at.is_one_folder() || owner == cluster.ca_certificate_pem,
+            at.is_one_folder() || owner == cluster.first_ca(),
             "{} does not hold this cluster's files; give every scheduler the same --files, \
              and see that it is mounted",
             at.files().display()
@@ -176,10 +176,10 @@ impl StateDir {
         Ok(secret)
     }
 
-    /// Written at each start, since the scheduler's addresses may have changed.
-    pub fn publish(&self, admin: &Token, authority: &Authority) -> Result<()> {
+    /// Written at each start, since the scheduler's addresses and CAs may have changed.
+    pub fn publish(&self, admin: &Token, certificates_pem: &str) -> Result<()> {
         let profile = to_yaml(&Profile { token: admin.to_string(), addresses: Vec::new() })?;
-        self.write(&self.at.ca_certificate(), &authority.certificate_pem, write_readable)?;
+        self.write(&self.at.ca_certificate(), certificates_pem, write_readable)?;
         self.write(&self.at.admin_profile(), &profile, write_private)
     }
 

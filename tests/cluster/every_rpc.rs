@@ -32,6 +32,7 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
     let target = v1::tunnel_input::Body::Target(v1::TunnelTarget { job, ..Default::default() });
     vec![
         ("Agents/Join", Joiner, vec![]),
+        ("Agents/RenewCertificate", AnyNode, vec![]),
         ("Agents/Attend", AnyNode, vec![]),
         ("Agents/RunErrands", AnyNode, vec![]),
         ("Agents/ServeTunnel", AnyNode, vec![]),
@@ -62,6 +63,11 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
         ("Cluster/ListWindows", AnyUser, vec![]),
         ("Cluster/AddWindow", Admin, vec![]),
         ("Cluster/RemoveWindow", Admin, vec![]),
+        ("Cluster/MoveNode", Admin, vec![]),
+        ("Cluster/RevokeNode", Admin, vec![]),
+        ("Cluster/GetCa", Admin, vec![]),
+        ("Cluster/RotateCa", Admin, vec![]),
+        ("Cluster/RetireCa", Admin, vec![]),
         ("Cluster/ListUsers", Admin, vec![]),
         ("Cluster/AddUser", Admin, vec![]),
         ("Cluster/UpdateUser", Admin, vec![]),
@@ -211,7 +217,9 @@ fn each_lets_in_only_those_whom_it_is_for() {
                 ("a node with an admin's token", &node_with_token, for_node),
             ];
             cases.extend(outsiders.iter().map(|(name, caller)| (*name, caller, unknown)));
-            cases.extend(entitled.into_iter().map(|caller| ("one whom it is for", caller, None)));
+            // The other rows need the nodes' keys as they are. `audited` has an admin call it.
+            let entitled = entitled.into_iter().filter(|_| method != "Cluster/RotateCa");
+            cases.extend(entitled.map(|caller| ("one whom it is for", caller, None)));
             for (name, caller, expected) in cases {
                 assert_eq!(
                     refusal(caller, method, &request).await,

@@ -233,3 +233,25 @@ fn a_cluster_moves_from_sqlite_under_a_running_job() {
     assert_eq!(cluster.read("again/task-2/f"), "2\n");
     assert_eq!(cluster.run("--secret KEY", "echo $KEY $RANQ_JOB_ID").ok(), "sesame 3\n");
 }
+
+#[test]
+#[ignore = "needs PostgreSQL; tests/run runs it"]
+fn a_new_ca_is_begun_under_one_leader_and_finished_under_the_next() {
+    let Pair { standby, mut cluster, .. } = Pair::new();
+    let gate = cluster.at("gate");
+    let job = cluster.submit("-N2", &format!("echo up; until [ -e {gate} ]; do sleep .05; done"));
+    cluster.wait_lines(&job, 2);
+    cluster.ranq(&["ca", "rotate"]).ok();
+    cluster.stop_scheduler(SIGKILL);
+    wait_until("a new leader", || terms_of(&standby) == 1);
+    cluster.ranq(&["ca", "retire"]).ok();
+    // Its ca.pem is out of date, and it must still know the cluster for its own.
+    cluster.spawn_scheduler();
+    wait_until("it to stand by", || cluster.scheduler().stderr().contains("standing by"));
+    standby.signal(SIGKILL);
+    cluster.write("gate", "");
+    wait_until("it to lead", || terms_of(cluster.scheduler()) == 1);
+    cluster.ranq(&["wait", &job]).ok();
+    assert_eq!(cluster.show(&job)["attempt_count"], 1);
+    assert_eq!(cluster.read("scheduler/ca.pem"), cluster.read("standby/ca.pem"));
+}

@@ -24,17 +24,21 @@ pub async fn submit(
 
 /// Starts a job of the admin's, and asks its supervisor for its token as Slurm's commands do.
 pub fn token_of_new_job(cluster: &Cluster) -> (String, String) {
-    const TOKEN: u8 = 24;
     let script = "#!/bin/sh\nexec sleep 600";
     let job = json!({"command": "exec sleep 600", "launch": "leader", "slurm": {"script": script}});
     let id = block_on(async { submit(&Caller::admin(cluster), job, &[]).await }).unwrap().id;
+    (id.to_string(), token_of(cluster, &id.to_string()))
+}
+
+pub fn token_of(cluster: &Cluster, id: &str) -> String {
+    const TOKEN: u8 = 24;
     let socket = cluster.path(&format!("n0/jobs/{id}.0/run/launch.sock"));
     let mut stream = wait_for("the supervisor", || UnixStream::connect(&socket).ok());
     stream.write_all(&[TOKEN, 0, 0, 0, 0]).unwrap();
     let mut answer = Vec::new();
     stream.read_to_end(&mut answer).unwrap();
     assert_eq!(answer[0], TOKEN);
-    (id.to_string(), String::from_utf8(answer.split_off(5)).unwrap())
+    String::from_utf8(answer.split_off(5)).unwrap()
 }
 
 #[test]

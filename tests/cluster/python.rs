@@ -86,3 +86,22 @@ print(waiting.result().state, cluster.wait(submitting.result(), check=True).id)
         assert_eq!(python.finish().ok(), format!("one\naway\ntwo\nsucceeded {}\n", job + 1));
     }
 }
+
+#[test]
+#[ignore = "needs the package: tests/run --full python"]
+fn a_profile_follows_the_scheduler_to_a_new_address_and_a_new_ca() {
+    let mut cluster = Cluster::new(0);
+    cluster.add_user("ada");
+    let list = |cluster: &Cluster| {
+        let program = "import ranq; print(list(ranq.Cluster(profile='ada').jobs()))";
+        assert_eq!(start_program(cluster, program).finish().ok(), "[]\n");
+    };
+    let [_, new] = crate::membership::advertise_another(&mut cluster);
+    assert_has(cluster.ranq(&["ca", "rotate"]).ok(), "a login of ada");
+    list(&cluster);
+    assert!(!cluster.ranq(&["ca", "status"]).ok().contains("a login of ada"));
+    cluster.ranq(&["ca", "retire"]).ok();
+    crate::membership::drop_the_old_address(&mut cluster, &new);
+    list(&cluster);
+    cluster.ranq_as("ada", &["jobs"]).ok();
+}

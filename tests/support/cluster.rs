@@ -250,6 +250,11 @@ impl Cluster {
     }
 
     /// For its next start.
+    pub fn listen_on(&mut self, address: &str) {
+        self.listen = address.into();
+    }
+
+    /// For its next start.
     pub fn scheduler_flags(&mut self) -> &mut Vec<String> {
         &mut self.flags.scheduler
     }

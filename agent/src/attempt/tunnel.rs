@@ -55,7 +55,7 @@ pub async fn serve_tunnel(node: &Node, question: TunnelQuestion) -> Result<()> {
     let (replies, outbound) = mpsc::channel(2);
     replies.try_send(TunnelReply { ticket: question.ticket, ..TunnelReply::default() })?;
     replies.try_send(first)?;
-    let mut scheduler = node.identity.connect()?.agents();
+    let mut scheduler = node.identity.connect().agents();
     let mut inputs = scheduler.serve_tunnel(ReceiverStream::new(outbound)).await?.into_inner();
     tokio::spawn(async move {
         let (_slot, (mut reader, mut writer)) = (slot, supervisor.split());

@@ -11,8 +11,8 @@ use super::{
 use crate::process::Process;
 use cap_std::fs::Dir;
 use prost::Message;
-use ranq_proto::v1::{Exit, Hidden};
-use std::{io, os::fd::AsRawFd, rc::Rc, time::Duration};
+use ranq_proto::{Token, v1::Exit};
+use std::{cell::RefCell, io, os::fd::AsRawFd, rc::Rc, time::Duration};
 use tokio::{
     net::{UnixListener, UnixStream},
     sync::{mpsc, oneshot},
@@ -23,7 +23,7 @@ use tokio::{
 pub struct Server {
     pub steps: Rc<Steps>,
     pub is_first_node: bool,
-    pub token: Option<Hidden>,
+    pub token: Rc<RefCell<Option<Token>>>,
     pub endings: mpsc::Sender<RankEnded>,
 }
 
@@ -40,6 +40,10 @@ impl Server {
             }
         });
         Ok(())
+    }
+
+    fn token(&self) -> Option<String> {
+        self.token.borrow().as_ref().map(Token::to_string)
     }
 
     async fn serve(self, mut stream: UnixStream) -> io::Result<()> {
@@ -63,8 +67,8 @@ impl Server {
                     Err(error) => Err(error),
                 }
             }
-            wire::TOKEN => match &self.token {
-                Some(token) => send(&mut stream, wire::TOKEN, token.value.as_bytes()).await,
+            wire::TOKEN => match self.token() {
+                Some(token) => send(&mut stream, wire::TOKEN, token.as_bytes()).await,
                 None => Err(io::Error::other("the scheduler has given this job no login")),
             },
             wire::RANK => {

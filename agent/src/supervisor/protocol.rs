@@ -6,7 +6,7 @@ use crate::{account::RunAs, isolation::Isolation};
 use prost::Message;
 use ranq_proto::{
     MAX_MESSAGE_BYTES,
-    v1::{Assignment, AttemptId, Goal, NumberedSignal, Peer, Report, TunnelTarget},
+    v1::{Assignment, AttemptId, Directions, Goal, NumberedSignal, Peer, Report, TunnelTarget},
 };
 use std::{collections::BTreeMap, io};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -122,6 +122,9 @@ pub struct Order {
     /// Replaces the assignment's.
     #[prost(uint64, optional, tag = "11")]
     pub time_limit_ms: Option<u64>,
+    /// Where the job's token is to lead, since the scheduler may move or get a new CA.
+    #[prost(message, optional, tag = "12")]
+    pub directions: Option<Directions>,
 }
 
 /// `TunnelInput` follows it, and `TunnelReply` answers.

@@ -207,6 +207,9 @@ pub async fn login(mut token: String) -> Result<()> {
         .await?
         .into_inner();
     let path = profile::save(&token)?;
+    // The token may be older than the scheduler's addresses or CA, which the profile now learns.
+    let _ =
+        Client::from_file(&path)?.connection.cluster().get_caller(v1::GetCallerRequest {}).await;
     say(&format!(
         "logged in to {} as {}; saved in {}",
         token.addresses.join(", "),

@@ -1,5 +1,6 @@
 mod access;
 mod batchai;
+mod ca;
 mod control;
 mod dashboard;
 mod events;
@@ -168,6 +169,9 @@ pub enum Command {
     /// Add, list, change and remove users
     #[command(subcommand)]
     User(access::UserCommand),
+    /// Replace the cluster's certificate authority, while jobs run on
+    #[command(subcommand)]
+    Ca(ca::Command),
     /// The verbs of `az batchai`, for scripts that were written for it
     Batchai(batchai::BatchAi),
     /// Use a cluster from now on, with a token from its admin
@@ -238,6 +242,7 @@ impl Command {
             Self::Maintenance(command) => command.execute(&client()?).await,
             Self::Token(command) => command.execute(&client()?).await,
             Self::User(command) => command.execute(&client()?).await,
+            Self::Ca(command) => command.execute(&client()?).await,
             Self::Login { token } => access::login(token).await,
             Self::Schema(schema) => schema.print(),
         }

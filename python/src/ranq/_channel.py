@@ -19,7 +19,6 @@ from ranq._token import Token
 SERVER_NAME = "ranq-scheduler"
 CONNECT_SECONDS = 5
 OPTIONS = [
-    ("grpc.ssl_target_name_override", SERVER_NAME),
     ("grpc.max_receive_message_length", 16 << 20),
     # The command uses no proxy either.
     ("grpc.enable_http_proxy", 0),
@@ -43,13 +42,13 @@ def _host_and_port(address: str) -> tuple[str, int]:
     raise Invalid(f"{address!r} is not a scheduler's address; write it as HOST:PORT")
 
 
-def _certificates_of(address: str) -> list[bytes]:
+def _certificates_of(address: str, name: str = SERVER_NAME) -> list[bytes]:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
     with (
         socket.create_connection(_host_and_port(address), CONNECT_SECONDS) as plain,
-        context.wrap_socket(plain, server_hostname=SERVER_NAME) as tls,
+        context.wrap_socket(plain, server_hostname=name) as tls,
     ):
         if hasattr(tls, "get_unverified_chain"):
             return list(tls.get_unverified_chain())
@@ -58,20 +57,23 @@ def _certificates_of(address: str) -> list[bytes]:
         return [ssl.PEM_cert_to_DER_cert(certificate.public_bytes()) for certificate in chain]
 
 
-def _fetch_ca(address: str, fingerprint: bytes) -> bytes:
-    try:
-        certificates = _certificates_of(address)
-    except OSError as error:
-        raise Unavailable(f"{address}: {error.strerror or error}") from error
-    for certificate in certificates:
-        if hashlib.sha256(certificate).digest() == fingerprint:
-            return ssl.DER_cert_to_PEM_cert(certificate).encode()
+def _fetch_ca(address: str, fingerprint: bytes) -> tuple[str, bytes]:
+    """Returns the name to ask for, and the CA. A scheduler with two gives the new one by name."""
+    for name in [SERVER_NAME, f"{fingerprint.hex():.16}.{SERVER_NAME}"]:
+        try:
+            certificates = _certificates_of(address, name)
+        except OSError as error:
+            raise Unavailable(f"{address}: {error.strerror or error}") from error
+        for certificate in certificates:
+            if hashlib.sha256(certificate).digest() == fingerprint:
+                return name, ssl.DER_cert_to_PEM_cert(certificate).encode()
     raise Denied(
-        f"{address}: it is not the cluster that made this token; ask its admin for a new one"
+        f"{address}: it is not the cluster that made this token, or its CA has been replaced; "
+        "ask its admin for a new one"
     )
 
 
-def _find_scheduler(token: Token) -> tuple[str, bytes]:
+def _find_scheduler(token: Token) -> tuple[str, tuple[str, bytes]]:
     """Returns the first address to answer, and its CA. Of several, only the leader listens."""
     pool = ThreadPoolExecutor(len(token.addresses))
     dials = {pool.submit(_fetch_ca, it, token.ca_fingerprint): it for it in token.addresses}
@@ -86,9 +88,11 @@ def _find_scheduler(token: Token) -> tuple[str, bytes]:
     raise kind("cannot reach the scheduler at " + "; nor at ".join(map(str, failures)))
 
 
-def open_channel(token: Token) -> grpc.Channel:
-    address, ca = _find_scheduler(token)
+def open_channel(token: Token) -> tuple[grpc.Channel, str]:
+    """Also returns the address that it leads to."""
+    address, (name, ca) = _find_scheduler(token)
     credentials = grpc.composite_channel_credentials(
         grpc.ssl_channel_credentials(ca), grpc.access_token_call_credentials(token.text)
     )
-    return grpc.secure_channel(f"dns:///{address}", credentials, OPTIONS)
+    options = [*OPTIONS, ("grpc.ssl_target_name_override", name)]
+    return grpc.secure_channel(f"dns:///{address}", credentials, options), address

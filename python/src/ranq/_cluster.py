@@ -70,14 +70,16 @@ class Cluster:
     ) -> None:
         if token is not None and profile is not None:
             raise Invalid("give either `token` or `profile`, not both")
+        path = None
         if token is None:
-            login = load_profile(find_profile() if profile is None else Path(profile))
+            path = find_profile() if profile is None else Path(profile)
+            login, path = load_profile(path), path.absolute()
         else:
             login = parse_token(token)
         if addresses:
             listed = [addresses] if isinstance(addresses, str) else list(addresses)
             login = replace(login, addresses=listed)
-        self._connection = Connection(login, patience)
+        self._connection = Connection(login, patience, path)
 
     def __enter__(self) -> "Cluster":
         return self

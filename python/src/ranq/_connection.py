@@ -5,12 +5,15 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import TypeVar
 
 import grpc
 
 from ranq._channel import open_channel
+from ranq._directions import learn
 from ranq._errors import Error, Unavailable, from_status
+from ranq._profile import update_profile
 from ranq._token import Token
 
 T = TypeVar("T")
@@ -20,11 +23,13 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.1, 3.0
 PROGRESS_SECONDS = 20
 # Of several schedulers, none may listen for a few seconds.
 FAILOVER_SECONDS = 10
+LEARN_SECONDS = 60
 
 
 class Connection:
-    def __init__(self, token: Token, patience: float) -> None:
-        self._token, self._patience = token, patience
+    def __init__(self, token: Token, patience: float, profile: Path | None = None) -> None:
+        self._token, self._patience, self._profile = token, patience, profile
+        self._address, self._learnt_at = "", -math.inf
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
         self._has_connected = self._is_closed = False
@@ -34,8 +39,21 @@ class Connection:
             if self._is_closed:
                 raise Error("this Cluster is closed; make a new one")
             if self._channel is None:
-                self._channel, self._has_connected = open_channel(self._token), True
+                self._channel, self._address = open_channel(self._token)
+                self._has_connected, self._learnt_at = True, -math.inf
+            if time.monotonic() - self._learnt_at > LEARN_SECONDS:
+                self._channel = self._learn(self._channel)
             return self._channel
+
+    def _learn(self, channel: grpc.Channel) -> grpc.Channel:
+        """Follows the scheduler to new addresses and a new CA. Returns the channel to go on with."""
+        old, self._learnt_at = self._token, time.monotonic()
+        new = self._token = learn(channel, self._address, old)
+        is_saved = new != old and self._profile and update_profile(self._profile, old, new)
+        if is_saved and new.ca_fingerprint != old.ca_fingerprint:
+            # Its calls show the scheduler that the new CA has been saved here.
+            channel, self._address = open_channel(new)
+        return channel
 
     def close(self) -> None:
         with self._lock:

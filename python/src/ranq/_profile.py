@@ -1,6 +1,7 @@
 """Finds the token that the `ranq` command would use."""
 
 import os
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,3 +52,23 @@ def load_profile(path: Path) -> Token:
     except Invalid as error:
         raise Invalid(f"{path}: {error}") from None
     return replace(token, addresses=list(map(str, profile.get("addresses") or token.addresses)))
+
+
+def update_profile(path: Path, old: Token, new: Token) -> bool:
+    """Puts `new` in the place of `old`, if the file still has that and is ours to write."""
+    try:
+        path, text = path.resolve(), read_text(path)
+        # Root must not make the scheduler's own admin.yaml unreadable to it.
+        if old.text not in text or not path.is_file() or path.stat().st_uid != os.geteuid():
+            return False
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            copy = Path(folder, path.name)
+            copy.touch(0o600)
+            with copy.open("w", encoding="utf-8") as file:
+                file.write(text.replace(old.text, new.text))
+                file.flush()
+                os.fsync(file.fileno())
+            copy.replace(path)
+    except (OSError, Invalid):
+        return False
+    return True

@@ -21,6 +21,7 @@ class Token:
     text: str = field(repr=False)
     addresses: list[str]
     ca_fingerprint: bytes
+    secret: bytes = field(repr=False)
 
 
 def parse_token(text: str) -> Token:
@@ -43,4 +44,19 @@ def parse_token(text: str) -> Token:
     last = dict(fields)
     if not addresses or len(last.get(CA_FINGERPRINT, b"")) != 32 or not last.get(SECRET):
         raise Invalid(DAMAGED)
-    return Token(text, addresses, last[CA_FINGERPRINT])
+    return Token(text, addresses, last[CA_FINGERPRINT], last[SECRET])
+
+
+def _field(number: int, data: bytes) -> bytes:
+    length, size = bytearray(), len(data)
+    while size > 0x7F:
+        length.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([number << 3 | 2, *length, size]) + data
+
+
+def redirected(token: Token, addresses: list[str], ca_fingerprint: bytes) -> Token:
+    """The same secret, for a scheduler that has moved or has a new CA."""
+    packed = b"".join(_field(ADDRESS, it.encode()) for it in addresses)
+    packed += _field(CA_FINGERPRINT, ca_fingerprint) + _field(SECRET, token.secret)
+    return parse_token(PREFIX + base64.urlsafe_b64encode(packed).decode().rstrip("="))

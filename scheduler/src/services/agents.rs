@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     core::{
-        model::{Job, Saved, SessionId, Task},
+        model::{Job, Refusal, Saved, SessionId, Task},
         policy::resume,
         reactor,
     },
@@ -33,16 +33,19 @@ impl Agents for Services {
         let joiner = credential.clone();
         let (pool, now) =
             self.engine.call(move |state| Ok((joiner.joiner(state)?, state.tables().now))).await?;
-        let (certificate_pem, key_hash) =
-            self.authority.sign_node(&name, &pool, now, &signing_request_pem).map_err(|error| {
-                Status::invalid_argument(format!("the signing request is unusable: {error}"))
-            })?;
+        let (certificate_pem, key_hash) = self.sign(&name, &pool, now, &signing_request_pem)?;
         let join = self.engine.call(move |state| {
             reactor::on_join(&mut state.core, &name, &pool, &key_hash)?;
             reactor::on_certified(&mut state.core, &name, Some(credential.secret_hash()?));
             Ok(())
         });
         join.await?;
+        Ok(Response::new(JoinResponse { certificate_pem }))
+    }
+
+    async fn renew_certificate(&self, request: Request<JoinRequest>) -> Reply<JoinResponse> {
+        let (credential, request) = open(request);
+        let certificate_pem = self.renew(credential, &request.signing_request_pem).await?;
         Ok(Response::new(JoinResponse { certificate_pem }))
     }
 
@@ -61,6 +64,8 @@ impl Agents for Services {
                 };
                 check_hello(hello).map_err(Status::invalid_argument)?;
                 let session = connect(state, &node, (**hello).clone())?;
+                reactor::on_key_shown(&mut state.core, &node, &credential.identity()?.key_hash)
+                    .map_err(Refusal::from)?;
                 Ok((node, session, state.links.open(session)))
             });
             let (node, session, link) = opening.await?;

@@ -74,7 +74,10 @@ impl Services {
             )?;
             let what = format!("created token {id} for {purpose}");
             reactor::on_act(&mut state.core, &by, Act::new(EventKind::TokenCreated, what));
-            Ok(v1::NewToken { id, token: services.token(kind, secret).to_string() })
+            Ok(v1::NewToken {
+                id,
+                token: services.signpost.posted().token(kind, secret).to_string(),
+            })
         });
         mint.await.map(Response::new)
     }
@@ -160,6 +163,45 @@ impl Cluster for Services {
         request: Request<v1::RunOnNodesRequest>,
     ) -> Reply<Self::RunOnNodesStream> {
         self.run_command(request).await
+    }
+
+    async fn move_node(&self, request: Request<v1::MoveNodeRequest>) -> Reply<v1::Node> {
+        let (credential, v1::MoveNodeRequest { name, pool }) = open(request);
+        let order = move |state: &mut State| {
+            let by = credential.user(state)?;
+            by.require_admin()?;
+            reactor::on_move_node(&mut state.core, &name, &pool)?;
+            let act = Act::new(EventKind::NodeChanged, format!("moved node {name} to pool {pool}"));
+            reactor::on_act(&mut state.core, &by, act.on_node(&name));
+            Ok(name)
+        };
+        let look = |state: &State, name: String| Ok(view::node::whole(state.tables().node(&name)?));
+        self.engine.call_then(order, look).await.map(Response::new)
+    }
+
+    async fn revoke_node(&self, request: Request<v1::RevokeNodeRequest>) -> Reply<v1::Node> {
+        let revoke = self.as_admin(request, |core, by, v1::RevokeNodeRequest { name }| {
+            reactor::on_revoke_node(core, &name, format!("{} revoked its certificate", by.name))?;
+            let what = format!("revoked the certificate of node {name}");
+            reactor::on_act(core, &by, Act::new(EventKind::NodeChanged, what).on_node(&name));
+            Ok(view::node::whole(core.tables().node(&name)?))
+        });
+        let node = revoke.await?;
+        self.gate.review().await;
+        Ok(node)
+    }
+
+    async fn get_ca(&self, request: Request<v1::GetCaRequest>) -> Reply<v1::Ca> {
+        self.ca(open(request).0).await
+    }
+
+    async fn rotate_ca(&self, request: Request<v1::RotateCaRequest>) -> Reply<v1::Ca> {
+        self.rotate(open(request).0).await
+    }
+
+    async fn retire_ca(&self, request: Request<v1::RetireCaRequest>) -> Reply<v1::Ca> {
+        let (credential, request) = open(request);
+        self.retire(credential, request.force).await
     }
 
     async fn list_pools(

@@ -66,17 +66,23 @@ pub fn open<T>(mut request: Request<T>) -> (Credential, T) {
 }
 
 impl Credential {
-    pub fn of(node: Option<Arc<NodeIdentity>>, headers: &HeaderMap) -> Result<Self, Status> {
+    /// With a token comes the fingerprint of the CA that its holder trusts.
+    pub fn of(
+        node: Option<Arc<NodeIdentity>>,
+        headers: &HeaderMap,
+    ) -> Result<(Self, Option<String>), Status> {
         let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
         match (node, header.and_then(|header| header.split_once(' '))) {
-            (Some(node), _) => Ok(Self::Node(node)),
-            (None, Some((scheme, token))) if scheme.eq_ignore_ascii_case("bearer") => token
-                .parse::<Token>()
-                .map(|token| match (token.attempt(), Token::hash_secret(&token.secret)) {
+            (Some(node), _) => Ok((Self::Node(node), None)),
+            (None, Some((scheme, token))) if scheme.eq_ignore_ascii_case("bearer") => {
+                let token = token.parse::<Token>();
+                let token = token.map_err(|error| Status::unauthenticated(error.to_string()))?;
+                let credential = match (token.attempt(), Token::hash_secret(&token.secret)) {
                     (Some(attempt), secret_hash) => Self::JobToken { attempt, secret_hash },
                     (None, secret_hash) => Self::Token { secret_hash },
-                })
-                .map_err(|error| Status::unauthenticated(error.to_string())),
+                };
+                Ok((credential, Some(token.ca_fingerprint)))
+            }
             _ => Err(Status::unauthenticated(format!("{TOKEN_WANTED}, or a node's certificate"))),
         }
     }
@@ -161,7 +167,7 @@ impl Credential {
         }
     }
 
-    fn identity(&self) -> Result<&NodeIdentity, Status> {
+    pub fn identity(&self) -> Result<&NodeIdentity, Status> {
         let Self::Node(node) = self else {
             return Err(Status::unauthenticated("this call needs a node's certificate"));
         };

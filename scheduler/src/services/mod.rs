@@ -5,6 +5,7 @@ mod acts;
 mod agents;
 mod blobs;
 mod cancel;
+mod certificates;
 mod cluster;
 mod control;
 mod credential;
@@ -35,19 +36,16 @@ pub use retention::Retention;
 pub use server::serve;
 
 use crate::{
-    authority::Authority,
     clock::Clock,
     core::{model::Settings, reactor, view::wait::NO_ROOM},
     data::Data,
     engine::Engine,
     history::History,
+    signpost::Signpost,
     watchers::Watchers,
 };
 use futures_util::{Stream, stream};
-use ranq_proto::{
-    Token, TokenKind,
-    v1::{answer, question::Topic},
-};
+use ranq_proto::v1::{answer, question::Topic};
 use std::{io, pin::Pin, sync::Arc, time::Duration};
 use tokio::sync::mpsc;
 use tonic::{Response, Status};
@@ -69,26 +67,10 @@ pub struct Services {
     pub retention: Retention,
     pub save_points: Arc<save_points::SavePoints>,
     pub tickets: Arc<tickets::Tickets>,
-    pub authority: Arc<Authority>,
-    pub addresses: tokio::sync::watch::Receiver<Vec<String>>,
+    pub signpost: Arc<Signpost>,
 }
 
 impl Services {
-    pub fn token(&self, kind: TokenKind, secret: String) -> Token {
-        Token {
-            kind,
-            addresses: self.addresses.borrow().clone(),
-            ca_fingerprint: self.authority.fingerprint.clone(),
-            secret,
-        }
-    }
-
-    /// Tells the core where the tokens of jobs are to lead.
-    pub async fn share_addresses(&self) {
-        let blank = self.token(TokenKind::Login, String::new());
-        self.engine.tell(move |state| reactor::on_addresses(&mut state.core, blank)).await;
-    }
-
     async fn ask_node(&self, node: String, topic: Topic) -> Result<answer::Result, Status> {
         let away = Status::failed_precondition(format!(
             "node {node} is out of reach; try again when it is back"

@@ -1,6 +1,7 @@
 //! The gRPC port: TLS, then the gate, then the services.
 
 use super::{Services, tunnels::MOST_INPUT_BYTES};
+use futures_util::StreamExt;
 use ranq_proto::{
     DESCRIPTORS, MAX_MESSAGE_BYTES,
     v1::{
@@ -10,11 +11,13 @@ use ranq_proto::{
     },
 };
 use std::{convert::Infallible, time::Duration};
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, time::timeout};
+use tokio_rustls::TlsAcceptor;
 use tonic::{service::Routes, transport::Server};
 
 /// More than the gate lets a user have, since past this a client waits and is not told why.
 const STREAMS_PER_CONNECTION: u32 = 4096;
+const HANDSHAKE: Duration = Duration::from_secs(10);
 /// For health and reflection, which anyone may call.
 const PUBLIC_MESSAGE_BYTES: usize = 4096;
 
@@ -26,22 +29,28 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let (gate, routes) = (services.gate.clone(), routes(&services).await?);
     let gated = tower::service_fn({
-        let gate = gate.clone();
+        let (gate, signpost) = (gate.clone(), services.signpost.clone());
         move |request| {
-            let (gate, routes) = (gate.clone(), routes.clone());
-            async move { Ok::<_, Infallible>(gate.call(routes, request).await) }
+            let (gate, routes, signpost) = (gate.clone(), routes.clone(), signpost.clone());
+            async move { Ok::<_, Infallible>(gate.call(routes, request, &signpost).await) }
         }
     });
-    let tls = services.authority.server_tls(&services.addresses.borrow())?;
+    // It is not tonic's own TLS, which cannot take a new CA while it serves.
+    let shake_hands = |socket: Result<_, Infallible>| {
+        let (Ok(socket), tls) = (socket, TlsAcceptor::from(services.signpost.posted().tls.clone()));
+        tokio::spawn(timeout(HANDSHAKE, tls.accept(socket)))
+    };
+    // The gate bounds how many connections have yet to show a credential.
+    let connections = (gate.accept(listener).map(shake_hands).buffer_unordered(usize::MAX))
+        .filter_map(async |shaken| shaken.ok()?.ok()?.ok().map(Ok::<_, Infallible>));
     let serving = Server::builder()
-        .tls_config(tls)?
         .http2_keepalive_interval(Some(Duration::from_secs(30)))
         .http2_keepalive_timeout(Some(Duration::from_secs(30)))
         .initial_stream_window_size(4 << 20)
         .initial_connection_window_size(16 << 20)
         .max_frame_size(256 << 10)
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
-        .serve_with_incoming_shutdown(gated, gate.accept(listener), shutdown);
+        .serve_with_incoming_shutdown(gated, connections, shutdown);
     tokio::select! {
         served = serving => Ok(served?),
         never = gate.patrol() => match never {},

@@ -14,14 +14,14 @@ const NOT_AUDITED: &str = "
     Agents/GetJobInputs Blobs/FindMissing Blobs/Upload Blobs/Download Dashboard/GetPage
     Cluster/GetCaller Cluster/ListNodes Cluster/ListEvents Cluster/ListPools Cluster/GetUsage
     Cluster/ListSecrets Cluster/ReadNodeLog Cluster/ListUsers Cluster/ListTokens
-    Cluster/ListWindows
+    Cluster/ListWindows Cluster/GetCa
     Storage/ListStorage Storage/ListFolder Storage/ReadFiles
     Jobs/ListJobs Jobs/GetJob Jobs/WatchJob Jobs/ExplainJob Jobs/GetResourceUse Jobs/ListTasks
     Jobs/ReadLogs Jobs/ListFiles Jobs/RetrieveFiles
 ";
 
 /// A node makes these, so `nodes_calls_are_audited` has them.
-const BY_NODES: [&str; 1] = ["Agents/Join"];
+const BY_NODES: [&str; 2] = ["Agents/Join", "Agents/RenewCertificate"];
 
 /// The admin makes these calls in order, while Ada's job 1 runs on n0. Each has a part of the text
 /// of every event that it writes.
@@ -74,6 +74,10 @@ fn audited(share: &str, token: &str) -> Vec<(&'static str, Vec<u8>, &'static [&'
         ("Cluster/RunOnNodes", message!(RunOnNodesRequest { nodes: vec!["n0".into()], command: Some(v1::Command { script: "id -u".into(), argv: vec![] }), time_limit_ms: 9000 }), &["admin ran a command on 1 node (n0): id -u"]),
         ("Jobs/RequeueJob", message!(RequeueJobRequest { job: 1 }), &["admin requeued job 1"]),
         ("Jobs/CancelJob", message!(CancelJobRequest { job: 1 }), &["cancelled"]),
+        ("Cluster/MoveNode", message!(MoveNodeRequest { name: "n0".into(), pool: "default".into() }), &["admin moved node n0 to pool default"]),
+        ("Cluster/RevokeNode", message!(RevokeNodeRequest { name: "n0".into() }), &["admin revoked the certificate of node n0"]),
+        ("Cluster/RotateCa", vec![], &["admin made a new CA"]),
+        ("Cluster/RetireCa", vec![], &["admin retired the old CA"]),
     ]
 }
 
@@ -131,4 +135,9 @@ fn nodes_calls_are_audited() {
     let tokens = cluster.ranq(&["token", "list", "--json"]).json();
     let joined = format!("for a join token  [token {}]", tokens[1]["id"].as_str().unwrap());
     assert_has(cluster.ranq(&["events", "--audit", "--node", "n0"]).ok(), &joined);
+    cluster.ranq(&["ca", "rotate"]).ok();
+    assert_has(
+        cluster.ranq(&["events", "--audit"]).ok(),
+        "n0 was given a certificate for its last",
+    );
 }

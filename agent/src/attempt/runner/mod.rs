@@ -268,6 +268,8 @@ impl Runner {
         let (blame, mut health) = (self.blame.clone(), self.node.health.view.subscribe());
         let mounts = self.mounts.borrow().clone();
         let mut changes = self.changes.clone();
+        let (mut route, has_token) =
+            (self.node.identity.route.watch(), self.assignment.job_token.is_some());
         let command = async {
             let mut last = None;
             loop {
@@ -286,6 +288,7 @@ impl Runner {
                     notes,
                     signals,
                     time_limit_ms,
+                    directions: has_token.then(|| route.borrow_and_update().clone()),
                     ..Order::default()
                 };
                 if last.replace(order.clone()).as_ref() != Some(&order) {
@@ -295,6 +298,7 @@ impl Runner {
                     changed = orders.changed() => changed.map_err(io::Error::other)?,
                     Ok(()) = changes.changed() => {}
                     Ok(()) = health.changed() => {}
+                    Ok(()) = route.changed(), if has_token => {}
                     () = mounts.until_lost(), if !is_faulty => {}
                 }
             }

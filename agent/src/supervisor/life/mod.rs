@@ -40,8 +40,12 @@ use crate::{
 };
 use anyhow::{Context, Result, ensure};
 use nix::unistd::Pid;
-use ranq_proto::v1::{AttemptId, Collected, Exit, Launch, Peer, Phase, Report};
+use ranq_proto::{
+    Token,
+    v1::{AttemptId, Collected, Exit, Launch, Peer, Phase, Report},
+};
 use std::{
+    cell::RefCell,
     collections::{BTreeMap, HashMap},
     io,
     rc::Rc,
@@ -85,6 +89,7 @@ struct Life {
     killed_by_launcher: Vec<(u32, i64)>,
     /// Absent with `launch: ranks`.
     steps: Option<Rc<Steps>>,
+    token: Rc<RefCell<Option<Token>>>,
     /// The job's ranks run as a step, which this node coordinates.
     leads_ranks: bool,
     /// What such ranks said as they called MPI_Abort.
@@ -260,7 +265,8 @@ impl Life {
             .then(|| last_port.filter(ReservedPort::is_free).map_or_else(reserve, Ok))
             .transpose()?;
         own.master_port = master_port.as_ref().map_or(0, |port| port.number.into());
-        let mut steps = None;
+        let token = job.assignment.job_token.as_ref().and_then(|it| it.value.parse().ok());
+        let (token, mut steps) = (Rc::new(RefCell::new(token)), None);
         if job.launch() != Launch::Ranks {
             let splits_mpirun = |c: char| c.is_whitespace() || c == ':';
             ensure!(
@@ -281,7 +287,7 @@ impl Life {
                 own.relay_port = listener.local_addr()?.port().into();
                 spawn_local(remote::serve_peers(listener, tls, steps.clone()));
             }
-            let (is_first_node, token) = (job.node_rank() == 0, job.assignment.job_token.clone());
+            let (is_first_node, token) = (job.node_rank() == 0, token.clone());
             launch_socket::Server { steps: steps.clone(), is_first_node, token, endings }
                 .start(&dir)?;
         }
@@ -296,6 +302,7 @@ impl Life {
             lifecycle: Lifecycle::new(&job.assignment, now()),
             launcher: Launcher::new(job, dir, logs, own, prepared),
             peers: Vec::new(),
+            token,
             children: HashMap::new(),
             has_children: false,
             wrappers: BTreeMap::new(),
@@ -356,6 +363,9 @@ impl Life {
         }
         if let Some(limit_ms) = order.time_limit_ms {
             self.lifecycle.set_time_limit(&mut self.report, limit_ms);
+        }
+        if let Some(directions) = order.directions {
+            self.token.replace_with(|token| Some(token.take()?.redirected(directions)));
         }
         self.send_signals(&order.signals);
         if !order.notes.is_empty() {

@@ -3,6 +3,7 @@
 mod exec;
 mod list;
 mod logs;
+mod membership;
 mod selection;
 mod show;
 
@@ -16,7 +17,7 @@ use crate::{
 };
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
-use ranq_proto::v1::{ChangeNodeRequest, NodeChange};
+use ranq_proto::v1::{ChangeNodeRequest, Node, NodeChange};
 use tonic::{Code, Status};
 
 const CHANGED_AT_ONCE: usize = 16;
@@ -54,6 +55,16 @@ pub enum Command {
     Reset(Selection),
     /// Lose the files that they keep of ended jobs, and that were never collected
     Discard(Selection),
+    /// Put them in another pool, once their jobs have ended
+    Move {
+        #[command(flatten)]
+        nodes: Selection,
+        /// The new pool; their own calls off a move that is under way
+        #[arg(long, value_name = "POOL")]
+        to: String,
+    },
+    /// Shut them out at once, even if they are busy; their jobs move to other nodes
+    Revoke(Selection),
     /// Forget idle or lost nodes; their certificates stop working
     Remove {
         #[command(flatten)]
@@ -74,6 +85,8 @@ impl Command {
             }
             Self::Logs(logs) => return logs.execute(client).await,
             Self::Exec(exec) => return exec.execute(client).await,
+            Self::Move { nodes, to } => return membership::move_to(client, &nodes, &to).await,
+            Self::Revoke(nodes) => return membership::revoke(client, &nodes).await,
             Self::Drain { nodes, reason } => (nodes, NodeChange::Drain, reason),
             Self::Resume(nodes) => (nodes, NodeChange::Resume, None),
             Self::Admit(nodes) => (nodes, NodeChange::Admit, None),
@@ -89,7 +102,7 @@ impl Command {
     }
 }
 
-/// Makes the request of each node. Returns the exit code. One node's refusal does not spare the others.
+/// Makes the request of each node. Returns the exit code.
 async fn change_each(client: &Client, nodes: &Selection, request: ChangeNodeRequest) -> Result<u8> {
     let change = async |name: String| {
         let named = ChangeNodeRequest { name: name.clone(), ..request.clone() };
@@ -106,7 +119,12 @@ async fn change_each(client: &Client, nodes: &Selection, request: ChangeNodeRequ
         }
         anyhow::Ok(())
     };
-    let changes = nodes.resolve(client).await?.into_iter().map(|node| change(node.name));
+    for_each(nodes.resolve(client).await?, change).await
+}
+
+/// Returns the exit code. One node's refusal does not spare the others.
+async fn for_each(nodes: Vec<Node>, change: impl AsyncFn(String) -> Result<()>) -> Result<u8> {
+    let changes = nodes.into_iter().map(|node| change(node.name));
     let (mut results, mut exit_code) = (stream::iter(changes).buffered(CHANGED_AT_ONCE), 0);
     while let Some(result) = results.next().await {
         match result {

@@ -64,6 +64,12 @@ pub struct Cluster {
     pub lease: Millis,
     pub ca_certificate_pem: String,
     pub ca_key_pem: String,
+    /// The certificates of its earlier CAs, the oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_cas: Vec<String>,
+    /// The key of the last of those, for as long as that CA is trusted too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub old_ca_key_pem: Option<String>,
     #[serde(default)]
     pub restoration: Option<Restoration>,
     /// The last event that the webhook has dealt with, if there is a webhook.
@@ -106,6 +112,22 @@ impl Cluster {
         };
         let last_job = JobId(self.last_job.0 + skipped);
         Self { incarnation, last_job, restoration: Some(restoration), ..self }
+    }
+
+    /// It marks the cluster's files, so it must not change with the CA.
+    pub fn first_ca(&self) -> &str {
+        self.former_cas.first().unwrap_or(&self.ca_certificate_pem)
+    }
+
+    /// The certificate and the key of the CA that is being replaced.
+    pub fn old_ca(&self) -> Option<(&str, &str)> {
+        self.former_cas.last().map(String::as_str).zip(self.old_ca_key_pem.as_deref())
+    }
+
+    /// Whether a file of certificates has one that is or was this cluster's.
+    pub fn has_had_ca(&self, certificates_pem: &str) -> bool {
+        let mut all = self.former_cas.iter().chain([&self.ca_certificate_pem]);
+        all.any(|certificate| certificates_pem.contains(certificate))
     }
 
     pub fn orphans(&self) -> impl Iterator<Item = &Orphan> {

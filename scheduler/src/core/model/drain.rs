@@ -10,6 +10,8 @@ pub enum Drain<'a> {
     ByAdmin(&'a str),
     /// With the window that is open.
     Maintenance(&'a str),
+    /// With the pool that it goes to once it is empty.
+    Moving(&'a str),
     /// With the cloud's notice.
     Evicted(&'a str),
     /// Its pool's power commands are letting it go.
@@ -24,6 +26,7 @@ impl fmt::Display for Drain<'_> {
             | Self::Maintenance(why)
             | Self::Evicted(why)
             | Self::SwitchingOff(why) => f.write_str(why),
+            Self::Moving(pool) => write!(f, "it moves to pool {pool} when its jobs have ended"),
         }
     }
 }
@@ -45,6 +48,9 @@ impl Node {
         }
         if let Some(why) = &self.window_drain {
             return Some(Drain::Maintenance(why));
+        }
+        if let Some(pool) = &self.moving_to {
+            return Some(Drain::Moving(pool));
         }
         // Once it has gone it is simply lost, which someone may have to see to.
         if let Some(notice) = self.eviction().filter(|_| self.is_connected()) {

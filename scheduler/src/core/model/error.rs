@@ -21,6 +21,9 @@ pub enum Refusal {
     /// It may pass once something else has changed.
     #[error("{0}")]
     NotNow(String),
+    /// It may pass on a new connection.
+    #[error("{0}")]
+    Reconnect(String),
     #[error(transparent)]
     Impossible(#[from] Impossible),
 }

@@ -21,6 +21,24 @@ pub struct Node {
     pub pool: String,
     /// The hash of the key in its certificate, so that an older holder of the name is refused.
     pub key_hash: String,
+    /// That of the key that the new CA has signed, until the node attends with it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_key_hash: Option<String>,
+    /// That of the key before, which its open connections may still use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_key_hash: Option<String>,
+    /// The CA is being replaced, and the node has not attended under the new one.
+    pub is_on_old_ca: bool,
+    /// Why its certificate no longer works.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revoked: Option<String>,
+    /// The pool that it goes to once its jobs have ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub moving_to: Option<String>,
+    /// The id of the join token that its agent last had.
+    pub join_token: String,
+    /// An admin has moved it since it got that token, whose pool then means nothing.
+    pub is_moved: bool,
     pub address: String,
     /// Empty until its first connection.
     pub boot_id: String,
@@ -77,6 +95,9 @@ pub struct LiveNode {
     pub session: Option<Session>,
     /// Whether it has connected since this scheduler started.
     pub has_connected: bool,
+    /// Its agent can follow a new CA.
+    pub can_renew: bool,
+    pub has_join_token: bool,
     /// Its machine's other addresses, if `address` is loopback.
     pub outer_addresses: Vec<IpAddr>,
     pub why_lost: &'static str,
@@ -159,6 +180,7 @@ impl Node {
     /// Its state by its agent's word, whatever its drain and its pool's power commands.
     pub fn own_state(&self) -> NodeState {
         match self.current_prep().map(PrepStatus::state) {
+            _ if self.revoked.is_some() => NodeState::Lost,
             _ if self.boot_id.is_empty() => NodeState::Starting,
             _ if !self.is_connected() => NodeState::Lost,
             _ if self.set_aside.is_some() => NodeState::Unhealthy,

@@ -6,8 +6,6 @@ use ranq_spec::Priority;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-const TOKEN_ID_LENGTH: usize = 12;
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct User {
     pub admin: bool,
@@ -40,11 +38,14 @@ pub struct StoredToken {
     pub created_by: Option<String>,
     #[serde(default)]
     pub last_used_at: Option<Time>,
+    /// When it was last seen, its holder did not know the present CA.
+    #[serde(default)]
+    pub is_on_old_ca: bool,
 }
 
 impl StoredToken {
     pub fn id(secret_hash: &str) -> &str {
-        secret_hash.get(..TOKEN_ID_LENGTH).unwrap_or(secret_hash)
+        ranq_proto::Token::id_of(secret_hash)
     }
 }
 

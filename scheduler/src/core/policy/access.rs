@@ -58,8 +58,18 @@ pub fn authenticate_joiner(t: &Tables, secret_hash: &str) -> Result<String, Refu
 }
 
 pub fn authenticate_node(t: &Tables, name: &str, key_hash: &str) -> Result<(), Refusal> {
+    let is_it = |other: &Option<String>| other.as_deref() == Some(key_hash);
     let why = match t.nodes.find(name) {
-        Some(node) if node.key_hash == key_hash => return Ok(()),
+        Some(node) if node.key_hash == key_hash || is_it(&node.next_key_hash) => {
+            match &node.revoked {
+                Some(why) => &format!("is shut out: {why}"),
+                None => return Ok(()),
+            }
+        }
+        // An agent that is refused ends its jobs, so this must read as a broken connection.
+        Some(node) if is_it(&node.last_key_hash) && node.revoked.is_none() => {
+            return Err(Refusal::Reconnect(format!("node {name} has a newer certificate")));
+        }
         Some(_) => "has been taken over by another machine",
         None => "was removed from the cluster",
     };

@@ -39,6 +39,7 @@ pub fn mass_loss(t: &Tables) -> Option<(Vec<String>, usize)> {
     t.nodes.iter().find(|node| node.live.extension == Extension::Undecided && is_over(t, node))?;
     let counts = |node: &Node| {
         node.live.extension != Extension::Over
+            && node.revoked.is_none()
             && (node.is_connected() || node.state() == NodeState::Lost)
     };
     // A short lease runs out before a silent connection is closed.

@@ -105,11 +105,18 @@ fn give_up(core: &mut Core, name: &str) -> Checked {
         Extension::Granted(why) => format!(", and one more since {why}"),
         _ => String::new(),
     };
-    let what = format!("was out of reach for longer than its lease of {}{more}", t.settings.lease);
+    // A node that is shut out never returns, so no job waits for it.
+    let (is_revoked, what) = match &t.nodes.get(name)?.revoked {
+        Some(why) => (true, format!("was shut out: {why}")),
+        None => (
+            false,
+            format!("was out of reach for longer than its lease of {}{more}", t.settings.lease),
+        ),
+    };
     forget_long_lease(t, name)?;
     events::node_state(core, name)?;
     reports::write_off(core, name, &what, |job, _| {
-        job.spec.on_lost == OnLost::Pause || job.cancelled_by.is_some()
+        is_revoked || job.spec.on_lost == OnLost::Pause || job.cancelled_by.is_some()
     });
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! The scheduler's start and stop, the passing of time, and the end of each turn.
 
 use super::{
-    attempts, blame, cancel, dependencies, events, for_each, jobs, leases, maintenance, nodes,
-    placement, pools, power, restore, spares,
+    attempts, blame, cancel, dependencies, events, for_each, jobs, leases, maintenance, membership,
+    nodes, placement, pools, power, restore, spares,
 };
 use crate::core::{
     Core,
@@ -49,6 +49,8 @@ pub fn on_stop(core: &mut Core) {
 /// `blank` leads to this scheduler and its fellows. The tokens of jobs are made from it.
 pub fn on_addresses(core: &mut Core, blank: ranq_proto::Token) {
     core.tables.blank_token = Some(blank);
+    let connected = core.tables.nodes.names_where(|node| node.is_connected());
+    for_each(core, connected, |core, name| membership::send(core, &name));
 }
 
 pub fn on_room(core: &mut Core, room: StoreRoom) {
@@ -61,6 +63,7 @@ pub fn on_room(core: &mut Core, room: StoreRoom) {
 pub fn on_turn_end(core: &mut Core) {
     cancel::go_on_closing(core);
     dependencies::review_paired_tasks(core);
+    membership::finish_moves(core);
     let touched = core.tables.nodes.take_touched();
     if !touched.is_empty() || core.tables.pools.has_changed() || core.tables.users.has_changed() {
         core.tables.jobs.queue_mut().set_pass_due(true);

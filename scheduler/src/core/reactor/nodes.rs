@@ -1,12 +1,12 @@
 //! What happens to nodes: joins, connections and an admin's orders.
 
-use super::{events, health, power, reporting, reports, restore, verification};
+use super::{events, health, membership, power, reporting, reports, restore, verification};
 use crate::core::{
     Core, Effect,
     model::{
         Checked, Features, JobId, LiveNode, Node, PowerStep, Refusal, Session, SessionId, Time,
     },
-    policy::leases,
+    policy::{access, leases},
     tables::Tables,
     view,
 };
@@ -27,7 +27,9 @@ pub fn on_join(core: &mut Core, name: &str, pool: &str, key_hash: &str) -> Resul
         !node.is_connected() && node.power.as_ref().is_some_and(|it| it.step != PowerStep::On)
     };
     match core.tables.nodes.find(name) {
-        Some(old) if old.key_hash == key_hash => Ok(()),
+        Some(old) if old.key_hash == key_hash => {
+            access::authenticate_node(&core.tables, name, key_hash)
+        }
         Some(old) if !leases::is_over(&core.tables, old) && !is_off(old) => {
             Err(Refusal::NotNow(format!(
                 "another machine is node {name}, and its lease has not run out; \
@@ -50,6 +52,7 @@ pub(super) fn admit(core: &mut Core, name: &str, pool: &str, key_hash: &str) -> 
         name: name.into(),
         pool: pool.into(),
         key_hash: key_hash.into(),
+        is_on_old_ca: t.cluster.old_ca().is_some(),
         drained: old.drained,
         drain_told: old.drain_told,
         unverified: verification::on_entering(t, pool),
@@ -88,6 +91,7 @@ pub fn on_connect(core: &mut Core, name: &str, hello: Hello) -> Result<SessionId
         reports::write_off(core, name, REPLACED, |_, _| true);
     }
     restore::take_stock(core, name, &hello.attempts)?;
+    membership::take_hello(&mut core.tables, name, &hello)?;
     let t = &mut core.tables;
     let (id, node) = (t.nodes.new_session(), t.nodes.edit(name)?);
     node.session().into_iter().for_each(|old| core.outbox.push(Effect::Close(old)));
@@ -127,6 +131,7 @@ fn send_snapshot(core: &mut Core, name: &str) -> Checked {
         Body::Synced(Synced { written_off: node.written_off.iter().copied().collect() }),
     );
     node.discards.iter().for_each(|job| outbox.tell(node, Topic::Discard(job.task(0).attempt(0))));
+    membership::send(core, name)?;
     health::send_pool_settings(core, name)
 }
 

@@ -93,6 +93,8 @@ pub fn on_remove_pool(core: &mut Core, name: &str) -> Result<(), Refusal> {
         format!(
             "has files on {name} that were never collected; `ranq get` them, or `ranq node discard {name}`"
         )
+    } else if let Some(node) = t.nodes.iter().find(|it| it.moving_to.as_deref() == Some(name)) {
+        format!("awaits node {0}; first `ranq node move {0} --to {1}`", node.name, node.pool)
     } else if jobs > 0 {
         format!("has {} waiting; first `ranq cancel` each", count(jobs, "job"))
     } else {

@@ -117,21 +117,31 @@ pub fn on_add_token(
     let expires_at = life.map(|life| t.now + life.min(LONGEST_TOKEN_LIFE));
     let id = StoredToken::id(&secret_hash).to_owned();
     let (created_at, created_by) = (t.now, by.map(|by| by.name.clone()));
-    let token = StoredToken { grant, created_at, expires_at, created_by, last_used_at: None };
+    let token = StoredToken {
+        grant,
+        created_at,
+        expires_at,
+        created_by,
+        last_used_at: None,
+        is_on_old_ca: false,
+    };
     t.tokens.insert(secret_hash, token);
     Ok(id)
 }
 
 /// A token that is in constant use costs one write a minute.
-pub fn on_token_used(core: &mut Core, secret_hash: &str) {
+pub fn on_token_used(core: &mut Core, secret_hash: &str, ca_fingerprint: &str) {
     let t = &mut core.tables;
-    let is_stale =
-        |it: &StoredToken| it.last_used_at.is_none_or(|at| t.now - at >= USE_NOTED_EVERY);
+    let is_on_old_ca = !t.is_present_ca(ca_fingerprint);
+    let is_stale = |it: &StoredToken| {
+        it.is_on_old_ca != is_on_old_ca
+            || it.last_used_at.is_none_or(|at| t.now - at >= USE_NOTED_EVERY)
+    };
     if t.store_room != StoreRoom::None
         && t.tokens.get(secret_hash).is_some_and(is_stale)
         && let Some(token) = t.tokens.edit(secret_hash)
     {
-        token.last_used_at = Some(t.now);
+        (token.last_used_at, token.is_on_old_ca) = (Some(t.now), is_on_old_ca);
     }
 }
 

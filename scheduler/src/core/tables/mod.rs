@@ -75,6 +75,10 @@ impl Tables {
         self.ledger.set_time(self.now);
     }
 
+    pub fn is_present_ca(&self, fingerprint: &str) -> bool {
+        self.blank_token.as_ref().is_some_and(|it| it.ca_fingerprint == fingerprint)
+    }
+
     pub fn purge_tasks(&mut self, job: JobId, tasks: RangeInclusive<u32>) {
         self.purged.push((job, tasks));
     }

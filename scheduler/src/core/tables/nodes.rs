@@ -130,6 +130,10 @@ impl Nodes {
         grant.ok_or_else(|| Impossible(format!("attempt {id} does not hold node {name}")))
     }
 
+    pub fn touched(&self) -> impl Iterator<Item = &Node> {
+        self.touched.iter().filter_map(|name| self.find(name))
+    }
+
     /// It may name nodes that have been removed.
     pub fn take_touched(&mut self) -> BTreeSet<String> {
         std::mem::take(&mut self.touched)

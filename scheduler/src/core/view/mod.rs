@@ -2,6 +2,7 @@
 
 pub mod assignment;
 pub mod attempt;
+pub mod ca;
 pub mod cluster;
 pub mod explain;
 pub mod job;

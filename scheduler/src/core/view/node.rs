@@ -49,6 +49,9 @@ fn drain_reason(node: &Node) -> String {
 
 /// Why the node is in its state.
 fn reason(node: &Node) -> String {
+    if let Some(why) = &node.revoked {
+        return format!("shut out: {why}");
+    }
     if let Some((_, doing)) = node.power_state() {
         let trouble = node.power.as_ref().and_then(|machine| machine.trouble.as_deref());
         let parts = [Some(doing), trouble];

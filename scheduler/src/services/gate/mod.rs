@@ -7,7 +7,7 @@ mod passes;
 mod peers;
 
 use super::credential::Credential;
-use crate::engine::Engine;
+use crate::{engine::Engine, signpost::Signpost};
 use futures_util::Stream;
 use guarded::Guarded;
 use hyper::{Request, Response};
@@ -45,14 +45,20 @@ impl Gate {
         self.strangers.clone().accept(listener)
     }
 
-    pub async fn call(&self, routes: Routes, request: Request<Body>) -> Response<Body> {
-        self.try_call(routes, request).await.unwrap_or_else(Status::into_http)
+    pub async fn call(
+        &self,
+        routes: Routes,
+        request: Request<Body>,
+        signpost: &Signpost,
+    ) -> Response<Body> {
+        self.try_call(routes, request, signpost).await.unwrap_or_else(Status::into_http)
     }
 
     async fn try_call(
         &self,
         routes: Routes,
         mut request: Request<Body>,
+        signpost: &Signpost,
     ) -> Result<Response<Body>, Status> {
         let tls = request.extensions().get::<TlsConnectInfo<Arc<Peer>>>();
         let tls = tls.ok_or_else(|| Status::internal("the call came by no connection"))?;
@@ -62,17 +68,21 @@ impl Gate {
             let Ok(response) = routes.oneshot(request).await;
             return Ok(response.map(|body| Guarded::response(body, std::future::pending(), slot)));
         }
-        let credential = Credential::of(peer.node(tls), request.headers())?;
+        let (credential, ca_fingerprint) = Credential::of(peer.node(tls), request.headers())?;
         let pass = self.passes.get(&self.engine, &credential).await?;
         pass.admit(&peer)?;
         self.strangers.forget(&peer);
         credential.check_method(request.uri().path())?;
-        let slot = pass.call()?;
+        let slot = pass.call(ca_fingerprint)?;
+        let is_client = !credential.is_node();
         request.extensions_mut().insert(credential);
         let request = request.map(|body| Guarded::request(body, pass.ended()));
         tokio::select! {
             biased;
-            Ok(response) = routes.oneshot(request) => {
+            Ok(mut response) = routes.oneshot(request) => {
+                if is_client {
+                    response.headers_mut().extend(signpost.posted().headers.clone());
+                }
                 Ok(response.map(|body| Guarded::response(body, pass.ended(), slot)))
             }
             why = pass.ended() => Err(why),

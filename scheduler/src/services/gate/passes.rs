@@ -9,10 +9,7 @@ use crate::{
 };
 use std::{
     collections::HashMap,
-    sync::{
-        Arc, Mutex, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex, Weak},
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tonic::Status;
@@ -42,8 +39,8 @@ pub struct Pass {
     peers: Mutex<Vec<Weak<Peer>>>,
     /// Whether its user was an admin at the last review, and their account.
     rights: Mutex<Option<(bool, String)>>,
-    /// Since the last review.
-    is_used: AtomicBool,
+    /// The CA in the token of its last call, if it has made one since the last review.
+    used_under: Mutex<Option<String>>,
 }
 
 struct Allowance {
@@ -89,9 +86,9 @@ impl Passes {
         let note_uses = move |state: &mut State| {
             for (credential, pass) in &lock(&passes.known).passes {
                 if let Credential::Token { secret_hash } = credential
-                    && pass.is_used.swap(false, Relaxed)
+                    && let Some(ca) = lock(&pass.used_under).take()
                 {
-                    reactor::on_token_used(&mut state.core, secret_hash);
+                    reactor::on_token_used(&mut state.core, secret_hash, &ca);
                 }
             }
             Ok(())
@@ -144,7 +141,7 @@ impl Pass {
             why_ended: Default::default(),
             peers: Mutex::default(),
             rights: rights.into(),
-            is_used: false.into(),
+            used_under: Mutex::default(),
         })
     }
 
@@ -174,8 +171,8 @@ impl Pass {
         })
     }
 
-    pub fn call(&self) -> Result<OwnedSemaphorePermit, Status> {
-        self.is_used.store(true, Relaxed);
+    pub fn call(&self, ca_fingerprint: Option<String>) -> Result<OwnedSemaphorePermit, Status> {
+        *lock(&self.used_under) = ca_fingerprint;
         self.allowance.take(&self.allowance.calls, "calls")
     }
 
