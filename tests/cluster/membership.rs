@@ -14,7 +14,9 @@ fn node(cluster: &Cluster, name: &str) -> Value {
 fn a_busy_node_is_shut_out_at_once_and_its_job_moves_on_for_free() {
     let mut cluster = Builder::default().scheduler(&["--lease=3s"]).start(2);
     let script = "echo $RANQ_NODE; [ $RANQ_ATTEMPT = 2 ] || exec sleep 600";
-    let job = cluster.submit("--on-lost=keep", script);
+    let job = cluster.submit("", script);
+    let kept = cluster.submit("--on-lost=keep --on-nodes=n0", script);
+    cluster.wait_lines(&kept, 1);
     assert_eq!(cluster.wait_lines(&job, 1), "n0\n");
     // It must not depend on the agent's good will.
     cluster.agent(0).signal(SIGSTOP);
@@ -35,6 +37,7 @@ fn a_busy_node_is_shut_out_at_once_and_its_job_moves_on_for_free() {
     cluster.start_scheduler();
     assert_eq!(cluster.wait_node(0, "lost")["reason"], "shut out: admin revoked its certificate");
     cluster.ranq(&["wait", &job]).ok();
+    cluster.ranq(&["wait", &kept]).fails(125, "it may still be running there");
     let shown = cluster.show(&job);
     assert_eq!(
         shown["attempts"][0]["reason"],
