@@ -34,7 +34,7 @@ pub async fn serve(node: &Node, question: CommandQuestion) -> Result<()> {
     })?;
     let (replies, outbound) = mpsc::channel(2);
     replies.try_send(TunnelReply { ticket: question.ticket.clone(), ..TunnelReply::default() })?;
-    let mut scheduler = node.identity.connect()?.agents();
+    let mut scheduler = node.identity.connect().agents();
     let mut inputs = scheduler.serve_tunnel(ReceiverStream::new(outbound)).await?.into_inner();
     let (name, keeps_node_on) = (node.identity.name.clone(), node.transfers.subscribe());
     // The command itself may hold a secret.

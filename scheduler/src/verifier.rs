@@ -100,7 +100,7 @@ async fn run_client(services: &Services, mut own: SocketAddr, run: &Run) -> Resu
     }
     let secret = random_hex(Token::SECRET_BYTES)?;
     let (hash, pool) = (Token::hash_secret(&secret), run.pool.clone());
-    let token = services.token(TokenKind::Login, secret).to_string();
+    let token = services.signpost.posted().token(TokenKind::Login, secret).to_string();
     let mut profile = tempfile::NamedTempFile::with_prefix("ranq-verify-")?;
     profile.write_all(to_yaml(&Profile { token, addresses: vec![own.to_string()] })?.as_bytes())?;
 

@@ -1,9 +1,9 @@
 //! Which pool a node is in, and what it is told of the cluster that it belongs to.
 
-use super::{events, for_each, health, nodes};
+use super::{events, for_each, health, nodes, verification};
 use crate::core::{
     Core,
-    model::{Checked, Node, Refusal, StoredToken, TokenGrant},
+    model::{Checked, Node, Refusal, StoredToken, TokenGrant, Unverified},
     tables::Tables,
 };
 use ranq_proto::v1::{EventKind, Hello, Membership, to_agent::Body};
@@ -67,6 +67,7 @@ pub(super) fn finish_moves(core: &mut Core) {
     let empty = core.tables.nodes.touched().filter(|node| node.live.held.is_empty());
     let due = Vec::from_iter(empty.filter_map(|it| Some((it.name.clone(), it.moving_to.clone()?))));
     for_each(core, due, |core, (name, pool)| {
+        let unverified = verification::on_entering(&core.tables, &pool);
         let node = core.tables.nodes.edit(&name)?;
         node.moving_to = None;
         // Its pool has begun to switch it meanwhile, and must not lose track of the VM.
@@ -76,6 +77,9 @@ pub(super) fn finish_moves(core: &mut Core) {
         let old = std::mem::replace(&mut node.pool, pool.clone());
         // Two pools' preps can have the same revision.
         node.repreps += 1;
+        if !matches!(node.unverified, Some(Unverified::Failed { .. })) {
+            node.unverified = unverified;
+        }
         nodes::relabel(core, &name)?;
         health::send_pool_settings(core, &name)?;
         let what = format!("moved from pool {old} to pool {pool}");
