@@ -38,6 +38,9 @@ fn a_sound_node_comes_in_by_itself_and_an_odd_one_stays_out_with_the_reason() {
 
     let job = cluster.submit("--on-nodes n2", "true");
     assert_has(cluster.ranq(&["why", &job]).ok(), "1 unverified");
+    // Peers that are busy cannot be tested, but what they have still counts.
+    let busy = cluster.submit("-N2", "echo up; exec sleep 600");
+    cluster.wait_lines(&busy, 2);
     let again = cluster.ranq(&["pool", "verify", "default", "n2", VERSIONS_ONLY]);
     assert_has(again.exits(1).stdout, "GPUs: 1 x ");
     assert_eq!(cluster.show(&job)["state"], "queued");
@@ -63,6 +66,10 @@ fn a_run_ends_with_its_scheduler_and_the_next_one_starts_afresh() {
 #[test]
 fn a_run_that_cannot_work_says_why_and_an_admins_own_run_lets_the_node_in() {
     let mut cluster = Cluster::new(0);
+    for (flag, why) in [("--skip=cpus", "invalid value 'cpus'"), ("n0", "must start with `--`")] {
+        let pool = cluster.write("pool.yaml", format!("{{name: default, verify_flags: [{flag}]}}"));
+        cluster.ranq(&["pool", "apply", &pool]).fails(2, why);
+    }
     require(&cluster, &[VERSIONS_ONLY, "--prep=echo no such module; exit 9"]);
     cluster.start_agent(0);
     wait_reason(&cluster, "n0", "came to no result, and will be run again: inventory: ");

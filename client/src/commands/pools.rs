@@ -112,6 +112,7 @@ impl Command {
                 let mut spec: ranq_spec::Pool = document.parse()?;
                 spec.name = name.unwrap_or(spec.name);
                 spec.check().map_err(|invalid| document.blame(&invalid))?;
+                verify::check_flags(&spec)?;
                 apply_sized(&Client::from_profile()?, spec, None).await?;
             }
             Self::List(format) => list(&Client::from_profile()?, format).await?,

@@ -17,12 +17,12 @@ use crate::{
     terminal::{Format, Indicator, say},
 };
 use anyhow::Result;
-use clap::value_parser;
+use clap::{Args, value_parser};
 use jobs::{Interrupted, Runner};
 use ranq_proto::v1::{ChangeNodeRequest, GetCallerRequest, NodeChange};
 use ranq_spec::{Duration, Image};
 use report::NodeReport;
-use subject::Subject;
+use subject::{Chosen, Subject};
 use verification::Verification;
 
 #[derive(clap::Args)]
@@ -72,6 +72,20 @@ fn between(
     }
 }
 
+/// The scheduler cannot judge them, and would learn of a slip only when a node joins.
+pub fn check_flags(pool: &ranq_spec::Pool) -> Result<(), Usage> {
+    let command = Verify::augment_args(clap::Command::new("verify")).disable_help_flag(true);
+    let words = ["verify", &pool.name].into_iter().chain(pool.verify_flags.iter().map(|it| &**it));
+    let why = match command.try_get_matches_from(words) {
+        Ok(flags) if flags.contains_id("nodes") => "each must start with `--`".into(),
+        Ok(_) => return Ok(()),
+        Err(error) => {
+            error.to_string().lines().next().unwrap_or_default().replacen("error: ", "", 1)
+        }
+    };
+    Err(Usage(format!("`verify_flags` is wrong: {why}; see `ranq pool verify --help`")))
+}
+
 impl Verify {
     /// Returns the process's exit code.
     pub async fn execute(self, client: &Client) -> Result<u8> {
@@ -83,10 +97,14 @@ impl Verify {
             lists => nodes::select(client, lists, Some(&self.pool)).await?,
         };
         let named = named.into_iter().map(|node| node.name).collect();
+        let pool = client.pool(&self.pool).await?;
+        let Chosen { subjects, busy_peers } =
+            subject::choose(&self.pool, &named, client.nodes("").await?)?;
         let verification = Verification {
             flags: &self,
-            pool: client.pool(&self.pool).await?,
-            subjects: subject::choose(&self.pool, &named, client.nodes("").await?)?,
+            pool,
+            subjects,
+            busy_peers,
             runner: Runner::new(client, self.wait)?,
             status: Indicator::status(),
         };

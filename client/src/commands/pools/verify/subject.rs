@@ -27,12 +27,14 @@ pub struct Subject {
     pub report: NodeReport,
 }
 
-/// The named nodes or else all, and then a few idle peers.
-pub fn choose(
-    pool: &str,
-    named: &BTreeSet<String>,
-    mut nodes: Vec<Node>,
-) -> Result<Vec<Subject>, Usage> {
+pub struct Chosen {
+    /// The named nodes or else all, and then a few idle peers.
+    pub subjects: Vec<Subject>,
+    /// If no peer is idle, those that are busy. What they report is still a standard.
+    pub busy_peers: Vec<Node>,
+}
+
+pub fn choose(pool: &str, named: &BTreeSet<String>, mut nodes: Vec<Node>) -> Result<Chosen, Usage> {
     nodes.retain(|node| node.pool == pool);
     if nodes.is_empty() {
         let way_out = format!("`ranq token create --pool {pool}` lets some join");
@@ -40,13 +42,16 @@ pub fn choose(
     }
     let (judged, mut peers): (Vec<_>, Vec<_>) =
         nodes.into_iter().partition(|node| named.is_empty() || named.contains(&node.name));
-    peers.retain(|node| is_idle_peer(node, &BTreeSet::new()));
+    peers.retain(|node| node.state() == NodeState::Ready);
     // In a pool of several VM sizes, only those of the same size are a fair standard.
     let size = |node: &Node| node.hardware.as_ref().map(|it| (it.cpus, it.gpus.len()));
     let sizes = BTreeSet::from_iter(judged.iter().map(size));
     if peers.iter().any(|peer| sizes.contains(&size(peer))) {
         peers.retain(|peer| sizes.contains(&size(peer)));
     }
+    let (peers, mut busy_peers): (Vec<_>, Vec<_>) =
+        peers.into_iter().partition(|node| node.jobs.is_empty());
+    busy_peers.retain(|_| peers.is_empty());
     // Nodes may be drained or new because they differ, so they must not outvote those in service.
     let is_in_service = |node: &Node| !node.drained && !node.is_unverified;
     let needs_standard = peers.is_empty() && !judged.iter().all(is_in_service);
@@ -54,11 +59,8 @@ pub fn choose(
         sets_standard: needs_standard && is_in_service(&node),
         ..Subject::new(node, false)
     });
-    Ok(judged.chain(peers.into_iter().take(PEERS).map(|node| Subject::new(node, true))).collect())
-}
-
-fn is_idle_peer(node: &Node, own_jobs: &BTreeSet<u64>) -> bool {
-    node.state() == NodeState::Ready && is_idle(node, own_jobs)
+    let peers = peers.into_iter().take(PEERS).map(|node| Subject::new(node, true));
+    Ok(Chosen { subjects: judged.chain(peers).collect(), busy_peers })
 }
 
 /// Whether it can take a test, and runs nothing but `own_jobs`.
@@ -120,7 +122,7 @@ impl Subject {
             self.report.failures.push(format!("unhealthy: {fault}"));
         } else if node.findings.iter().any(|it| it.check == Finding::EVICTION) {
             self.give_up("its cloud is taking it back");
-        } else if self.is_peer && !is_idle_peer(node, own_jobs) {
+        } else if self.is_peer && (node.state() != NodeState::Ready || !is_idle(node, own_jobs)) {
             self.is_out = true;
         }
     }

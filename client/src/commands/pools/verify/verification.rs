@@ -25,6 +25,7 @@ pub struct Verification<'a> {
     pub pool: Pool,
     pub runner: Runner<'a>,
     pub subjects: Vec<Subject>,
+    pub busy_peers: Vec<Node>,
     pub status: Indicator,
 }
 
@@ -43,7 +44,7 @@ impl Verification<'_> {
                 report.untested.insert("versions".into(), SKIPPED.into());
             }
         } else {
-            versions::compare(&mut self.subjects);
+            versions::compare(&mut self.subjects, &self.busy_peers);
         }
         Ok(self.subjects)
     }

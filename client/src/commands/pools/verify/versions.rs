@@ -11,14 +11,17 @@ const ONLY_NOTED: [&str; 4] = ["agent", "BIOS", "CPU model", "kernel"];
 /// Kernels and firmware keep slightly different amounts of it for themselves.
 const LEAST_SHARE_OF_MEMORY: f64 = 0.95;
 
-pub fn compare(subjects: &mut [Subject]) {
+pub fn compare(subjects: &mut [Subject], busy_peers: &[Node]) {
+    let of_busy = Vec::from_iter(busy_peers.iter().map(of_node));
     let names = subjects.iter().flat_map(|it| it.report.versions.keys().cloned());
     for name in BTreeSet::from_iter(names) {
         let values = |of_standard| {
             let subjects = subjects.iter().filter(|it| it.sets_standard == of_standard);
             Vec::from_iter(subjects.filter_map(|it| Some(&**it.report.versions.get(&name)?)))
         };
-        let usual = usual(&values(false), &values(true)).map(String::from);
+        let mut standard = values(true);
+        standard.extend(of_busy.iter().filter_map(|versions| Some(&**versions.get(&name)?)));
+        let usual = usual(&values(false), &standard).map(String::from);
         let is_only_noted = ONLY_NOTED.contains(&&*name);
         for Subject { report, .. } in subjects.iter_mut().filter(|it| it.has_run_a_job) {
             let Some(own) = report.versions.get(&name) else {
@@ -34,13 +37,16 @@ pub fn compare(subjects: &mut [Subject]) {
             list.push(format!("{name}: {own}, and {text}"));
         }
     }
-    compare_memory(subjects);
+    compare_memory(subjects, busy_peers);
 }
 
-fn compare_memory(subjects: &mut [Subject]) {
-    let mut tested = Vec::from_iter(subjects.iter_mut().filter(|it| it.has_run_a_job));
-    tested.sort_by_key(|it| it.hardware.memory_bytes);
-    let usual = tested.get(tested.len() / 2).map_or(0, |it| it.hardware.memory_bytes);
+fn compare_memory(subjects: &mut [Subject], busy_peers: &[Node]) {
+    let tested = Vec::from_iter(subjects.iter_mut().filter(|it| it.has_run_a_job));
+    let all =
+        tested.iter().map(|it| &it.hardware).chain(busy_peers.iter().flat_map(|it| &it.hardware));
+    let mut sizes = Vec::from_iter(all.map(|hardware| hardware.memory_bytes));
+    sizes.sort_unstable();
+    let usual = sizes.get(sizes.len() / 2).copied().unwrap_or(0);
     for Subject { hardware, report, .. } in tested {
         if (hardware.memory_bytes as f64) < usual as f64 * LEAST_SHARE_OF_MEMORY {
             let (own, usual) = (size(hardware.memory_bytes), size(usual));
