@@ -11,7 +11,7 @@ use serde_json::json;
 #[test]
 fn a_drained_nodes_faults_show_beside_the_drain_and_page_nobody() {
     let (mock, devices) = (Mock::start(None), [(); 4].map(|()| Devices::new(1)));
-    let (mut cluster, scheduler, agents) = monitored_with(&devices, &["--webhook", &mock.url]);
+    let (mut cluster, scheduler, agents) = monitored_with(&devices, &["--webhook", &mock.url], &[]);
     let prep = format!("test ! -e {}/broken-$RANQ_NODE", cluster.at(""));
     let pool = json!({"name": "default", "prep": prep, "prep_retries": 0});
     cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", pool.to_string())]).ok();

@@ -9,16 +9,20 @@ pub fn get(address: &str, path: &str) -> (u16, String) {
 
 /// The cluster, and where its scheduler and its node serve HTTP.
 fn monitored(devices: &[Devices]) -> (Cluster, String, String) {
-    let (cluster, scheduler, mut agents) = monitored_with(devices, &[]);
+    let (cluster, scheduler, mut agents) = monitored_with(devices, &[], &[]);
     (cluster, scheduler, agents.remove(0))
 }
 
-/// The same with a node for each set of devices, and more flags for the scheduler.
-pub fn monitored_with(devices: &[Devices], flags: &[&str]) -> (Cluster, String, Vec<String>) {
+/// The same with a node for each set of devices, and more flags for the scheduler and the agents.
+pub fn monitored_with(
+    devices: &[Devices],
+    flags: &[&str],
+    agent_flags: &[&str],
+) -> (Cluster, String, Vec<String>) {
     let flags = [&["--http=127.0.0.1:0", "--log-format=json"], flags].concat();
     let builder = Builder::default().scheduler(&flags);
     let cluster = builder
-        .agents(&["--http=127.0.0.1:0", "--probe-timeout=3s"])
+        .agents(&[&["--http=127.0.0.1:0"], agent_flags].concat())
         .devices(devices)
         .start(devices.len());
     let log = cluster.scheduler().stderr();
@@ -38,7 +42,8 @@ pub fn monitored_with(devices: &[Devices], flags: &[&str]) -> (Cluster, String, 
 fn both_daemons_serve_metrics_and_probes_even_while_the_driver_hangs() {
     let devices = [Devices::new(2).with_fabric("4: ACTIVE", "0x800b")];
     devices[0].set("mig.2", 1);
-    let (cluster, scheduler, agent) = monitored(&devices);
+    let (cluster, scheduler, agents) = monitored_with(&devices, &[], &["--probe-timeout=3s"]);
+    let agent = agents[0].clone();
     cluster.wait_lines(
         &cluster.submit("--gpus 1 --name private-name", "echo private-command; exec sleep 600"),
         1,

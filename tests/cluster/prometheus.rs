@@ -67,7 +67,7 @@ fn every_alert_fires_when_it_should_and_is_in_the_manual() {
 #[ignore = "needs Prometheus; tests/run runs it"]
 fn a_busy_cluster_fills_every_panel_and_only_its_unplanned_faults_alert() {
     let devices = [(); 3].map(|()| Devices::new(2).with_fabric("4: ACTIVE", "0x800b"));
-    let (mut cluster, scheduler, agents) = monitored_with(&devices, &[]);
+    let (mut cluster, scheduler, agents) = monitored_with(&devices, &[], &[]);
     let prometheus = Prometheus::start(&cluster, &scheduler);
     prometheus.wait(r#"count(up == 1) == 4 and count(ranq_agent_drained == 0) == 3"#);
     assert!(prometheus.ask("ALERTS{alertstate='firing'}").is_empty());
