@@ -151,6 +151,7 @@ async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()
         health: Arc::new(Health::new(health, &boot_id)),
         volumes: Volumes::restore(state.clone(), volumes).await,
         images: Images::new(&state),
+        fetched: Arc::new(attempt::Fetched::new(&state)),
         portable: Default::default(),
         transfers: Default::default(),
         legacy_unit,

@@ -2,6 +2,7 @@
 
 use crate::{
     account::{self, RunAs},
+    attempt::Fetched,
     cgroup::{Cgroup, Parent},
     container::{Images, Portable},
     health::Health,
@@ -23,6 +24,7 @@ pub struct Node {
     pub boot_id: String,
     pub volumes: Volumes,
     pub images: Images,
+    pub fetched: Arc<Fetched>,
     /// Each transfer for a user holds a receiver.
     pub transfers: watch::Sender<()>,
     pub portable: tokio::sync::OnceCell<Portable>,

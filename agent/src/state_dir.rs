@@ -148,6 +148,11 @@ impl StateDir {
         self.cache().join("evicted")
     }
 
+    /// Copies of the files that jobs were sent. Only the agent can enter it.
+    pub fn fetched(&self) -> PathBuf {
+        self.cache().join("fetched")
+    }
+
     pub fn image_access(&self) -> PathBuf {
         self.0.join("image-access")
     }

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import checkpoints
 import history
+import passing
 import scale
 import side_by_side
 from machine import Machine, run
@@ -26,6 +27,7 @@ BENCHMARKS = {
         *[scale.array, scale.queue, scale.crowd, side_by_side.download],
         *[history.history, history.lists, history.each_file, history.users],
         *[history.stored, checkpoints.save_points, checkpoints.lost_nodes, side_by_side.isolation],
+        passing.passing,
     ]
 }
 PACKAGES = {

@@ -85,11 +85,17 @@ class Machine:
         self.holders: dict[str, int] = {}
         names = {"localhost": "127.0.0.1", "hub": HUB, **self.addresses}
         (folder / "hosts").write_text("".join(f"{ip} {name}\n" for name, ip in names.items()))
-        own_sys = OWN_SYS.format(self.make("cgroup"))
+        self.own_sys = own_sys = OWN_SYS.format(self.make("cgroup"))
         bridge = f"ip link add hub type bridge; ip address add {HUB}/24 dev hub; ip link set hub up"
         run("sh", "-ec", f"hostname hub; mount --bind {folder}/hosts /etc/hosts;{own_sys}{bridge}")
-        for node in NODES:
-            self.add_host(node, own_sys)
+        self.add_hosts(NODES)
+
+    def add_hosts(self, nodes: list[str]) -> None:
+        """Those that it lacks."""
+        for node in nodes:
+            if node not in self.holders:
+                self.addresses.setdefault(node, f"198.51.100.{10 + len(self.addresses)}")
+                self.add_host(node, self.own_sys)
 
     def add_host(self, node: str, own_sys: str) -> None:
         holder = self.start(node, "unshare", "--net", "--uts", "--ipc", "--mount", "sleep", "inf")

@@ -80,6 +80,16 @@ impl BlobStore {
         Ok(Source { origin: Origin::File(self.folder.clone(), self.whole(&blob)), blob, offset })
     }
 
+    /// Blocks. The blob, or else the start of it, which is not verified yet.
+    pub fn open_so_far(&self, blob: &Blob) -> io::Result<File> {
+        check_blob(blob)?;
+        self.folder.enter(|dir| {
+            let whole = || open_regular(dir, self.whole(blob));
+            // The part may become whole between two looks.
+            whole().or_else(|_| open_regular(dir, self.part(blob))).or_else(|_| whole())
+        })
+    }
+
     /// What is still to come of each blob that is not here.
     pub async fn missing(&self, blobs: Vec<Blob>) -> io::Result<Vec<BlobRange>> {
         self.missing_unless(blobs, |_, _, _| true).await

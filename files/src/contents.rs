@@ -4,7 +4,7 @@ use nix::{
     errno::Errno,
     unistd::{Whence, lseek},
 };
-use ranq_proto::v1::Extent;
+use ranq_proto::v1::{self, Extent};
 use std::{
     fs::File,
     io::{self, Read, Seek, SeekFrom},
@@ -29,10 +29,20 @@ impl Contents {
         let is_sparse = size.saturating_sub(file.metadata()?.blocks() * 512) >= LEAST_HOLE_BYTES;
         let extents =
             if is_sparse { find_data(&file, size)? } else { vec![Extent { offset: 0, size }] };
+        Ok(Self::with_extents(file, size, extents))
+    }
+
+    /// The blob of a manifest's entry, in the file that was made from it.
+    pub fn as_listed(file: File, entry: &v1::File) -> Self {
+        let whole = entry.extents.is_empty().then_some(Extent { offset: 0, size: entry.size });
+        Self::with_extents(file, entry.size, entry.extents.iter().copied().chain(whole).collect())
+    }
+
+    fn with_extents(file: File, size: u64, extents: Vec<Extent>) -> Self {
         let place = |next: &mut u64, extent: Extent| {
             Some((std::mem::replace(next, *next + extent.size), extent))
         };
-        Ok(Self { file, size, extents: extents.into_iter().scan(0, place).collect() })
+        Self { file, size, extents: extents.into_iter().scan(0, place).collect() }
     }
 
     pub fn file(&self) -> &File {

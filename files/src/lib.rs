@@ -19,10 +19,10 @@ pub use folder::{
     Folder, create_private_dir, lock_dir, open_regular, write_private, write_readable,
 };
 pub use pieces::{Origin, Source, read_pieces};
-pub use remote::{Progress, Remote, STAGING, TransferError};
+pub use remote::{BLOBS_PER_CALL, Progress, Remote, STAGING, TransferError};
 pub use tree::{
-    Found, Skipped, blob_of, is_within, link_stays_inside, path_of, selects, top_of, walk,
-    walk_only,
+    Found, Skipped, blob_of, is_in_place, is_within, lay_out, link_stays_inside, path_of, selects,
+    top_of, walk, walk_only,
 };
 
 /// The largest manifest that is read into memory.

@@ -7,7 +7,7 @@ use crate::{
     read_pieces,
     tree::{is_in_place, lay_out},
 };
-use futures_util::TryStreamExt;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use prost::Message;
 use ranq_proto::{
     Connection,
@@ -18,11 +18,11 @@ use ranq_proto::{
 use std::{collections::BTreeMap, io, pin::pin, sync::Arc};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Code, Status};
+use tonic::{Code, Response, Status};
 
 /// Within the folder that is downloaded to. Files wait there under their digests.
 pub const STAGING: &str = ".ranq-partial";
-const BLOBS_PER_CALL: usize = 4096;
+pub const BLOBS_PER_CALL: usize = 4096;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TransferError {
@@ -181,26 +181,30 @@ impl Remote {
     }
 
     /// Downloads what the store lacks of these.
-    pub async fn stage(
-        &self,
-        mut blobs: Vec<Blob>,
-        staging: &BlobStore,
-    ) -> Result<(), TransferError> {
+    async fn stage(&self, mut blobs: Vec<Blob>, staging: &BlobStore) -> Result<(), TransferError> {
         blobs.sort_by(|a, b| a.sha256.cmp(&b.sha256));
         blobs.dedup();
         let missing = staging.missing(blobs).await?;
         let left =
             |range: &BlobRange| range.blob.as_ref().map_or(0, |blob| blob.size - range.offset);
         self.progress.start(missing.iter().map(left).sum());
-        for page in missing.chunks(BLOBS_PER_CALL) {
-            let request = DownloadRequest { job: self.job, ranges: page.to_vec() };
-            let batches = self.connection.blobs().download(request).await?.into_inner();
-            let batches = batches.map_ok(|batch| batch.pieces).map_err(TransferError::from);
-            staging
-                .receive(batches.inspect_ok(|pieces| self.progress.advance(bytes_in(pieces))))
-                .await?;
-        }
-        Ok(())
+        let batches = self.download(&missing);
+        staging.receive(batches.inspect_ok(|pieces| self.progress.advance(bytes_in(pieces)))).await
+    }
+
+    /// In the order given. It makes no call until it is polled.
+    pub fn download(
+        &self,
+        ranges: &[BlobRange],
+    ) -> impl Stream<Item = Result<Vec<Piece>, TransferError>> + Send + use<> {
+        let (connection, job) = (self.connection.clone(), self.job);
+        let call = move |ranges| {
+            let mut client = connection.blobs();
+            async move { client.download(DownloadRequest { job, ranges }).await }
+        };
+        let pages = Vec::from_iter(ranges.chunks(BLOBS_PER_CALL).map(<[_]>::to_vec));
+        let batches = stream::iter(pages).then(call).map_ok(Response::into_inner).try_flatten();
+        batches.map_ok(|batch| batch.pieces).map_err(TransferError::from).boxed()
     }
 }
 

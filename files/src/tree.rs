@@ -152,7 +152,8 @@ pub fn link_stays_inside(path: &Path, target: &Path) -> bool {
         && parts().skip(ups).all(|part| matches!(part, Component::Normal(_)))
 }
 
-pub(crate) fn is_in_place(dir: &Dir, root: &str, file: &File) -> bool {
+/// Whether the file is beneath `root` already, with the right contents.
+pub fn is_in_place(dir: &Dir, root: &str, file: &File) -> bool {
     let path = Path::new(root).join(path_of(&file.path));
     blob_of(file).filter(|_| file.extents.is_empty()).is_some_and(|blob| {
         dir.symlink_metadata(&path).is_ok_and(|there| there.is_file() && there.len() == blob.size)
@@ -161,7 +162,7 @@ pub(crate) fn is_in_place(dir: &Dir, root: &str, file: &File) -> bool {
 }
 
 /// Moves staged blobs to their paths beneath `root`.
-pub(crate) fn lay_out(dir: &Dir, root: &str, staging: &BlobStore, files: &[File]) -> Vec<Skipped> {
+pub fn lay_out(dir: &Dir, root: &str, staging: &BlobStore, files: &[File]) -> Vec<Skipped> {
     let last_use: HashMap<_, _> =
         files.iter().enumerate().map(|(at, file)| (&file.sha256, at)).collect();
     let mut skipped = Vec::new();

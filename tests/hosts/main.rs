@@ -19,6 +19,7 @@ mod isolation;
 mod login;
 mod mpi;
 mod node_faults;
+mod passing;
 mod pipeline;
 mod pytorch;
 mod room;

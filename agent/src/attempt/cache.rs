@@ -29,8 +29,12 @@ static EVICTING: Mutex<()> = Mutex::new(());
 
 /// A user's jobs as root get one apart, since the others could not change its files.
 pub fn folder(state: &StateDir, assignment: &Assignment, run_as: &RunAs) -> PathBuf {
+    state.cache().join(name(assignment, run_as))
+}
+
+pub fn name(assignment: &Assignment, run_as: &RunAs) -> String {
     let account = assignment.account.clone().unwrap_or_default().name;
-    state.cache().join(format!("{}-{}", run_as.uid, account.replace('/', "_")))
+    format!("{}-{}", run_as.uid, account.replace('/', "_"))
 }
 
 pub fn open(record: &Record, folder: &Path, run_as: &RunAs) -> io::Result<()> {
@@ -40,15 +44,26 @@ pub fn open(record: &Record, folder: &Path, run_as: &RunAs) -> io::Result<()> {
 }
 
 fn is_short(state: &StateDir) -> bool {
-    disk_space(&state.cache()).is_some_and(|(total, free)| free < AMPLE_BYTES.min(total / 10))
+    shortfall(state, 0) > 0
+}
+
+/// How much would have to be evicted if this many more bytes were written.
+pub fn shortfall(state: &StateDir, more: u64) -> u64 {
+    let lacking = |(total, free): (u64, u64)| {
+        AMPLE_BYTES.min(total / 10).saturating_add(more).saturating_sub(free)
+    };
+    disk_space(&state.cache()).map_or(0, lacking)
 }
 
 /// It looks whenever the node's health is looked at. Never returns.
 pub async fn keep_room(node: &Node) {
     let mut view = node.health.view.subscribe();
     while view.changed().await.is_ok() {
-        let state = node.state.clone();
-        let make_room = move || if is_short(&state) { evict(&state) } else { Ok(()) };
+        let (state, fetched) = (node.state.clone(), node.fetched.clone());
+        let make_room = move || {
+            fetched.make_room(0);
+            if is_short(&state) { evict(&state) } else { Ok(()) }
+        };
         if let Ok(Err(error)) = tokio::task::spawn_blocking(make_room).await {
             tracing::warn!("cannot make room in the cache: {error}");
         }
@@ -61,7 +76,8 @@ fn evict(state: &StateDir) -> io::Result<()> {
     empty_out(&evicted, |_| true)?;
     let within =
         |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path());
-    let idle = within(&state.cache()).filter(|it| *it != evicted && !is_in_use(state, it));
+    let users = within(&state.cache()).filter(|it| *it != evicted && *it != state.fetched());
+    let idle = users.filter(|it| !is_in_use(state, it));
     let mut entries = Vec::from_iter(idle.flat_map(|folder| within(&folder)));
     entries.sort_by_cached_key(|entry| last_used(entry));
     for entry in entries {

@@ -3,14 +3,14 @@
 use super::{mounts, record::Record};
 use crate::node::Node;
 use cap_std::fs::{Dir, Permissions, PermissionsExt};
-use ranq_files::{Remote, Skipped, TransferError, walk};
-use ranq_proto::v1::Assignment;
+use ranq_files::{Folder, TransferError, walk};
+use ranq_proto::v1::{Assignment, Blob};
 use ranq_spec::{input_mount_variable, input_variable};
 use std::{collections::BTreeSet, io, path::Path};
 
 /// Within the job's folder.
 pub const INPUTS: &str = "inputs";
-const ARRIVING: &str = "inputs-arriving";
+pub const ARRIVING: &str = "inputs-arriving";
 
 /// Their paths differ from node to node, so the scheduler cannot set these.
 pub fn add_variables(record: &Record, assignment: &mut Assignment) {
@@ -24,27 +24,31 @@ pub fn add_variables(record: &Record, assignment: &mut Assignment) {
     }
 }
 
-/// Fetches those that the scheduler keeps. It is safe to repeat.
-pub async fn download(
+fn has_downloads(assignment: &Assignment) -> bool {
+    assignment.job_inputs.iter().any(|input| !input.is_on_storage)
+}
+
+/// The manifest of those that the scheduler keeps, unless they are here. They go beneath `ARRIVING`.
+pub async fn manifest(
     node: &Node,
     record: &Record,
     assignment: &Assignment,
-) -> Result<Vec<Skipped>, TransferError> {
-    if assignment.job_inputs.iter().all(|input| input.is_on_storage) {
-        return Ok(Vec::new());
+) -> Result<Option<Blob>, TransferError> {
+    if !has_downloads(assignment) || record.folder()?.run(|dir| Ok(dir.exists(INPUTS))).await? {
+        return Ok(None);
     }
-    let (remote, folder) = (Remote::new(node.data.clone(), record.id.job), record.folder()?);
-    if !folder.run(|dir| Ok(dir.exists(INPUTS))).await? {
-        let name = node.data.agents().get_job_inputs(record.id).await?.into_inner();
-        let files = remote.download_manifest(&name).await?.files;
-        let skipped = remote.download_tree(files, &folder, ARRIVING).await?;
-        if !skipped.is_empty() {
-            return Ok(skipped);
+    Ok(Some(node.data.agents().get_job_inputs(record.id).await?.into_inner()))
+}
+
+/// Once all have arrived. It is safe to repeat.
+pub async fn put_in_place(folder: &Folder, assignment: &Assignment) -> io::Result<()> {
+    let finish = |dir: &Dir| {
+        if !dir.exists(INPUTS) {
+            dir.rename(ARRIVING, dir, INPUTS)?;
         }
-        folder.run(|dir| dir.rename(ARRIVING, dir, INPUTS)).await?;
-    }
-    folder.run(make_read_only).await?;
-    Ok(Vec::new())
+        make_read_only(dir)
+    };
+    if has_downloads(assignment) { folder.run(finish).await } else { Ok(()) }
 }
 
 /// They are the job's own copy, so this only keeps it from losing work by saving among them.

@@ -7,6 +7,7 @@ mod collect;
 mod contain;
 mod deletion;
 mod fetch;
+mod fetched;
 mod guard;
 mod hashing;
 mod job_inputs;
@@ -25,12 +26,14 @@ mod sampler;
 mod save_points;
 mod setup;
 mod ship;
+mod supply;
 mod task_dir;
 mod tunnel;
 mod view;
 
 pub use cache::keep_room;
 pub use collect::retrieve;
+pub use fetched::Fetched;
 pub use metrics::Metrics;
 pub use retire::{
     discard, discard_all, end_all, end_all_jobs, keep_files, tidy_retired, unretired,

@@ -1,10 +1,16 @@
-//! Gathers the files that a task's next attempt is likely to need here: from the scheduler while a
-//! lost node's lease runs out, and from the folder of an attempt that has just failed.
+//! Gathers the files that a task's next attempt is likely to need here: from the scheduler and the
+//! other nodes while a lost node's lease runs out, and from the folder of an attempt that has just failed.
 //!
 //! They wait in `jobs/JOB.TASK.prefetched`, named by their digests, as a download leaves them. So
 //! the next attempt only moves that folder into its own, and downloads what is still missing.
 
-use super::{listing::place_of, record::Record, restored::Restored, setup};
+use super::{
+    listing::place_of,
+    record::Record,
+    restored::Restored,
+    setup,
+    supply::{Stock, Supply, blobs_of, total_bytes},
+};
 use crate::{container::Runtime, node::Node, state_dir::StateDir, supervisor::WORK};
 use anyhow::{Result, anyhow, ensure};
 use cap_std::fs::{Dir, MetadataExt};
@@ -20,7 +26,10 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::{
+    sync::oneshot,
+    task::{JoinHandle, spawn_blocking},
+};
 
 const EXTENSION: &str = "prefetched";
 /// Less than this is downloaded in a moment.
@@ -87,8 +96,12 @@ impl Prefetches {
     }
 
     /// Returns once the downloads have begun.
-    pub async fn start(&self, node: &Arc<Node>, wanted: Assignment) -> Result<()> {
+    pub async fn start(&self, node: &Arc<Node>, mut wanted: Assignment) -> Result<()> {
         let id = wanted.id.unwrap_or_default();
+        let own = wanted.members().position(|member| member.name == node.identity.name);
+        wanted.node_rank = own.map_or(u32::MAX, |at| at as u32);
+        let (serving, ended) = oneshot::channel::<()>();
+        let mut supply = Supply::open(&wanted, async { drop(ended.await) });
         tokio::spawn(pull_image(node.clone(), wanted.clone()));
         let remote = Remote::new(node.data.clone(), id.job);
         let sent = match &wanted.inputs {
@@ -102,15 +115,18 @@ impl Prefetches {
         let running =
             Record::new(&node.state, AttemptId { number: id.number.saturating_sub(1), ..id });
         let running = running.folder().ok();
+        let mut here = Vec::new();
         if let Some(running) = &running {
             // These come with `carry_over`, or with the attempt's own download if the guess is wrong.
-            let lacking = move |dir: &Dir| {
-                saved.retain(|file| !looks_like(dir, &place_of(file), file));
-                Ok(saved)
+            let sort = move |dir: &Dir| {
+                Ok(saved.into_iter().partition(|file| looks_like(dir, &place_of(file), file)))
             };
-            saved = running.run(lacking).await?;
+            (here, saved) = running.run(sort).await?;
+            here.iter_mut().for_each(|it: &mut File| {
+                it.path = place_of(it).into_os_string().into_encoded_bytes()
+            });
         }
-        let blobs = Vec::from_iter(sent.iter().chain(&saved).filter_map(blob_of));
+        let blobs = blobs_of(sent.iter().chain(&saved));
         let bytes = total_bytes(&blobs);
         if bytes < LEAST_BYTES {
             return Ok(());
@@ -121,17 +137,26 @@ impl Prefetches {
         let run_as = setup::account(node, &wanted).await?;
         let folder =
             self.open(&Record::new(&node.state, id), (run_as.uid, run_as.gid), PREFETCH_LIFE)?;
+        let (staging, shelf) =
+            (BlobStore::staging(folder.clone(), "."), node.fetched.shelf(&wanted, &run_as));
+        supply.offer(|| {
+            let stock = Stock::new(staging.clone(), &blobs);
+            running.iter().fold(stock, |stock, home| stock.with_files(home.clone(), &here))
+        });
         let download = tokio::spawn(async move {
             if let Some(running) = running {
-                let folder = folder.clone();
                 let _ = spawn_blocking(move || copy_sent_files(&running, &folder, &sent)).await;
             }
-            match remote.stage(blobs, &BlobStore::staging(folder, ".")).await {
+            match supply.stage(&remote, &shelf, blobs, &staging).await {
                 Ok(()) => tracing::info!("has fetched the files for attempt {id} ahead"),
                 Err(error) => {
                     tracing::warn!("cannot fetch the files for attempt {id} ahead: {error}")
                 }
             }
+            // The other nodes can take its files for as long as it keeps them.
+            drop(supply);
+            let _serving = serving;
+            std::future::pending().await
         });
         let superseded = match self.all().get_mut(&(id.job, id.task)) {
             Some(prefetch) => prefetch.download.replace(download),
@@ -143,7 +168,7 @@ impl Prefetches {
 
     /// Keeps the files of an attempt whose processes are gone, and whose folder is to be removed.
     pub(super) async fn carry_over(&self, record: &Record, files: Vec<File>) -> io::Result<()> {
-        if total_bytes(&Vec::from_iter(files.iter().filter_map(blob_of))) < LEAST_BYTES {
+        if total_bytes(&blobs_of(&files)) < LEAST_BYTES {
             return Ok(());
         }
         let owner = fs::symlink_metadata(record.job_dir())?;
@@ -171,10 +196,6 @@ impl Prefetches {
         }
         let _ = fs::rename(&prefetch.dir, record.job_dir().join(STAGING));
     }
-}
-
-fn total_bytes(blobs: &[Blob]) -> u64 {
-    blobs.iter().fold(0, |sum, blob| sum.saturating_add(blob.size))
 }
 
 fn looks_like(dir: &Dir, path: &Path, file: &File) -> bool {

@@ -1,10 +1,13 @@
 //! Makes an attempt's folder, brings its files, and starts its supervisor.
 
 use super::{
-    cache, job_inputs,
+    cache,
+    fetched::Shelf,
+    job_inputs,
     prefetch::Prefetches,
     record::{Note, Record},
     restored::Restored,
+    supply::{Stock, Supply, blobs_of},
     task_dir, view,
 };
 use crate::{
@@ -17,8 +20,15 @@ use crate::{
     tool,
 };
 use anyhow::{Context, anyhow};
-use ranq_files::{Remote, STAGING, TransferError, create_private_dir};
-use ranq_proto::{Backoff, v1::Assignment};
+use cap_std::fs::Dir;
+use ranq_files::{
+    BlobStore, Remote, STAGING, Skipped, TransferError, create_private_dir, is_in_place, is_within,
+    path_of,
+};
+use ranq_proto::{
+    Backoff,
+    v1::{Assignment, File},
+};
 use std::{fs, io, os::fd::OwnedFd, process::Stdio};
 
 /// All that jobs get of the agent's own environment.
@@ -45,6 +55,7 @@ pub async fn lay_out(
     assignment: &Assignment,
     run_as: &RunAs,
     prefetches: &Prefetches,
+    mut supply: Supply,
 ) -> Result<(), Cause> {
     create_private_dir(&record.dir)?;
     record.write(Note::KeepFor, assignment.keep_on_node_ms)?;
@@ -60,9 +71,10 @@ pub async fn lay_out(
         .run(|dir| [WORK, OUTPUT].into_iter().try_for_each(|name| dir.create_dir_all(name)))
         .await?;
     prefetches.hand_to(record).await;
+    let shelf = node.fetched.shelf(assignment, run_as);
     let (mut backoff, mut bad_checksums) = (Backoff::default(), 0);
     loop {
-        match download(node, record, assignment).await {
+        match download(node, record, assignment, &shelf, &mut supply).await {
             Ok(skipped) => {
                 return skipped.map_or(Ok(()), |file| Err(anyhow!("cannot write {file}").into()));
             }
@@ -76,30 +88,60 @@ pub async fn lay_out(
     }
 }
 
+/// All files come in one go, so that the gang's nodes take those that they share in the same order.
 async fn download(
     node: &Node,
     record: &Record,
     assignment: &Assignment,
-) -> Result<Option<ranq_files::Skipped>, TransferError> {
+    shelf: &Shelf,
+    supply: &mut Supply,
+) -> Result<Option<Skipped>, TransferError> {
     let (remote, folder) = (Remote::new(node.data.clone(), record.id.job), record.folder()?);
-    let mut skipped = Vec::new();
-    if let Some(inputs) = &assignment.inputs {
-        skipped.extend(
-            remote
-                .download_tree(remote.download_manifest(inputs).await?.files, &folder, WORK)
-                .await?,
-        );
+    let mut files = Vec::new();
+    let of_jobs = job_inputs::manifest(node, record, assignment).await?;
+    for (root, name) in [(WORK, &assignment.inputs), (job_inputs::ARRIVING, &of_jobs)] {
+        if let Some(name) = name {
+            files.extend(beneath(root, shelf.manifest(&remote, name).await?.files));
+        }
     }
+    // No other attempt is likely to start from the same checkpoint.
+    let reusable = blobs_of(&files);
     if assignment.restore_outputs {
         let restored = Restored::load(node, record, assignment).await?;
         for (from_work, root) in [(false, OUTPUT), (true, RESTORED)] {
-            skipped.extend(remote.download_tree(restored.files(from_work), &folder, root).await?);
+            files.extend(beneath(root, restored.files(from_work)));
         }
     }
-    skipped.extend(job_inputs::download(node, record, assignment).await?);
+    if !files.is_empty() {
+        let staging = BlobStore::staging(folder.clone(), STAGING);
+        supply.offer(|| Stock::new(staging.clone(), &[]).with_files(folder.clone(), &files));
+        let lacking = move |dir: &Dir| {
+            files.retain(|file| !is_in_place(dir, "", file));
+            Ok(files)
+        };
+        let files = folder.run(lacking).await?;
+        // A node that waited here while others wait for it could close a circle.
+        let turn = if supply.has_sources() { None } else { shelf.wait_for_turn(&reusable).await };
+        supply.stage(&remote, shelf, blobs_of(&files), &staging).await?;
+        shelf.keep(reusable, &staging).await;
+        drop(turn);
+        let place = move |dir: &Dir| Ok(ranq_files::lay_out(dir, "", &staging, &files));
+        if let Some(skipped) = folder.run(place).await?.into_iter().next() {
+            return Ok(Some(skipped));
+        }
+    }
+    job_inputs::put_in_place(&folder, assignment).await?;
     // Some of what was fetched ahead may have been replaced since.
     let _ = folder.run(|dir| dir.remove_dir_all(STAGING)).await;
-    Ok(skipped.into_iter().next())
+    Ok(None)
+}
+
+/// A path that leads out stays as it is, to be refused.
+fn beneath(root: &str, files: Vec<File>) -> impl Iterator<Item = File> {
+    files.into_iter().map(move |file| match is_within(path_of(&file.path)) {
+        true => File { path: [root.as_bytes(), b"/", &file.path].concat(), ..file },
+        false => file,
+    })
 }
 
 /// Only names the cgroup. The supervisor or its container makes it.

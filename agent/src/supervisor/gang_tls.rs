@@ -1,4 +1,4 @@
-//! TLS between the supervisors of one attempt. Each derives the same key and certificate from
+//! TLS between the nodes of one attempt. Each derives the same key and certificate from
 //! the gang's secret, and trusts that certificate alone, so no other job or host can take part.
 
 use anyhow::Result;

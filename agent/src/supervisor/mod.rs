@@ -11,7 +11,7 @@ mod control;
 mod diagnose;
 mod environment;
 mod fabric;
-mod gang_tls;
+pub mod gang_tls;
 mod gpus;
 mod job;
 mod launch;

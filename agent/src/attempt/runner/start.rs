@@ -8,13 +8,15 @@ use crate::{
         limits,
         mounts::{self, Mounts},
         record::Note,
-        reuse, setup, view,
+        reuse, setup,
+        supply::Supply,
+        view,
     },
     cause::Cause,
     container::{Kind, Portable},
     supervisor::protocol::Plan,
 };
-use ranq_proto::v1::{Assignment, JobPhase, Mount};
+use ranq_proto::v1::{Assignment, Goal, JobPhase, Mount};
 use std::{
     pin::pin,
     time::{Duration, Instant},
@@ -30,7 +32,10 @@ impl Runner {
         let started = Instant::now();
         if !self.assignment.refusal.is_empty() {
             return Err(Cause::Setup(self.assignment.refusal.clone()));
-        } else if let Some(why) = self.node.health.check_before(&self.assignment).await {
+        }
+        // It listens from now, so that the others do not take a long check for its absence.
+        let supply = self.open_supply();
+        if let Some(why) = self.node.health.check_before(&self.assignment).await {
             return Err(Cause::Node(format!("was set aside: {why}")));
         }
         let may_reuse = reuse::can_share(&self.assignment) && killing.is_closed();
@@ -38,7 +43,7 @@ impl Runner {
             (self.connection, self.run_as) = (Some(idle.connection), Some(idle.run_as));
             return Ok(());
         }
-        Box::pin(self.start_afresh(killing)).await?;
+        Box::pin(self.start_afresh(killing, supply)).await?;
         // A supervisor says nothing of a short run until it is over.
         if !self.progress.report.activity.is_empty() || started.elapsed() > NOTICEABLE {
             self.progress.report.set_stage(JobPhase::Prep);
@@ -48,10 +53,29 @@ impl Runner {
         Ok(())
     }
 
-    async fn start_afresh(&mut self, killing: &watch::Sender<()>) -> Result<(), Cause> {
+    /// Once the goal has moved on, no node of the gang is fetching any more.
+    fn open_supply(&self) -> Supply {
+        if !self.has_files() {
+            return Supply::default();
+        }
+        let mut orders = self.orders.clone();
+        let moved_on = async move { drop(orders.wait_for(|it| it.goal > Goal::Prepare).await) };
+        Supply::open(&self.assignment, moved_on)
+    }
+
+    fn has_files(&self) -> bool {
+        let Assignment { inputs, restore_outputs, job_inputs, .. } = &self.assignment;
+        inputs.is_some() || *restore_outputs || job_inputs.iter().any(|it| !it.is_on_storage)
+    }
+
+    async fn start_afresh(
+        &mut self,
+        killing: &watch::Sender<()>,
+        supply: Supply,
+    ) -> Result<(), Cause> {
         let run_as = setup::account(&self.node, &self.assignment).await?;
         self.run_as = Some(run_as.clone());
-        if self.assignment.inputs.is_some() || self.assignment.restore_outputs {
+        if self.has_files() {
             self.say("fetching files".into()).await;
         }
         setup::lay_out(
@@ -60,6 +84,7 @@ impl Runner {
             &self.assignment,
             &run_as,
             &self.registry.prefetches,
+            supply,
         )
         .await?;
         for (path, url) in self.assignment.fetch.clone() {

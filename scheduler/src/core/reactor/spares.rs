@@ -23,10 +23,12 @@ pub(super) fn prepare_retries(core: &mut Core) {
         if !is_new && chosen.is_empty() {
             return Ok(());
         }
-        if let Some(wanted) = view::assignment::to_prefetch(t, job, attempt) {
-            let members = attempt.shares.iter().map(|share| &share.node).filter(|_| is_new);
-            let nodes = chosen.iter().map(|(_, name)| name).chain(members);
-            for node in nodes.filter_map(|name| t.nodes.find(name)) {
+        let members = attempt.shares.iter().map(|share| &share.node).filter(|_| is_new);
+        let names = chosen.iter().map(|(_, name)| name).chain(members);
+        let nodes = names.filter_map(|name| t.nodes.find(name));
+        let nodes = Vec::from_iter(nodes.filter(|node| node.is_connected()));
+        if let Some(wanted) = view::assignment::to_prefetch(t, job, attempt, &nodes) {
+            for node in nodes {
                 core.outbox.tell(node, Topic::Prefetch(wanted.clone().into()));
             }
         }

@@ -123,10 +123,22 @@ fn has_files_to_restore(t: &Tables, job: &Job, attempt: &Attempt, number: u32) -
 }
 
 /// What a node can fetch ahead for the attempt after this one, if there is anything.
-pub fn to_prefetch(t: &Tables, job: &Job, attempt: &Attempt) -> Option<Assignment> {
+/// The nodes that are told together pass the files to each other.
+pub fn to_prefetch(
+    t: &Tables,
+    job: &Job,
+    attempt: &Attempt,
+    nodes: &[&Node],
+) -> Option<Assignment> {
     let next = AttemptId { number: attempt.id.number + 1, ..attempt.id };
+    let (mut gang, addresses) = (Gang::default(), addresses::of_gang(nodes));
+    nodes.iter().zip(&addresses).for_each(|(node, address)| gang.add(&node.name, address, 0));
+    // A spare may have no part in the retry, and so must not learn its secret.
+    let secret = format!("ahead of {next} {} {}", gang.names, job.secret);
     let wanted = Assignment {
         id: Some(next),
+        gang: Some(gang),
+        gang_secret: sha256_hex(secret.as_bytes()),
         account: Some(job.account.clone()),
         inputs: job.inputs.clone(),
         restore_outputs: has_files_to_restore(t, job, attempt, next.number),
