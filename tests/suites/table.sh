@@ -61,7 +61,7 @@ on_postgres() {
 
 # These have the store's own queries, its migrations and its failover.
 suite_postgres() {
-    on_postgres backup:: chains:: events:: every_rpc:: failover:: finding:: lists:: released:: removal:: \
+    on_postgres backup:: ca:: chains:: events:: every_rpc:: failover:: finding:: lists:: released:: removal:: \
         restarts:: retention:: tasks:: usage::
 }
 

@@ -46,7 +46,7 @@ class Connection:
             return self._channel
 
     def _learn(self, channel: grpc.Channel) -> grpc.Channel:
-        """Follows the scheduler to new addresses and a new CA. Returns the channel to go on with."""
+        """Follows the scheduler to new addresses and a new CA. Returns the channel to use."""
         old, self._learnt_at = self._token, time.monotonic()
         new = self._token = learn(channel, self._address, old)
         is_saved = new != old and self._profile and update_profile(self._profile, old, new)

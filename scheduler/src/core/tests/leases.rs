@@ -163,3 +163,33 @@ fn a_mass_loss_is_seen_before_the_silent_connections_are_closed() {
     rig.pass(6_000);
     assert!(rig.view(job).reason.ends_with("3 of 3 nodes fell silent together"));
 }
+
+#[test]
+fn revoked_nodes_wait_out_one_lease_and_their_keys_cannot_join_again() {
+    let mut rig = Rig::new(3);
+    let job = rig.submit("");
+    // So many silent nodes would otherwise get one more lease.
+    for name in ["n0", "n1"] {
+        reactor::on_revoke_node(&mut rig.core, name, "it was stolen".into()).unwrap();
+    }
+    rig.pass(LEASE_MS + MARGIN_MS - 1);
+    assert_eq!(rig.nodes_of(job), ["n0"]);
+    rig.pass(1);
+    assert_eq!(rig.nodes_of(job), ["n2"]);
+    rig.restart();
+    let refusal = reactor::on_join(&mut rig.core, "n0", "default", "n0").unwrap_err();
+    assert_eq!(refusal.to_string(), "node n0 is shut out: it was stolen");
+}
+
+#[test]
+fn an_agent_that_cannot_renew_keeps_the_old_ca_from_being_retired() {
+    let mut rig = Rig::new(1);
+    reactor::on_rotate_ca(&mut rig.core, "certificate".into(), "key".into()).unwrap();
+    rig.settle();
+    let stragglers = crate::core::view::ca::stragglers(&rig.core.tables);
+    assert_eq!(stragglers[0].reason, "its agent is too old; upgrade it");
+    assert!(reactor::on_retire_ca(&mut rig.core, false).is_err());
+    assert_eq!(reactor::on_retire_ca(&mut rig.core, true), Ok(1));
+    rig.settle();
+    assert_eq!(rig.node("n0").reason, "shut out: its CA was retired");
+}
