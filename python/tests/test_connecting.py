@@ -111,7 +111,7 @@ def test_a_server_that_the_ca_did_not_sign_is_sent_nothing(token, shell, shows_t
     received = []
 
     def serve(listener):
-        for _ in range(2 if shows_the_ca else 1):
+        for _ in range(2):
             try:
                 with tls.wrap_socket(listener.accept()[0], server_side=True) as connection:
                     received.append(connection.recv(4096))

@@ -133,11 +133,8 @@ fn each_call_that_changes_something_names_its_caller_and_no_secret() {
 fn nodes_calls_are_audited() {
     let cluster = Cluster::new(1);
     let tokens = cluster.ranq(&["token", "list", "--json"]).json();
-    let joined = format!("for a join token  [token {}]", tokens[1]["id"].as_str().unwrap());
+    let joined = format!("was given a certificate  [token {}]", tokens[1]["id"].as_str().unwrap());
     assert_has(cluster.ranq(&["events", "--audit", "--node", "n0"]).ok(), &joined);
     cluster.ranq(&["ca", "rotate"]).ok();
-    assert_has(
-        cluster.ranq(&["events", "--audit"]).ok(),
-        "n0 was given a certificate for its last",
-    );
+    assert_has(cluster.ranq(&["events", "--audit"]).ok(), "n0 renewed its certificate");
 }

@@ -67,7 +67,9 @@ pub enum Own {
 /// `secret_hash` is that of its join token, unless it came with its last certificate.
 pub fn on_certified(core: &mut Core, node: &str, secret_hash: Option<&str>) {
     let by_token = secret_hash.map(|hash| StoredToken::id(hash).to_owned());
-    let proof = if by_token.is_some() { "a join token" } else { "its last one" };
-    let what = format!("node {node} was given a certificate for {proof}");
+    let what = match by_token {
+        Some(_) => format!("node {node} was given a certificate"),
+        None => format!("node {node} renewed its certificate"),
+    };
     record(core, Event { by_token, ..Act::new(EventKind::NodeCertified, what).on_node(node).0 });
 }
