@@ -12,7 +12,7 @@ const STORED: &str = "Hardware Gpu MigInstance GpuReadings RdmaPort PartitionKey
     Event ResourceSummary IdleGpu StackGroup ProcessStack ThreadStack StackFrame \
     Signal NumberedSignal";
 /// Messages that `--json` prints.
-const PRINTED: &str = "Ca Straggler Job Cause Task TaskCounts Explanation Usage Window Attempt Rank Node Pool User Token Secret StorageFault NamedStorage \
+const PRINTED: &str = "Ca Straggler Job Cause Rollout Task TaskCounts Explanation Usage Window Attempt Rank Node Pool User Token Secret StorageFault NamedStorage \
     SavePoint PhaseTime ResourceUse NodeUse GpuUse UsePoint Readings RankUse Stacks NodeGpus CurrentUse";
 
 /// Enum fields, which are numbers in Rust and words in JSON.
@@ -43,6 +43,7 @@ const ENUMS: &str = "JobState RankState Fault NodeState Phase FailureKind Goal F
     EventKind WaitCause Feature Onset SignalTarget EndCause";
 const TIMES: &str = "Job.submitted_at Job.started_at Job.ended_at Attempt.started_at Attempt.ended_at \
                      Token.created_at Token.expires_at Token.last_used_at Secret.set_at Explanation.estimated_start_at \
+                     Rollout.started_at \
                      PhaseTime.started_at NodeUse.sampled_at UsePoint.started_at Event.happened_at \
                      Node.last_heard_at Window.starts_at Window.ends_at SavePoint.taken_at Stacks.taken_at \
                      Job.attempt_started_at Job.time_limit_at Task.started_at Task.ended_at";

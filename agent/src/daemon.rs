@@ -65,6 +65,12 @@ pub struct Options {
     /// Run every job under this account [default: each user's own]
     #[arg(long, value_name = "ACCOUNT")]
     run_as: Option<String>,
+    /// Shell text that reboots this machine, for `ranq node reboot` [default: none, which refuses that]
+    #[arg(long, value_name = "COMMAND", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    reboot_command: Option<String>,
+    /// For tests: tell the scheduler this file's text as the boot id
+    #[arg(long, hide = true, value_name = "FILE")]
+    boot_id_file: Option<PathBuf>,
     #[command(flatten)]
     inspect: InspectOptions,
     /// For local clusters: of the machine's GPUs dealt out to COUNT nodes, offer those of node INDEX
@@ -114,11 +120,13 @@ async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()
         identity = Identity::load_or_join(&state, token_file, name, attempt::end_all(&state)) => identity?,
         () = &mut stop => return Ok(()),
     };
-    let boot_id = clock::boot_id()?;
+    let boot_id =
+        options.boot_id_file.as_ref().map_or_else(clock::boot_id, std::fs::read_to_string)?;
     let hello = Hello {
         version: env!("CARGO_PKG_VERSION").into(),
         instance: random_hex(8)?,
         boot_id: boot_id.clone(),
+        can_reboot: options.reboot_command.is_some(),
         labels: options.label.iter().cloned().collect(),
         // A feature is added to the API together with the agent's support for it.
         features: (1..).take_while(|&number| Feature::try_from(number).is_ok()).collect(),
@@ -160,6 +168,7 @@ async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()
         helper,
         data: member.connect(),
         end_jobs_on_exit: options.end_jobs_on_exit,
+        reboot_command: options.reboot_command.clone(),
         boot_id,
         cgroup,
         run_as,

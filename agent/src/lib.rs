@@ -53,6 +53,7 @@ mod process;
 mod python_hook;
 mod questions;
 mod ranks;
+mod reboot;
 pub mod reconcile;
 mod session;
 mod shell;

@@ -6,7 +6,7 @@ use crate::{
     clock, doctor,
     isolation::Abilities,
     node::{Node, Shared},
-    questions,
+    questions, reboot,
     reconcile::{Action, Reconciler},
     session::Event,
 };
@@ -14,6 +14,7 @@ use ranq_proto::v1::{Finding, FromAgent, Hardware, Heartbeat, NodeStatus, from_a
 use std::{sync::Arc, time::Duration};
 use tokio::{
     sync::mpsc,
+    task::JoinHandle,
     time::{Instant, sleep_until},
 };
 
@@ -33,6 +34,7 @@ struct Agent<'a> {
     last_status: Option<(NodeStatus, Instant)>,
     /// Where tasks leave their reports and answers.
     outbox: mpsc::Sender<Body>,
+    rebooting: Option<JoinHandle<()>>,
 }
 
 /// Never returns.
@@ -54,6 +56,7 @@ pub async fn serve(
         beat_every: Duration::from_secs(2),
         next_beat: Instant::now(),
         last_status: None,
+        rebooting: None,
         node,
         registry,
         shared,
@@ -130,6 +133,13 @@ impl Agent<'_> {
                 self.next_beat = self.next_beat.min(Instant::now() + self.beat_every);
             }
             Action::Prepare(prep) => drop(self.shared.wanted_prep.send_replace(Some(prep))),
+            Action::RebootFrom(boot_id) => {
+                let is_under_way = self.rebooting.as_ref().is_some_and(|it| !it.is_finished());
+                if boot_id == self.node.boot_id && !is_under_way {
+                    let command = self.node.reboot_command.clone();
+                    self.rebooting = Some(tokio::spawn(reboot::run(command, self.outbox.clone())));
+                }
+            }
             Action::Answer(question) => {
                 let (node, registry) = (self.node.clone(), self.registry.clone());
                 tokio::spawn(questions::answer(node, registry, question, self.outbox.clone()));

@@ -22,6 +22,7 @@ pub struct Node {
     pub state: StateDir,
     pub identity: Member,
     pub boot_id: String,
+    pub reboot_command: Option<String>,
     pub volumes: Volumes,
     pub images: Images,
     pub fetched: Arc<Fetched>,

@@ -37,6 +37,8 @@ pub enum Action {
     Prepare(NodePrep),
     Judge(HealthRules),
     Answer(Question),
+    /// If the machine is still in this boot.
+    RebootFrom(String),
 }
 
 struct Wanted {
@@ -149,6 +151,7 @@ impl Reconciler {
             (Body::Prep(prep), None) => vec![Action::Prepare(prep)],
             // The session has passed it on.
             (Body::Membership(_), None) => Vec::new(),
+            (Body::RebootFrom(boot_id), None) => vec![Action::RebootFrom(boot_id)],
             (Body::Rules(rules), None) => vec![Action::Judge(*rules)],
             (Body::Question(question), None) => vec![Action::Answer(*question)],
         })

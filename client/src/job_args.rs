@@ -3,9 +3,9 @@
 use crate::{Usage, foreign::ForeignArgs, job_flags::Flags, slurm, terminal::warn};
 use anyhow::Result;
 use ranq_spec::{
-    Command, Document, Job, Pool,
+    Command, Document, FileError, Job, Pool, did_you_mean,
     foreign::{Notes, SizedPool, Translated, slurm::is_script},
-    in_order,
+    in_order, job_schema, pool_schema,
 };
 use serde::de::{DeserializeOwned, IgnoredAny};
 use std::{
@@ -45,6 +45,41 @@ impl JobArgs {
     /// Set if the file is a Batch AI cluster's.
     pub fn cluster(&self) -> Result<Option<Translated<SizedPool>>> {
         self.only_file().map_or(Ok(None), |path| self.foreign.read_cluster(path, None))
+    }
+
+    /// Set if the file is a pool's. It has no command, and its fields are more like a pool's than a job's.
+    pub fn pool(&self) -> Result<Option<Pool>> {
+        let has_command = !self.argv.is_empty() || self.flags.command.is_some();
+        // A pipe can be read only once.
+        let path = self.only_file().filter(|path| path.is_file() && !has_command);
+        let Some(document) = path.and_then(|path| Document::open(path).ok()) else {
+            return Ok(None);
+        };
+        let given = match document.parse::<BTreeMap<String, IgnoredAny>>() {
+            Ok(given) => given,
+            // As a job it would fail earlier, at a pool's field, which hides the real mistake.
+            Err(error) => {
+                let is_same = |other: FileError| other.to_string() == error.to_string();
+                let is_pool = document.parse::<Pool>().is_err_and(is_same)
+                    && !document.parse::<Job>().is_err_and(is_same);
+                return if is_pool { Err(error.into()) } else { Ok(None) };
+            }
+        };
+        if given.is_empty() || given.contains_key("command") || given.contains_key("roles") {
+            return Ok(None);
+        }
+        let (of_pool, of_job) = (pool_schema(), job_schema());
+        let (of_pool, of_job) = (fields_in(&of_pool), fields_in(&of_job));
+        // A field that is misspelt counts as the one that it is nearest to.
+        let count = |fields: &[&str]| {
+            let is_among = |key: &&String| {
+                let nearest = did_you_mean(key, of_pool.iter().chain(&of_job).copied());
+                !nearest.is_empty() && nearest == did_you_mean(key, fields.iter().copied())
+            };
+            given.keys().take(100).filter(is_among).count()
+        };
+        let is_pool = count(&of_pool) > count(&of_job) || document.parse::<Pool>().is_ok();
+        Ok(is_pool.then(|| document.parse_checked(Pool::check)).transpose()?)
     }
 
     pub fn load(self) -> Result<LoadedJobs> {
@@ -152,6 +187,10 @@ impl JobArgs {
             (Err(invalid), _) => Err(invalid.into()),
         }
     }
+}
+
+fn fields_in(schema: &serde_json::Value) -> Vec<&str> {
+    schema["properties"].as_object().into_iter().flatten().map(|(name, _)| &**name).collect()
 }
 
 fn reads_as<T: DeserializeOwned>(path: &Path) -> bool {

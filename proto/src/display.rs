@@ -1,6 +1,6 @@
 //! Text forms that the scheduler, the agent and the client share.
 
-use crate::v1::{AttemptId, Exit, Hidden, JobState, LogChunk, LogSource, LogStream};
+use crate::v1::{AttemptId, Exit, Hidden, JobState, LogChunk, LogSource, LogStream, Rollout};
 use std::{fmt, str::FromStr};
 
 /// "1 node", "2 nodes".
@@ -143,6 +143,15 @@ impl FromStr for LogStream {
             }),
             _ => Err(()),
         }
+    }
+}
+
+impl Rollout {
+    /// Completes "the rollout ...".
+    pub fn progress(&self) -> String {
+        let verb = if self.stopped { "has stopped with" } else { "has" };
+        let total = count(self.nodes_total, "node");
+        format!("{verb} {} of {total} done: {}", self.nodes_done, self.detail)
     }
 }
 

@@ -29,6 +29,12 @@ pub struct Pool {
     /// More tries after `prep` fails.
     #[serde(deserialize_with = "scalar::whole")]
     pub prep_retries: u32,
+    /// How many nodes take a change or a reboot at once, after the first. By default a tenth of them.
+    #[serde(deserialize_with = "scalar::optional_whole", skip_serializing_if = "Option::is_none")]
+    pub rollout_batch: Option<u32>,
+    /// How long a node may be away for a reboot or a change before that stops. By default 20m.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reboot_time_limit: Option<Duration>,
     /// Whether Ethernet RDMA ports are a fabric.
     #[serde(deserialize_with = "scalar::switch")]
     pub roce: bool,
@@ -154,6 +160,8 @@ impl Default for Pool {
             prep: None,
             prep_time_limit: Duration::from_secs(30 * 60),
             prep_retries: 2,
+            rollout_batch: None,
+            reboot_time_limit: None,
             roce: false,
             ports: Vec::new(),
             private_tmp: true,
@@ -180,6 +188,16 @@ impl Default for Pool {
 }
 
 impl Pool {
+    /// Whether the two agree in all that can take a node out of service. A change of that is rolled out.
+    pub fn has_node_settings_of(&self, other: &Self) -> bool {
+        fn of(it: &Pool) -> impl PartialEq {
+            let prep = it.prep.as_ref().map(|prep| (prep, it.prep_time_limit, it.prep_retries));
+            let mounts = Vec::from_iter(it.mounts.iter().map(|(name, it)| (name, &it.place)));
+            (prep, it.roce, &it.ports, it.expect, &it.checks, mounts)
+        }
+        of(self) == of(other)
+    }
+
     pub fn limits_of(&self, user: &str) -> Limits {
         let (own, usual) = (self.user_limits.get(user).copied().unwrap_or_default(), self.limits);
         Limits {
@@ -233,6 +251,13 @@ impl Pool {
         self.check_policy()?;
         if self.prep_retries > 100 {
             return Err(Invalid::new("prep_retries", "must be at most 100"));
+        }
+        if self.rollout_batch == Some(0) {
+            let why = "must be at least 1; leave it out for a tenth of the pool's nodes";
+            return Err(Invalid::new("rollout_batch", why));
+        }
+        if self.reboot_time_limit.is_some_and(|limit| limit.millis() == 0) {
+            return Err(Invalid::new("reboot_time_limit", "must be more than zero"));
         }
         if self.checks.len() > 64 {
             return Err(Invalid::new(
@@ -288,6 +313,10 @@ fn is_port(text: &str) -> bool {
 }
 
 impl Check {
+    pub fn is_only_before_jobs(&self) -> bool {
+        self.every.is_none()
+    }
+
     fn usual_time_limit() -> Duration {
         Duration::from_secs(60)
     }

@@ -55,7 +55,7 @@ pub enum SchedulerCommand {
 #[derive(clap::Subcommand)]
 pub enum AgentCommand {
     /// Run the agent until SIGTERM; jobs go on while it restarts
-    Run(WithConfig<ranq_agent::Options>),
+    Run(Box<WithConfig<ranq_agent::Options>>),
     /// Show this machine's hardware; needs no cluster
     Inspect {
         #[command(flatten)]

@@ -14,7 +14,7 @@ fn a_drained_nodes_faults_show_beside_the_drain_and_page_nobody() {
     let (mut cluster, scheduler, agents) = monitored_with(&devices, &["--webhook", &mock.url], &[]);
     let prep = format!("test ! -e {}/broken-$RANQ_NODE", cluster.at(""));
     let pool = json!({"name": "default", "prep": prep, "prep_retries": 0});
-    cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", pool.to_string())]).ok();
+    cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", pool.to_string()), "--wait"]).ok();
     assert_has(get(&agents[0], "/metrics").1, "ranq_agent_drained 0\n");
     for (index, node) in ["n0", "n1", "n2", "n3"].into_iter().enumerate() {
         cluster.wait_node(index, "ready");

@@ -124,9 +124,10 @@ fn a_pools_scripts_take_a_node_out_and_a_spare_is_used() {
         check("often"),
         check("burn")
     );
+    cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", pool), "--wait"]).ok();
+    (0..3).for_each(|node| drop(cluster.wait_node(node, "ready")));
     cluster.write("oftenn0", "");
     cluster.write("burnn1", "");
-    cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", pool)]).ok();
     wait_reason(&cluster, 0, "check often exited with code 1: too slow");
     std::fs::remove_file(cluster.path("oftenn0")).unwrap();
     (0..3).for_each(|node| drop(cluster.wait_node(node, "ready")));
@@ -141,7 +142,7 @@ fn a_pools_scripts_take_a_node_out_and_a_spare_is_used() {
     let hanging =
         "name: default\nchecks: [{name: stuck, command: sleep 600, every: 1h, time_limit: 200ms}]";
     cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", hanging)]).ok();
-    wait_reason(&cluster, 2, "check stuck timed out at 200ms");
+    wait_reason(&cluster, 0, "check stuck timed out at 200ms");
     let vague = cluster.write("pool.yaml", "name: default\nchecks: [{name: a, command: b}]");
     cluster.ranq(&["pool", "apply", &vague]).fails(2, "say when it runs");
 }

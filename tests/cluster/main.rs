@@ -54,6 +54,7 @@ mod resuming;
 mod retention;
 mod revocation;
 mod rights;
+mod rollouts;
 mod rust_client;
 mod save_points;
 mod schemas;

@@ -59,7 +59,7 @@ fn prep_runs_once_for_each_script_and_never_under_a_job() {
     apply(&cluster, &format!("echo second >>{runs}"), "");
     wait_until("prep to wait", || {
         cluster.wait_node(0, "preparing")["reason"]
-            == "the pool's prep waits for this node's jobs to end"
+            == "the pool's new settings wait for this node's jobs to end"
     });
     assert_eq!(cluster.read("runs"), "first\n");
     cluster.ranq(&["cancel", &job]).ok();

@@ -23,7 +23,7 @@ fn sharing(cluster: Cluster) -> Cluster {
     fs::create_dir(cluster.path("shared")).unwrap();
     cluster.ranq(&["storage", "add", "shared", &cluster.at("shared")]).ok();
     let pool = cluster.write("pool.yaml", "{name: default, mounts: {home: shared}}");
-    cluster.ranq(&["pool", "apply", &pool]).ok();
+    cluster.ranq(&["pool", "apply", &pool, "--wait"]).ok();
     cluster
 }
 

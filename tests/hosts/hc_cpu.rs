@@ -37,7 +37,7 @@ fn apply_pool(cluster: &Cluster) {
         .replace("name: hc", "name: default")
         .replace("options: [", "options: [--no-privs, ")
         .replace("prep_retries: 2", "prep_retries: 0");
-    cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", text)]).ok();
+    cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", text), "--all-at-once"]).ok();
 }
 
 fn wait_for_prep(cluster: &Cluster, node: usize, saying: &str, state: &str) {

@@ -22,6 +22,7 @@ mod node_faults;
 mod passing;
 mod pipeline;
 mod pytorch;
+mod rollouts;
 mod room;
 mod servers;
 mod shares;

@@ -2,6 +2,7 @@
  * so a test can break it while an agent watches. Each file holds a number; NAME.N is for GPU N.
  *
  *   init, count, first   what nvmlInit returns; how many GPUs (4); the first one's number (1)
+ *   version              the driver's, before the dot (550)
  *   hang, cold           calls block while it is 1; the seconds that nvmlInit takes
  *   recovery.N           its recovery action; without the file, the driver is too old to give one
  *   switches.N           the state of its link to the NVSwitches: 2 in progress, 3 done, 4 done and failed
@@ -44,7 +45,7 @@ int nvmlInit_v2(void) {
 }
 
 int nvmlSystemGetDriverVersion(char *version, unsigned size) {
-    snprintf(version, size, "550.1");
+    snprintf(version, size, "%d.1", setting("version", 0, 550));
     return SUCCESS;
 }
 

@@ -1,14 +1,17 @@
-//! An admin's orders: those that write the other kinds of row, and those of a pool's policy.
+//! An admin's orders: those that write the other kinds of row, those of a pool's policy, and rollouts.
 
+use crate::world::{Flaw, Scene};
 use ranq_proto::v1::{AddWindowRequest, SecretName};
 use ranq_scheduler::core::{
     Core,
     model::{Caller, Millis, Refusal, Storage, TokenGrant},
     reactor,
 };
-use ranq_spec::Document;
+use ranq_spec::{Command, Document, Pool};
 
 const GUEST: &str = "guest";
+/// A prep that starts with this fails on every node.
+pub const BAD: &str = "bad";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Order {
@@ -26,6 +29,12 @@ pub enum Order {
         length: u64,
     },
     RemoveWindow(u64),
+    /// One of a few, so that some are undone.
+    GoodPrep(u8),
+    /// Each has a script of its own.
+    BadPrep,
+    RebootAll,
+    CancelReboot,
 }
 
 impl Order {
@@ -42,15 +51,24 @@ impl Order {
         random.choice([Self::SetTopology, Self::SetTopology, plan, plan, remove]).unwrap()
     }
 
+    pub fn any_rollout(random: &mut fastrand::Rng) -> Self {
+        use Order::*;
+        let good = GoodPrep(random.u8(..3));
+        random.choice([good, good, BadPrep, BadPrep, RebootAll, CancelReboot]).unwrap()
+    }
+
     /// It may be given twice, and may then be refused.
-    pub fn give(self, core: &mut Core) {
-        let refusal = self.try_to_give(core).err();
+    pub fn give(self, core: &mut Core, scene: &mut Scene) {
+        let refusal = self.try_to_give(core, scene).err();
         assert!(!matches!(refusal, Some(Refusal::Impossible(_))), "{refusal:?}");
     }
 
-    fn try_to_give(self, core: &mut Core) -> Result<(), Refusal> {
+    fn try_to_give(self, core: &mut Core, scene: &mut Scene) -> Result<(), Refusal> {
         let admin = Caller::new("admin", true);
         let read = |text: &str| Document::from_bytes("file", text.as_bytes()).unwrap();
+        let file = core.tables().pools["default"].spec.clone();
+        let with_prep = |script| Pool { prep: Some(Command::Script(script)), ..file.clone() };
+        let nodes = core.tables().nodes.names_where(|node| !node.boot_id.is_empty());
         match self {
             Self::AddGuest => {
                 reactor::on_add_user(core, GUEST, false, None)?;
@@ -68,7 +86,7 @@ impl Order {
             Self::RemoveStorage => reactor::on_remove_storage(core, "data", &admin),
             Self::SetTopology => {
                 let spec = read("{name: default, topology: [rack], default_memory: 6G}").parse();
-                reactor::on_apply_pool(core, spec.unwrap(), &admin)
+                reactor::on_apply_pool(core, Pool { prep: file.prep, ..spec.unwrap() }, &admin)
             }
             Self::PlanWindow { node, ahead, length } => {
                 let request = AddWindowRequest {
@@ -82,9 +100,26 @@ impl Order {
             }
             Self::RemoveWindow(id) => reactor::on_remove_window(core, id),
             Self::LabelPool(rack) => {
-                let spec = read(&format!("{{name: default, labels: {{rack: r{rack}}}}}")).parse();
-                reactor::on_apply_pool(core, spec.unwrap(), &admin)
+                let labels = [("rack".into(), format!("r{rack}"))].into();
+                reactor::on_apply_pool(core, Pool { labels, ..file }, &admin)
             }
+            Self::GoodPrep(number) => {
+                let spec = with_prep(format!("good {number}"));
+                let rollout_batch = Some(u32::from(number) + 1);
+                reactor::on_apply_pool(core, Pool { rollout_batch, ..spec }, &admin)
+            }
+            // A pool that no node has joined has none to try it on.
+            Self::BadPrep if nodes.len() < 2 => Ok(()),
+            Self::BadPrep => {
+                let spec = with_prep(format!("{BAD} {}", scene.random.u64(..)));
+                reactor::on_apply_pool(core, spec, &admin)?;
+                if scene.has(Flaw::ChangesGoToAllNodesAtOnce) {
+                    reactor::on_roll_out_at_once(core, "default")?;
+                }
+                Ok(())
+            }
+            Self::RebootAll => reactor::on_reboot(core, &nodes).map(drop),
+            Self::CancelReboot => reactor::on_cancel_reboot(core, &nodes).map(drop),
         }
     }
 }

@@ -2,10 +2,12 @@
 
 use crate::Time;
 use crate::{
+    admin::BAD,
     disk::Disk,
     machine::{CPUS, Disowned, GPUS, MEMORY_BYTES, Machine},
     network::{Down, Stream, Up},
     runner::Runner,
+    witness::Promise,
     world::{Flaw, Scene},
 };
 use ranq_agent::reconcile::{Action, Reconciler};
@@ -34,6 +36,7 @@ pub struct Agent {
     /// As it was last sent on this stream.
     status: Option<NodeStatus>,
     pub frozen_until: Time,
+    pub is_rebooting: bool,
 }
 
 impl Agent {
@@ -131,6 +134,7 @@ impl Agent {
             address: "127.0.0.2".into(),
             machine: key.clone(),
             labels: rack.map(|rack| ("rack".into(), rack.into())).into_iter().collect(),
+            can_reboot: true,
             ..Hello::default()
         };
         let stream = Stream::new(&machine.name, &machine.route);
@@ -180,8 +184,23 @@ impl Agent {
                 self.next_beat = self.next_beat.min(now + self.beat_every_ms);
             }
             Action::Prepare(prep) => {
-                let (revision, state) = (prep.revision, PrepState::Passed.into());
+                let script = prep.command.unwrap_or_default().script;
+                let is_bad = script.starts_with(BAD);
+                if !machine.has_bad_prep.replace(is_bad) && is_bad {
+                    scene.witness.spoils(&script, name);
+                }
+                let state = if is_bad { PrepState::Failed } else { PrepState::Passed };
+                let (revision, state) = (prep.revision, state.into());
                 self.send(now, Body::Prep(PrepStatus { revision, state, detail: String::new() }));
+            }
+            Action::RebootFrom(boot_id) => {
+                trace!(scene, "{name}: is told to reboot");
+                self.is_rebooting |= boot_id == machine.boot_id;
+                if self.reconciler.attempts() > 0 {
+                    scene
+                        .witness
+                        .accuse(Promise::NoJobIsLost, format!("{name} reboots under a job"));
+                }
             }
             Action::Judge(rules) => {
                 let gpu = |index: u32| Gpu { uuid: index.to_string(), ..Gpu::default() };

@@ -3,7 +3,7 @@
 use ranq_proto::v1::JobState;
 use ranq_scheduler::{
     core::{
-        model::{Job, JobId, Task, TaskId},
+        model::{Job, JobId, Pool, Task, TaskId},
         tables::{Row, Snapshot, Tables},
     },
     store::{Sqlite, Store},
@@ -146,6 +146,10 @@ impl Disk {
             ("the jobs", active.map(outline).eq(t.jobs.iter().map(outline))),
         ];
         are_equal.into_iter().find(|(_, is_equal)| !is_equal).map(|(what, _)| what)
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+        self.rows.pools.values()
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = &Job> {

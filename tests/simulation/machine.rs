@@ -10,7 +10,7 @@ use crate::{
 };
 use ranq_agent::lifecycle::Clocks;
 use ranq_proto::v1::AttemptId;
-use std::collections::BTreeMap;
+use std::{cell::Cell, collections::BTreeMap};
 
 pub const CPUS: u32 = 8;
 pub const GPUS: u32 = 4;
@@ -23,6 +23,7 @@ pub struct Machine {
     /// Counts wipes, each of which makes a new machine with a new key.
     pub generation: u32,
     pub has_joined: bool,
+    pub has_bad_prep: Cell<bool>,
     pub boot_id: String,
     booted_at: Time,
     pub wall_offset: Time,
@@ -54,6 +55,10 @@ impl Machine {
         if let Some(mut agent) = self.agent.take() {
             let scheduler = scheduler.filter(|_| self.route.is_open(scene.now));
             match agent.step(self, scene, scheduler) {
+                Ok(()) if agent.is_rebooting => {
+                    let back_at = scene.after(1_000..40_000);
+                    self.reboot(scene, back_at)
+                }
                 Ok(()) => self.agent = Some(agent),
                 Err(Disowned) => self.wipe(scene, scene.now),
             }
@@ -81,6 +86,7 @@ impl Machine {
     pub fn wipe(&mut self, scene: &mut Scene, back_at: Time) {
         self.reboot(scene, back_at);
         self.records.clear();
+        scene.witness.has_lost_a_machine = true;
         scene.witness.files.only_copies.retain(|(node, _)| *node != self.name);
         (self.generation, self.has_joined) = (self.generation + 1, false);
     }

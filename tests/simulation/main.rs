@@ -127,6 +127,7 @@ fn each_check_catches_a_planted_flaw() {
         (FilesAreTrustedAfterAReboot, &[Reboot], RetriesStartFromAStateThatExisted, 1),
         (KeptFilesAreNotReported, &[Partition], NoOnlyCopyIsDeleted, 4088),
         (ChangesOfPoolsAreNotStored, &[Scheduler(Ending::AfterCommit)], StoreMatchesMemory, 0),
+        (ChangesGoToAllNodesAtOnce, &[AgentCrash], ABadChangeCostsOneNode, 1),
         (ReportsAreNotRepeated, &[HalfOpenStream], EverythingEnds, 1),
     ];
     for (flaw, faults, promise, first) in cases {

@@ -9,10 +9,10 @@ use crate::{
 use ranq_proto::v1::NodeChange;
 use ranq_scheduler::core::{
     Core,
-    model::{Job, JobId, Removal},
+    model::{Job, JobId, Removal, Rollout, Work},
     reactor::{self, Ended, Submission},
 };
-use ranq_spec::Document;
+use ranq_spec::{Command, Document};
 use std::sync::LazyLock;
 
 const MOST_JOBS: u32 = 8;
@@ -78,12 +78,22 @@ impl Users {
         Self { steers, ..Self::default() }
     }
 
-    /// Or a held job would never end.
+    /// Or a held job would never end, nor a rollout that has stopped.
     pub fn release_all(&mut self, disk: &Disk) {
         if self.steers && !self.is_waiting() {
             let held = disk.jobs().filter(|job| job.outcome.is_none() && job.spec.hold);
             self.unanswered
                 .extend(held.map(|job| Request::Steer(steering::Order::Release(job.id))));
+            for pool in disk.pools() {
+                let is_bad =
+                    |it: &Command| matches!(it, Command::Script(it) if it.starts_with(admin::BAD));
+                let mut orders = Vec::new();
+                orders
+                    .extend(pool.spec.prep.iter().any(is_bad).then_some(admin::Order::GoodPrep(0)));
+                let is_stopped = pool.rollouts.get(&Work::Reboot).is_some_and(Rollout::is_stopped);
+                orders.extend(is_stopped.then_some(admin::Order::CancelReboot));
+                self.unanswered.extend(orders.into_iter().map(Request::Admin));
+            }
         }
     }
 
@@ -129,6 +139,7 @@ impl Users {
             (25..33, _) => Request::Admin(admin::Order::any(random)),
             (33..53, Some(job)) if self.steers => Request::Steer(steering::Order::any(random, job)),
             (53..63, _) if self.steers => Request::Admin(admin::Order::of_policy(random, nodes)),
+            (63..69, _) if self.steers => Request::Admin(admin::Order::any_rollout(random)),
             _ => return,
         };
         trace!(scene, "a user asks: {request:?}");
@@ -198,6 +209,7 @@ fn serve(request: &Request, scene: &mut Scene, core: &mut Core, disk: &Disk) -> 
         }
         Request::RemoveNode(ref name, change) => {
             reactor::on_node_change(core, name, change, String::new()).ok()?;
+            scene.witness.has_lost_a_machine = true;
             match change {
                 NodeChange::Remove => {
                     scene.witness.delete_files(name, |_| true, "removed with their node")
@@ -205,7 +217,7 @@ fn serve(request: &Request, scene: &mut Scene, core: &mut Core, disk: &Disk) -> 
                 _ => scene.witness.files.only_copies.retain(|(node, _)| node != name),
             }
         }
-        Request::Admin(order) => order.give(core),
+        Request::Admin(order) => order.give(core, scene),
         Request::Steer(order) => order.give(scene, core),
     }
     None

@@ -33,6 +33,7 @@ pub enum Promise {
     /// It is one state of the whole gang, and no older than the last save point.
     RetriesStartFromAStateThatExisted,
     NoOnlyCopyIsDeleted,
+    ABadChangeCostsOneNode,
     EverythingEnds,
     /// The core's invariants hold, and it meets no impossible change.
     CoreIsConsistent,
@@ -68,6 +69,10 @@ pub struct Witness {
     /// Blame goes by the nodes' clocks, so it is promised only while they agree.
     pub clocks_disagree: bool,
     pub files: Files,
+    /// A node that has gone for good takes its verdict with it, so another may then be tried.
+    pub has_lost_a_machine: bool,
+    /// For each bad prep, the node that it has taken out of service.
+    spoilt: BTreeMap<String, String>,
     past: Past,
     gangs: BTreeMap<AttemptId, Gang>,
     acknowledged: BTreeMap<String, JobId>,
@@ -88,6 +93,16 @@ fn attempts_of((job, task): TaskKey) -> std::ops::Range<AttemptId> {
 impl Witness {
     pub fn accuse(&mut self, promise: Promise, how: String) {
         self.broken.get_or_insert((promise, how));
+    }
+
+    pub fn spoils(&mut self, script: &str, node: &str) {
+        let first = self.spoilt.insert(script.into(), node.into());
+        if let Some(first) = first.filter(|first| first != node && !self.has_lost_a_machine) {
+            self.accuse(
+                Promise::ABadChangeCostsOneNode,
+                format!("{first} and {node} ran {script}"),
+            );
+        }
     }
 
     pub fn attempts(&self) -> usize {

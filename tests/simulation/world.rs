@@ -31,6 +31,7 @@ pub enum Flaw {
     KeptFilesAreNotReported,
     ReportsAreNotRepeated,
     ChangesOfPoolsAreNotStored,
+    ChangesGoToAllNodesAtOnce,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -99,7 +100,9 @@ impl World {
             schedulers: Schedulers::new(Disk::new(uses_sqlite), lease_ms),
             machines,
             // The planted flaws keep the histories in which they are known to show.
-            users: Users::new(flaw.is_none() && seed % 2 == 1),
+            users: Users::new(
+                flaw.is_none_or(|it| it == Flaw::ChangesGoToAllNodesAtOnce) && seed % 2 == 1,
+            ),
             weather,
         }
     }
@@ -161,6 +164,8 @@ impl World {
             Some("a request is never answered")
         } else if self.schedulers.disk.jobs().any(|job| job.outcome.is_none()) {
             Some("a job never ends")
+        } else if self.schedulers.disk.pools().any(|pool| !pool.rollouts.is_empty()) {
+            Some("a rollout never ends")
         } else if self.schedulers.disk.is_removing() {
             Some("a removal never ends")
         } else if self.machines.iter().any(|machine| !machine.records.is_empty()) {

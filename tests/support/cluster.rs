@@ -37,6 +37,8 @@ pub struct Builder {
     pub each_agent: BTreeMap<usize, Vec<String>>,
     /// Another build of ranq, for the agents on hosts.
     pub agent_program: Option<String>,
+    /// The agents get a harmless `--reboot-command`.
+    pub may_reboot: bool,
 }
 
 /// Its nodes are `n0`, `n1` and so on, each with 8 CPUs.
@@ -302,6 +304,8 @@ impl Cluster {
             .args(["--token-file", &self.at("join-token"), "--cpus", "8"])
             .args(&self.flags.agents);
         command.args(self.flags.each_agent.get(&index).into_iter().flatten());
+        command
+            .args(self.flags.may_reboot.then(|| self.harmless_reboot(&name)).into_iter().flatten());
         if !self.flags.on_hosts {
             let address = format!("{}.{}", self.listen.rsplit_once('.').unwrap().0, index + 2);
             command.args([

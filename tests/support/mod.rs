@@ -9,6 +9,7 @@ mod network;
 pub mod pages;
 pub mod postgres;
 mod ran;
+mod reboot;
 pub mod terminal;
 pub mod web;
 

@@ -74,6 +74,7 @@ pub fn keep_files(state: &StateDir, id: AttemptId) {
 }
 
 pub async fn end_all(state: &StateDir) {
+    crate::node_prep::end_script(state);
     let records: Vec<_> = unretired(state).into_iter().map(|id| Record::new(state, id)).collect();
     futures_util::future::join_all(records.iter().map(release)).await;
     storage::close_all(state).await;

@@ -195,6 +195,12 @@ impl Health {
         }
     }
 
+    /// For when the pool's prep may have mended or broken what they check.
+    pub fn run_scripts_afresh(&self) {
+        self.rules.send_modify(|_| {});
+        self.update(|inputs| inputs.scripts.clear());
+    }
+
     pub fn set_storage(&self, judged_by: Option<String>, findings: Vec<Finding>) {
         let storage = (judged_by, findings);
         if self.read(|inputs| inputs.storage != storage) {

@@ -75,6 +75,12 @@ impl Health {
         failure
     }
 
+    fn all_gpus(&self) -> String {
+        let view = self.latest();
+        let gpus = view.hardware.iter().flat_map(|hardware| hardware.offered_gpus());
+        Vec::from_iter(gpus.map(|gpu| &**gpu.uuid)).join(",")
+    }
+
     async fn try_run(
         &self,
         script: &CheckScript,
@@ -85,7 +91,8 @@ impl Health {
         let mut command = crate::tool::command(&words[0]);
         command.args(&words[1..]).env("RANQ_NODE", &self.settings.node_name).process_group(0);
         // A repeat tests the GPUs that failed, and keeps off those that other jobs are using.
-        if let Some(gpus) = self.read(|inputs| inputs.suspect_gpus.get(&script.name).cloned()) {
+        let suspects = self.read(|inputs| inputs.suspect_gpus.get(&script.name).cloned());
+        if let Some(gpus) = suspects.or_else(|| script.is_on_trial.then(|| self.all_gpus())) {
             command.env("RANQ_GPUS", &gpus).env("CUDA_VISIBLE_DEVICES", gpus);
         }
         if let Some(job) = job {

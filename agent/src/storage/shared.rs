@@ -133,7 +133,7 @@ impl Volumes {
         // By then the attempts that an earlier agent left have claimed their volumes.
         let _ = rules.wait_for(Option::is_some).await;
         let (mut watchers, mut first_mounts) = (Watchers::default(), JoinSet::new());
-        let mut may_try = true;
+        let (mut may_try, mut judged_by) = (true, String::new());
         loop {
             let rules_now = rules.borrow_and_update().clone().unwrap_or_default();
             let definitions =
@@ -146,7 +146,11 @@ impl Volumes {
                     first_mounts.spawn(async move { drop(volume.ensure(1).await) });
                 }
             }
-            report(health, &rules_now.revision, &pools);
+            // A new prep may have mended an old fault, so new rules wait for the tries under way.
+            if first_mounts.is_empty() {
+                judged_by.clone_from(&rules_now.revision);
+            }
+            report(health, &judged_by, &pools);
             self.close_idle(&pools, &mut watchers).await;
             watchers.cover(&self.all());
             may_try = tokio::select! {

@@ -42,7 +42,7 @@ pub enum Command {
     Run(Run),
     /// Queue a job, and print its id
     Submit(JobArgs),
-    /// Check a job file, and print it with its defaults; needs no cluster
+    /// Check a job file or a pool file, and print it with its defaults; needs no cluster
     Check {
         #[command(flatten)]
         format: Format,

@@ -29,6 +29,9 @@ pub fn check(args: JobArgs, format: Format) -> Result<()> {
         cluster.notes.warnings.iter().for_each(|warning| warn(warning));
         foreign::warn_of_needs(&cluster.notes);
         return print_specs(&[cluster.spec.0], format);
+    } else if let Some(pool) = args.pool()? {
+        say("this is read as a pool's file; `ranq pool apply --dry-run` also asks the cluster");
+        return print_specs(&[pool], format);
     }
     let jobs = load(args)?;
     jobs.notes.iter().for_each(foreign::warn_of_needs);

@@ -2,8 +2,11 @@
 //! one that the tables keep. It reads everything, so it is for tests.
 
 use super::{
-    model::{Attempt, Held, Job, JobId},
-    policy::dependencies::{Partners, partners},
+    model::{Attempt, Held, Job, JobId, Step, Work},
+    policy::{
+        dependencies::{Partners, partners},
+        rollout,
+    },
     tables::Tables,
 };
 use ranq_proto::v1::AttemptId;
@@ -33,7 +36,8 @@ pub fn check_invariants(t: &Tables) -> Verdict {
     for meter in t.meters.iter().filter(|meter| meter.is_active()) {
         require!(t.jobs.find_active(meter.id).is_some(), "the meter of {} outlives it", meter.id);
     }
-    check_queue(t).and_then(|()| check_nodes(t)).and_then(|()| check_ledger(t))
+    check_queue(t).and_then(|()| check_nodes(t)).and_then(|()| check_ledger(t))?;
+    check_rollouts(t)
 }
 
 fn check_tasks(t: &Tables, job: &Job) -> Verdict {
@@ -150,6 +154,27 @@ fn check_nodes(t: &Tables) -> Verdict {
     }
     let odd = shares.symmetric_difference(&held).next();
     require!(odd.is_none(), "the nodes and the attempts disagree on {odd:?}");
+    Ok(())
+}
+
+fn check_rollouts(t: &Tables) -> Verdict {
+    for (node, pool) in t.nodes.iter().filter_map(|node| Some((node, t.pools.get(&node.pool)?))) {
+        let name = &node.name;
+        for work in [Work::Settings, Work::Reboot] {
+            let has_part = node.is_due_for(work) || node.turn_at(work).is_some();
+            require!(!has_part || pool.rollouts.contains_key(&work), "{name} is left in {work:?}");
+        }
+        let has_file = node.rollout.behind.is_none_or(|number| pool.earlier.contains_key(&number));
+        require!(has_file, "node {name} follows a file that its pool has forgotten");
+        let is_right = node.live.barred_need == rollout::barred_need(pool, node);
+        require!(is_right || !node.is_connected(), "node {name} is misjudged for its mounts");
+        let is_busy = node.attempts().iter().any(|&id| t.jobs.find_active(id).is_some());
+        require!(!is_busy || node.step() != Some(Step::Rebooting), "{name} reboots under a job");
+    }
+    for (name, pool) in t.pools.iter() {
+        let is_rolling = pool.rollouts.contains_key(&Work::Settings);
+        require!(is_rolling != pool.earlier.is_empty(), "pool {name} has the wrong earlier files");
+    }
     Ok(())
 }
 

@@ -7,9 +7,12 @@ use crate::core::{
 };
 use ranq_proto::{
     count,
-    v1::{ChangeNodeRequest, EventKind, NodeChange, RunOnNodesRequest, SecretName},
+    v1::{
+        ChangeNodeRequest, EventKind, NodeChange, RebootNodesRequest, RunOnNodesRequest, SecretName,
+    },
 };
 use ranq_spec::foreign::slurm::hostlist;
+use std::collections::BTreeSet;
 
 pub fn node_change(request: &ChangeNodeRequest) -> Act {
     let ChangeNodeRequest { name, reason, .. } = request;
@@ -43,6 +46,18 @@ pub fn node_command(request: &RunOnNodesRequest) -> Act {
     let what = format!("ran a command on {number} ({names:.300}): {command}");
     let act = Act::new(EventKind::NodeEntered, what);
     if let [only] = &nodes[..] { act.on_node(only) } else { act }
+}
+
+pub fn reboot(request: &RebootNodesRequest, left_out: &[String]) -> Act {
+    let left_out = BTreeSet::from_iter(left_out);
+    let names = Vec::from_iter(request.names.iter().filter(|name| !left_out.contains(name)));
+    let verb = if request.cancel { "called off" } else { "ordered" };
+    let act = |of: String| Act::new(EventKind::NodeChanged, format!("{verb} the reboot of {of}"));
+    match names[..] {
+        [] => act("no node".into()),
+        [only] => act(format!("node {only}")).on_node(only),
+        _ => act(format!("nodes {}", hostlist::fold(&names))),
+    }
 }
 
 pub fn pool_change(verb: &str, name: &str, rest: &str) -> Act {

@@ -257,6 +257,9 @@ async fn listen(
                 reactor::on_sample(&mut state.core, &node, session, *sample)
             }
             Some(Body::Unsaved(id)) => reactor::on_unsaved(&mut state.core, &node, session, id),
+            Some(Body::RebootFailure(how)) => {
+                reactor::on_reboot_failed(&mut state.core, &node, session, &how)
+            }
             Some(Body::Answer(answer)) => state.links.answered(session, answer),
             // A newer agent may say things that this scheduler has no use for.
             Some(Body::Hello(_)) | None => {}

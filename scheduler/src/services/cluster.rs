@@ -90,6 +90,12 @@ impl Services {
     }
 }
 
+fn pool_in(request: &v1::ApplyPoolRequest) -> Result<ranq_spec::Pool, Refusal> {
+    Document::from_bytes("pool_file", request.pool_file.as_bytes())
+        .and_then(|file| file.parse_checked(ranq_spec::Pool::check))
+        .map_err(|error| Refusal::Invalid(error.to_string()))
+}
+
 fn pool_view(core: &Core, name: &str, caller: &Caller) -> Result<v1::Pool, Refusal> {
     Ok(view::cluster::pool(core.tables(), core.tables().pool(name)?, caller))
 }
@@ -219,13 +225,49 @@ impl Cluster for Services {
 
     async fn apply_pool(&self, request: Request<v1::ApplyPoolRequest>) -> Reply<v1::Pool> {
         self.as_admin(request, |core, caller, request| {
-            let spec = Document::from_bytes("pool_file", request.pool_file.as_bytes())
-                .and_then(|file| file.parse_checked(ranq_spec::Pool::check))
-                .map_err(|error| Refusal::Invalid(error.to_string()))?;
+            let spec = pool_in(&request)?;
             let name = spec.name.clone();
             reactor::on_apply_pool(core, spec, &caller)?;
-            reactor::on_act(core, &caller, acts::pool_change("applied", &name, ""));
+            if request.all_at_once {
+                reactor::on_roll_out_at_once(core, &name)?;
+            }
+            let how = if request.all_at_once { " to all nodes at once" } else { "" };
+            reactor::on_act(core, &caller, acts::pool_change("applied", &name, how));
             pool_view(core, &name, &caller)
+        })
+        .await
+    }
+
+    async fn check_pool(
+        &self,
+        request: Request<v1::ApplyPoolRequest>,
+    ) -> Reply<v1::CheckPoolResponse> {
+        self.as_admin(request, |core, caller, request| {
+            reactor::check_pool(core.tables(), &pool_in(&request)?, &caller)?;
+            Ok(v1::CheckPoolResponse {})
+        })
+        .await
+    }
+
+    async fn resume_rollout(&self, request: Request<v1::ResumeRolloutRequest>) -> Reply<v1::Pool> {
+        self.as_admin(request, |core, caller, request| {
+            reactor::on_resume_rollouts(core, &request.pool)?;
+            let act = acts::pool_change("resumed what had stopped in", &request.pool, "");
+            reactor::on_act(core, &caller, act);
+            pool_view(core, &request.pool, &caller)
+        })
+        .await
+    }
+
+    async fn reboot_nodes(
+        &self,
+        request: Request<v1::RebootNodesRequest>,
+    ) -> Reply<v1::RebootNodesResponse> {
+        self.as_admin(request, |core, caller, request| {
+            let order = if request.cancel { reactor::on_cancel_reboot } else { reactor::on_reboot };
+            let left_out = order(core, &request.names)?;
+            reactor::on_act(core, &caller, acts::reboot(&request, &left_out));
+            Ok(v1::RebootNodesResponse { left_out })
         })
         .await
     }

@@ -18,7 +18,7 @@ use receiver::Failure;
 use std::time::Duration;
 use tokio::time::sleep;
 
-const ANNOUNCED: [EventKind; 7] = [
+const ANNOUNCED: [EventKind; 8] = [
     EventKind::JobSucceeded,
     EventKind::JobFailed,
     EventKind::JobCancelled,
@@ -26,6 +26,7 @@ const ANNOUNCED: [EventKind; 7] = [
     EventKind::JobQuiet,
     EventKind::NodeUnhealthy,
     EventKind::NodeGivenUp,
+    EventKind::RolloutStopped,
 ];
 /// The pauses between them start at a second, and double.
 const TRIES: u32 = 7;

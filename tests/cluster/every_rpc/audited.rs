@@ -14,7 +14,7 @@ const NOT_AUDITED: &str = "
     Agents/GetJobInputs Blobs/FindMissing Blobs/Upload Blobs/Download Dashboard/GetPage
     Cluster/GetCaller Cluster/ListNodes Cluster/ListEvents Cluster/ListPools Cluster/GetUsage
     Cluster/ListSecrets Cluster/ReadNodeLog Cluster/ListUsers Cluster/ListTokens
-    Cluster/ListWindows Cluster/GetCa
+    Cluster/ListWindows Cluster/GetCa Cluster/CheckPool
     Storage/ListStorage Storage/ListFolder Storage/ReadFiles
     Jobs/ListJobs Jobs/GetJob Jobs/WatchJob Jobs/ExplainJob Jobs/GetResourceUse Jobs/ListTasks
     Jobs/ReadLogs Jobs/ListFiles Jobs/RetrieveFiles
@@ -22,6 +22,9 @@ const NOT_AUDITED: &str = "
 
 /// A node makes these, so `nodes_calls_are_audited` has them.
 const BY_NODES: [&str; 2] = ["Agents/Join", "Agents/RenewCertificate"];
+
+/// These need a rollout, so the tests in `rollouts` look at their events.
+const OF_ROLLOUTS: [&str; 2] = ["Cluster/ResumeRollout", "Cluster/RebootNodes"];
 
 /// The admin makes these calls in order, while Ada's job 1 runs on n0. Each has a part of the text
 /// of every event that it writes.
@@ -85,6 +88,7 @@ fn audited(share: &str, token: &str) -> Vec<(&'static str, Vec<u8>, &'static [&'
 fn every_method_says_whether_it_is_audited() {
     let audited = audited("", "").into_iter().map(|(method, ..)| method);
     let mut said = Vec::from_iter(audited.chain(BY_NODES).chain(NOT_AUDITED.split_whitespace()));
+    said.extend(OF_ROLLOUTS);
     said.sort_unstable();
     let methods = BTreeSet::from_iter(rows(0).into_iter().map(|(method, ..)| method));
     assert_eq!(said, Vec::from_iter(methods));

@@ -44,7 +44,7 @@ fn one_node_is_tested_alone_and_its_small_mounts_stay_as_they_were() {
     share("share", "100m");
     share("tiny", "4m");
     let pool = "{name: default, mounts: {data: 'share:ro', out: share, tiny: tiny}}";
-    cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", pool)]).ok();
+    cluster.ranq(&["pool", "apply", &cluster.write("pool.yaml", pool), "--wait"]).ok();
     let contents = || cluster.on_host(0, "cd /srv; ls -A share tiny; df share tiny; cat */file");
     let before = contents();
 

@@ -4,6 +4,7 @@ mod exec;
 mod list;
 mod logs;
 mod membership;
+mod reboot;
 mod selection;
 mod show;
 
@@ -51,6 +52,8 @@ pub enum Command {
     Admit(Selection),
     /// Run the pool's prep script again
     Reprep(Selection),
+    /// Let their jobs finish, reboot them and bring them back: one first, then in batches
+    Reboot(reboot::Reboot),
     /// Take their hardware as it now is, and forget their past faults
     Reset(Selection),
     /// Lose the files that they keep of ended jobs, and that were never collected
@@ -87,6 +90,7 @@ impl Command {
             Self::Exec(exec) => return exec.execute(client).await,
             Self::Move { nodes, to } => return membership::move_to(client, &nodes, &to).await,
             Self::Revoke(nodes) => return membership::revoke(client, &nodes).await,
+            Self::Reboot(reboot) => return reboot.execute(client).await,
             Self::Drain { nodes, reason } => (nodes, NodeChange::Drain, reason),
             Self::Resume(nodes) => (nodes, NodeChange::Resume, None),
             Self::Admit(nodes) => (nodes, NodeChange::Admit, None),

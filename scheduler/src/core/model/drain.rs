@@ -1,6 +1,6 @@
 //! Why a node takes no new jobs, however well it is. A drain stands beside the node's state.
 
-use super::{Machine, Node};
+use super::{Machine, Node, Work};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -12,6 +12,8 @@ pub enum Drain<'a> {
     Maintenance(&'a str),
     /// With the pool that it goes to once it is empty.
     Moving(&'a str),
+    /// It is its turn in `ranq node reboot`, until it is back and checked.
+    Reboot,
     /// With the cloud's notice.
     Evicted(&'a str),
     /// Its pool's power commands are letting it go.
@@ -22,6 +24,7 @@ pub enum Drain<'a> {
 impl fmt::Display for Drain<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Reboot => f.write_str("drained for a reboot"),
             Self::ByAdmin(why)
             | Self::Maintenance(why)
             | Self::Evicted(why)
@@ -45,6 +48,8 @@ impl Node {
     pub fn drain(&self) -> Option<Drain<'_>> {
         if let Some(why) = &self.drained {
             return Some(Drain::ByAdmin(why));
+        } else if self.turn_at(Work::Reboot).is_some() {
+            return Some(Drain::Reboot);
         }
         if let Some(why) = &self.window_drain {
             return Some(Drain::Maintenance(why));

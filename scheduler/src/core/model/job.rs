@@ -1,8 +1,8 @@
 //! A job, and what follows from its tasks.
 
 use super::{
-    Attempt, Class, Condition, Indices, InputSource, JobId, Millis, Outcome, Position, Progress,
-    Shape, Task, Time, spec::Spec,
+    Attempt, Class, Condition, Indices, InputSource, JobId, Millis, MountNeed, Outcome, Position,
+    Progress, Shape, Task, Time, spec::Spec,
 };
 use crate::vault::Sealed;
 use ranq_proto::{
@@ -69,6 +69,8 @@ pub struct Job {
     /// A job's token submitted it, so it has no admin's rights even if its user does.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_from_job: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mount_need: Option<MountNeed>,
     /// The submitter's variables, as a JSON object.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub private_env: Option<Sealed>,
@@ -286,7 +288,10 @@ impl Job {
     /// What its next task needs, if one can start.
     pub fn class(&self) -> Option<Class> {
         let avoided = self.live.ready.get(&self.next_task()?).cloned().unwrap_or_default();
-        Some(Class { shape: Shape { avoided, ..Shape::of(&self.spec) }, longest: self.longest() })
+        Some(Class {
+            shape: Shape { avoided, mount_need: self.mount_need, ..Shape::of(&self.spec) },
+            longest: self.longest(),
+        })
     }
 
     /// Its time limit, which covers its prep, and its grace together.

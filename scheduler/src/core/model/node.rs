@@ -1,8 +1,8 @@
 //! A node: what is stored of it, and what is known only while the scheduler runs.
 
 use super::{
-    Drain, DrainTold, Features, Grant, JobId, Machine, Millis, PowerStep, SessionId, TaskId, Time,
-    Unverified, Window,
+    Drain, DrainTold, Features, Grant, JobId, Machine, Millis, MountNeed, NodeRollout, PowerStep,
+    SessionId, Step, TaskId, Time, Unverified, Window, Work,
 };
 use ranq_proto::v1::{
     AttemptId, EventKind, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort,
@@ -56,7 +56,7 @@ pub struct Node {
     /// Set from its join until it has passed `ranq pool verify`, if its pool asks for that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unverified: Option<Unverified>,
-    /// Counts `ranq node reprep`.
+    /// Counts `ranq node reprep`, and the changes of its prep.
     pub repreps: u64,
     /// Counts `ranq node reset`.
     pub resets: u64,
@@ -86,6 +86,9 @@ pub struct Node {
     /// Its last event, so that a restart repeats none.
     pub last_told: Option<EventKind>,
     pub drain_told: DrainTold,
+    /// Its agent has a `--reboot-command`.
+    pub can_reboot: bool,
+    pub rollout: NodeRollout,
     #[serde(skip)]
     pub live: LiveNode,
 }
@@ -115,6 +118,8 @@ pub struct LiveNode {
     /// The hardware that is still coming up, in its agent's words.
     pub waiting_for: String,
     pub storage_faults: Vec<StorageFault>,
+    /// It lacks a new mount of its pool, so jobs with this much need of that keep off it.
+    pub barred_need: Option<MountNeed>,
     /// Its pool's labels, and its own.
     pub labels: BTreeMap<String, String>,
     pub holds_files: bool,
@@ -183,6 +188,9 @@ impl Node {
             _ if self.revoked.is_some() => NodeState::Lost,
             _ if self.boot_id.is_empty() => NodeState::Starting,
             _ if !self.is_connected() => NodeState::Lost,
+            _ if matches!(self.step(), Some(Step::Preparing | Step::Checking)) => {
+                NodeState::Preparing
+            }
             _ if self.set_aside.is_some() => NodeState::Unhealthy,
             Some(PrepState::Failed) => NodeState::Unhealthy,
             None if self.live.prep.is_none() => NodeState::Starting,
@@ -192,6 +200,9 @@ impl Node {
                 if self.live.judged_by.as_ref() != Some(&self.live.wanted_rules) =>
             {
                 NodeState::Starting
+            }
+            Some(PrepState::Passed) if self.turn_at(Work::Settings).is_some() => {
+                NodeState::Preparing
             }
             Some(PrepState::Passed) => NodeState::Ready,
         }

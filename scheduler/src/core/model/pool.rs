@@ -1,10 +1,11 @@
-use super::Window;
+use super::{Rollout, Window, Work};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Pool {
     pub spec: ranq_spec::Pool,
-    /// Counts changes of the prep script.
+    /// Release 0.1.0 counted changes of the prep here. Nodes would run it again if this changed.
     pub prep_revision: u64,
     /// The admin whose secrets its logins name.
     #[serde(default)]
@@ -15,6 +16,11 @@ pub struct Pool {
     /// The maintenance windows of all its nodes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub windows: Vec<Window>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub rollouts: BTreeMap<Work, Rollout>,
+    /// During a rollout, the files that nodes still follow. The first is the last that reached all.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub earlier: BTreeMap<u64, ranq_spec::Pool>,
 }
 
 impl Pool {
@@ -25,7 +31,9 @@ impl Pool {
     }
 
     pub fn mounts(&self, storage: &str) -> bool {
-        self.spec.mounts.values().any(|mount| mount.place.storage == storage)
+        let mut mounts =
+            self.earlier.values().chain([&self.spec]).flat_map(|it| it.mounts.values());
+        mounts.any(|mount| mount.place.storage == storage)
     }
 
     pub fn uses(&self, storage: &str) -> bool {

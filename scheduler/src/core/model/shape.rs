@@ -1,6 +1,6 @@
 //! What a job asks of each node, and what that comes to on a given one.
 
-use super::{Features, Grant, Held, JobId, Millis, Node};
+use super::{Features, Grant, Held, JobId, Millis, MountNeed, Node};
 use ranq_proto::{
     Offered, count,
     v1::{Hardware, NodeState, StorageFault},
@@ -42,6 +42,7 @@ pub struct Shape {
     pub ranks_per_node: RanksPerNode,
     pub ranks_per_socket: Option<u32>,
     pub storage: BTreeSet<String>,
+    pub mount_need: Option<MountNeed>,
     pub labels: BTreeMap<String, String>,
     pub features: Features,
     pub on_nodes: BTreeSet<String>,
@@ -76,6 +77,7 @@ impl Shape {
                 .unwrap_or(RanksPerNode::Exactly(spec.ranks_on(0).unwrap_or(1))),
             ranks_per_socket: spec.ranks_per_socket,
             storage: spec.storage_names(),
+            mount_need: None,
             labels: spec.labels.clone(),
             features: Features::needed_by(spec),
             on_nodes: spec.on_nodes.iter().cloned().collect(),
@@ -163,6 +165,10 @@ impl Shape {
         node.live.storage_faults.iter().find(|fault| self.storage.contains(&fault.storage))
     }
 
+    pub fn awaits_mounts_on(&self, node: &Node) -> bool {
+        self.mount_need.zip(node.live.barred_need).is_some_and(|(need, least)| need >= least)
+    }
+
     pub fn has_labels(&self, node: &Node) -> bool {
         self.labels.iter().all(|(name, value)| node.live.labels.get(name) == Some(value))
     }
@@ -192,6 +198,7 @@ impl Shape {
     pub fn may_use(&self, node: &Node) -> bool {
         self.suits(node)
             && self.storage_fault_on(node).is_none()
+            && !self.awaits_mounts_on(node)
             && !self.avoided.contains(&node.name)
     }
 

@@ -48,5 +48,6 @@ impl Node {
             // An admin's drain hides these.
             && self.power_state().is_none()
             && self.eviction().is_none()
+            && self.rollout.turn.is_none()
     }
 }

@@ -17,6 +17,7 @@ pub mod provisions;
 pub mod reservation;
 pub mod resume;
 pub mod retry;
+pub mod rollout;
 pub mod spares;
 pub mod storage;
 pub mod topology;

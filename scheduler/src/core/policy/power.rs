@@ -15,6 +15,7 @@ pub fn is_working(node: &Node) -> bool {
     !node.live.held.is_empty()
         || (node.is_connected() && node.live.is_transferring)
         || node.is_kept_out()
+        || node.rollout.turn.is_some()
 }
 
 /// The pool's serving nodes, with those that it would miss the least at the end.

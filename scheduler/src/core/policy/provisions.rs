@@ -1,10 +1,10 @@
 //! What a job gets beside its nodes: variables, mounts, secrets and a container. The same code
 //! refuses a job at submit, and judges its rights again at each start.
 
-use super::storage;
+use super::{rollout, storage};
 use crate::{
     core::{
-        model::{Caller, Job, Pool, Refusal},
+        model::{Caller, Job, Node, Pool, Refusal, Share},
         tables::Tables,
     },
     vault::Sealed,
@@ -15,6 +15,16 @@ use std::collections::BTreeMap;
 
 /// Returns an assignment with only those fields set.
 pub fn of_job(t: &Tables, job: &Job, task: u32) -> Result<Assignment, Refusal> {
+    of_job_on(t, job, task, &[])
+}
+
+/// The same for an attempt, whose nodes may have yet to get the pool's new mounts.
+pub fn of_job_on(
+    t: &Tables,
+    job: &Job,
+    task: u32,
+    shares: &[Share],
+) -> Result<Assignment, Refusal> {
     let (spec, owner) = (&job.spec, t.owner(job)?);
     let pool = t.pool(&spec.pool)?;
     let mut given = Assignment {
@@ -23,7 +33,8 @@ pub fn of_job(t: &Tables, job: &Job, task: u32) -> Result<Assignment, Refusal> {
         folders: storage::folder_rules(t, &owner),
         ..Assignment::default()
     };
-    let from_pool = pool.spec.mounts.iter().map(|mount| (mount, true));
+    let mounts = rollout::mounts_on(pool, shares.iter().filter_map(|it| t.nodes.find(&it.node)));
+    let from_pool = mounts.iter().map(|mount| (mount, true));
     for ((name, wanted), is_pools) in
         from_pool.chain(spec.mounts.iter().map(|mount| (mount, false)))
     {
@@ -139,11 +150,14 @@ fn pool_login(t: &Tables, pool: &Pool, image: &Image) -> Result<Option<v1::Hidde
     secret.map(|name| login(t, &pool.applied_by, name)).transpose()
 }
 
-/// What every node of the pool keeps mounted, and pulls ahead.
-pub fn of_pool(t: &Tables, pool: &Pool) -> (Vec<v1::Volume>, Vec<v1::Image>) {
+/// What a node of the pool keeps mounted, and pulls ahead.
+pub fn of_pool(t: &Tables, pool: &Pool, node: &Node) -> (Vec<v1::Volume>, Vec<v1::Image>) {
     let admin = Caller::new(&pool.applied_by, true);
-    let mounts =
-        pool.spec.mounts.values().filter_map(|mount| storage::mount(t, &mount.place, &admin).ok());
+    let mounts = pool
+        .file_of(node)
+        .mounts
+        .values()
+        .filter_map(|mount| storage::mount(t, &mount.place, &admin).ok());
     let to_pull = pool.spec.containers.images.iter().filter(|image| !image.is_host_path());
     let with_login = |image| v1::Image {
         login: pool_login(t, pool, image).ok().flatten(),

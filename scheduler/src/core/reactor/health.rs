@@ -3,7 +3,8 @@
 use super::{for_each, reporting};
 use crate::core::{
     Core,
-    model::{Checked, Pool, SessionId, Time},
+    model::{Checked, Pool, SessionId, Step, Time},
+    policy::rollout,
     view,
 };
 use ranq_proto::v1::{Finding, NodeStatus, PrepStatus, to_agent::Body};
@@ -16,8 +17,13 @@ pub(super) fn send_pool_settings(core: &mut Core, name: &str) -> Checked {
         let (prep, rules) = (view::node::prep(pool, node), view::node::rules(t, pool, node));
         let wanted = (prep.revision.clone(), rules.revision.clone());
         core.outbox.send(node, Body::Prep(prep));
-        core.outbox.send(node, Body::Rules(rules.into()));
+        // A new check or mount may need what the new prep installs.
+        if node.step() != Some(Step::Preparing) {
+            core.outbox.send(node, Body::Rules(rules.into()));
+        }
+        let barred_need = rollout::barred_need(pool, node);
         let live = t.nodes.edit_live(name)?;
+        live.barred_need = barred_need;
         (live.wanted_prep, live.wanted_rules) = wanted;
     }
     Ok(())

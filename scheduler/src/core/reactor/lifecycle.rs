@@ -2,7 +2,7 @@
 
 use super::{
     attempts, blame, cancel, dependencies, events, for_each, jobs, leases, maintenance, membership,
-    nodes, placement, pools, power, restore, spares,
+    nodes, placement, pools, power, restore, rollout, spares,
 };
 use crate::core::{
     Core,
@@ -63,6 +63,9 @@ pub fn on_room(core: &mut Core, room: StoreRoom) {
 pub fn on_turn_end(core: &mut Core) {
     cancel::go_on_closing(core);
     dependencies::review_paired_tasks(core);
+    if core.tables.nodes.is_any_touched() || core.tables.pools.has_changed() {
+        rollout::advance_all(core);
+    }
     membership::finish_moves(core);
     let touched = core.tables.nodes.take_touched();
     if !touched.is_empty() || core.tables.pools.has_changed() || core.tables.users.has_changed() {
@@ -94,6 +97,7 @@ fn slow_tick(core: &mut Core) {
     blame::pardon_nodes(core);
     restore::follow_up(core);
     maintenance::follow_time(core);
+    rollout::advance_all(core);
     power::manage(core);
     spares::prepare_retries(core);
     events::all_node_states(core);

@@ -1,9 +1,9 @@
 //! Which pool a node is in, and what it is told of the cluster that it belongs to.
 
-use super::{events, for_each, health, nodes, verification};
+use super::{events, for_each, health, nodes, rollout, verification};
 use crate::core::{
     Core,
-    model::{Checked, Node, Refusal, StoredToken, TokenGrant, Unverified},
+    model::{Checked, Node, Refusal, Step, StoredToken, TokenGrant, Unverified},
     tables::Tables,
 };
 use ranq_proto::v1::{EventKind, Hello, Membership, to_agent::Body};
@@ -65,6 +65,8 @@ pub fn on_move_node(core: &mut Core, name: &str, pool: &str) -> Result<(), Refus
 /// A node changes pool only when it is empty, so that no job meets the other pool's prep or users.
 pub(super) fn finish_moves(core: &mut Core) {
     let empty = core.tables.nodes.touched().filter(|node| node.live.held.is_empty());
+    // A reboot or a trial that has begun comes to its end first.
+    let empty = empty.filter(|node| node.step().is_none_or(|step| step == Step::Waiting));
     let due = Vec::from_iter(empty.filter_map(|it| Some((it.name.clone(), it.moving_to.clone()?))));
     for_each(core, due, |core, (name, pool)| {
         let unverified = verification::on_entering(&core.tables, &pool);
@@ -80,6 +82,7 @@ pub(super) fn finish_moves(core: &mut Core) {
         if !matches!(node.unverified, Some(Unverified::Failed { .. })) {
             node.unverified = unverified;
         }
+        rollout::note_move(&mut core.tables, &name)?;
         nodes::relabel(core, &name)?;
         health::send_pool_settings(core, &name)?;
         let what = format!("moved from pool {old} to pool {pool}");

@@ -1,6 +1,8 @@
 //! What happens to nodes: joins, connections and an admin's orders.
 
-use super::{events, health, membership, power, reporting, reports, restore, verification};
+use super::{
+    events, health, membership, power, reporting, reports, restore, rollout, verification,
+};
 use crate::core::{
     Core, Effect,
     model::{
@@ -93,6 +95,11 @@ pub fn on_connect(core: &mut Core, name: &str, hello: Hello) -> Result<SessionId
     restore::take_stock(core, name, &hello.attempts)?;
     membership::take_hello(&mut core.tables, name, &hello)?;
     let t = &mut core.tables;
+    let last_boot = &t.nodes.get(name)?.boot_id;
+    if *last_boot != hello.boot_id {
+        let is_first = last_boot.is_empty();
+        rollout::note_boot(t, name, is_first)?;
+    }
     let (id, node) = (t.nodes.new_session(), t.nodes.edit(name)?);
     node.session().into_iter().for_each(|old| core.outbox.push(Effect::Close(old)));
     node.written_off.retain(|id| hello.attempts.contains(id));
@@ -103,6 +110,7 @@ pub fn on_connect(core: &mut Core, name: &str, hello: Hello) -> Result<SessionId
     (node.address, node.boot_id, node.machine) = (hello.address, hello.boot_id, hello.machine);
     (node.agent_version, node.features) = (hello.version, Features::listed(&hello.features));
     (node.http_address, node.labels) = (hello.http_address, hello.labels);
+    node.can_reboot = hello.can_reboot;
     power::agent_arrived(node, t.now);
     let (live, outer) = (&mut node.live, hello.outer_addresses.iter().take(MOST_ADDRESSES));
     live.outer_addresses = outer.filter_map(|ip| ip.parse().ok()).collect();
@@ -132,7 +140,8 @@ fn send_snapshot(core: &mut Core, name: &str) -> Checked {
     );
     node.discards.iter().for_each(|job| outbox.tell(node, Topic::Discard(job.task(0).attempt(0))));
     membership::send(core, name)?;
-    health::send_pool_settings(core, name)
+    health::send_pool_settings(core, name)?;
+    rollout::order_reboot(core, name)
 }
 
 /// The node is to remove what it keeps of the attempt: now, or when it is back.

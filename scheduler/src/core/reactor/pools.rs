@@ -1,10 +1,11 @@
 //! An admin's orders about pools.
 
-use super::{health, nodes, power, reporting, verification};
+use super::{health, nodes, power, reporting, rollout, verification};
 use crate::core::{
     Core,
     model::{Caller, Checked, Machine, Node, Pool, PowerStep, Refusal, TokenGrant},
     policy::{provisions, storage},
+    tables::Tables,
 };
 use ranq_proto::{count, v1::NodeState};
 use ranq_spec::{DEFAULT_POOL, Power};
@@ -18,7 +19,12 @@ pub(super) fn ensure_default(core: &mut Core) {
 }
 
 pub fn on_apply_pool(core: &mut Core, spec: ranq_spec::Pool, by: &Caller) -> Result<(), Refusal> {
-    let t = &core.tables;
+    check_pool(&core.tables, &spec, by)?;
+    Ok(save(core, spec, by.name.clone())?)
+}
+
+/// What only the cluster can know to be wrong with a pool's file.
+pub fn check_pool(t: &Tables, spec: &ranq_spec::Pool, by: &Caller) -> Result<(), Refusal> {
     spec.mounts.values().try_for_each(|mount| storage::mount(t, &mount.place, by).map(drop))?;
     spec.output_to.iter().try_for_each(|place| storage::writable_mount(t, place, by).map(drop))?;
     let mut logins = spec.containers.logins.values();
@@ -42,22 +48,24 @@ pub fn on_apply_pool(core: &mut Core, spec: ranq_spec::Pool, by: &Caller) -> Res
     }
     let mut users = spec.user_limits.keys().chain(spec.users.iter().flatten());
     users.try_for_each(|user| t.user(user).map(drop))?;
-    Ok(save(core, spec, by.name.clone())?)
+    Ok(())
 }
 
 fn save(core: &mut Core, spec: ranq_spec::Pool, applied_by: String) -> Checked {
-    let (name, old) = (spec.name.clone(), core.tables.pools.get(&spec.name));
-    let prep_revision =
-        old.map_or(0, |old| old.prep_revision + u64::from(old.spec.prep != spec.prep));
-    let size = old.and_then(|old| old.size).filter(|_| spec.power.is_some());
-    let windows = old.map(|old| old.windows.clone()).unwrap_or_default();
-    core.tables.pools.insert(name.clone(), Pool { spec, prep_revision, applied_by, size, windows });
+    let name = spec.name.clone();
+    let first = || Pool { spec: spec.clone(), ..Pool::default() };
+    let old = core.tables.pools.get(&name).cloned().unwrap_or_else(first);
+    let size = old.size.filter(|_| spec.power.is_some());
+    core.tables.pools.insert(name.clone(), Pool { spec, applied_by, size, ..old });
     power::list_machines(core, &name)?;
+    rollout::follow_file(core, &name, old.spec)?;
     for node in core.tables.nodes.names_where(|node| node.pool == name) {
         nodes::relabel(core, &node)?;
         verification::follow_pool(&mut core.tables, &node)?;
         health::send_pool_settings(core, &node)?;
     }
+    // The answer to the admin names the first node.
+    rollout::advance_all(core);
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use crate::core::{
         Caller, Checked, Condition, Ended, InputSource, Job, JobId, Progress, Refusal, Reopening,
         Task,
     },
-    policy::{admission, provisions, storage},
+    policy::{admission, provisions, rollout, storage},
     tables::{Jobs, Tables},
 };
 use crate::vault::Sealed;
@@ -177,6 +177,7 @@ fn new_job(t: &Tables, id: JobId, user: &str, submission: Submission) -> Result<
         tasks: progress.is_none().then(|| (0, Box::default())).into_iter().collect(),
         submitted_at: t.now,
         blockers: Job::dependencies(&spec),
+        mount_need: rollout::mount_need(t.pool(&spec.pool)?, &spec),
         spec: spec.into(),
         private_env,
         is_from_job,

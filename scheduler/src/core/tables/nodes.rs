@@ -130,6 +130,10 @@ impl Nodes {
         grant.ok_or_else(|| Impossible(format!("attempt {id} does not hold node {name}")))
     }
 
+    pub fn is_any_touched(&self) -> bool {
+        !self.touched.is_empty()
+    }
+
     pub fn touched(&self) -> impl Iterator<Item = &Node> {
         self.touched.iter().filter_map(|name| self.find(name))
     }

@@ -40,7 +40,7 @@ impl<'a> Assignments<'a> {
             Launch::Leader => v1::Launch::Leader,
         };
         let mut provided = addresses::check(shares)
-            .and_then(|()| provisions::of_job(t, job, id.task))
+            .and_then(|()| provisions::of_job_on(t, job, id.task, shares))
             .unwrap_or_else(|why| Assignment { refusal: why.to_string(), ..Assignment::default() });
         provided.env.extend(spec.env.clone().into_iter().chain(spec.sweep_values(id.task)));
         let shared = Assignment {

@@ -1,7 +1,7 @@
 //! Users, tokens, pools, storage, secrets and usage.
 
 use crate::core::{
-    model::{Caller, Pool, Secret, Storage, StoredToken, Time, TokenGrant, Usage, User},
+    model::{Caller, Pool, Secret, Storage, StoredToken, Time, TokenGrant, Usage, User, Work},
     policy::{admission, limits},
     tables::Tables,
 };
@@ -52,6 +52,8 @@ pub fn pool(t: &Tables, pool: &Pool, caller: &Caller) -> v1::Pool {
         is_restricted: spec.users.is_some(),
         users: spec.users.clone().unwrap_or_default(),
         refuses_caller: !admission::admits(t, &spec.name, &caller.name),
+        rollout: super::rollout::whole(t, pool, Work::Settings),
+        reboot: super::rollout::whole(t, pool, Work::Reboot),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::{
     job::{self, Detail},
-    wait,
+    rollout, wait,
 };
 use crate::core::{
     model::Job,
@@ -57,6 +57,7 @@ pub fn of(t: &Tables, job: &Job) -> Explanation {
         why.details
             .push(format!("Its priority of {} puts it behind other users' jobs.", job.level));
     }
+    why.details.extend(rollout::remarks(t, pool));
     why.details.extend(among_users(t, job, queue));
     why
 }

@@ -9,5 +9,6 @@ pub mod job;
 pub mod maintenance;
 pub mod node;
 pub mod resources;
+pub mod rollout;
 pub mod wait;
 mod warnings;

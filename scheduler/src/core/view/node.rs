@@ -2,7 +2,7 @@
 
 use super::assignment::command;
 use crate::core::{
-    model::{Extension, Node, Pool, Time},
+    model::{Extension, Node, NodeRollout, Pool, Step, Time},
     policy::provisions,
     tables::Tables,
 };
@@ -11,6 +11,9 @@ use ranq_proto::{
     v1::{self, CheckScript, EvictionWatch, HealthRules, NodePrep, NodeState, PrepState},
 };
 use std::collections::BTreeSet;
+
+/// Between the runs of a `before: job` check that fails its trial.
+const TRIAL_GAP_MS: u64 = 10_000;
 
 pub fn whole(node: &Node) -> v1::Node {
     let is_missed = node.live.has_connected && !node.is_connected();
@@ -69,6 +72,12 @@ fn reason(node: &Node) -> String {
         (NodeState::Drained, _) => drain_reason(node),
         _ if let Some((why, _)) = &node.set_aside => why.clone(),
         (_, Some(prep)) => prep.detail.clone(),
+        (NodeState::Preparing, None) if node.step() == Some(Step::Waiting) => {
+            "the pool's new settings wait for this node's jobs to end".into()
+        }
+        (NodeState::Preparing, None) if node.step() == Some(Step::Checking) => {
+            "running the pool's checks".into()
+        }
         (NodeState::Preparing, None) => "the pool's prep is due".into(),
         _ => Vec::from_iter(node.faults().map(|finding| &*finding.detail)).join("; "),
     }
@@ -85,27 +94,44 @@ pub(super) fn extension_remark(node: &Node) -> Option<String> {
 }
 
 pub fn prep(pool: &Pool, node: &Node) -> NodePrep {
+    let file = pool.file_of(node);
     NodePrep {
         revision: format!("{}.{}", pool.prep_revision, node.repreps),
-        command: pool.spec.prep.as_ref().map(command),
-        time_limit_ms: pool.spec.prep_time_limit.millis(),
-        retries: pool.spec.prep_retries,
+        command: file.prep.as_ref().map(command),
+        time_limit_ms: file.prep_time_limit.millis(),
+        retries: file.prep_retries,
     }
 }
 
 pub fn rules(t: &Tables, pool: &Pool, node: &Node) -> HealthRules {
-    let ((volumes, images), pool) = (provisions::of_pool(t, pool), &pool.spec);
+    let ((volumes, images), eviction) =
+        (provisions::of_pool(t, pool, node), pool.spec.eviction.as_ref());
+    let (pool, NodeRollout { trials, tries_job_checks, .. }) = (pool.file_of(node), &node.rollout);
     let mounted = Vec::from_iter(volumes.iter().map(|volume| [&volume.storage, &volume.revision]));
-    let inputs =
-        serde_json::json!([pool.expect, pool.roce, pool.ports, pool.checks, node.resets, mounted]);
+    let is_on_trial = |check: &ranq_spec::Check| *tries_job_checks && check.is_only_before_jobs();
+    let trial = (trials, pool.checks.iter().any(is_on_trial));
+    let inputs = serde_json::json!([
+        pool.expect,
+        pool.roce,
+        pool.ports,
+        pool.checks,
+        node.resets,
+        mounted,
+        trial
+    ]);
+    // Any agent runs a check that has `every` before it calls itself judged.
     let script = |check: &ranq_spec::Check| CheckScript {
         name: check.name.clone(),
         command: Some(command(&check.command)),
-        every_ms: check.every.map(ranq_spec::Duration::millis),
+        every_ms: check
+            .every
+            .map(ranq_spec::Duration::millis)
+            .or(is_on_trial(check).then_some(TRIAL_GAP_MS)),
         before_job: check.before.is_some(),
         time_limit_ms: check.time_limit.millis(),
+        is_on_trial: is_on_trial(check),
     };
-    let (eviction, listed) = (pool.eviction.as_ref(), BTreeSet::from_iter(&pool.ports));
+    let listed = BTreeSet::from_iter(&pool.ports);
     HealthRules {
         revision: sha256_hex(inputs.to_string().as_bytes()),
         expected_gpus: pool.expect.gpus,

@@ -1,7 +1,7 @@
 //! Why a job waits: as a cause for programs, and in words and numbers for people.
 
 use crate::core::{
-    model::{Class, Condition, Drain, Job, JobId, Millis, Node, Shape},
+    model::{Class, Condition, Drain, Job, JobId, Millis, Node, Shape, Work},
     policy::{
         admission, capacity,
         limits::{self, Excess},
@@ -189,6 +189,13 @@ fn for_nodes(t: &Tables, job: &Job, Class { shape, longest }: &Class) -> Wait {
         (NodeState::Ready, _) if let Some(fault) = shape.storage_fault_on(node) => {
             format!("where {}", fault.detail)
         }
+        (NodeState::Ready, _) if shape.awaits_mounts_on(node) => {
+            "without the pool's new mounts".into()
+        }
+        (NodeState::Preparing, _) if node.turn_at(Work::Settings).is_some() => {
+            "being changed by a rollout".into()
+        }
+        _ if node.turn_at(Work::Reboot).is_some() => "drained for a reboot".into(),
         (NodeState::Ready, _) if !shape.may_use(node) => {
             "passed over, since it failed there".into()
         }

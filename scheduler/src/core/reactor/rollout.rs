@@ -1,0 +1,411 @@
+//! Takes new settings or a reboot through a pool: one node first, and then a batch at a time.
+
+use super::{for_each, health, reporting};
+use crate::core::{
+    Core,
+    model::{
+        Checked, Impossible, Node, NodeRollout, Pool, Refusal, Rollout, SessionId, Step, Turn, Work,
+    },
+    policy::rollout::{self, Verdict},
+    tables::Tables,
+    view,
+};
+use ranq_proto::{
+    count,
+    v1::{Event, EventKind, PrepState, to_agent::Body},
+};
+use std::collections::{BTreeMap, BTreeSet};
+
+fn missing(pool: &str) -> Impossible {
+    Impossible(format!("there is no pool {pool}, or it has no such rollout"))
+}
+
+fn get_pool<'a>(t: &'a Tables, name: &str) -> Checked<&'a Pool> {
+    t.pools.get(name).ok_or_else(|| missing(name))
+}
+
+fn edit_pool<'a>(t: &'a mut Tables, name: &str) -> Checked<&'a mut Pool> {
+    t.pools.edit(name).ok_or_else(|| missing(name))
+}
+
+fn edit_rollout<'a>(t: &'a mut Tables, pool: &str, work: Work) -> Checked<&'a mut Rollout> {
+    edit_pool(t, pool)?.rollouts.get_mut(&work).ok_or_else(|| missing(pool))
+}
+
+/// `what` completes "the rollout in pool NAME ...".
+fn tell(core: &mut Core, (pool, work): (&str, Work), kind: EventKind, what: &str) {
+    let text = format!("the {} in pool {pool} {what}", view::rollout::noun(work));
+    core.outbox.log(text.clone());
+    core.outbox.record(
+        kind,
+        Event { text, pool: pool.into(), ..Event::default() },
+        core.tables.now,
+    );
+}
+
+/// Call it when the pool's file has replaced `old`. The nodes keep that until their turn.
+pub(super) fn follow_file(core: &mut Core, name: &str, old: ranq_spec::Pool) -> Checked {
+    let (t, work) = (&mut core.tables, Work::Settings);
+    let now = t.now;
+    if get_pool(t, name)?.spec.has_node_settings_of(&old) {
+        return Ok(());
+    }
+    let has_nodes = t.nodes.in_pool(name).any(|node| !node.boot_id.is_empty());
+    let pool = edit_pool(t, name)?;
+    let number = pool.earlier.keys().next_back().map_or(0, |last| last + 1);
+    pool.earlier.insert(number, old);
+    // The oldest file is the last that reached every node, so going back to it needs no trial.
+    let is_undo =
+        pool.earlier.values().next().is_some_and(|it| it.has_node_settings_of(&pool.spec));
+    let started = Rollout { started_at: now, is_proven: is_undo, ..Rollout::default() };
+    let failed = pool.rollouts.insert(work, started).unwrap_or_default().failed;
+    let alike = pool.earlier.iter().filter(|(_, file)| file.has_node_settings_of(&pool.spec));
+    let alike = BTreeSet::from_iter(alike.map(|(number, _)| *number));
+
+    // These are out of service for the last file's sake, so trying this one on them costs nothing.
+    let mut spent = Vec::from_iter(failed.into_keys());
+    let members = t.nodes.names_where(|node| node.pool == name);
+    for member in &members {
+        let part = &mut t.nodes.edit(member)?.rollout;
+        part.behind = Some(part.behind.unwrap_or(number)).filter(|it| !alike.contains(it));
+        if part.turn.take_if(|turn| turn.work == work).is_some_and(|it| it.step != Step::Waiting) {
+            spent.push(member.clone());
+        }
+    }
+    spent.retain(|it| t.nodes.find(it).is_some_and(|node| node.pool == name));
+    if !has_nodes {
+        return clear(core, name, work).map(drop);
+    }
+    tell(core, (name, work), EventKind::RolloutStarted, "has started");
+    let (t, pool) = (&core.tables, get_pool(&core.tables, name)?);
+    let may_try = |node: &Node| {
+        node.is_connected() && node.rollout.turn.is_none() && rollout::may_begin(pool, node, work)
+    };
+    let (able, others): (Vec<_>, Vec<_>) =
+        spent.iter().partition(|it| t.nodes.find(it).is_some_and(may_try));
+    if is_undo {
+        // One that the change has broken for good must not keep the others from going back.
+        able.into_iter().try_for_each(|node| begin(core, node, work, true))?;
+        others.into_iter().try_for_each(|node| give(core, node))?;
+    } else if let Some(first) = able.first() {
+        begin(core, first, work, false)?;
+    }
+    forget_unused_files(&mut core.tables, name)
+}
+
+fn forget_unused_files(t: &mut Tables, name: &str) -> Checked {
+    let mut used = BTreeSet::from_iter(t.nodes.in_pool(name).filter_map(|it| it.rollout.behind));
+    let earlier = &mut edit_pool(t, name)?.earlier;
+    used.extend(earlier.keys().next());
+    earlier.retain(|number, _| used.contains(number));
+    Ok(())
+}
+
+/// Moves the node to its pool's present file, without telling it.
+fn catch_up(t: &mut Tables, name: &str) -> Checked {
+    let node = t.nodes.get(name)?;
+    let pool = get_pool(t, &node.pool)?;
+    let has_failed = node.current_prep().is_some_and(|it| it.state() == PrepState::Failed);
+    let runs_prep = pool.file_of(node).prep != pool.spec.prep || has_failed;
+    let node = t.nodes.edit(name)?;
+    node.rollout.behind = None;
+    node.repreps += u64::from(runs_prep);
+    Ok(())
+}
+
+fn give(core: &mut Core, name: &str) -> Checked {
+    catch_up(&mut core.tables, name)?;
+    health::send_pool_settings(core, name)
+}
+
+fn begin(core: &mut Core, name: &str, work: Work, was_unfit: bool) -> Checked {
+    let t = &mut core.tables;
+    let node = t.nodes.get(name)?;
+    let is_idle = rollout::needs_idle(get_pool(t, &node.pool)?, node, work);
+    let step = if work == Work::Reboot { Step::Rebooting } else { Step::Preparing };
+    let (turn, node) = (Turn { work, step, since: t.now, was_unfit }, t.nodes.edit(name)?);
+    node.rollout.turn = Some(turn);
+    node.rollout.tries_job_checks |= is_idle && work == Work::Settings;
+    match work {
+        Work::Settings => give(core, name),
+        Work::Reboot => order_reboot(core, name),
+    }
+}
+
+/// It is repeated on each connection, until the node has another boot id.
+pub(super) fn order_reboot(core: &mut Core, name: &str) -> Checked {
+    let node = core.tables.nodes.get(name)?;
+    // After a restore, a node may have taken jobs since it was told to reboot.
+    if node.step() == Some(Step::Rebooting) && node.live.held.is_empty() {
+        core.outbox.send(node, Body::RebootFrom(node.boot_id.clone()));
+    }
+    Ok(())
+}
+
+/// Call it when a node connects in another boot than its last, before its settings are sent.
+pub(super) fn note_boot(t: &mut Tables, name: &str, is_first: bool) -> Checked {
+    let (now, node) = (t.now, t.nodes.edit(name)?);
+    node.rollout.is_reboot_due = false;
+    match &mut node.rollout.turn {
+        Some(turn) if turn.step == Step::Rebooting => {
+            (turn.step, turn.since, node.rollout.tries_job_checks) = (Step::Preparing, now, true)
+        }
+        turn => drop(turn.take_if(|turn| turn.step == Step::Waiting)),
+    }
+    let Some(pool) = t.pools.get(&node.pool) else { return Ok(()) };
+    match pool.rollouts.get(&Work::Settings) {
+        // It runs a prep now in any case, and need not run two.
+        Some(rollout) if rollout.is_proven && !rollout.is_stopped() => return catch_up(t, name),
+        Some(_) if is_first => node.rollout.behind = pool.earlier.keys().next().copied(),
+        _ => {}
+    }
+    Ok(())
+}
+
+/// Call it when a node has changed its pool, before its settings are sent.
+pub(super) fn note_move(t: &mut Tables, name: &str) -> Checked {
+    let part = &mut t.nodes.edit(name)?.rollout;
+    *part = NodeRollout { trials: part.trials, ..NodeRollout::default() };
+    note_boot(t, name, true)
+}
+
+/// It comes before placement, so that a node which has just become idle is not filled again.
+pub(super) fn advance_all(core: &mut Core) {
+    let t = &core.tables;
+    if t.cluster.awaits_nodes() {
+        return;
+    }
+    let of_pool = |(name, pool): (&String, &Pool)| {
+        Vec::from_iter(pool.rollouts.keys().map(|work| (name.clone(), *work)))
+    };
+    let all = Vec::from_iter(t.pools.iter().flat_map(of_pool));
+    for_each(core, all, |core, (pool, work)| advance(core, &pool, work));
+    let t = &core.tables;
+    let tried = t.nodes.touched().filter(|node| has_passed_job_checks(t, node));
+    for_each(core, Vec::from_iter(tried.map(|node| node.name.clone())), |core, name| {
+        core.tables.nodes.edit(&name)?.rollout.tries_job_checks = false;
+        health::send_pool_settings(core, &name)
+    });
+}
+
+fn has_passed_job_checks(t: &Tables, node: &Node) -> bool {
+    let is_failing = |pool: &Pool| {
+        let mut checks = pool.file_of(node).checks.iter().filter(|it| it.is_only_before_jobs());
+        checks.any(|it| node.faults().any(|fault| fault.check == format!("script:{}", it.name)))
+    };
+    node.rollout.tries_job_checks
+        && node.rollout.turn.is_none()
+        && node.is_fit().is_some()
+        && node.current_prep().is_some_and(|prep| prep.state() == PrepState::Passed)
+        && !t.pools.get(&node.pool).is_some_and(is_failing)
+}
+
+fn advance(core: &mut Core, name: &str, work: Work) -> Checked {
+    judge_turns(core, name, work)?;
+    let (t, pool) = (&core.tables, get_pool(&core.tables, name)?);
+    let plan = rollout::plan(t, pool, work, pool.rollouts.get(&work).ok_or_else(|| missing(name))?);
+    let waiting = Turn { work, step: Step::Waiting, since: t.now, was_unfit: false };
+    for (nodes, turn) in [(&plan.release, None), (&plan.wait, Some(waiting))] {
+        for node in nodes {
+            core.tables.nodes.edit(node)?.rollout.turn = turn;
+        }
+    }
+    plan.give.iter().try_for_each(|node| give(core, node))?;
+    for node in &plan.begin {
+        begin(core, node, work, rollout::is_unfit(core.tables.nodes.get(node)?))?;
+    }
+    // Where the prep stays as it is, the checks follow at once.
+    if !plan.begin.is_empty() {
+        judge_turns(core, name, work)?;
+    }
+    if plan.is_over {
+        let what = match (clear(core, name, work)?, work) {
+            (left @ 1.., Work::Reboot) => {
+                format!("has finished, without {} that had gone away", count(left, "node"))
+            }
+            _ => "has finished".into(),
+        };
+        tell(core, (name, work), EventKind::RolloutFinished, &what);
+    }
+    Ok(())
+}
+
+fn judge_turns(core: &mut Core, name: &str, work: Work) -> Checked {
+    let (t, pool) = (&core.tables, get_pool(&core.tables, name)?);
+    let judge = |node: &Node| {
+        Some((node.name.clone(), rollout::verdict(t, pool, node, node.turn_at(work)?)?))
+    };
+    let verdicts = Vec::from_iter(t.nodes.in_pool(name).filter_map(judge));
+    verdicts.into_iter().try_for_each(|(node, verdict)| carry_out(core, &node, work, verdict))
+}
+
+fn carry_out(core: &mut Core, name: &str, work: Work, verdict: Verdict) -> Checked {
+    let (now, node) = (core.tables.now, core.tables.nodes.edit(name)?);
+    let (pool, part) = (node.pool.clone(), &mut node.rollout);
+    if let Verdict::Next(step) = verdict {
+        part.turn = part.turn.map(|turn| Turn { step, since: now, ..turn });
+        // A new prep may break an old check, so no earlier result counts.
+        part.trials += u64::from(step == Step::Checking);
+        return health::send_pool_settings(core, name);
+    }
+    part.turn = None;
+    part.is_reboot_due &= work != Work::Reboot;
+    health::send_pool_settings(core, name)?;
+    let rollout = edit_rollout(&mut core.tables, &pool, work)?;
+    let Verdict::Failed(how) = verdict else {
+        rollout.turns_done += 1;
+        rollout.is_proven |= matches!(verdict, Verdict::Passed);
+        return Ok(());
+    };
+    let is_first = !rollout.is_stopped();
+    rollout.failed.insert(name.into(), how.clone());
+    if is_first {
+        let what = format!("has stopped, since node {name} {how}");
+        tell(core, (&pool, work), EventKind::RolloutStopped, &what);
+        review_mounts(&mut core.tables, &pool)?;
+    }
+    Ok(())
+}
+
+/// Which jobs keep off the nodes that lack a new mount depends on whether it is still coming.
+fn review_mounts(t: &mut Tables, pool: &str) -> Checked {
+    for name in t.nodes.names_where(|it| it.pool == pool && it.live.barred_need.is_some()) {
+        let need = rollout::barred_need(get_pool(t, pool)?, t.nodes.get(&name)?);
+        t.nodes.edit_live(&name)?.barred_need = need;
+    }
+    Ok(())
+}
+
+/// Ends the rollout. The nodes that were still due get the settings now, or are not rebooted.
+/// Returns how many those are.
+fn clear(core: &mut Core, pool: &str, work: Work) -> Checked<usize> {
+    let is_left =
+        |it: &Node| it.pool == pool && (it.is_due_for(work) || it.turn_at(work).is_some());
+    let left = core.tables.nodes.names_where(is_left);
+    for name in &left {
+        let part = &mut core.tables.nodes.edit(name)?.rollout;
+        part.turn.take_if(|turn| turn.work == work);
+        match work {
+            Work::Settings => give(core, name)?,
+            Work::Reboot => part.is_reboot_due = false,
+        }
+    }
+    let pool = edit_pool(&mut core.tables, pool)?;
+    pool.rollouts.remove(&work);
+    pool.earlier.retain(|_, _| work != Work::Settings);
+    Ok(left.len())
+}
+
+/// Every node that lacks the pool's settings gets them, with no trial.
+pub fn on_roll_out_at_once(core: &mut Core, pool: &str) -> Result<(), Refusal> {
+    if core.tables.pool(pool)?.rollouts.contains_key(&Work::Settings) {
+        clear(core, pool, Work::Settings)?;
+        let what = "has finished, since an admin gave it to all nodes at once";
+        tell(core, (pool, Work::Settings), EventKind::RolloutFinished, what);
+    }
+    Ok(())
+}
+
+/// The nodes that failed stay as they are, and no longer hold the others back.
+pub fn on_resume_rollouts(core: &mut Core, pool: &str) -> Result<(), Refusal> {
+    let stopped = core.tables.pool(pool)?.rollouts.iter().filter(|(_, it)| it.is_stopped());
+    let stopped = Vec::from_iter(stopped.map(|(work, _)| *work));
+    if stopped.is_empty() {
+        return Err(Refusal::Invalid(format!(
+            "no rollout or reboot has stopped in pool {pool}; `ranq node resume` undoes a drain"
+        )));
+    }
+    for work in stopped {
+        let rollout = edit_rollout(&mut core.tables, pool, work)?;
+        rollout.turns_done += std::mem::take(&mut rollout.failed).len() as u32;
+        tell(core, (pool, work), EventKind::RolloutStarted, "goes on");
+    }
+    review_mounts(&mut core.tables, pool)?;
+    advance_all(core);
+    Ok(())
+}
+
+/// Refuses all of the nodes or none. Returns those that are left out, since they are not connected.
+pub fn on_reboot(core: &mut Core, names: &[String]) -> Result<Vec<String>, Refusal> {
+    let (t, work) = (&core.tables, Work::Reboot);
+    let nodes = names.iter().map(|name| t.node(name)).collect::<Result<Vec<_>, _>>()?;
+    let (nodes, away): (Vec<_>, Vec<_>) =
+        nodes.into_iter().partition(|it| it.is_connected() || it.turn_at(work).is_some());
+    let unable = Vec::from_iter(nodes.iter().filter(|node| !node.can_reboot));
+    if let Some(Node { name, .. }) = unable.first() {
+        let more = match unable.len() - 1 {
+            0 => String::new(),
+            more => format!(" and {}", count(more, "other")),
+        };
+        return Err(Refusal::NotNow(format!(
+            "nothing was rebooted, since the agent of node {name}{more} has no `--reboot-command`; \
+             start it with one, such as `--reboot-command 'systemctl reboot'`"
+        )));
+    } else if nodes.is_empty() {
+        let why = "none of those nodes is connected, so none can be told to reboot";
+        return Err(Refusal::NotNow(why.into()));
+    }
+    let mut by_pool = BTreeMap::<_, Vec<_>>::new();
+    nodes.iter().for_each(|it| by_pool.entry(it.pool.clone()).or_default().push(it.name.clone()));
+    for pool in by_pool.keys() {
+        let is_stopped = t.pool(pool)?.rollouts.get(&work).is_some_and(Rollout::is_stopped);
+        if is_stopped && t.nodes.in_pool(pool).any(|node| node.is_due_for(work)) {
+            return Err(Refusal::NotNow(format!(
+                "a reboot has stopped in pool {pool}; first go on with `ranq pool resume {pool}`, \
+                 or call it off with `ranq node reboot --cancel --pool {pool}`"
+            )));
+        }
+    }
+    let away = Vec::from_iter(away.iter().map(|node| node.name.clone()));
+    for (pool, names) in by_pool {
+        for name in &names {
+            let node = core.tables.nodes.edit(name)?;
+            // An order that is repeated must not reboot a node twice.
+            node.rollout.is_reboot_due |= node.turn_at(work).is_none();
+        }
+        let new = Rollout { started_at: core.tables.now, ..Rollout::default() };
+        let rollouts = &mut edit_pool(&mut core.tables, &pool)?.rollouts;
+        rollouts.retain(|other, rollout| *other != work || !rollout.is_stopped());
+        rollouts.entry(work).or_insert(new);
+        let what = format!("has started, for {}", count(names.len(), "node"));
+        tell(core, (&pool, work), EventKind::RolloutStarted, &what);
+    }
+    advance_all(core);
+    Ok(away)
+}
+
+/// Returns the nodes for which it is too late.
+pub fn on_cancel_reboot(core: &mut Core, names: &[String]) -> Result<Vec<String>, Refusal> {
+    let (t, work) = (&core.tables, Work::Reboot);
+    let nodes = names.iter().map(|name| t.node(name)).collect::<Result<Vec<_>, _>>()?;
+    let mut pools = BTreeSet::from_iter(nodes.iter().map(|node| node.pool.clone()));
+    pools.retain(|pool| t.pools.get(pool).is_some_and(|it| it.rollouts.contains_key(&work)));
+    if pools.is_empty() {
+        return Err(Refusal::Invalid("none of those nodes is to be rebooted".into()));
+    }
+    let has_begun = |node: &&Node| node.turn_at(work).is_some_and(|it| it.step != Step::Waiting);
+    let (begun, others): (Vec<_>, Vec<_>) = nodes.into_iter().partition(has_begun);
+    let begun = Vec::from_iter(begun.iter().map(|node| node.name.clone()));
+    let due = others.iter().filter(|node| node.is_due_for(work));
+    for name in Vec::from_iter(due.map(|node| node.name.clone())) {
+        let part = &mut core.tables.nodes.edit(&name)?.rollout;
+        part.turn.take_if(|turn| turn.work == work);
+        part.is_reboot_due = false;
+    }
+    for pool in pools {
+        let is_left = |node: &Node| node.is_due_for(work) || node.turn_at(work).is_some();
+        if !core.tables.nodes.in_pool(&pool).any(is_left) {
+            clear(core, &pool, work)?;
+            tell(core, (&pool, work), EventKind::RolloutFinished, "was called off");
+        }
+    }
+    Ok(begun)
+}
+
+pub fn on_reboot_failed(core: &mut Core, name: &str, session: SessionId, how: &str) {
+    let node = core.tables.nodes.on_session(name, session);
+    if node.is_some_and(|node| node.step() == Some(Step::Rebooting)) {
+        let verdict = Verdict::Failed(format!("did not reboot: {how:.1000}"));
+        reporting(core, |core| carry_out(core, name, Work::Reboot, verdict));
+    }
+}

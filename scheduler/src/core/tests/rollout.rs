@@ -1,0 +1,397 @@
+//! Rollouts and reboots. A prep or a check whose command is `bad` fails on every node.
+
+use super::*;
+use ranq_proto::v1::{EventKind, Finding, HealthRules, NodeChange, NodePrep, NodeState};
+
+const MINUTE: i64 = 60_000;
+
+/// What a node does with its pool's settings.
+#[derive(Default)]
+pub struct Behaviour {
+    /// Its prep does not end.
+    is_slow: bool,
+    /// It fails every prep.
+    is_odd: bool,
+    /// It fails a built-in check.
+    is_broken: bool,
+    pub boots: u32,
+    pub lacks_reboot_command: bool,
+    pub is_told_to_reboot: bool,
+    prep: NodePrep,
+    /// The scripts that it has begun.
+    preps: Vec<String>,
+}
+
+impl Behaviour {
+    pub fn prepare(&mut self, prep: NodePrep) -> PrepStatus {
+        let script = prep.command.as_ref().map(|command| command.script.clone());
+        if (&prep.revision, &prep.command) != (&self.prep.revision, &self.prep.command) {
+            self.preps.extend(script.clone());
+        }
+        let state = match script {
+            Some(_) if self.is_slow => PrepState::Running,
+            Some(script) if script == "bad" || self.is_odd => PrepState::Failed,
+            _ => PrepState::Passed,
+        };
+        self.prep = prep;
+        let detail = if state == PrepState::Failed { "its prep failed" } else { "" };
+        PrepStatus {
+            revision: self.prep.revision.clone(),
+            state: state.into(),
+            detail: detail.into(),
+        }
+    }
+
+    /// Like a real agent, it runs only the checks that have `every`.
+    pub fn findings(&self, rules: &HealthRules) -> Vec<Finding> {
+        let run = rules.scripts.iter().filter(|script| script.every_ms.is_some());
+        let failing = run.filter(|it| it.command.as_ref().is_some_and(|it| it.script == "bad"));
+        let failing = failing.map(|script| format!("script:{}", script.name));
+        let unmounted = rules.volumes.iter().filter(|volume| volume.storage.contains("/bad"));
+        let others = unmounted.map(|_| "storage").chain(self.is_broken.then_some("gpu_xid"));
+        let finding =
+            |check: String| Finding { detail: check.clone(), check, ..Finding::default() };
+        failing.chain(others.map(String::from)).map(finding).collect()
+    }
+}
+
+impl Rig {
+    fn behaviour(&mut self, node: &str) -> &mut Behaviour {
+        &mut self.agents.get_mut(node).unwrap().behaviour
+    }
+
+    /// Until the nodes have answered all that they can.
+    fn roll(&mut self) {
+        (0..16).for_each(|_| self.settle());
+    }
+
+    fn change(&mut self, fields: &str) {
+        self.set_pool(fields);
+        self.roll();
+    }
+
+    fn reconnect(&mut self, node: &str) {
+        self.disconnect(node);
+        self.connect(node);
+        self.roll();
+    }
+
+    fn pool(&self) -> v1::Pool {
+        let t = &self.core.tables;
+        view::cluster::pool(t, &t.pools["default"], &self.caller(ADMIN))
+    }
+
+    fn with_prep(&self, script: &str) -> Vec<&str> {
+        let has = |agent: &Agent| agent.behaviour.preps.iter().any(|it| it == script);
+        self.agents.iter().filter(|(_, agent)| has(agent)).map(|(name, _)| &**name).collect()
+    }
+
+    fn ready(&self) -> u32 {
+        self.pool().nodes_ready
+    }
+
+    fn drain(&mut self, node: &str) {
+        reactor::on_node_change(&mut self.core, node, NodeChange::Drain, "bad fan".into()).unwrap();
+        self.roll();
+    }
+
+    fn resume(&mut self) {
+        reactor::on_resume_rollouts(&mut self.core, "default").unwrap();
+        self.roll();
+    }
+
+    fn reboot_all(&mut self) -> Result<Vec<String>, Refusal> {
+        let names = Vec::from_iter(self.agents.keys().cloned());
+        reactor::on_reboot(&mut self.core, &names).inspect(|_| self.roll())
+    }
+
+    fn told_to_reboot(&self) -> Vec<String> {
+        let told = self.agents.iter().filter(|(_, agent)| agent.behaviour.is_told_to_reboot);
+        told.map(|(name, _)| name.clone()).collect()
+    }
+
+    fn boot(&mut self, node: &str) {
+        let behaviour = self.behaviour(node);
+        (behaviour.boots, behaviour.is_told_to_reboot) = (behaviour.boots + 1, false);
+        self.reconnect(node);
+    }
+
+    fn told(&self, kind: EventKind) -> Vec<v1::Event> {
+        let filter = crate::store::EventFilter { limit: 1000, ..Default::default() };
+        self.store.events(&filter).unwrap().into_iter().filter(|it| it.kind() == kind).collect()
+    }
+
+    fn add_folder(&mut self, name: &str) {
+        let text = format!("{{name: {name}, source: /{name}}}");
+        let spec = Document::from_bytes("storage", text.as_bytes()).unwrap().parse().unwrap();
+        let storage = crate::core::model::Storage { spec, key: None, revision: name.into() };
+        reactor::on_add_storage(&mut self.core, storage).unwrap();
+    }
+}
+
+#[test]
+fn a_bad_change_costs_one_node_and_the_old_file_brings_it_back() {
+    for bad in [
+        "prep: bad",
+        "prep: old, checks: [{name: a, command: bad, every: 1h}]",
+        "prep: old, checks: [{name: a, command: bad, before: job}]",
+        "prep: old, mounts: {data: bad}",
+    ] {
+        let mut rig = Rig::new(4);
+        rig.add_folder("bad");
+        rig.change("prep: old");
+        rig.change(bad);
+        rig.pass(10_000);
+        let rollout = rig.pool().rollout.unwrap();
+        assert_eq!((rig.ready(), &*rollout.failed_nodes), (3, &["n0".to_owned()][..]), "{bad}");
+        assert_eq!(rig.told(EventKind::RolloutStopped).len(), 1);
+        let job = rig.submit("nodes: 3");
+        assert!(rig.is_running(job), "{bad}");
+
+        rig.change("prep: old");
+        assert_eq!((rig.ready(), rig.pool().rollout), (4, None), "{bad}");
+        assert_eq!(rig.behaviour("n1").preps, ["old"]);
+        let again: &[_] = if bad == "prep: bad" { &["old", "bad", "old"] } else { &["old"] };
+        assert_eq!(rig.behaviour("n0").preps, again);
+    }
+}
+
+#[test]
+fn one_node_goes_first_and_then_a_tenth_at_a_time_across_a_restart() {
+    let mut rig = Rig::new(20);
+    rig.agents.values_mut().for_each(|agent| agent.behaviour.is_slow = true);
+    rig.change("prep: new");
+    assert_eq!(rig.with_prep("new"), ["n0"]);
+    rig.behaviour("n0").is_slow = false;
+    rig.reconnect("n0");
+    assert_eq!((rig.with_prep("new"), rig.ready()), (vec!["n0", "n1", "n10"], 18));
+
+    rig.restart();
+    rig.pass(20_000);
+    let names = Vec::from_iter(rig.agents.keys().cloned());
+    names.iter().rev().for_each(|node| rig.connect(node));
+    assert_eq!((rig.with_prep("new"), rig.ready()), (vec!["n0", "n1", "n10"], 18));
+    rig.agents.values_mut().for_each(|agent| agent.behaviour.is_slow = false);
+    names.iter().for_each(|node| rig.reconnect(node));
+    assert_eq!((rig.with_prep("new").len(), rig.ready(), rig.pool().rollout), (20, 20, None));
+}
+
+#[test]
+fn a_busy_node_finishes_its_jobs_and_one_that_falls_idle_takes_its_place() {
+    let mut rig = Rig::new(3);
+    let jobs = [(); 3].map(|()| rig.submit("gpus: 4"));
+    rig.change("prep: new");
+    let next = rig.submit("gpus: 4");
+    assert_eq!(rig.pool().rollout.unwrap().detail, "n0 waits for its jobs to end");
+    assert!(rig.view(next).reason.ends_with("1 being changed by a rollout, 2 busy"));
+    assert!(rig.why(next).details.iter().any(|line| line.contains("has 0 of 3 nodes done")));
+    assert!(rig.with_prep("new").is_empty());
+
+    rig.finish(jobs[2]);
+    rig.roll();
+    assert_eq!((rig.with_prep("new"), rig.nodes_of(next)), (vec!["n2"], vec!["n2".into()]));
+    for job in &jobs[..2] {
+        rig.finish(*job);
+        rig.roll();
+    }
+    assert_eq!(rig.pool().rollout, None);
+    assert!(jobs.iter().all(|job| rig.state(*job) == JobState::Succeeded));
+
+    // A check that runs beside jobs in any case need not wait for them.
+    rig.change("prep: new, checks: [{name: a, command: x, every: 1m}]");
+    assert!(rig.is_running(next) && rig.pool().rollout.is_none());
+}
+
+#[test]
+fn nodes_that_are_out_of_service_are_no_proof_no_failure_and_no_obstacle() {
+    let mut rig = Rig::new(5);
+    rig.disconnect("n0");
+    rig.drain("n1");
+    rig.behaviour("n2").is_broken = true;
+    rig.reconnect("n2");
+    rig.change("prep: bad");
+    assert_eq!(rig.with_prep("bad"), ["n3"]);
+
+    // The node that has failed tries the next file too, so a second slip costs no second node.
+    rig.behaviour("n1").is_odd = true;
+    rig.change("prep: bad, expect: {gpus: 1}");
+    assert_eq!(rig.with_prep("bad"), ["n3"]);
+    rig.change("prep: good");
+    assert_eq!(rig.with_prep("good"), ["n1", "n2", "n3", "n4"]);
+    assert!(!rig.pool().rollout.unwrap().stopped);
+    rig.pass(LEASE_MS + MARGIN_MS + 2000);
+    assert_eq!(rig.pool().rollout, None);
+    rig.connect("n0");
+    assert_eq!(rig.behaviour("n0").preps, ["good"]);
+}
+
+#[test]
+fn a_pool_with_no_node_in_service_still_tries_one_first() {
+    let mut rig = Rig::new(3);
+    ["n0", "n1", "n2"].iter().for_each(|node| rig.drain(node));
+    rig.change("prep: bad");
+    assert_eq!(rig.with_prep("bad"), ["n0"]);
+
+    // An empty pool has nothing to lose, and a pool whose nodes all fail can be mended.
+    let mut rig = Rig::new(0);
+    rig.change("prep: bad");
+    assert_eq!(rig.pool().rollout, None);
+    for node in ["n0", "n1", "n2"] {
+        reactor::on_join(&mut rig.core, node, "default", node).unwrap();
+        rig.connect(node);
+    }
+    assert_eq!(rig.ready(), 0);
+    rig.change("prep: good");
+    assert_eq!((rig.ready(), rig.pool().rollout), (3, None));
+
+    // Nodes that are all lost must not all meet an untried file when they return.
+    ["n0", "n1", "n2"].iter().for_each(|node| rig.disconnect(node));
+    rig.change("prep: good, checks: [{name: a, command: bad, every: 1m}]");
+    rig.pass(3 * MINUTE);
+    ["n0", "n1", "n2"].iter().for_each(|node| rig.reconnect(node));
+    assert_eq!(rig.ready(), 2);
+}
+
+#[test]
+fn an_odd_node_is_left_behind_and_a_newcomer_gets_only_what_is_proven() {
+    let mut rig = Rig::new(3);
+    let join = |rig: &mut Rig, node| {
+        reactor::on_join(&mut rig.core, node, "default", node).unwrap();
+        rig.connect(node);
+        rig.behaviour(node).preps.clone()
+    };
+    rig.change("prep: old");
+    (rig.behaviour("n0").is_odd, rig.behaviour("n2").is_slow) = (true, true);
+    rig.change("prep: new");
+    assert_eq!(join(&mut rig, "n3"), ["old"]);
+    rig.resume();
+    // The rollout stays open for n2, which is still at its old prep.
+    assert_eq!(rig.with_prep("new"), ["n0", "n1", "n3"]);
+    assert_eq!(join(&mut rig, "n4"), ["new"]);
+    assert!(reactor::on_resume_rollouts(&mut rig.core, "default").is_err());
+}
+
+#[test]
+fn a_prep_may_reboot_its_node_but_one_that_cuts_it_off_stops_the_rollout() {
+    let mut rig = Rig::new(3);
+    (rig.behaviour("n0").is_slow, rig.behaviour("n1").is_slow) = (true, true);
+    rig.change("prep: new, reboot_time_limit: 1m");
+    rig.disconnect("n0");
+    rig.pass(MINUTE - 4000);
+    rig.behaviour("n0").is_slow = false;
+    rig.boot("n0");
+    rig.disconnect("n1");
+    rig.pass(MINUTE + 4000);
+    assert_eq!(rig.pool().rollout.unwrap().detail, "n1 was lost, and did not come back within 1m");
+    assert_eq!(rig.with_prep("new"), ["n0", "n1"]);
+}
+
+#[test]
+fn a_job_gets_a_new_mount_only_where_it_is() {
+    let mut rig = Rig::new(2);
+    rig.add_folder("data");
+    let mounts = |rig: &Rig, node, job| rig.held(node, job).unwrap().0.mounts.len();
+    rig.behaviour("n0").is_slow = true;
+    rig.change("prep: new, mounts: {data: data}");
+    let [named, plain] = ["env: {D: $RANQ_MOUNT_DATA}", ""].map(|fields| rig.submit(fields));
+    assert!(rig.view(plain).reason.ends_with("1 without the pool's new mounts"));
+
+    // After a stop the old nodes must stay of use.
+    (rig.behaviour("n0").is_slow, rig.behaviour("n0").is_odd) = (false, true);
+    rig.reconnect("n0");
+    assert_eq!((mounts(&rig, "n1", plain), rig.is_running(named)), (0, false));
+    rig.finish(plain);
+    rig.resume();
+    assert_eq!(mounts(&rig, "n1", named), 1);
+}
+
+#[test]
+fn a_reboot_waits_for_jobs_keeps_a_drain_and_ends_with_a_new_boot_id() {
+    let mut rig = Rig::new(4);
+    let job = rig.submit("");
+    rig.drain("n1");
+    rig.change("rollout_batch: 3");
+    rig.reboot_all().unwrap();
+    assert_eq!(rig.told_to_reboot(), ["n1"]);
+
+    // A new agent, or a new scheduler, is not a new boot.
+    rig.restart();
+    rig.behaviour("n1").is_told_to_reboot = false;
+    ["n0", "n1", "n2", "n3"].iter().for_each(|node| rig.reconnect(node));
+    assert_eq!(rig.told_to_reboot(), ["n1"]);
+    rig.boot("n1");
+    assert_eq!(rig.told_to_reboot(), ["n2", "n3"]);
+    assert_eq!((rig.node("n0").state(), rig.is_running(job)), (NodeState::Drained, true));
+
+    rig.disconnect("n2");
+    rig.pass(2 * MINUTE);
+    assert!(rig.told(EventKind::NodeGivenUp).iter().map(|it| it.drained).eq([true]));
+    rig.finish(job);
+    ["n0", "n2", "n3"].iter().for_each(|node| rig.boot(node));
+    assert_eq!((rig.ready(), rig.pool().reboot, rig.told_to_reboot()), (3, None, vec![]));
+    assert_eq!(rig.node("n1").drain_reason, "bad fan");
+}
+
+#[test]
+fn a_reboot_stops_at_a_node_that_is_not_back_and_fit_and_can_be_called_off() {
+    let mut rig = Rig::new(4);
+    rig.behaviour("n3").lacks_reboot_command = true;
+    rig.reconnect("n3");
+    assert!(rig.reboot_all().unwrap_err().to_string().contains("n3 has no `--reboot-command`"));
+    rig.disconnect("n3");
+    assert_eq!(rig.reboot_all().unwrap(), ["n3"]);
+
+    rig.behaviour("n0").is_broken = true;
+    rig.boot("n0");
+    assert_eq!(rig.pool().reboot.unwrap().detail, "n0 is unhealthy: gpu_xid");
+    assert!(rig.told_to_reboot().is_empty() && rig.reboot_all().is_err());
+    rig.resume();
+    rig.disconnect("n1");
+    rig.pass(21 * MINUTE);
+    assert_eq!(rig.pool().reboot.unwrap().detail, "n1 did not come back within 20m");
+    assert!(!rig.node("n1").drained);
+
+    reactor::on_cancel_reboot(&mut rig.core, &["n2".into()]).unwrap();
+    rig.roll();
+    assert_eq!((rig.pool().reboot, rig.told_to_reboot()), (None, vec!["n1".into()]));
+}
+
+/// Whatever else happens, a bad prep runs on one node that was well, and no prep under a job.
+#[test]
+fn seeded_histories_keep_a_bad_prep_to_one_node() {
+    for seed in 0..20 {
+        let (mut rig, mut random) = (Rig::new(5), fastrand::Rng::with_seed(seed));
+        let (mut jobs, mut is_bad) = (Vec::new(), false);
+        let has_bad = |agent: &Agent| agent.behaviour.preps.last().is_some_and(|it| it == "bad");
+        let mut spoilt_before = 0;
+        for step in 0..60 {
+            let node = format!("n{}", random.u8(..5));
+            let before = Vec::from_iter(rig.agents.values().map(|it| it.behaviour.preps.len()));
+            match random.u8(..10) {
+                0 if !is_bad => {
+                    spoilt_before = rig.agents.values().filter(|it| has_bad(it)).count();
+                    is_bad = true;
+                    rig.set_pool(&format!("prep: bad, prep_retries: {step}, rollout_batch: 2"));
+                }
+                1 => {
+                    is_bad = false;
+                    rig.set_pool(&format!("prep: good{}, rollout_batch: 2", random.u8(..2)));
+                }
+                2 => jobs.push(rig.submit("gpus: 4")),
+                3 if !jobs.is_empty() => rig.finish(jobs.remove(0)),
+                4 => rig.disconnect(&node),
+                5 | 6 if rig.agents[&node].session.is_none() => rig.connect(&node),
+                7 if random.u8(..4) == 0 => rig.restart(),
+                8 => rig.pass(4000),
+                _ => rig.settle(),
+            }
+            let spoilt = rig.agents.values().filter(|it| has_bad(it)).count();
+            assert!(!is_bad || spoilt <= spoilt_before + 1, "seed {seed}, step {step}");
+            for ((name, agent), before) in rig.agents.iter().zip(before) {
+                let has_begun = agent.behaviour.preps.len() > before;
+                let is_on_trial = rig.core.tables.nodes.get(name).unwrap().step().is_some();
+                assert!(!(has_begun && is_on_trial) || agent.held.is_empty(), "seed {seed}");
+            }
+        }
+    }
+}
