@@ -10,7 +10,7 @@ boot_guest() {
     LD_LIBRARY_PATH=$qemu/lib/x86_64-linux-gnu:$parts/qemu/lib/x86_64-linux-gnu QEMU_MODULE_DIR=$qemu/lib/x86_64-linux-gnu/qemu \
         timeout 2400 "$qemu/bin/qemu-system-x86_64" -L "$qemu/share/qemu" -L "$qemu/share/seabios" \
         -L /usr/share/qemu -L /usr/share/seabios -accel tcg -cpu qemu64 -smp 2 -m 1024 \
-        -nodefaults -display none -nic none -no-reboot -device virtio-rng-pci -serial "file:$share/console" \
+        -nodefaults -display none -nic none -action "reboot=${on_reboot:-shutdown}" -device virtio-rng-pci -serial "file:$share/console" \
         -kernel "$parts/guest/kernel" -initrd "$parts/guest/initrd" \
         -append "root=/dev/vda rw console=ttyS0 quiet panic=1 mitigations=off fsck.mode=skip $*" \
         -drive "file=$disk,format=raw,if=virtio" \
@@ -48,4 +48,7 @@ suite_guest() {
     # A guest that was reset leaves no exit code.
     [ ! -e "$share/code" ]
     guest_passes "$scratch/disk"
+
+    cp tests/guest/reboot "$share/run"
+    on_reboot=reset guest_passes "$parts/guest/disk,snapshot=on"
 }
