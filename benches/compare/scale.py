@@ -89,7 +89,7 @@ def crowd(machine: Machine) -> Iterator[Row]:
         with (ranq := Ranq(machine, [])):
             results[f"at {agents:,}"] = measure(ranq, agents, quiet_seconds)
     rows = [
-        ("Simulated agents falsely lost in 5 minutes", "nodes", 0),
+        ("Idle simulated agents that are falsely lost", "nodes", 0),
         ("The scheduler's CPU meanwhile", "% of a core", 50),
         ("Its RSS with them", "MiB", 500),
         ("From a submit until a fifth of them are told to run", "s", 1),

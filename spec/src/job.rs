@@ -42,7 +42,7 @@ pub struct Job {
     pub exclusive: bool,
     /// `ib` waits for InfiniBand or EFA, `tcp` turns it off, and `auto` uses it if the nodes share it.
     pub fabric: Fabric,
-    /// `ranks` starts the command once for each rank, `mpi` through mpirun, and `leader` once.
+    /// `ranks` starts the command once for each rank, `mpi` as the ranks of one MPI program, and `leader` once.
     pub launch: Launch,
     /// The command gets your terminal or input, through `ranq run` or `ranq attach`.
     #[serde(deserialize_with = "scalar::switch", skip_serializing_if = "std::ops::Not::not")]
