@@ -42,6 +42,13 @@ groups:
         expr: |
           (max by (node) (ranq_node_drained) or max by (node) (ranq_agent_drained)) == 1
             or max by (node) (ranq_node_state{state="off"}) == 1
+      # A node that does not come back from a reboot is drained, so only this tells of it.
+      - alert: RanqRolloutStopped
+        expr: ranq_rollout_stopped == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.kind }} in pool {{ $labels.pool }} has stopped at a node's failure; see `ranq pool show {{ $labels.pool }}`."
       # Only the scheduler can say that a silent node should be up.
       - alert: RanqAgentDown
         expr: |

@@ -129,7 +129,8 @@ fn the_queues_waits_and_the_holders_of_gpus_are_measured() {
 
 #[test]
 fn a_job_has_a_save_points_age_for_as_long_as_its_files_are_unsaved() {
-    let (cluster, scheduler, _) = monitored(&[Devices::new(1)]);
+    let devices = [Devices::new(1)];
+    let (cluster, scheduler, _) = monitored(&devices);
     let blocker = cluster.write("scheduler/data/blobs", "a file in the folder's place");
     cluster.submit("", "echo 1 >model; exec sleep 600");
     let age = || value(&scheduler, r#"ranq_job_save_point_age_seconds{pool="default",job_id="1"}"#);
@@ -140,6 +141,19 @@ fn a_job_has_a_save_points_age_for_as_long_as_its_files_are_unsaved() {
     std::fs::remove_file(blocker).unwrap();
     wait_until("the save point", || age().is_none());
     assert_eq!((unsaved(), cluster.files("1")), (Some(0.0), vec!["work/model".to_owned()]));
+}
+
+#[test]
+fn a_rollout_is_listed_as_stopped_until_it_is_undone() {
+    let devices = [(); 2].map(|()| Devices::new(1));
+    let (cluster, scheduler, _) = monitored_with(&devices, &[], &[]);
+    for (prep, code) in [("'false'", 1), ("'true'", 0)] {
+        let file = format!("{{name: default, prep_retries: 0, prep: {prep}}}");
+        cluster.ranq(&["pool", "apply", "--wait", &cluster.write("pool.yaml", file)]).exits(code);
+        let of = |kind| format!("ranq_rollout_stopped{{pool=\"default\",kind=\"{kind}\"}}");
+        let stopped = ["rollout", "reboot"].map(|kind| value(&scheduler, &of(kind)));
+        assert_eq!(stopped, [Some(code.into()), Some(0.0)]);
+    }
 }
 
 #[test]

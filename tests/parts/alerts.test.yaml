@@ -279,3 +279,17 @@ tests:
         eval_time: 65m
         exp_samples:
           - {labels: '{alertname="RanqJobGpusIdle", job_id="1"}', value: 1}
+
+  - name: one rollout stays stopped, and another is undone at once
+    interval: 1m
+    input_series:
+      - {series: 'ranq_rollout_stopped{pool="left", kind="rollout"}', values: 1x10}
+      - {series: 'ranq_rollout_stopped{pool="undone", kind="rollout"}', values: 1x2 0x8}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 2m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="RanqRolloutStopped", pool="left"}', value: 1}

@@ -2,6 +2,7 @@
 
 mod jobs;
 mod nodes;
+mod rollouts;
 
 use crate::{data::Room, engine::Engine};
 use axum::response::{IntoResponse, Response};
@@ -50,6 +51,7 @@ pub fn describe_scheduler(sheet: &mut Sheet, leads: bool) {
 pub async fn scrape(engine: &Engine, room: &Room) -> Result<Response, Status> {
     let (nodes, jobs) = (nodes::count(engine).await?, jobs::count(engine).await?);
     let (mut sheet, timings) = (Sheet::default(), engine.timings.clone());
+    rollouts::describe(engine, &mut sheet).await?;
     room.describe(&mut sheet).await;
     let write = move || {
         describe_scheduler(&mut sheet, true);
