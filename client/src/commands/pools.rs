@@ -5,6 +5,7 @@ mod verify;
 
 pub use apply::{apply_sized, apply_translated};
 pub use rollout::Work;
+pub use verify::check_flags;
 
 use crate::{
     Client,

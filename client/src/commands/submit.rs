@@ -30,6 +30,7 @@ pub fn check(args: JobArgs, format: Format) -> Result<()> {
         foreign::warn_of_needs(&cluster.notes);
         return print_specs(&[cluster.spec.0], format);
     } else if let Some(pool) = args.pool()? {
+        super::pools::check_flags(&pool)?;
         say("this is read as a pool's file; `ranq pool apply --dry-run` also asks the cluster");
         return print_specs(&[pool], format);
     }
