@@ -22,8 +22,8 @@ pub enum Command {
         #[command(flatten)]
         nodes: Selection,
         /// In local time, such as '2026-11-07 08:00', 'tomorrow 02:00', 'in 2h' or now
-        #[arg(long, value_name = "TIME", value_parser = when::read)]
-        at: jiff::Timestamp,
+        #[arg(long, value_name = "TIME", value_parser = read_start)]
+        at: Start,
         /// How long its nodes stay drained, such as 4h
         #[arg(long = "for", value_name = "DURATION")]
         length: Duration,
@@ -39,6 +39,14 @@ pub enum Command {
     Remove { id: u64 },
 }
 
+/// `None` is now by the scheduler's clock, from which this machine's may differ.
+#[derive(Clone)]
+pub struct Start(Option<jiff::Timestamp>);
+
+fn read_start(text: &str) -> Result<Start, String> {
+    (!text.eq_ignore_ascii_case("now")).then(|| when::read(text)).transpose().map(Start)
+}
+
 impl Command {
     pub async fn execute(self, client: &Client) -> Result<()> {
         let mut cluster = client.connection.cluster();
@@ -49,7 +57,7 @@ impl Command {
                 let request = AddWindowRequest {
                     pool,
                     nodes: named.into_iter().map(|node| node.name).collect(),
-                    starts_at: Some(when::to_wire(at)),
+                    starts_at: at.0.map(when::to_wire),
                     length_ms: length.millis(),
                     reason: reason.unwrap_or_default(),
                 };
@@ -106,4 +114,15 @@ fn jobs(window: &Window) -> String {
     let listed = window.jobs.iter().take(JOBS_LISTED).map(u64::to_string);
     let more = window.jobs.len().saturating_sub(JOBS_LISTED);
     Vec::from_iter(listed.chain((more > 0).then(|| format!("and {more} more")))).join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_for_now_leaves_its_start_to_the_scheduler() {
+        let has_time = ["now", "NOW", "now+1h"].map(|text| read_start(text).unwrap().0.is_some());
+        assert_eq!(has_time, [false, false, true]);
+    }
 }

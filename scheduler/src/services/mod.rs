@@ -79,7 +79,7 @@ impl Services {
         let ask = self.engine.call(move |state| {
             let session = state.tables().node(&name)?.session();
             if session.is_none()
-                && reactor::on_transfer_wanted(&mut state.core, Some(&name), "").is_some()
+                && reactor::on_transfer_wanted(&mut state.core, Some(&name), "", None).is_some()
             {
                 return Err(Status::failed_precondition(format!(
                     "node {name} is being switched on for this; try again when it is ready"

@@ -4,7 +4,7 @@ use super::{Services, credential::Credential};
 use crate::{
     core::{
         model::{Act, JobId},
-        policy::{access, storage},
+        policy::{access, admission, storage},
         reactor,
     },
     state::State,
@@ -122,10 +122,18 @@ fn plan(
         Access::Read => storage::mount(t, &folder, &caller)?,
         Access::Write => storage::writable_mount(t, &folder, &caller)?,
     };
-    let nodes = storage::gateways(t, &folder.storage, &place.pool, &known_good)?;
+    // Someone who is taken off a pool can still fetch what their jobs wrote.
+    let user = (place.job == 0).then_some(&*caller.name);
+    let nodes = storage::gateways(t, &folder.storage, &place.pool, user, &known_good)?;
     if nodes.is_empty() {
-        let advice = reactor::on_transfer_wanted(&mut state.core, None, &place.pool)
-            .map_or("`ranq nodes` says why".into(), |node| {
+        let is_closed = |pool: &String| user.is_some_and(|user| !admission::admits(t, pool, user));
+        let why = if place.pool.is_empty() && t.pools.keys().any(is_closed) {
+            "only the pools that you may use count, and `ranq pools` shows those"
+        } else {
+            "`ranq nodes` says why"
+        };
+        let advice = reactor::on_transfer_wanted(&mut state.core, None, &place.pool, user)
+            .map_or(why.into(), |node| {
                 format!("{node} is being switched on, so try again when it is ready")
             });
         return Err(Status::failed_precondition(format!(

@@ -1,6 +1,6 @@
 //! When a pool's VM is switched on or off, and by which command.
 
-use super::{capacity, leases};
+use super::{admission, capacity, leases};
 use crate::core::{
     model::{Machine, Millis, Node, PowerStep, PowerVerb},
     tables::Tables,
@@ -27,7 +27,13 @@ pub fn by_worth<'a>(t: &'a Tables, pool: &'a str) -> Vec<&'a Node> {
 }
 
 /// The node to switch on for a transfer. With no name it is any of the pool's, or with no pool of any.
-pub fn to_wake<'a>(t: &'a Tables, name: Option<&str>, pool: &str) -> Option<&'a Node> {
+/// With a `user`, its pool must admit that user.
+pub fn to_wake<'a>(
+    t: &'a Tables,
+    name: Option<&str>,
+    pool: &str,
+    user: Option<&str>,
+) -> Option<&'a Node> {
     let fits = |node: &Node, machine: &Machine| match name {
         Some(name) => node.name == name && machine.exists,
         None => pool.is_empty() || node.pool == pool,
@@ -36,6 +42,7 @@ pub fn to_wake<'a>(t: &'a Tables, name: Option<&str>, pool: &str) -> Option<&'a 
     let machines = t.nodes.iter().filter_map(|node| Some((node, node.power.as_ref()?)));
     let best = machines
         .filter(|(node, machine)| fits(node, machine) && may_start(node))
+        .filter(|(node, _)| user.is_none_or(|user| admission::admits(t, &node.pool, user)))
         .min_by_key(|(_, machine)| (!machine.is_serving(), machine.failures));
     best.map(|(node, _)| node)
 }

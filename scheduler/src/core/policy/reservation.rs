@@ -3,9 +3,10 @@
 use super::{
     capacity::{clear_for, gang_size},
     maintenance,
+    topology::Topology,
 };
 use crate::core::{
-    model::{Job, Node, Shape, Time},
+    model::{Job, Millis, Node, Shape, Time},
     tables::{Reservation, Tables},
 };
 use ranq_proto::v1::AttemptId;
@@ -68,7 +69,8 @@ fn free_at(t: &Tables, shape: &Shape, node: &Node) -> Option<Time> {
     }
 }
 
-/// Also returns the attempts to stop. It stops jobs only if that makes room for the whole gang.
+/// Also returns the attempts to stop. It stops jobs only if that makes room for the whole gang,
+/// and soon enough for it to end before a maintenance window.
 pub fn by_preempting(
     t: &Tables,
     job: &Job,
@@ -81,10 +83,38 @@ pub fn by_preempting(
     let mut nodes = Vec::from_iter(ready().filter(|it| victims.contains_key(&it.name)));
     // The nodes of one gang come together, and the youngest job has the least to lose.
     nodes.sort_by_key(|node| (victims[&node.name].len(), Reverse(victims[&node.name].first())));
-    let nodes = shape.pick(gang_size(t, shape), nodes.into_iter())?;
-    let stopped = nodes.iter().flat_map(|node| &victims[&node.name]).copied().collect();
-    let nodes = nodes.iter().map(|node| node.name.clone()).collect();
-    Some((Reservation { job: job.id, nodes, not_before: t.now, is_certain: true }, stopped))
+    let stopped_on = |gang: &[&Node]| {
+        BTreeSet::from_iter(gang.iter().flat_map(|node| &victims[&node.name]).copied())
+    };
+    let is_in_time = |node: &Node, grace: Millis| {
+        maintenance::is_clear(t, node, shape, job.longest().map(|longest| longest + grace))
+    };
+    nodes.retain(|node| is_in_time(node, longest_grace(t, &victims[&node.name])));
+    for _ in 0..=TRIES_BEFORE_WINDOWS {
+        let mut gang = shape.pick(gang_size(t, shape), nodes.iter().copied())?;
+        if let Some(topology) = Topology::of(t, &shape.pool) {
+            let close = topology.gather(shape, gang.clone(), &nodes, |it| victims[&it.name].len());
+            let cost = |gang: &[&Node]| (stopped_on(gang).len(), topology.spans(gang));
+            if cost(&close) < cost(&gang) {
+                gang = close;
+            }
+        }
+        let stopped = stopped_on(&gang);
+        let grace = longest_grace(t, &stopped);
+        if gang.iter().all(|node| is_in_time(node, grace)) {
+            let nodes = gang.iter().map(|node| node.name.clone()).collect();
+            let kept = Reservation { job: job.id, nodes, not_before: t.now, is_certain: true };
+            return Some((kept, stopped));
+        }
+        nodes.retain(|node| is_in_time(node, grace));
+    }
+    None
+}
+
+/// How long these attempts may take to stop.
+fn longest_grace<'a>(t: &Tables, victims: impl IntoIterator<Item = &'a AttemptId>) -> Millis {
+    let jobs = victims.into_iter().filter_map(|&id| t.jobs.find_active(id));
+    jobs.map(|(job, _)| job.spec.grace.into()).max().unwrap_or(Millis::ZERO)
 }
 
 fn gives_way(holder: &Job, to: &Job) -> bool {

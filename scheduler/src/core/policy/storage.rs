@@ -1,6 +1,6 @@
 //! How a path of a storage is mounted, and through which nodes a transfer goes.
 
-use super::provisions::unseal;
+use super::{admission, provisions::unseal};
 use crate::core::{
     model::{Caller, Machine, Node, Refusal},
     tables::Tables,
@@ -75,20 +75,24 @@ pub fn folder_rules(t: &Tables, caller: &Caller) -> Vec<FolderRule> {
 }
 
 /// The nodes to try for a transfer, best first. Those in `known_good` have had it mounted.
+/// With a `user`, they are of the pools that admit that user.
 pub fn gateways(
     t: &Tables,
     storage: &str,
     pool: &str,
+    user: Option<&str>,
     known_good: &[String],
 ) -> Result<Vec<String>, Refusal> {
     if !pool.is_empty() {
         t.pool(pool)?;
+        user.map_or(Ok(()), |user| admission::check_user(t, pool, user))?;
     }
     let is_up = |node: &&Node| {
         matches!(node.own_state(), NodeState::Ready | NodeState::Unhealthy)
             && node.power.as_ref().is_none_or(Machine::is_serving)
     };
     let members = t.nodes.iter().filter(|node| pool.is_empty() || node.pool == pool);
+    let members = members.filter(|it| user.is_none_or(|user| admission::admits(t, &it.pool, user)));
     let (mut nodes, known_good) =
         (Vec::from_iter(members.filter(is_up)), BTreeSet::from_iter(known_good));
     nodes.sort_by_cached_key(|node| {

@@ -71,8 +71,16 @@ impl<'a> Topology<'a> {
         }
     }
 
-    /// Replaces nodes of a gang so that it spans the fewest domains. `open` has all the nodes that
-    /// it could have, sorted by `merit`, and no node gives way to one of less merit.
+    /// How many domains of each level the gang is in, the widest first.
+    pub fn spans(self, gang: &[&Node]) -> Vec<usize> {
+        let paths = Vec::from_iter(gang.iter().map(|node| self.path(node)));
+        let count = |level| BTreeSet::from_iter(paths.iter().map(|path| &path[..=level])).len();
+        (0..self.labels.len()).map(count).collect()
+    }
+
+    /// Replaces nodes of a gang so that it spans the fewest wide domains, and the fewest narrow ones
+    /// within those. `open` has all the nodes that it could have, sorted by `merit`, and no node
+    /// gives way to one of less merit.
     pub fn gather<K: Ord>(
         self,
         shape: &Shape,

@@ -73,7 +73,16 @@ pub fn on_turn_end(core: &mut Core) {
     }
     for_each(core, &touched, |core, name| maintenance::set_drain(core, name));
     for_each(core, touched, |core, name| events::node_state(core, &name));
+    // Windows end on all their nodes at once, or `nodes: all` would mean the first to return.
+    if core.tables.jobs.queue().is_pass_due() && has_job_for_all_nodes(&core.tables) {
+        maintenance::set_all_drains(core);
+    }
     placement::place(core);
+}
+
+fn has_job_for_all_nodes(t: &Tables) -> bool {
+    let mut classes = t.jobs.queue().pools().values().flat_map(|pool| pool.classes.keys());
+    classes.any(|class| class.shape.nodes == Count::All)
 }
 
 /// To be called a few times a second.
@@ -88,25 +97,23 @@ pub fn on_tick(core: &mut Core) {
         if now.0 / COMPACT_EVERY.0 != last.0 / COMPACT_EVERY.0 {
             core.tables.jobs.compact();
         }
-        slow_tick(core);
+        slow_tick(core, last);
     }
 }
 
-fn slow_tick(core: &mut Core) {
+fn slow_tick(core: &mut Core, last: Time) {
     count_idle(&mut core.tables);
     blame::pardon_nodes(core);
     restore::follow_up(core);
-    maintenance::follow_time(core);
+    maintenance::follow_time(core, last);
     rollout::advance_all(core);
     power::manage(core);
     spares::prepare_retries(core);
     events::all_node_states(core);
     save_meters_and_phases(core, false);
     // The size of `nodes: all` changes by itself as a lost node's lease runs out.
-    let queue = core.tables.jobs.queue_mut();
-    let mut classes = queue.pools().values().flat_map(|pool| pool.classes.keys());
-    if classes.any(|class| class.shape.nodes == Count::All) {
-        queue.set_pass_due(true);
+    if has_job_for_all_nodes(&core.tables) {
+        core.tables.jobs.queue_mut().set_pass_due(true);
     }
 }
 

@@ -89,27 +89,28 @@ fn forget(core: &mut Core, is_gone: impl Fn(&Window) -> bool) -> bool {
     was_found
 }
 
-/// To be called about once a second.
-pub(super) fn follow_time(core: &mut Core) {
+/// To be called about once a second, with the time of the last call.
+pub(super) fn follow_time(core: &mut Core, last: Time) {
     let now = core.tables.now;
     forget(core, |window| window.until <= now);
     set_all_drains(core);
-    if has_stale_reservation(&core.tables) {
+    if has_job_run_out_of_time(&core.tables, last) {
         core.tables.jobs.queue_mut().set_pass_due(true);
     }
 }
 
-/// Whether nodes are kept for a job that has waited until it no longer fits before their window.
-fn has_stale_reservation(t: &Tables) -> bool {
-    t.jobs.queue().pools().values().flat_map(|queue| &queue.reservation).any(|kept| {
-        let queued_as = t.jobs.find(kept.job).and_then(|job| job.live.queued_as.as_ref());
-        let Some((class, _)) = queued_as else { return false };
-        let mut nodes = kept.nodes.iter().filter_map(|name| t.nodes.find(name));
-        nodes.any(|node| !maintenance::is_clear(t, node, &class.shape, class.longest))
-    })
+/// Whether a queued job has stopped fitting before a window since then. Others may have been
+/// waiting behind it, for its reservation or for its user's limit.
+fn has_job_run_out_of_time(t: &Tables, since: Time) -> bool {
+    let of_pools = t.pools.values().flat_map(|pool| &pool.windows);
+    let windows = t.nodes.iter().flat_map(|node| &node.windows).chain(of_pools);
+    let starts = BTreeSet::from_iter(windows.map(|window| window.from));
+    let classes = t.jobs.queue().pools().values().flat_map(|pool| pool.classes.keys());
+    let is_passed = |longest| starts.range(since + longest..t.now + longest).next().is_some();
+    !starts.is_empty() && classes.filter_map(|class| class.longest).any(is_passed)
 }
 
-fn set_all_drains(core: &mut Core) {
+pub(super) fn set_all_drains(core: &mut Core) {
     let t = &core.tables;
     let names = t.nodes.names_where(|node| due_drain(t, node).is_some());
     for_each(core, names, |core, name| set_drain(core, &name));

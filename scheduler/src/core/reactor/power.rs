@@ -61,9 +61,14 @@ pub(super) fn agent_arrived(node: &mut Node, now: Time) {
 }
 
 /// Has a node that is off switched on for a transfer, and returns its name. See `power::to_wake`.
-pub fn on_transfer_wanted(core: &mut Core, name: Option<&str>, pool: &str) -> Option<String> {
+pub fn on_transfer_wanted(
+    core: &mut Core,
+    name: Option<&str>,
+    pool: &str,
+    user: Option<&str>,
+) -> Option<String> {
     let t = &mut core.tables;
-    let name = power::to_wake(t, name, pool)?.name.clone();
+    let name = power::to_wake(t, name, pool, user)?.name.clone();
     t.nodes.edit_quietly(&name).ok()?.wanted_until = t.now + KEPT_ON_FOR_TRANSFER;
     Some(name)
 }

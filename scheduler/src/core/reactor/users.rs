@@ -97,6 +97,12 @@ pub fn on_remove_user(core: &mut Core, name: &str, by: &Caller) -> Result<(), Re
     }
     let prefix = format!("{name}/");
     core.tables.secrets.remove_where(|key, _| key.starts_with(&prefix));
+    // A later user of this name must inherit nothing. An empty list still keeps others out.
+    for pool in Vec::from_iter(core.tables.pools.keys().cloned()) {
+        let Some(pool) = core.tables.pools.edit(&pool) else { continue };
+        pool.spec.users.iter_mut().for_each(|users| users.retain(|user| user != name));
+        pool.spec.user_limits.remove(name);
+    }
     core.tables.users.remove(name);
     Ok(())
 }

@@ -1,4 +1,5 @@
 use super::*;
+use crate::core::policy::storage;
 use serde_json::json;
 
 const GIB: u64 = 1 << 30;
@@ -53,6 +54,31 @@ fn a_user_who_is_taken_off_a_pool_starts_nothing_more_and_holds_up_no_one() {
     assert!(!rig.is_running(queued));
     rig.set_pool("users: [bob, ada]");
     assert!(rig.is_running(queued));
+}
+
+#[test]
+fn a_new_user_inherits_no_pool_from_a_removed_one_of_that_name() {
+    let mut rig = Rig::new(1);
+    rig.set_pool("users: [ada], user_limits: {ada: {gpus: 64}}");
+    let admin = rig.caller(ADMIN);
+    reactor::on_remove_user(&mut rig.core, "ada", &admin).unwrap();
+    reactor::on_add_user(&mut rig.core, "ada", false, None).unwrap();
+    rig.settle();
+    rig.restart();
+    assert!(matches!(rig.submit_list("ada", &[""]), Err(Refusal::Forbidden(_))));
+    assert!(rig.core.tables.pool("default").unwrap().spec.user_limits.is_empty());
+}
+
+#[test]
+fn a_transfer_neither_uses_nor_wakes_the_nodes_of_a_pool_that_is_closed_to_its_user() {
+    let mut rig = Rig::new(1);
+    rig.set_pool("users: [bob], power: {nodes: n1, start: ['{node}'], stop: ['{node}']}");
+    let gateways = |pool, user| storage::gateways(&rig.core.tables, "data", pool, user, &[]);
+    let users = [Some("ada"), Some("bob"), Some(ADMIN), None];
+    assert_eq!(users.map(|user| gateways("", user).unwrap().len()), [0, 1, 1, 1]);
+    assert!(matches!(gateways("default", Some("ada")), Err(Refusal::Forbidden(_))));
+    let wakes = |user| reactor::on_transfer_wanted(&mut rig.core, None, "", user).is_some();
+    assert_eq!(users.map(wakes), [false, true, true, true]);
 }
 
 #[test]

@@ -61,6 +61,11 @@ fn a_job_keeps_no_nodes_that_it_would_get_too_late() {
     let [late, small] = ["nodes: 2, gpus: 4, time_limit: 5m", "gpus: 1, time_limit: 8m"];
     let [late, small] = [late, small].map(|fields| rig.submit(fields));
     assert!(!rig.is_running(late) && rig.is_running(small));
+    let why = rig.why(late);
+    assert_eq!(why.wait_cause(), WaitCause::Maintenance);
+    assert!(why.reason.contains("too late for it to end before maintenance window 1"), "{why:?}");
+    let in_time = rig.submit("gpus: 4, time_limit: 1m");
+    assert_eq!(rig.why(in_time).wait_cause(), WaitCause::Resources);
 
     // Behind a job with no limit it may hope, until its own no longer fits.
     let mut rig = Rig::new(2);
@@ -120,4 +125,58 @@ fn a_window_outlasts_a_restart_covers_newcomers_and_undoes_no_other_drain() {
     };
     let seen = [0, 22_000, 10_000].map(&mut drained_after);
     assert_eq!(seen, [[true, true, true], [true, true, false], [false, true, false]]);
+}
+
+#[test]
+fn a_job_for_all_nodes_gets_them_all_when_a_window_ends() {
+    let mut rig = Rig::new(3);
+    rig.plan(&[], 0, 10);
+    let job = rig.submit("nodes: all");
+    // One node is heard from after the window's end, and before the next tick.
+    rig.now += 10_000;
+    rig.core.set_time(Time(rig.now));
+    rig.core.tables.nodes.edit_live("n0").unwrap();
+    rig.settle();
+    assert_eq!(rig.nodes_of(job), ["n0", "n1", "n2"]);
+}
+
+#[test]
+fn a_job_at_its_users_limit_lets_others_pass_once_it_no_longer_fits_before_a_window() {
+    let mut rig = Rig::new(2);
+    rig.set_pool("limits: {gpus: 4}");
+    rig.submit("gpus: 1");
+    rig.plan(&[], 600, 60);
+    let [_, short] = ["gpus: 4, time_limit: 9m", "time_limit: 1m"].map(|it| rig.submit(it));
+    rig.pass(48_000);
+    assert!(!rig.is_running(short));
+    rig.pass(4000);
+    assert!(rig.is_running(short));
+}
+
+#[test]
+fn no_job_is_preempted_for_one_that_its_grace_would_push_into_a_window() {
+    // The second window is on the idle node alone, which has to wait for the other.
+    for covered in [&[][..], &["n1"]] {
+        for (grace, is_stopped) in [("1m", true), ("3m", false)] {
+            let mut rig = Rig::new(2);
+            let meek =
+                rig.submit(&format!("gpus: 4, preemptible: true, priority: -1, grace: {grace}"));
+            rig.plan(covered, 600, 60);
+            rig.submit("nodes: 2, gpus: 4, time_limit: 8m");
+            assert_eq!(rig.held("n0", meek).unwrap().1 == Goal::Stop, is_stopped, "{grace}");
+        }
+    }
+}
+
+#[test]
+fn a_window_lists_a_job_whose_time_limit_began_late() {
+    let mut rig = Rig::new(1);
+    let job = rig.submit("time_limit: 1m, grace: 0s");
+    rig.pass(30_000);
+    rig.plan(&[], 50, 5);
+    assert_eq!(rig.windows()[0].jobs, [job.0]);
+    rig.report("n0", job, Phase::Running, None);
+    rig.pass(10_000);
+    rig.plan(&[], 55, 5);
+    assert_eq!(Vec::from_iter(rig.windows().iter().map(|it| it.jobs.len())), [1, 0]);
 }

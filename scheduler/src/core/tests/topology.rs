@@ -73,17 +73,39 @@ fn a_gang_that_loses_a_node_keeps_the_others_and_gets_a_close_one() {
     assert_eq!(rig.nodes_of(job), ["n2", "n5", "n4"]);
 }
 
+#[test]
+fn an_urgent_gang_clears_one_rack_unless_that_stops_more_jobs() {
+    let stopped = |places, holders: &[&str]| {
+        let mut rig = Rig::racked(places);
+        for nodes in holders {
+            let size = nodes.split(',').count();
+            rig.place(&format!(
+                "nodes: {size}, on_nodes: [{nodes}], preemptible: true, priority: -1"
+            ));
+        }
+        rig.place("nodes: 2");
+        rig.pass(2000);
+        let is_stopping = |agent: &Agent| agent.held.values().any(|it| it.1 == Goal::Stop);
+        Vec::from_iter(rig.agents.iter().filter(|it| is_stopping(it.1)).map(|it| it.0.clone()))
+    };
+    assert_eq!(stopped("a1 a1 a2 a3", &["n0", "n1", "n2", "n3"]), ["n0", "n1"]);
+    assert_eq!(stopped("a1 a1 a2 a3", &["n0", "n1", "n2, n3"]), ["n2", "n3"]);
+    // Between racks that are as good, the youngest jobs go.
+    assert_eq!(stopped("a1 a1 a2 a2 a2", &["n0", "n1", "n2", "n3", "n4"]), ["n3", "n4"]);
+}
+
 /// The zones and the racks that these nodes span.
 fn spans(places: &[String], nodes: impl Iterator<Item = usize> + Clone) -> [usize; 2] {
     [1, 2].map(|end| BTreeSet::from_iter(nodes.clone().map(|node| &places[node][..end])).len())
 }
 
 #[test]
-fn no_choice_of_free_nodes_is_closer_and_no_gang_waits_for_one() {
+fn a_gang_spans_the_fewest_zones_and_the_fewest_of_their_racks_and_never_waits_for_that() {
     let (mut in_one_rack, mut spread) = (0, 0);
-    for seed in 0..30 {
+    for seed in 0..50 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let place = |_| format!("{}{}", random.char('a'..='b'), random.u8(1..4));
+        let last_zone = if seed < 25 { 'b' } else { 'c' };
+        let place = |_| format!("{}{}", random.char('a'..=last_zone), random.u8(1..4));
         let places = Vec::from_iter((0..10).map(place));
         let (mut rig, mut running) = (Rig::racked(&places.join(" ")), Vec::new());
         for _ in 0..12 {
@@ -100,9 +122,17 @@ fn no_choice_of_free_nodes_is_closer_and_no_gang_waits_for_one() {
             assert_eq!(gang.len(), size, "seed {seed}");
             let choices = (0..1u32 << free.len()).filter(|set| set.count_ones() as usize == size);
             let members = |set: u32| free.iter().enumerate().filter(move |it| set >> it.0 & 1 == 1);
-            let best =
-                choices.map(|set| spans(&places, members(set).map(|it| *it.1))).min().unwrap();
             let [zones, racks] = spans(&places, gang.iter().copied());
+            // A gang that needs several zones takes the largest, whatever racks the others have.
+            let is_in_its_zones =
+                |node: usize| gang.iter().any(|&it| places[it][..1] == places[node][..1]);
+            let cost = |set| {
+                let nodes = members(set).map(|it| *it.1);
+                let [its_zones, its_racks] = spans(&places, nodes.clone());
+                let counts = zones == 1 || nodes.clone().all(is_in_its_zones);
+                [its_zones, if counts { its_racks } else { usize::MAX }]
+            };
+            let best = choices.map(cost).min().unwrap();
             assert_eq!([zones, racks], best, "seed {seed}: {gang:?} of {free:?} in {places:?}");
             let runs = gang.chunk_by(|&a, &b| places[a] == places[b]).count();
             assert_eq!(runs, racks, "seed {seed}: a rack's ranks are apart");

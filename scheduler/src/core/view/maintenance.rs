@@ -1,7 +1,7 @@
 //! Maintenance windows, with the nodes that they cover and the jobs in their way.
 
 use crate::core::{
-    model::{Node, Window},
+    model::{Grant, Node, Time, Window},
     tables::Tables,
 };
 use ranq_proto::v1;
@@ -22,12 +22,19 @@ pub fn windows(t: &Tables, is_wanted: impl Fn(u64) -> bool) -> Vec<v1::Window> {
             all.entry((window.from, window.id)).or_insert((window, None, Vec::new())).2.push(node);
         }
     }
-    all.into_values().map(|(window, pool, nodes)| whole(window, pool, &nodes)).collect()
+    all.into_values().map(|(window, pool, nodes)| whole(t, window, pool, &nodes)).collect()
 }
 
-fn whole(window: &Window, pool: Option<&String>, nodes: &[&Node]) -> v1::Window {
+/// A time limit counts only once the attempt has its image and its files.
+fn latest_end(t: &Tables, id: v1::AttemptId, grant: &Grant) -> Option<Time> {
+    let Some((job, attempt)) = t.jobs.find_active(id) else { return grant.ends_at };
+    Some(attempt.timed_from().unwrap_or(t.now) + job.longest()?)
+}
+
+fn whole(t: &Tables, window: &Window, pool: Option<&String>, nodes: &[&Node]) -> v1::Window {
     let held = nodes.iter().flat_map(|node| &node.live.held);
-    let in_the_way = held.filter(|(_, it)| !it.is_freed && window.is_reached_by(it.ends_at));
+    let in_the_way =
+        held.filter(|(id, it)| !it.is_freed && window.is_reached_by(latest_end(t, **id, it)));
     v1::Window {
         id: window.id,
         starts_at: Some(window.from.timestamp()),

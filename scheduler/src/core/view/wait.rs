@@ -5,7 +5,7 @@ use crate::core::{
     policy::{
         admission, capacity,
         limits::{self, Excess},
-        maintenance,
+        maintenance, reservation,
     },
     tables::Tables,
 };
@@ -85,36 +85,48 @@ fn not_allowed(t: &Tables, job: &Job) -> Option<Wait> {
     Some(wait(WaitCause::NotAllowed, format!("cannot start, since {why}")))
 }
 
-/// Set if it is windows that leave it too few nodes, however soon the other jobs end.
+/// Set if it is windows that leave it too few nodes, or only such as are busy until too late.
 fn for_maintenance(t: &Tables, job: &Job, Class { shape, longest }: &Class) -> Option<Wait> {
-    t.nodes.in_pool(&shape.pool).find(|node| !maintenance::is_clear(t, node, shape, *longest))?;
+    t.nodes.in_pool(&shape.pool).find_map(|node| maintenance::next_window(t, node))?;
     let would_serve = |node: &&Node| match node.drain() {
         Some(Drain::Maintenance(_)) => true,
         _ if node.is_kept_out() => false,
         _ => node.is_coming_or_fit() || node.state() == NodeState::Off,
     };
     let suited = t.nodes.in_pool(&shape.pool).filter(|it| shape.suits(it) || !it.is_known());
-    let (clear, mut closed): (Vec<_>, Vec<_>) = suited
+    let (clear, closed): (Vec<_>, Vec<_>) = suited
         .filter(would_serve)
         .partition(|node| maintenance::is_clear(t, node, shape, *longest));
     let size = capacity::gang_size(t, shape);
-    if shape.pick(size, clear.iter().copied()).is_some() {
+    let has_enough = shape.pick(size, clear.iter().copied()).is_some();
+    let is_coming = |node: &&Node| !matches!(node.state(), NodeState::Ready | NodeState::Off);
+    let is_too_late = || {
+        t.jobs.queue().reservation(&shape.pool).is_none_or(|kept| kept.job != job.id)
+            && !clear.iter().any(is_coming)
+            && capacity::fits_when_idle(t, shape, *longest)
+            && reservation::by_waiting(t, job, shape, None).is_none()
+    };
+    if has_enough && !is_too_late() {
         return None;
     }
     // The window to name is the one that leaves the most time.
-    closed.sort_by_cached_key(|node| Reverse(maintenance::time_left(t, node)));
-    let gang = shape.pick(size, clear.into_iter().chain(closed))?;
     let tightest = |node: &&Node| maintenance::time_left(t, node).unwrap_or(Millis::MAX);
+    let mut nodes = [clear, closed].concat();
+    nodes.retain(|node| !has_enough || node.state() == NodeState::Ready);
+    nodes.sort_by_cached_key(|node| Reverse(tightest(node)));
+    let gang = shape.pick(size, nodes.into_iter())?;
     let node = gang.into_iter().min_by_key(tightest)?;
     let (window, room) =
         (maintenance::next_window(t, node)?, tightest(&node) - job.spec.grace.into());
     let what = match longest {
         _ if window.from <= t.now => "its nodes are in",
+        _ if has_enough => "its nodes may be busy until too late for it to end before",
         Some(_) => "it would not end before",
         None => "it has no `time_limit`, and so might not end before",
     };
     // A minute is left for the user to type it.
     let way_out = match room.to_wire() / 60_000 {
+        _ if has_enough => ", or before if they come free in time".into(),
         minutes @ 2.. => format!(
             ", or before with `ranq update {} --time-limit {}` or less",
             job.id,
