@@ -42,13 +42,18 @@ struct Source {
     addresses: Vec<String>,
 }
 
+/// A query that fails must not drop the standbys.
+fn addresses(own: &[String], fellows: Result<Vec<String>>, known: Vec<String>) -> Vec<String> {
+    let others = fellows.unwrap_or(known).into_iter().filter(|address| !own.contains(address));
+    own.iter().cloned().chain(others).collect()
+}
+
 impl Source {
-    async fn read(engine: &Engine, own: &[String]) -> Result<Self> {
-        let mut addresses = own.to_vec();
+    /// `known` are the addresses so far.
+    async fn read(engine: &Engine, own: &[String], known: &[String]) -> Result<Self> {
+        let (own, known) = (own.to_vec(), known.to_vec());
         let read = engine.call(move |state| {
-            let mut fellows = state.store.meet(&addresses).unwrap_or_default();
-            fellows.retain(|address| !addresses.contains(address));
-            addresses.extend(fellows);
+            let addresses = addresses(&own, state.store.meet(&own), known);
             let cluster = &state.tables().cluster;
             let ca = [cluster.ca_certificate_pem.clone(), cluster.ca_key_pem.clone()];
             let old_ca =
@@ -90,7 +95,7 @@ impl Signpost {
         own_addresses: Vec<String>,
         admin_secret: String,
     ) -> Result<Arc<Self>> {
-        let posted = Posted::new(Source::read(&engine, &own_addresses).await?)?;
+        let posted = Posted::new(Source::read(&engine, &own_addresses, &[]).await?)?;
         let (posted, is_shared) = (watch::Sender::new(posted.into()), Mutex::new(true));
         let signpost = Self { engine, state_dir, own_addresses, admin_secret, posted, is_shared };
         signpost.share().await.map(|()| signpost.into())
@@ -113,16 +118,13 @@ impl Signpost {
         self.state_dir.publish(&self.admin_token(), &certificates)
     }
 
-    /// Takes in a change of the CAs, or a standby that has started.
+    /// Takes in a change of the CAs, or of the standbys.
     pub async fn refresh(&self) -> Result<()> {
         let mut is_shared = self.is_shared.lock().await;
-        let (mut source, old) =
-            (Source::read(&self.engine, &self.own_addresses).await?, self.posted());
-        // A query that fails must not drop the standbys.
-        if source.addresses.len() > old.source.addresses.len() {
+        let old = self.posted();
+        let source = Source::read(&self.engine, &self.own_addresses, &old.source.addresses).await?;
+        if source.addresses != old.source.addresses {
             tracing::info!("new tokens lead to {}", source.addresses.join(", "));
-        } else {
-            source.addresses.clone_from(&old.source.addresses);
         }
         if source != old.source {
             self.posted.send_replace(Posted::new(source)?.into());
@@ -145,5 +147,19 @@ impl Signpost {
                 tracing::debug!("cannot look for new addresses or CAs: {error:#}");
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_replaces_the_standbys_and_a_failed_query_keeps_them() {
+        let list = |text: &str| Vec::from_iter(text.split(' ').map(String::from));
+        let after = |fellows| addresses(&list("b"), fellows, list("b a"));
+        assert_eq!(after(Ok(list("b c"))), ["b", "c"]);
+        assert_eq!(after(Ok(list("b"))), ["b"]);
+        assert_eq!(after(Err(anyhow::anyhow!("it is away"))), ["b", "a"]);
     }
 }

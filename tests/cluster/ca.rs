@@ -32,7 +32,9 @@ fn a_job_runs_on_through_a_new_ca_and_the_old_ones_certificates_are_then_refused
     cluster.kill_agent(2);
     cluster.wait_node(2, "lost");
 
-    assert_has(cluster.ranq(&["ca", "rotate"]).ok(), "is lost; it moves when it connects");
+    let rotated = cluster.ranq(&["ca", "rotate"]).exits(0);
+    assert_has(&rotated.stdout, "is lost; it moves when it connects");
+    assert_has(&rotated.stderr, "make a backup now");
     assert_eq!(stragglers(&cluster, "node"), ["n2"]);
     assert_ne!(credential_of(&cluster, "n0").key_pem, old.key_pem);
     let lost = cluster.ranq(&["events", "--json"]).ok().matches("node_lost").count();

@@ -105,3 +105,21 @@ fn a_profile_follows_the_scheduler_to_a_new_address_and_a_new_ca() {
     list(&cluster);
     cluster.ranq_as("ada", &["jobs"]).ok();
 }
+
+#[test]
+#[ignore = "needs the package: tests/run --full python"]
+fn a_wait_takes_the_new_ca_from_its_profile_when_it_dials_again() {
+    let mut cluster = Cluster::new(0);
+    let job = cluster.submit("", "true");
+    let program = format!(
+        "import ranq; cluster = ranq.Cluster(); print(cluster.job({job}).id); print(cluster.wait({job}).state)"
+    );
+    let mut python = start_program(&cluster, &program);
+    wait_until("its first call", || !python.stdout().is_empty() || !python.is_running());
+    cluster.ranq(&["ca", "rotate"]).ok();
+    cluster.ranq(&["ca", "retire"]).ok();
+    cluster.stop_scheduler(Signal::SIGKILL);
+    cluster.start_scheduler();
+    cluster.ranq(&["cancel", &job]).ok();
+    assert_eq!(python.finish().ok(), format!("{job}\ncancelled\n"));
+}

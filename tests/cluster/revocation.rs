@@ -123,7 +123,10 @@ fn old_jobs_go_only_to_a_user_who_is_said_to_be_returning() {
     let token = cluster.ranq(&["user", "add", "ada", "--returning"]).ok();
     cluster.ranq_as("ada", &["login", &old_token]).fails(125, "revoked");
     cluster.ranq_as("ada", &["login", &token]).ok();
-    cluster.ranq_as("ada", &["rm", "1"]).ok();
+    assert_has(cluster.ranq_as("ada", &["events"]).ok(), "job 1");
     cluster.ranq(&["user", "remove", "ada"]).ok();
+    cluster.ranq(&["rm", "1"]).ok();
     cluster.add_user("ada");
+    assert!(!cluster.ranq_as("ada", &["events"]).ok().contains("job 1"));
+    assert_has(cluster.ranq(&["events"]).ok(), "removed job 1");
 }

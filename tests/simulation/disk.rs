@@ -92,6 +92,7 @@ impl Disk {
                 kept.meters.retain(|it, _| it.job != id.0 || !tasks.contains(&it.task));
                 ("purge", ())
             }
+            Row::Newcomer(_) => ("event", ()),
             Row::Event(_, event) => {
                 assert_eq!(event.id, kept.last_event + 1);
                 ("event", kept.last_event = event.id)

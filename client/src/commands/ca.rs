@@ -61,6 +61,9 @@ impl Command {
             Self::Status(_) => show(&status(client).await?),
             Self::Rotate => {
                 client.connection.cluster().rotate_ca(RotateCaRequest {}).await?;
+                say(
+                    "make a backup now: nodes and users that have moved to the new CA refuse a scheduler that is restored from an older one",
+                );
                 let (mut fewest, mut since) = (usize::MAX, Instant::now());
                 loop {
                     let ca = status(client).await?;
@@ -76,7 +79,7 @@ impl Command {
             Self::Retire { force } => {
                 client.connection.cluster().retire_ca(RetireCaRequest { force }).await?;
                 say(
-                    "the old CA is retired; make a new backup, since nodes no longer trust an older one",
+                    "the old CA is retired; make another backup, since an older one brings it back",
                 );
                 Ok(())
             }

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,9 +13,9 @@ import grpc
 
 from ranq._channel import open_channel
 from ranq._directions import learn
-from ranq._errors import Error, Unavailable, from_status
-from ranq._profile import update_profile
-from ranq._token import Token
+from ranq._errors import Error, Invalid, Unavailable, from_status
+from ranq._profile import load_profile, update_profile
+from ranq._token import Token, parse_token
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ class Connection:
     def __init__(self, token: Token, patience: float, profile: Path | None = None) -> None:
         self._token, self._patience, self._profile = token, patience, profile
         self._address, self._learnt_at = "", -math.inf
+        self._last_read = token.text
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
         self._has_connected = self._is_closed = False
@@ -39,11 +41,26 @@ class Connection:
             if self._is_closed:
                 raise Error("this Cluster is closed; make a new one")
             if self._channel is None:
+                self._reload()
                 self._channel, self._address = open_channel(self._token)
                 self._has_connected, self._learnt_at = True, -math.inf
             if time.monotonic() - self._learnt_at > LEARN_SECONDS:
                 self._channel = self._learn(self._channel)
             return self._channel
+
+    def _reload(self) -> None:
+        """Takes what another program has learnt for this login. Another login is not ours."""
+        if self._profile is None:
+            return
+        try:
+            old, new = self._token, parse_token(load_profile(self._profile).text)
+        except Invalid:
+            return
+        # A profile that has not changed may know less than we do.
+        if new.secret == old.secret and new.text != self._last_read:
+            is_redirected = old.addresses != parse_token(old.text).addresses
+            self._token = replace(new, addresses=old.addresses) if is_redirected else new
+            self._last_read = new.text
 
     def _learn(self, channel: grpc.Channel) -> grpc.Channel:
         """Follows the scheduler to new addresses and a new CA. Returns the channel to use."""

@@ -36,13 +36,20 @@ pub enum Effect {
 pub struct Outbox {
     effects: Vec<Effect>,
     events: Vec<(Time, Event)>,
+    newcomers: Vec<String>,
     last_event: u64,
     recent: BTreeMap<String, Time>,
 }
 
 impl Outbox {
     pub fn new(last_event: u64) -> Self {
-        Self { effects: Vec::new(), events: Vec::new(), last_event, recent: BTreeMap::new() }
+        Self {
+            effects: Vec::new(),
+            events: Vec::new(),
+            newcomers: Vec::new(),
+            last_event,
+            recent: BTreeMap::new(),
+        }
     }
 
     pub fn push(&mut self, effect: Effect) {
@@ -75,6 +82,11 @@ impl Outbox {
         self.events.push((now, event));
     }
 
+    /// See `Row::Newcomer`.
+    pub fn disown_events(&mut self, user: &str) {
+        self.newcomers.push(user.into());
+    }
+
     /// The events of this turn that follow the one with this id.
     pub fn edit_events_after(&mut self, id: u64) -> impl Iterator<Item = &mut Event> {
         self.events.iter_mut().rev().map(|(_, event)| event).take_while(move |it| it.id > id)
@@ -96,11 +108,13 @@ impl Outbox {
     }
 
     pub fn events(&self) -> impl Iterator<Item = Row<'_>> {
-        self.events.iter().map(|(at, event)| Row::Event(*at, event))
+        let newcomers = self.newcomers.iter().map(|name| Row::Newcomer(name));
+        self.events.iter().map(|(at, event)| Row::Event(*at, event)).chain(newcomers)
     }
 
     pub fn committed(&mut self) -> Vec<Effect> {
         self.events.clear();
+        self.newcomers.clear();
         std::mem::take(&mut self.effects)
     }
 }

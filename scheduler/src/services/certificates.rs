@@ -72,7 +72,7 @@ impl Services {
         let (certificate, key) = Authority::generate().map_err(internal)?;
         let fingerprint = Authority::load(&certificate, &key).map_err(internal)?.fingerprint;
         let rotate = self.as_admin(credential.sign(()), move |core, by, ()| {
-            reactor::on_rotate_ca(core, certificate, key)?;
+            reactor::on_rotate_ca(core, certificate, key, fingerprint.clone())?;
             let what = format!("made a new CA, {fingerprint:.16}");
             reactor::on_act(core, &by, Act::new(EventKind::CaChanged, what));
             Ok(())

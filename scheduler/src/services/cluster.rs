@@ -388,6 +388,9 @@ impl Cluster for Services {
                 admin,
                 Some(account).filter(|account| !account.is_empty()),
             )?;
+            if !returning {
+                reactor::on_newcomer(&mut state.core, &name);
+            }
             let what = format!("added user {name}, {}", acts::rights(state.tables().user(&name)?));
             reactor::on_act(&mut state.core, by, Act::new(EventKind::UserAdded, what));
             Ok((TokenGrant::Login { user: name }, ttl_ms))

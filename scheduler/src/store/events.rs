@@ -18,15 +18,17 @@ const TRIM_EVERY: u64 = 250;
 enum Class {
     /// What has happened without a call.
     News = 0,
-    /// Calls about jobs and files.
+    /// Calls about one's own jobs and files.
     Work = 1,
     /// The other calls that need no admin: into one's own jobs, on one's own secrets, and by nodes.
     Access = 2,
     Admin = 3,
+    /// An admin's calls about others' jobs, of which one command can make thousands.
+    Oversight = 4,
 }
 
 impl Class {
-    const COUNT: u64 = 4;
+    const COUNT: u64 = 5;
 
     fn of(event: &Event) -> Self {
         use EventKind::{JobEntered, NodeCertified, SecretRemoved, SecretSet, StorageWritten};
@@ -35,6 +37,7 @@ impl Class {
             _ if event.by.is_none() => Self::News,
             JobEntered | SecretSet | SecretRemoved if event.by == event.user => Self::Access,
             JobEntered => Self::Admin,
+            _ if event.job.is_some() && event.by != event.user => Self::Oversight,
             kind if kind == StorageWritten || event.job.is_some() => Self::Work,
             _ => Self::Admin,
         }
@@ -79,7 +82,7 @@ pub(super) fn add(database: &dyn Database, at: Time, event: &Event) -> Result<()
     Ok(())
 }
 
-/// So that someone else who is given the name does not see them.
+/// So that someone who is given the name of a removed user does not see theirs.
 pub(super) fn disown(database: &dyn Database, user: &str) -> Result<()> {
     database.execute(r#"UPDATE events SET "user" = NULL WHERE "user" = ?1"#, values![user])
 }
@@ -133,6 +136,7 @@ mod tests {
             call(1, EventKind::UserAdded, None, "", "root"),
             call(2, EventKind::JobEntered, Some(1), "ada", "root"),
             call(3, EventKind::SecretSet, None, "ada", "root"),
+            call(4, EventKind::JobCancelled, Some(1), "ada", "root"),
         ];
         by_admin.iter().for_each(|event| add(&store, Time(0), event).unwrap());
         let floods = [
@@ -151,9 +155,9 @@ mod tests {
         }
         let sizes = "SELECT count(*) FROM events GROUP BY class ORDER BY class";
         let sizes: Vec<_> = collect(&store, sizes, Vec::new(), |row| row[0].number()).unwrap();
-        assert_eq!([sizes[0], sizes[2], sizes[3]], [KEPT as i64, KEPT as i64, 3]);
+        assert_eq!([sizes[0], sizes[2], sizes[3], sizes[4]], [KEPT as i64, KEPT as i64, 3, 1]);
         assert!((KEPT..KEPT + TRIM_EVERY * Class::COUNT).contains(&(sizes[1] as u64)));
         let filter = EventFilter { by: Some("root".into()), limit: 9, ..EventFilter::default() };
-        assert_eq!(list(&store, &filter).unwrap().len(), 3);
+        assert_eq!(list(&store, &filter).unwrap().len(), 4);
     }
 }

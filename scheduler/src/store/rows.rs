@@ -132,12 +132,7 @@ fn put(
 pub fn write(database: &dyn Database, row: &Row<'_>) -> Result<()> {
     match *row {
         Row::Cluster(cluster) => put(database, "cluster", CLUSTER_ROW, Some(cluster)),
-        Row::User(name, user) => {
-            if user.is_none() {
-                events::disown(database, name)?;
-            }
-            put(database, "users", name, user)
-        }
+        Row::User(name, user) => put(database, "users", name, user),
         Row::Token(hash, token) => put(database, "tokens", hash, token),
         Row::Pool(name, pool) => put(database, "pools", name, pool),
         Row::Node(name, node) => put(database, "nodes", name, node),
@@ -146,6 +141,7 @@ pub fn write(database: &dyn Database, row: &Row<'_>) -> Result<()> {
         Row::Progress(id, progress) => put(database, "progress", &id.to_string(), Some(progress)),
         Row::Usage(key, usage) => put(database, "usage", key, Some(usage)),
         Row::Event(at, event) => events::add(database, at, event),
+        Row::Newcomer(name) => events::disown(database, name),
         Row::Meter(meter) => {
             let AttemptId { job, task, number } = meter.id;
             database.execute(

@@ -218,6 +218,22 @@ impl Node {
         self.power.as_ref().map_or(is_fit, is_coming)
     }
 
+    /// Whether its pool must not start its VM or count on it, since it would take no jobs. A VM
+    /// that is made anew joins afresh, so one that is on its way up gets its chance.
+    pub fn has_barred_vm(&self) -> bool {
+        use PowerStep::{Booting, Starting};
+        (self.revoked.is_some() || matches!(self.unverified, Some(Unverified::Failed { .. })))
+            && self
+                .power
+                .as_ref()
+                .is_some_and(|it| it.exists && !matches!(it.step, Starting | Booting))
+    }
+
+    /// A VM that has been deleted has no certificate left to replace.
+    pub fn needs_old_ca(&self) -> bool {
+        self.is_on_old_ca && self.power.as_ref().is_none_or(|machine| machine.exists)
+    }
+
     pub fn holds_files(&self, now: Time) -> bool {
         if self.live.judged_by.is_some() && self.is_connected() {
             self.live.holds_files

@@ -27,7 +27,8 @@ pub fn gang_size(t: &Tables, shape: &Shape) -> usize {
     let members = t.nodes.in_pool(&shape.pool);
     let members =
         members.filter(|node| shape.has_labels(node) && shape.allows(node) && !node.is_kept_out());
-    let switched = members.clone().filter(|node| node.power.is_some()).count();
+    let switched =
+        members.clone().filter(|node| node.power.is_some() && !node.has_barred_vm()).count();
     let others = members.filter(|node| node.power.is_none()).filter(in_service).count();
     (switched.min(most_on(t, &shape.pool).unwrap_or(0)) + others).max(1)
 }

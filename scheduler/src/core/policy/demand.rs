@@ -149,7 +149,7 @@ fn plan(t: &Tables, pool: &str, most: u32) -> Plan {
     let billed = t.nodes.machines(pool).filter(|(_, machine)| machine.is_billed()).count();
     let paper = |node: &Node| {
         let (is_on, order) = match &node.power {
-            _ if node.is_kept_out() => return None,
+            _ if node.is_kept_out() || node.has_barred_vm() => return None,
             Some(_) if node.live.is_retiring => return None,
             _ if node.is_coming_or_fit() => (true, 0),
             Some(_) if node.live.is_commanded => return None,

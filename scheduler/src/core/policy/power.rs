@@ -38,7 +38,9 @@ pub fn to_wake<'a>(
         Some(name) => node.name == name && machine.exists,
         None => pool.is_empty() || node.pool == pool,
     };
-    let may_start = |node: &Node| !node.is_kept_out() && capacity::most_on(t, &node.pool) > Some(0);
+    let may_start = |node: &Node| {
+        !node.is_kept_out() && !node.has_barred_vm() && capacity::most_on(t, &node.pool) > Some(0)
+    };
     let machines = t.nodes.iter().filter_map(|node| Some((node, node.power.as_ref()?)));
     let best = machines
         .filter(|(node, machine)| fits(node, machine) && may_start(node))

@@ -6,7 +6,7 @@
 use super::{for_each, nodes};
 use crate::core::{
     Core,
-    model::{Checked, Extension, Refusal},
+    model::{Checked, Extension, Node, Refusal},
     view,
 };
 use ranq_proto::count;
@@ -38,6 +38,7 @@ pub fn on_rotate_ca(
     core: &mut Core,
     certificate_pem: String,
     key_pem: String,
+    fingerprint: String,
 ) -> Result<(), Refusal> {
     let t = &mut core.tables;
     if t.cluster.old_ca().is_some() {
@@ -45,6 +46,7 @@ pub fn on_rotate_ca(
             "the CA is being replaced already; see `ranq ca status`, and end that with `ranq ca retire`".into(),
         ));
     }
+    t.newest_ca = Some(fingerprint);
     let cluster = t.cluster.edit();
     cluster.former_cas.push(std::mem::replace(&mut cluster.ca_certificate_pem, certificate_pem));
     cluster.old_ca_key_pem = Some(std::mem::replace(&mut cluster.ca_key_pem, key_pem));
@@ -99,7 +101,10 @@ pub fn on_retire_ca(core: &mut Core, is_forced: bool) -> Result<usize, Refusal> 
         )));
     }
     t.cluster.edit().old_ca_key_pem = None;
-    let stranded = t.nodes.names_where(|node| node.is_on_old_ca);
+    let stranded = t.nodes.names_where(Node::needs_old_ca);
+    for name in t.nodes.names_where(|node| node.is_on_old_ca) {
+        t.nodes.edit(&name)?.is_on_old_ca = false;
+    }
     for_each(core, &stranded, |core, name| revoke(core, name, "its CA was retired".into()));
     Ok(stranded.len())
 }

@@ -60,8 +60,8 @@ pub use storage::{on_add_storage, on_remove_secret, on_remove_storage, on_set_se
 pub use submit::{Submission, on_requeue_ended, on_retry, on_submit, on_tasks_loaded};
 pub use update::on_update;
 pub use users::{
-    on_add_token, on_add_user, on_remove_user, on_revoke_token, on_token_used, on_update_user,
-    on_usage_wanted, on_user_leaving,
+    on_add_token, on_add_user, on_newcomer, on_remove_user, on_revoke_token, on_token_used,
+    on_update_user, on_usage_wanted, on_user_leaving,
 };
 pub use verification::on_inconclusive;
 

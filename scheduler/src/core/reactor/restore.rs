@@ -53,6 +53,12 @@ pub fn on_unknown_node(core: &mut Core, name: &str, pool: &str, key_hash: &str, 
 }
 
 fn readmit(core: &mut Core, name: &str, pool: &str, key_hash: &str) -> Checked {
+    let is_to_renew = |node: &Node| node.is_on_old_ca && node.pool == pool;
+    if core.tables.nodes.find(name).is_some_and(is_to_renew) {
+        // The backup was made between two CAs. If this is another machine, its hello shows that.
+        core.tables.nodes.edit(name)?.next_key_hash = Some(key_hash.into());
+        return Ok(());
+    }
     nodes::admit(core, name, pool, key_hash)?;
     if !core.tables.pools.contains_key(pool) {
         // It must not take jobs without the prep and checks that its pool had.

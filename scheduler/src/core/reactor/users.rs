@@ -3,7 +3,7 @@
 use super::on_cancel;
 use crate::core::{
     Core,
-    model::{Caller, JobId, Millis, Refusal, StoreRoom, StoredToken, TokenGrant, User},
+    model::{Caller, Checked, JobId, Millis, Refusal, StoreRoom, StoredToken, TokenGrant, User},
     policy::access,
     tables::Tables,
 };
@@ -30,6 +30,11 @@ pub fn on_add_user(
     let account = account_for(t, name, account)?;
     t.users.insert(name.to_owned(), User { admin, account });
     Ok(())
+}
+
+/// The user who has just been added is not the one who may have had the name before.
+pub fn on_newcomer(core: &mut Core, name: &str) {
+    core.outbox.disown_events(name);
 }
 
 fn account_for(t: &Tables, user: &str, named: Option<String>) -> Result<Account, Refusal> {
@@ -62,8 +67,23 @@ pub fn on_update_user(
         Some(account) => account_for(t, name, Some(account).filter(|it| !it.is_empty()))?,
         None => old.account.clone(),
     };
+    if old.admin && !admin {
+        keep_off_drained_nodes(t, name)?;
+    }
     t.users.insert(name.to_owned(), User { admin, account });
     t.jobs.queue_mut().set_pass_due(true);
+    Ok(())
+}
+
+/// This is no check at a job's start, since an admin may give `on_drained` to anyone's job.
+fn keep_off_drained_nodes(t: &mut Tables, user: &str) -> Checked {
+    for id in Vec::from_iter(t.jobs.backlogs().jobs_of(user, JobId::MAX)) {
+        if t.jobs.get(id)?.spec.on_drained {
+            t.jobs.edit_and_reindex(id, |job| {
+                job.spec = ranq_spec::Job { on_drained: false, ..(*job.spec).clone() }.into();
+            })?;
+        }
+    }
     Ok(())
 }
 

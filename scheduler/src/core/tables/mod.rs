@@ -31,6 +31,9 @@ pub struct Tables {
     pub store_room: StoreRoom,
     /// A login token without its secret, which says how jobs reach this scheduler.
     pub blank_token: Option<ranq_proto::Token>,
+    /// The fingerprint of the last CA that was made since the start. `blank_token` has it only once
+    /// TLS serves it.
+    pub newest_ca: Option<String>,
     pub cluster: Single<Cluster>,
     pub users: Table<String, User>,
     pub tokens: Table<String, StoredToken>,
@@ -54,6 +57,7 @@ impl Tables {
             started_at: now,
             store_room: StoreRoom::Plenty,
             blank_token: None,
+            newest_ca: None,
             cluster: Single::new(stored.cluster),
             users: stored.users.into(),
             tokens: stored.tokens.into(),
@@ -76,7 +80,8 @@ impl Tables {
     }
 
     pub fn is_present_ca(&self, fingerprint: &str) -> bool {
-        self.blank_token.as_ref().is_some_and(|it| it.ca_fingerprint == fingerprint)
+        let served = self.blank_token.as_ref().map(|it| &*it.ca_fingerprint);
+        self.newest_ca.as_deref().or(served) == Some(fingerprint)
     }
 
     pub fn purge_tasks(&mut self, job: JobId, tasks: RangeInclusive<u32>) {

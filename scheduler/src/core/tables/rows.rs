@@ -45,4 +45,6 @@ pub enum Row<'a> {
     /// These tasks are deleted, with their meters.
     PurgedTasks(JobId, &'a RangeInclusive<u32>),
     Event(Time, &'a Event),
+    /// The events so far under this user's name were someone else's.
+    Newcomer(&'a str),
 }

@@ -184,7 +184,7 @@ fn revoked_nodes_wait_out_one_lease_and_their_keys_cannot_join_again() {
 #[test]
 fn an_agent_that_cannot_renew_keeps_the_old_ca_from_being_retired() {
     let mut rig = Rig::new(1);
-    reactor::on_rotate_ca(&mut rig.core, "certificate".into(), "key".into()).unwrap();
+    rig.rotate_ca();
     rig.settle();
     let stragglers = crate::core::view::ca::stragglers(&rig.core.tables);
     assert_eq!(stragglers[0].reason, "its agent is too old; upgrade it");

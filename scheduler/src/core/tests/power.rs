@@ -1,7 +1,8 @@
 use super::*;
-use ranq_proto::v1::NodeState;
+use ranq_proto::v1::{NodeChange, NodeState};
 
 const SWITCHED: &str = "start: [up, '{node}'], stop: [down, '{node}']";
+const MADE: &str = "create: [make, '{node}'], delete: [unmake, '{node}']";
 const IDLE_MS: i64 = 60_000;
 
 impl Rig {
@@ -147,7 +148,7 @@ fn a_vm_that_is_booting_is_not_forgotten() {
 
 #[test]
 fn a_size_set_by_hand_holds_and_cuts_no_job_short() {
-    let mut rig = Rig::powered("create: [make, '{node}'], delete: [unmake, '{node}']");
+    let mut rig = Rig::powered(MADE);
     reactor::on_resize_pool(&mut rig.core, "default", Some(3)).unwrap();
     rig.obey_for(3 * IDLE_MS);
     assert_eq!(rig.nodes_on(), 3);
@@ -201,4 +202,61 @@ fn no_vm_starts_for_a_job_that_a_window_holds_or_that_its_pool_no_longer_admits(
     rig.set_pool(&format!("users: [], power: {{nodes: 'n[0-4]', {SWITCHED}}}"));
     rig.obey_for(10_000);
     assert_eq!(rig.nodes_on(), 0);
+}
+
+#[test]
+fn a_vm_that_is_revoked_or_has_failed_its_tests_stays_off_and_is_not_counted() {
+    let mut rig = Rig::new(0);
+    rig.set_pool(&format!(
+        "verify_new_nodes: true, power: {{nodes: 'n[0-2]', min: 3, idle: 1m, {SWITCHED}}}"
+    ));
+    rig.obey_for(4000);
+    for (name, change) in
+        [("n0", NodeChange::Admit), ("n1", NodeChange::Reject), ("n2", NodeChange::Admit)]
+    {
+        reactor::on_node_change(&mut rig.core, name, change, "slow".into()).unwrap();
+    }
+    reactor::on_revoke_node(&mut rig.core, "n0", "stolen".into()).unwrap();
+    rig.pass(3 * IDLE_MS);
+    assert_eq!(rig.ordered(), ["down n0", "down n1"]);
+    rig.answer(None);
+    let [all, pair] = ["nodes: all", "nodes: 2"].map(|fields| rig.submit(fields));
+    assert_eq!(rig.nodes_of(all), ["n2"]);
+    for name in ["n0", "n1"] {
+        assert_eq!(reactor::on_transfer_wanted(&mut rig.core, Some(name), ""), None);
+    }
+    rig.pass(3 * IDLE_MS);
+    assert!(rig.ordered().is_empty(), "{:?}", rig.ordered());
+    assert!(rig.view(pair).reason.contains("1 left off"), "{}", rig.view(pair).reason);
+}
+
+#[test]
+fn a_revoked_vm_is_deleted_and_one_new_one_takes_its_name() {
+    let mut rig = Rig::new(0);
+    rig.set_pool(&format!("power: {{nodes: n0, min: 1, idle: 1m, {MADE}}}"));
+    rig.obey_for(4000);
+    reactor::on_revoke_node(&mut rig.core, "n0", "stolen".into()).unwrap();
+    for (millis, order) in [(3 * IDLE_MS, "unmake n0"), (4000, "make n0")] {
+        rig.pass(millis);
+        assert_eq!(rig.ordered(), [order]);
+        rig.answer(None);
+    }
+    assert!(!rig.core.tables.node("n0").unwrap().has_barred_vm());
+    reactor::on_join(&mut rig.core, "n0", "default", "another key").unwrap();
+    rig.connect("n0");
+    assert_eq!(rig.node("n0").state(), NodeState::Ready);
+}
+
+#[test]
+fn a_deleted_vm_does_not_hold_up_a_new_ca_and_a_stopped_one_does() {
+    for (commands, retired) in [(MADE, Some(0)), (SWITCHED, None)] {
+        let mut rig = Rig::powered(commands);
+        let job = rig.submit("");
+        rig.obey_for(4000);
+        rig.rotate_ca();
+        rig.finish(job);
+        rig.obey_for(2 * IDLE_MS);
+        assert_eq!(reactor::on_retire_ca(&mut rig.core, false).ok(), retired);
+        assert_eq!(rig.core.tables.node("n0").unwrap().is_on_old_ca, retired.is_none());
+    }
 }

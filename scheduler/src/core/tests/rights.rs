@@ -30,3 +30,19 @@ fn a_retry_has_the_account_and_the_priority_that_its_user_has_now() {
     rig.retry(job).unwrap();
     assert_eq!(rights(&rig), ("nobody".into(), 0));
 }
+
+#[test]
+fn the_queued_jobs_of_a_former_admin_keep_off_drained_nodes() {
+    let mut rig = Rig::new(1);
+    reactor::on_update_user(&mut rig.core, "ada", Some(true), None).unwrap();
+    reactor::on_node_change(&mut rig.core, "n0", v1::NodeChange::Drain, "repair".into()).unwrap();
+    let [running, queued] = ["gpus: 4, on_nodes: n0, on_drained: true"; 2].map(|it| rig.submit(it));
+    reactor::on_update_user(&mut rig.core, "ada", Some(false), None).unwrap();
+    rig.settle();
+    assert!(rig.is_running(running));
+    rig.finish(running);
+    assert!(!rig.is_running(queued));
+    reactor::on_node_change(&mut rig.core, "n0", v1::NodeChange::Resume, String::new()).unwrap();
+    rig.settle();
+    assert!(rig.is_running(queued));
+}

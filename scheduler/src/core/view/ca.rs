@@ -40,5 +40,5 @@ pub fn stragglers(t: &Tables) -> Vec<Straggler> {
     }
     let old = t.tokens.iter().filter(|(_, token)| token.is_on_old_ca);
     let tokens = old.filter_map(|(hash, _)| Some(of_token(t, hash, access::grant(t, hash).ok()?)));
-    t.nodes.iter().filter(|node| node.is_on_old_ca).map(of_node).chain(tokens).collect()
+    t.nodes.iter().filter(|node| node.needs_old_ca()).map(of_node).chain(tokens).collect()
 }

@@ -223,6 +223,7 @@ fn for_nodes(t: &Tables, job: &Job, Class { shape, longest }: &Class) -> Wait {
             format!("{} after a failure that `ranq nodes` shows", words(state, node))
         }
         (state, _) if node.drain().is_some() => words(state, node),
+        (NodeState::Off, _) if node.has_barred_vm() => "left off, as revoked or failed".into(),
         (NodeState::Off, _) if let Some(most) = at_most => {
             format!("off, since only {most} may be on")
         }
