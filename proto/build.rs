@@ -143,6 +143,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         "LogStream.is_times",
         "RdmaPort.manages_switches",
         "Node.is_unverified",
+        "Node.has_failed_verify",
+        "Node.awaits_resume",
     ] {
         let attribute = "#[serde(skip_serializing_if = \"std::ops::Not::not\")]";
         builder = builder.field_attribute(path(field), attribute);

@@ -34,6 +34,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The scheduler's disk is down to its reserve, so large logs and files wait. Add room, or `ranq rm` old jobs.
+      # A large file is refused long before the disk is full. The metric can be 0 between two tries.
+      - alert: RanqJobsWaitForDisk
+        expr: max_over_time(ranq_jobs_waiting_for_disk[2m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Jobs' logs or files do not fit on the scheduler's disk. Add room, or `ranq rm` old jobs.
 
   - name: ranq
     rules:
@@ -59,8 +66,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The agent of {{ $labels.node }} does not answer Prometheus; see `ranq node show {{ $labels.node }}`."
+      # A prep may be what mends the check, as when it installs a driver.
       - alert: RanqNodeCheckFailing
-        expr: ranq_node_check_failing{check!="eviction"} == 1 unless on (node) node:ranq_excused
+        expr: |
+          ranq_node_check_failing{check!="eviction"} == 1
+            unless on (node) node:ranq_excused
+            unless on (node) ranq_node_state{state=~"starting|preparing"} == 1
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.node }} fails {{ $labels.check }}; see `ranq node show {{ $labels.node }}`."
@@ -70,6 +81,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.node }} has been {{ $labels.state }} for 5 minutes."
+      - alert: RanqNodeVerifyFailed
+        expr: ranq_node_verify_failed == 1 unless on (node) node:ranq_excused
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} is new, and cannot pass `ranq pool verify`; see `ranq node show {{ $labels.node }}`."
       - alert: RanqGpuThrottled
         expr: ranq_gpu_throttled{reason!="power_cap"} == 1 unless on (node) node:ranq_excused
         for: 5m

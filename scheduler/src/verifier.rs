@@ -33,7 +33,6 @@ const SCHEDULER: &str = "the scheduler";
 
 struct Run {
     pool: String,
-    flags: Vec<String>,
     /// Each with how it stood at the start.
     nodes: Vec<(String, Option<Unverified>)>,
 }
@@ -41,7 +40,11 @@ struct Run {
 /// Never returns. `own` is where this scheduler listens.
 pub async fn keep_verifying(services: &Services, own: SocketAddr) {
     // A run ends with the scheduler that started it.
-    services.engine.tell(|state| cancel_leftovers(&mut state.core, None)).await;
+    let end_old_runs = services.engine.tell(|state| {
+        revoke_own_tokens(&mut state.core);
+        cancel_leftovers(&mut state.core, None);
+    });
+    end_old_runs.await;
     let (mut running, mut busy) = (FuturesUnordered::new(), BTreeSet::new());
     loop {
         tokio::select! {
@@ -58,10 +61,8 @@ pub async fn keep_verifying(services: &Services, own: SocketAddr) {
 }
 
 fn due_runs(core: &Core) -> Vec<Run> {
-    let t = core.tables();
-    let runs = verification::due(t).into_iter().map(|(pool, nodes)| Run {
+    let runs = verification::due(core.tables()).into_iter().map(|(pool, nodes)| Run {
         pool: pool.into(),
-        flags: t.pools.get(pool).map(|pool| pool.spec.verify_flags.clone()).unwrap_or_default(),
         nodes: nodes.iter().map(|node| (node.name.clone(), node.unverified.clone())).collect(),
     });
     runs.collect()
@@ -107,7 +108,7 @@ async fn run_client(services: &Services, mut own: SocketAddr, run: &Run) -> Resu
     let mut command = Command::new("/proc/self/exe");
     command.arg0("ranq").args(["pool", "verify", &run.pool]).env("RANQ_CONFIG", profile.path());
     command.args(run.nodes.iter().map(|(name, _)| name));
-    command.args(["--job-prefix", JOB_PREFIX]).args(&run.flags);
+    command.args(["--job-prefix", JOB_PREFIX]);
     // SAFETY: it makes one system call, and allocates nothing.
     unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
 
@@ -117,11 +118,12 @@ async fn run_client(services: &Services, mut own: SocketAddr, run: &Run) -> Resu
         };
         let (grant, life) =
             (TokenGrant::Login { user: user.clone() }, Some(Millis::from(TIME_LIMIT)));
-        let id = reactor::on_add_token(&mut state.core, hash, grant, life, None)?;
+        let maker = Caller::new(SCHEDULER, true);
+        let id = reactor::on_add_token(&mut state.core, hash, grant, life, Some(&maker))?;
         // So that nobody takes the calls with this token for that admin's own.
         let what = format!("made token {id} of user {user}, to verify new nodes of pool {pool}");
         let act = Act::new(EventKind::TokenCreated, what).in_pool(&pool);
-        reactor::on_act(&mut state.core, &Caller::new(SCHEDULER, true), act);
+        reactor::on_act(&mut state.core, &maker, act);
         Ok(Some(id))
     });
     let id = mint.await?.context("no admin is left whose jobs the tests could be")?;
@@ -130,10 +132,19 @@ async fn run_client(services: &Services, mut own: SocketAddr, run: &Run) -> Resu
     Ok(failure?)
 }
 
-/// A test that runs has a time limit, but one that waits for a lost node would wait for ever.
+fn revoke_own_tokens(core: &mut Core) {
+    let tokens = core.tables().tokens.iter();
+    let own = tokens.filter(|(_, token)| token.created_by.as_deref() == Some(SCHEDULER));
+    for hash in Vec::from_iter(own.map(|(hash, _)| hash.clone())) {
+        let _ = reactor::on_revoke_token(core, &hash);
+    }
+}
+
+/// Nobody will read their results, and they would keep the next run off its nodes.
 fn cancel_leftovers(core: &mut Core, pool: Option<&str>) {
     let leftovers = core.tables().jobs.iter().filter(|job| {
-        job.live.queued_as.as_ref().is_some_and(|(class, _)| class.shape.on_drained)
+        job.outcome.is_none()
+            && job.spec.on_drained
             && pool.is_none_or(|pool| job.spec.pool == pool)
             && job.spec.name.as_ref().is_some_and(|name| name.starts_with(JOB_PREFIX))
     });

@@ -26,7 +26,13 @@ fn node_commands_take_ranges_and_pools_and_a_slip_changes_nothing() {
     assert_eq!(states(&cluster), "rrr");
     cluster.ranq(&["node", "drain", "n[0,2]", "n0"]).ok();
     assert_eq!(states(&cluster), "drd");
-    cluster.ranq(&["node", "resume", "--pool", "default"]).ok();
+    let drain = cluster.ranq(&["node", "drain", "--pool", "default"]).exits(0);
+    assert_has(drain.stderr, "skipped n[0,2], drained already (drained by admin)");
+    let resume = || cluster.ranq(&["node", "resume", "--pool", "default"]);
+    resume().fails(2, "'n[0,2]' (drained by admin), 'n1' (drained by admin: all of pool default)");
+    assert_eq!(states(&cluster), "ddd");
+    cluster.ranq(&["node", "resume", "n1"]).ok();
+    resume().ok();
     assert_eq!(states(&cluster), "rrr");
 
     assert_eq!(cluster.ranq(&["node", "show", "n1", "--json"]).json()["name"], "n1");

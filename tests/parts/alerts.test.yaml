@@ -67,6 +67,40 @@ tests:
           - {labels: '{alertname="RanqSchedulerDiskFilling"}', value: 1}
           - {labels: '{alertname="RanqSchedulerDiskFull"}', value: 1}
 
+  - name: a file is refused for a moment, and later again and again
+    interval: 1m
+    input_series:
+      - {series: 'ranq_jobs_waiting_for_disk', values: 0 1 0x8 1 1 0 1 1 0 1 1}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 7m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 17m
+        exp_samples:
+          - {labels: '{alertname="RanqJobsWaitForDisk"}', value: 1}
+
+  - name: new nodes come up, and some fail their tests
+    interval: 1m
+    input_series:
+      - {series: 'ranq_node_check_failing{node="booting", check="gpu_driver"}', values: 1x9}
+      - {series: 'ranq_node_state{node="booting", state="starting"}', values: 1x9}
+      - {series: 'ranq_node_check_failing{node="installing", check="gpu_driver"}', values: 1x9}
+      - {series: 'ranq_node_state{node="installing", state="preparing"}', values: 1x4 0x4}
+      - {series: 'ranq_node_verify_failed{node="slow"}', values: 1x9}
+      - {series: 'ranq_node_verify_failed{node="drained"}', values: 1x9}
+      - {series: 'ranq_node_drained{node="drained"}', values: 1x9}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{alertname="RanqNodeVerifyFailed", node="slow"}', value: 1}
+      - expr: *firing
+        eval_time: 7m
+        exp_samples:
+          - {labels: '{alertname="RanqNodeVerifyFailed", node="slow"}', value: 1}
+          - {labels: '{alertname="RanqNodeCheckFailing", node="installing"}', value: 1}
+
   - name: agents are down
     interval: 1m
     input_series:

@@ -22,6 +22,7 @@ pub struct Census {
     pool: String,
     state: NodeState,
     is_drained: bool,
+    is_stuck_unverified: bool,
     failing: BTreeSet<String>,
     /// Each is a metric's name, its help and its value.
     amounts: [(&'static str, &'static str, u64); 6],
@@ -59,6 +60,7 @@ impl Census {
             pool: node.pool.clone(),
             state: node.state(),
             is_drained: node.drain().is_some(),
+            is_stuck_unverified: node.is_stuck_unverified(),
             failing: node.findings.iter().map(|finding| finding.check.clone()).collect(),
             amounts: [
                 ("ranq_node_cpus", "CPUs offered.", node.hardware.cpus.into()),
@@ -85,6 +87,10 @@ impl Census {
         }
         let help = "1 while it is drained, whatever its state.";
         sheet.flag("ranq_node_drained", help, &[node, pool], self.is_drained);
+        if self.is_stuck_unverified {
+            let help = "1 for a new node that failed its tests, or had no result three times.";
+            sheet.add("ranq_node_verify_failed", help, &[node, pool], 1.0);
+        }
         for check in &self.failing {
             let help = "1 for each check that failed at the node's last report.";
             sheet.add("ranq_node_check_failing", help, &[node, pool, ("check", check)], 1.0);

@@ -1,5 +1,6 @@
 //! `ranq nodes` and `ranq node`.
 
+mod drain;
 mod exec;
 mod list;
 mod logs;
@@ -107,7 +108,23 @@ impl Command {
 }
 
 /// Makes the request of each node. Returns the exit code.
-async fn change_each(client: &Client, nodes: &Selection, request: ChangeNodeRequest) -> Result<u8> {
+async fn change_each(
+    client: &Client,
+    nodes: &Selection,
+    mut request: ChangeNodeRequest,
+) -> Result<u8> {
+    let mut chosen = nodes.resolve(client).await?;
+    match (nodes.whole_pool(), request.change()) {
+        (Some(pool), NodeChange::Drain) => {
+            drain::skip_drained(&mut chosen);
+            // It tells this drain from an earlier one that had no reason either.
+            if request.reason.is_empty() {
+                request.reason = format!("all of pool {pool}");
+            }
+        }
+        (Some(_), NodeChange::Resume) => drain::require_one_reason(&chosen)?,
+        _ => {}
+    }
     let change = async |name: String| {
         let named = ChangeNodeRequest { name: name.clone(), ..request.clone() };
         client.connection.cluster().change_node(named).await?;
@@ -123,7 +140,7 @@ async fn change_each(client: &Client, nodes: &Selection, request: ChangeNodeRequ
         }
         anyhow::Ok(())
     };
-    for_each(nodes.resolve(client).await?, change).await
+    for_each(chosen, change).await
 }
 
 /// Returns the exit code. One node's refusal does not spare the others.

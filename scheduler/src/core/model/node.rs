@@ -135,6 +135,8 @@ pub struct LiveNode {
     pub is_retiring: bool,
     /// It is kept on until then, since a user wants files that only it can give.
     pub wanted_until: Time,
+    /// Since when it has lacked nothing but a pass of `ranq pool verify`.
+    pub testable_since: Option<Time>,
 }
 
 #[derive(Clone, Debug)]

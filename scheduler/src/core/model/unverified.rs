@@ -22,6 +22,11 @@ pub enum Unverified {
     },
 }
 
+impl Unverified {
+    /// One try can come to nothing by chance. After this many, someone should look.
+    pub const TRIES_BEFORE_ALARM: u32 = 3;
+}
+
 /// The node's reason, as users see it.
 impl fmt::Display for Unverified {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -39,6 +44,18 @@ impl Node {
     /// Whether it has been tested and has not passed, so that nobody should count on it.
     pub fn has_not_passed(&self) -> bool {
         !matches!(self.unverified, None | Some(Unverified::New { .. }))
+    }
+
+    pub fn has_failed_verify(&self) -> bool {
+        matches!(self.unverified, Some(Unverified::Failed { .. }))
+    }
+
+    /// Whether it is unlikely to pass unless someone sees to it.
+    pub fn is_stuck_unverified(&self) -> bool {
+        match self.unverified {
+            Some(Unverified::Inconclusive { tries, .. }) => tries >= Unverified::TRIES_BEFORE_ALARM,
+            _ => self.has_failed_verify(),
+        }
     }
 
     /// Whether it is well, and only an admin's drain, a window or its being new keeps jobs off it.

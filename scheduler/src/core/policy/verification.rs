@@ -22,19 +22,21 @@ struct Batch<'a> {
 pub fn due(t: &Tables) -> BTreeMap<&str, Vec<&Node>> {
     let mut batches = BTreeMap::<_, Batch>::new();
     for node in t.nodes.iter().filter(|node| node.drain().is_none()) {
-        let (age, state) = match node.unverified {
-            Some(Unverified::New { joined_at }) => (t.now - joined_at, node.state()),
-            Some(Unverified::Inconclusive { retry_at, .. }) if retry_at <= t.now => {
-                (Millis::MAX, node.state())
-            }
+        let is_due = match node.unverified {
+            Some(Unverified::New { .. }) => true,
+            Some(Unverified::Inconclusive { retry_at, .. }) => retry_at <= t.now,
             _ => continue,
         };
         let batch = batches.entry(&*node.pool).or_default();
-        batch.may_grow |=
-            age < GAP_BETWEEN_JOINS || matches!(state, NodeState::Starting | NodeState::Preparing);
-        if state == NodeState::Unverified {
-            batch.due.push(node);
-            batch.is_overdue |= age >= LONGEST_WAIT_FOR_OTHERS;
+        match node.state() {
+            NodeState::Starting | NodeState::Preparing => batch.may_grow = true,
+            NodeState::Unverified if is_due => {
+                let waited = t.now - node.live.testable_since.unwrap_or(t.now);
+                batch.due.push(node);
+                batch.may_grow |= waited < GAP_BETWEEN_JOINS;
+                batch.is_overdue |= waited >= LONGEST_WAIT_FOR_OTHERS;
+            }
+            _ => {}
         }
     }
     batches.retain(|_, batch| !batch.due.is_empty() && (batch.is_overdue || !batch.may_grow));

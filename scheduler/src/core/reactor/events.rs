@@ -197,6 +197,7 @@ fn state_to_tell(t: &Tables, node: &Node) -> Option<EventKind> {
         NodeState::Ready => EventKind::NodeReady,
         NodeState::Drained => EventKind::NodeDrained,
         NodeState::Unhealthy => EventKind::NodeUnhealthy,
+        NodeState::Unverified if node.is_stuck_unverified() => EventKind::NodeUnhealthy,
         NodeState::Off if !node.key_hash.is_empty() => EventKind::NodeOff,
         NodeState::Lost if node.live.extension == Extension::Over => EventKind::NodeGivenUp,
         NodeState::Lost if is_missed && node.last_told != Some(EventKind::NodeGivenUp) => {

@@ -2,7 +2,7 @@
 
 use super::{
     attempts, blame, cancel, dependencies, events, for_each, jobs, leases, maintenance, membership,
-    nodes, placement, pools, power, restore, rollout, spares,
+    nodes, placement, pools, power, restore, rollout, spares, verification,
 };
 use crate::core::{
     Core,
@@ -72,6 +72,7 @@ pub fn on_turn_end(core: &mut Core) {
         core.tables.jobs.queue_mut().set_pass_due(true);
     }
     for_each(core, &touched, |core, name| maintenance::set_drain(core, name));
+    for_each(core, &touched, |core, name| verification::note_if_testable(&mut core.tables, name));
     for_each(core, touched, |core, name| events::node_state(core, &name));
     // Windows end on all their nodes at once, or `nodes: all` would mean the first to return.
     if core.tables.jobs.queue().is_pass_due() && has_job_for_all_nodes(&core.tables) {

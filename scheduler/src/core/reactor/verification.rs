@@ -6,7 +6,7 @@ use crate::core::{
     model::{Checked, Millis, Refusal, Unverified},
     tables::Tables,
 };
-use ranq_proto::v1::EventKind;
+use ranq_proto::v1::{EventKind, NodeState};
 
 const FIRST_RETRY: Millis = Millis::minutes(1);
 const LONGEST_RETRY: Millis = Millis::hours(1);
@@ -24,6 +24,15 @@ pub(super) fn follow_pool(t: &mut Tables, name: &str) -> Checked {
     if is_waiting && on_entering(t, &node.pool).is_none() {
         t.nodes.edit(name)?.unverified = None;
     }
+    Ok(())
+}
+
+/// Its wait for other new nodes starts only now, since a prep can take longer than that wait.
+pub(super) fn note_if_testable(t: &mut Tables, name: &str) -> Checked {
+    let Some(node) = t.nodes.find(name) else { return Ok(()) };
+    let is_testable = node.state() == NodeState::Unverified && node.drain().is_none();
+    let since = is_testable.then_some(node.live.testable_since.unwrap_or(t.now));
+    t.nodes.edit_quietly(name)?.testable_since = since;
     Ok(())
 }
 
@@ -48,8 +57,7 @@ pub fn on_inconclusive(core: &mut Core, name: &str, why: &str) -> Result<(), Ref
         Unverified::Inconclusive { why: format!("{why:.1000}"), tries: tries + 1, retry_at };
     let what = format!("stays out of service: {standing}");
     t.nodes.edit(name)?.unverified = Some(standing);
-    // One try can come to nothing by chance. By the third, someone should look.
-    if tries == 2 {
+    if tries + 1 == Unverified::TRIES_BEFORE_ALARM {
         events::of_node(core, name, EventKind::NodeUnhealthy, &what)?;
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::core::policy::verification;
-use ranq_proto::v1::{NodeChange, NodeState};
+use ranq_proto::v1::{EventKind, NodeChange, NodeState};
 
 impl Rig {
     fn join_anew(&mut self, name: &str) {
@@ -63,6 +63,7 @@ fn a_new_node_takes_no_job_until_it_is_admitted() {
     rig.restart();
     ["n0", "n1", "n2"].into_iter().for_each(|node| rig.connect(node));
     assert_eq!(rig.node("n1").reason, "it failed `pool verify`: it is slow");
+    rig.pass(6000);
     assert_eq!(rig.due_for_tests(), ["n2"]);
     rig.tell_of("n2", NodeChange::Admit);
     assert_eq!(rig.nodes_of(job), ["n0", "n2"]);
@@ -86,4 +87,35 @@ fn a_test_without_a_result_is_repeated_ever_later_and_only_a_failure_outlives_th
     rig.set_pool("verify_new_nodes: false");
     let states = ["n0", "n1"].map(|node| rig.node(node).state());
     assert_eq!(states, [NodeState::Unverified, NodeState::Ready]);
+}
+
+#[test]
+fn the_wait_for_other_new_nodes_starts_when_the_first_can_be_tested() {
+    let mut rig = Rig::new(0);
+    rig.set_pool("verify_new_nodes: true");
+    for name in ["n0", "n1", "n2"] {
+        reactor::on_join(&mut rig.core, name, "default", name).unwrap();
+    }
+    // An admin's run of the whole pool does that to a node that is not ready.
+    rig.tell_of("n1", NodeChange::Defer);
+    rig.pass(6 * 60_000);
+    ["n0", "n1"].into_iter().for_each(|node| rig.connect(node));
+    rig.pass(5 * 60_000 - 1000);
+    assert!(rig.due_for_tests().is_empty());
+    rig.pass(2000);
+    assert_eq!(rig.due_for_tests(), ["n0", "n1"]);
+}
+
+#[test]
+fn a_node_that_failed_while_it_was_drained_is_told_of_when_it_is_resumed() {
+    let mut rig = Rig::new(0);
+    rig.set_pool("verify_new_nodes: true");
+    rig.join_anew("n0");
+    rig.tell_of("n0", NodeChange::Drain);
+    rig.tell_of("n0", NodeChange::Reject);
+    let mut seen = 0;
+    rig.events(&mut seen);
+    rig.tell_of("n0", NodeChange::Resume);
+    rig.pass(10_000);
+    assert_eq!(rig.events(&mut seen), [EventKind::NodeUnhealthy]);
 }

@@ -35,7 +35,7 @@ impl Rig {
     }
 
     /// Those since the last call.
-    fn events(&self, seen: &mut u64) -> Vec<EventKind> {
+    pub(super) fn events(&self, seen: &mut u64) -> Vec<EventKind> {
         self.whole_events(seen).iter().map(v1::Event::kind).collect()
     }
 

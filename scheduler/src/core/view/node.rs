@@ -31,6 +31,8 @@ pub fn whole(node: &Node) -> v1::Node {
         drained: node.drain().is_some(),
         drain_reason: drain_reason(node),
         is_unverified: node.unverified.is_some(),
+        has_failed_verify: node.has_failed_verify(),
+        awaits_resume: node.drained.is_some(),
         address: node.address.clone(),
         agent_version: node.agent_version.clone(),
         hardware: Some(node.hardware.clone()),

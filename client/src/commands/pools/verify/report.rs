@@ -1,6 +1,9 @@
 //! What was found of each node, as a table or as JSON.
 
-use crate::terminal::{Format, print, print_json, print_table};
+use crate::{
+    commands::nodes::fold,
+    terminal::{Format, print, print_json, print_table},
+};
 use anyhow::Result;
 use ranq_proto::{count, printable};
 use serde::Serialize;
@@ -21,6 +24,10 @@ pub struct NodeReport {
     pub rates: BTreeMap<String, Rate>,
     pub versions: BTreeMap<String, String>,
     pub drained: bool,
+    /// It was new, and this run has let it in.
+    pub admitted: bool,
+    /// Why a new node stays out.
+    pub not_admitted: Option<String>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -103,7 +110,24 @@ fn summary(nodes: &[NodeReport], peers: &[String]) -> Vec<String> {
         lines.push(format!("not tested{place}: {} ({why})", tests.join(", ")));
     }
     lines.extend((!peers.is_empty()).then(|| format!("compared with {}", peers.join(", "))));
+    lines.extend(admissions(nodes));
     let passed = nodes.iter().filter(|node| node.has_passed()).count();
     lines.push(format!("{passed} of {} passed", count(nodes.len() as u32, "node")));
+    lines
+}
+
+fn admissions(nodes: &[NodeReport]) -> Vec<String> {
+    let admitted = fold(nodes.iter().filter(|node| node.admitted).map(|node| &node.name));
+    let mut lines = Vec::from_iter((!admitted.is_empty()).then(|| format!("admitted: {admitted}")));
+    let mut kept_out = BTreeMap::<_, Vec<_>>::new();
+    for node in nodes {
+        node.not_admitted.iter().for_each(|why| kept_out.entry(why).or_default().push(&node.name));
+    }
+    for (why, names) in kept_out {
+        let names = fold(names);
+        lines.push(format!(
+            "not admitted: {names} ({why}); `ranq node admit '{names}'` overrides that"
+        ));
+    }
     lines
 }

@@ -19,6 +19,9 @@ pub struct Subject {
     pub sets_standard: bool,
     pub is_drained: bool,
     pub is_unverified: bool,
+    has_failed_before: bool,
+    /// Some test had too few other nodes to compare it with.
+    pub lacks_peers: bool,
     pub has_run_a_job: bool,
     /// It gets no more jobs.
     pub is_out: bool,
@@ -77,6 +80,8 @@ impl Subject {
             sets_standard: is_peer,
             is_drained: node.drained,
             is_unverified: node.is_unverified,
+            has_failed_before: node.has_failed_verify,
+            lacks_peers: false,
             has_run_a_job: false,
             is_out: false,
             tools: BTreeSet::new(),
@@ -90,6 +95,28 @@ impl Subject {
 
     pub fn fabric_port(&self, index: usize) -> Option<&RdmaPort> {
         self.hardware.active_fabric_ports().nth(index)
+    }
+
+    /// Nodes that have failed may well agree with each other.
+    pub fn can_be_standard(&self) -> bool {
+        self.has_run_a_job && !self.is_out && !self.has_failed_before
+    }
+
+    /// `None` if it is to be let in, or is not new.
+    pub fn why_not_admitted(
+        &self,
+        weaker_flag: Option<&str>,
+        has_standard: bool,
+    ) -> Option<String> {
+        Some(match weaker_flag {
+            _ if !self.is_unverified => return None,
+            _ if !self.report.has_passed() => "it did not pass".into(),
+            Some(flag) => format!("your `{flag}` may ask less than the pool's own test"),
+            None if self.has_failed_before && (self.lacks_peers || !has_standard) => {
+                "it failed before, and too few sound nodes were idle to compare it with".into()
+            }
+            None => return None,
+        })
     }
 
     pub fn give_up(&mut self, why: &str) {
@@ -117,6 +144,13 @@ impl Subject {
             faults.next().or((node.state() == NodeState::Unhealthy).then_some(&node.reason));
         if matches!(node.state(), NodeState::Lost | NodeState::Off) {
             self.give_up(&format!("it is {}", word(node.state())));
+        } else if fault.is_some()
+            && matches!(node.state(), NodeState::Starting | NodeState::Preparing)
+        {
+            self.give_up(&format!("it is still {}", word(node.state())));
+        } else if let Some(fault) = fault.filter(|_| self.is_unverified) {
+            // The fault may pass, and a failure would keep the node out for good.
+            self.give_up(&format!("it is unhealthy: {fault}"));
         } else if let Some(fault) = fault {
             self.is_out = true;
             self.report.failures.push(format!("unhealthy: {fault}"));
@@ -124,6 +158,47 @@ impl Subject {
             self.give_up("its cloud is taking it back");
         } else if self.is_peer && (node.state() != NodeState::Ready || !is_idle(node, own_jobs)) {
             self.is_out = true;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ranq_proto::v1::StorageFault;
+
+    #[test]
+    fn a_fault_fails_only_a_node_that_is_neither_new_nor_preparing() {
+        let pool = Pool { mounts: [("/data".into(), "nfs".into())].into(), ..Pool::default() };
+        let sick = Node { findings: vec![Finding::default()], ..Node::default() };
+        let fault = StorageFault { storage: "nfs".into(), ..StorageFault::default() };
+        let unmounted = Node { storage_faults: vec![fault], ..Node::default() };
+        for (node, state, is_unverified, fails) in [
+            (&sick, NodeState::Unhealthy, false, true),
+            (&sick, NodeState::Unhealthy, true, false),
+            (&sick, NodeState::Preparing, false, false),
+            (&unmounted, NodeState::Ready, false, true),
+            (&unmounted, NodeState::Unverified, true, false),
+        ] {
+            let node = Node { state: state.into(), is_unverified, ..node.clone() };
+            let mut subject = Subject::new(node.clone(), false);
+            subject.update(Some(&node), &pool, &BTreeSet::new());
+            assert!(!subject.report.has_passed());
+            assert_eq!(subject.report.has_failed(), fails, "{node:?}");
+        }
+    }
+
+    #[test]
+    fn a_node_that_failed_before_is_admitted_only_beside_sound_ones() {
+        for (has_failed_verify, lacks_peers, has_standard, is_admitted) in [
+            (false, true, false, true),
+            (true, false, true, true),
+            (true, true, true, false),
+            (true, false, false, false),
+        ] {
+            let node = Node { is_unverified: true, has_failed_verify, ..Node::default() };
+            let subject = Subject { lacks_peers, ..Subject::new(node, false) };
+            assert_eq!(subject.why_not_admitted(None, has_standard).is_none(), is_admitted);
         }
     }
 }

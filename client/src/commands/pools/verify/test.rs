@@ -142,7 +142,7 @@ impl Test {
     /// `jobs` is how many run side by side.
     fn command(&self, flags: &Verify, nodes: &[&Subject], jobs: usize) -> String {
         const STEP: &str = "ranq-step --kill-on-failure --stdin=none";
-        let millis = flags.duration.millis();
+        let millis = flags.settings.duration().millis();
         let nccl = format!("{NCCL} -b 256M -e 256M -n 100 -c 1 -g {}", gpus(nodes));
         let port = |node: &&Subject, index| {
             let port = node.fabric_port(index)?;
@@ -159,7 +159,7 @@ impl Test {
                 let access = if *is_writable { "rw" } else { "ro" };
                 format!("ranq-probe mount {millis} {name} {jobs} {access}")
             }
-            Self::Dcgm => format!("{DCGM} diag --run {} --json", flags.dcgm_level),
+            Self::Dcgm => format!("{DCGM} diag --run {} --json", flags.settings.dcgm_level()),
             Self::Nccl => nccl,
             Self::NcclPair => format!("{STEP} {nccl}"),
             Self::Rdma(index) => {
@@ -172,9 +172,9 @@ impl Test {
 
     pub fn job(&self, flags: &Verify, nodes: &[&Subject], jobs: usize) -> Job {
         let time_limit = match self {
-            Self::Dcgm if flags.dcgm_level > 2 => Duration::from_secs(4 * 3600),
+            Self::Dcgm if flags.settings.dcgm_level() > 2 => Duration::from_secs(4 * 3600),
             Self::Dcgm => Duration::from_secs(30 * 60),
-            _ => Duration::from_millis(120_000 + 4 * flags.duration.millis()),
+            _ => Duration::from_millis(120_000 + 4 * flags.settings.duration().millis()),
         };
         let needs_gpus = matches!(self, Self::Dcgm | Self::Nccl | Self::NcclPair);
         let name = self.name();
@@ -188,8 +188,8 @@ impl Test {
             exclusive: true,
             gpus: if needs_gpus { Count::All } else { Count::Exactly(0) },
             launch: Launch::Leader,
-            image: flags.image.clone(),
-            prep: flags.prep.clone().map(Command::Script),
+            image: flags.settings.image.clone(),
+            prep: flags.settings.prep.clone().map(Command::Script),
             // As text it gets the PATH of a login, where images put their tools.
             command: Command::Script(self.command(flags, nodes, jobs)),
             time_limit: Some(time_limit),

@@ -39,7 +39,7 @@ impl Verification<'_> {
         }
         // The tests may have brought out a fault, such as an Xid.
         self.refresh().await?;
-        if self.flags.skip.contains(&Kind::Versions) {
+        if self.flags.settings.skip.contains(&Kind::Versions) {
             for Subject { report, .. } in &mut self.subjects {
                 report.untested.insert("versions".into(), SKIPPED.into());
             }
@@ -60,7 +60,7 @@ impl Verification<'_> {
 
     /// The nodes that can take this test. The others' reports say why they cannot.
     fn takers(&mut self, test: &Test) -> Vec<usize> {
-        let is_skipped = test.kind().is_some_and(|kind| self.flags.skip.contains(&kind));
+        let is_skipped = test.kind().is_some_and(|kind| self.flags.settings.skip.contains(&kind));
         let mut takers = Vec::new();
         for (index, subject) in self.subjects.iter_mut().enumerate() {
             // It takes minutes and gives no rate, so a peer would be held for nothing.
@@ -75,6 +75,7 @@ impl Verification<'_> {
         if let (&[only], 2) = (&takers[..], test.size()) {
             let why = "no other node could be its partner".into();
             self.subjects[only].report.untested.insert(test.name(), why);
+            self.subjects[only].lacks_peers = true;
             takers.clear();
         }
         if takers.iter().all(|&it| self.subjects[it].is_peer) { Vec::new() } else { takers }
@@ -87,7 +88,7 @@ impl Verification<'_> {
         }
         let standard = takers.iter().copied().filter(|&it| self.subjects[it].sets_standard);
         let standard = BTreeSet::from_iter(standard);
-        let percent = self.flags.tolerance.unwrap_or(test.tolerance_percent());
+        let percent = self.flags.settings.tolerance.unwrap_or(test.tolerance_percent());
         let (tolerance, mut trials) = (f64::from(percent) / 100.0, Vec::new());
         let first_rounds = match test.size() {
             1 => vec![takers.iter().map(|&node| vec![node]).collect()],
@@ -178,6 +179,7 @@ impl Verification<'_> {
             report.rates.insert(metric.clone(), rate(best));
             if evidence.nodes_measured() <= test.size() {
                 report.untested.insert(format!("{name} speed"), "too few nodes to compare".into());
+                self.subjects[node].lacks_peers = true;
             }
         }
         for finding in evidence.findings(node) {
