@@ -1,6 +1,9 @@
 //! Pools whose new nodes must pass `ranq pool verify`, which the scheduler runs by itself.
 
-use crate::support::*;
+use crate::{
+    monitoring::{get, monitored_with},
+    support::*,
+};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
@@ -90,4 +93,20 @@ fn a_run_that_cannot_work_says_why_and_an_admins_own_run_lets_the_node_in() {
     cluster.wait_node(0, "drained");
     cluster.ranq(&["node", "resume", "n0"]).ok();
     cluster.wait_node(0, "ready");
+}
+
+#[test]
+fn a_node_that_has_failed_shows_in_the_metrics_until_it_is_admitted() {
+    let devices = [2, 1].map(Devices::new);
+    let (cluster, scheduler, _) = monitored_with(&devices, &[], &[]);
+    require(&cluster, &[VERSIONS_ONLY]);
+    cluster.ranq(&["pool", "apply", &cluster.write("other.yaml", "name: other")]).ok();
+    for pool in ["other", "default"] {
+        cluster.ranq(&["node", "move", "n1", "--to", pool]).ok();
+    }
+    wait_reason(&cluster, "n1", "it failed `pool verify`");
+    let metrics = || get(&scheduler, "/metrics").1;
+    assert_has(metrics(), "ranq_node_verify_failed{node=\"n1\",pool=\"default\"} 1");
+    cluster.ranq(&["node", "admit", "n1"]).ok();
+    wait_until("the metric to go", || !metrics().contains("ranq_node_verify_failed"));
 }
