@@ -40,6 +40,7 @@ mod monitoring;
 mod new_nodes;
 mod node_exec;
 mod nodes;
+mod operating;
 mod outputs;
 mod policy;
 mod power;
