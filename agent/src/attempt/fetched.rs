@@ -162,7 +162,9 @@ impl Shelf {
     pub async fn wait_for_turn(&self, blobs: &[Blob]) -> Option<OwnedMutexGuard<()>> {
         let (shelf, blobs) = (self.clone(), blobs.to_vec());
         let first_lacking = move || {
-            let will_be_kept = shelf.all.takes(total_charge(&blobs));
+            let bytes = total_charge(&blobs);
+            let will_be_kept =
+                shelf.all.takes(bytes) && cache::shortfall(&shelf.all.state, bytes) == 0;
             shelf.path(blobs.iter().take_while(|_| will_be_kept).find(|it| !shelf.has(it))?).ok()
         };
         let key = spawn_blocking(first_lacking).await.ok()??;
@@ -218,8 +220,12 @@ impl Shelf {
         }
         let _ = create_private_dir(&self.all.state.fetched()).and(create_private_dir(&self.dir));
         for blob in &blobs {
-            // Until a copy is whole it has the wrong length, and so is not used.
-            let copy = |mut from| io::copy(&mut from, &mut File::create(self.path(blob)?)?);
+            // Another task may be reading a copy of its own making under the same name.
+            let copy = |mut from| {
+                let mut whole = tempfile::NamedTempFile::new_in(&self.dir)?;
+                io::copy(&mut from, &mut whole)?;
+                Ok(whole.persist(self.path(blob)?)?)
+            };
             let _ = open(blob).and_then(copy);
         }
         let mut count = self.all.count();

@@ -120,8 +120,10 @@ async fn download(
             Ok(files)
         };
         let files = folder.run(lacking).await?;
-        // A node that waited here while others wait for it could close a circle.
-        let turn = if supply.has_sources() { None } else { shelf.wait_for_turn(&reusable).await };
+        // A node that waited here while others wait for it could close a circle. And no task
+        // should wait for another's checkpoint.
+        let takes_turns = !supply.has_sources() && !assignment.restore_outputs;
+        let turn = if takes_turns { shelf.wait_for_turn(&reusable).await } else { None };
         supply.stage(&remote, shelf, blobs_of(&files), &staging).await?;
         shelf.keep(reusable, &staging).await;
         drop(turn);

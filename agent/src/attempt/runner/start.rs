@@ -35,6 +35,10 @@ impl Runner {
         }
         // It listens from now, so that the others do not take a long check for its absence.
         let supply = self.open_supply();
+        if supply.is_shared() {
+            // Or a node that waits for this one's files would be named as the slow one.
+            self.say("checking the node".into()).await;
+        }
         if let Some(why) = self.node.health.check_before(&self.assignment).await {
             return Err(Cause::Node(format!("was set aside: {why}")));
         }

@@ -80,6 +80,10 @@ impl Supply {
         supply
     }
 
+    pub fn is_shared(&self) -> bool {
+        self.route.is_some()
+    }
+
     pub fn has_sources(&self) -> bool {
         self.route.as_ref().is_some_and(|route| !route.sources.is_empty())
     }
@@ -101,9 +105,9 @@ impl Supply {
         let mut wanted = staging.missing(blobs).await?;
         let copies = shelf.sources(wanted.clone(), bytes_left(&wanted)).await?;
         if !copies.is_empty() {
-            let is_sound = self.receive(read_pieces(copies), staging).await.is_ok();
+            let copied = self.receive(read_pieces(copies), staging).await;
             wanted = still_missing(wanted, staging).await?;
-            if !is_sound {
+            if copied.is_err_and(|error| error.kind() == io::ErrorKind::InvalidData) {
                 shelf.forget(wanted.clone()).await;
             }
         }
