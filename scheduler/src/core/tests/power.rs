@@ -223,7 +223,7 @@ fn a_vm_that_is_revoked_or_has_failed_its_tests_stays_off_and_is_not_counted() {
     let [all, pair] = ["nodes: all", "nodes: 2"].map(|fields| rig.submit(fields));
     assert_eq!(rig.nodes_of(all), ["n2"]);
     for name in ["n0", "n1"] {
-        assert_eq!(reactor::on_transfer_wanted(&mut rig.core, Some(name), ""), None);
+        assert_eq!(reactor::on_transfer_wanted(&mut rig.core, Some(name), "", None), None);
     }
     rig.pass(3 * IDLE_MS);
     assert!(rig.ordered().is_empty(), "{:?}", rig.ordered());
