@@ -10,11 +10,12 @@ use crate::{
     reconcile::{Action, Reconciler},
     session::Event,
 };
-use ranq_proto::v1::{Finding, FromAgent, Hardware, Heartbeat, NodeStatus, from_agent::Body};
+use ranq_proto::v1::{
+    Finding, FromAgent, Hardware, Heartbeat, NodeStatus, RebootOrder, from_agent::Body,
+};
 use std::{sync::Arc, time::Duration};
 use tokio::{
     sync::mpsc,
-    task::JoinHandle,
     time::{Instant, sleep_until},
 };
 
@@ -34,7 +35,8 @@ struct Agent<'a> {
     last_status: Option<(NodeStatus, Instant)>,
     /// Where tasks leave their reports and answers.
     outbox: mpsc::Sender<Body>,
-    rebooting: Option<JoinHandle<()>>,
+    /// The last order, unless it has failed. Its command may return long before the machine goes down.
+    rebooting: Option<RebootOrder>,
 }
 
 /// Never returns.
@@ -67,6 +69,10 @@ pub async fn serve(
             Some(event) = heard.recv() => agent.on_session(event),
             Some(message) = messages.recv() => match message {
                 Body::Report(report) => agent.reconciler.reported(*report).into_iter().for_each(|action| agent.act(action)),
+                failure @ Body::RebootFailure(_) => {
+                    agent.rebooting = None;
+                    agent.send(failure);
+                }
                 other => agent.send(other),
             },
             _ = prep_status.changed() => agent.send_prep_status(),
@@ -133,11 +139,11 @@ impl Agent<'_> {
                 self.next_beat = self.next_beat.min(Instant::now() + self.beat_every);
             }
             Action::Prepare(prep) => drop(self.shared.wanted_prep.send_replace(Some(prep))),
-            Action::RebootFrom(boot_id) => {
-                let is_under_way = self.rebooting.as_ref().is_some_and(|it| !it.is_finished());
-                if boot_id == self.node.boot_id && !is_under_way {
+            Action::Reboot(order) => {
+                if order.boot_id == self.node.boot_id && self.rebooting.as_ref() != Some(&order) {
+                    self.rebooting = Some(order);
                     let command = self.node.reboot_command.clone();
-                    self.rebooting = Some(tokio::spawn(reboot::run(command, self.outbox.clone())));
+                    tokio::spawn(reboot::run(command, self.outbox.clone()));
                 }
             }
             Action::Answer(question) => {

@@ -2,7 +2,7 @@
 
 use ranq_proto::v1::{
     Advance, Assign, Assignment, AttemptId, Goal, HealthRules, NodePrep, NumberedSignal, Peer,
-    Peers, Question, Report, ToAgent, to_agent::Body,
+    Peers, Question, RebootOrder, Report, ToAgent, to_agent::Body,
 };
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -37,8 +37,7 @@ pub enum Action {
     Prepare(NodePrep),
     Judge(HealthRules),
     Answer(Question),
-    /// If the machine is still in this boot.
-    RebootFrom(String),
+    Reboot(RebootOrder),
 }
 
 struct Wanted {
@@ -151,7 +150,7 @@ impl Reconciler {
             (Body::Prep(prep), None) => vec![Action::Prepare(prep)],
             // The session has passed it on.
             (Body::Membership(_), None) => Vec::new(),
-            (Body::RebootFrom(boot_id), None) => vec![Action::RebootFrom(boot_id)],
+            (Body::Reboot(order), None) => vec![Action::Reboot(order)],
             (Body::Rules(rules), None) => vec![Action::Judge(*rules)],
             (Body::Question(question), None) => vec![Action::Answer(*question)],
         })

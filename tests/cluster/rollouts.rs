@@ -160,3 +160,44 @@ fn a_node_is_rebooted_only_by_the_command_that_its_agent_was_given() {
         (&json!(null), &json!(3))
     );
 }
+
+#[test]
+fn a_mistyped_path_in_a_mount_costs_one_node() {
+    let cluster = Builder::default().agents(&["--check-interval=100ms"]).start(2);
+    cluster.write("nfs/imagenet/input", "3\n");
+    cluster.ranq(&["storage", "add", "nfs", &cluster.at("nfs")]).ok();
+    apply(&cluster, "mounts: {data: nfs/imagenet}", &["--wait"]).ok();
+    for (path, why) in
+        [("imagenet/input", "cannot be opened: Not a directory"), ("imagnet", "no folder imagnet")]
+    {
+        let tried = apply(&cluster, &format!("mounts: {{data: nfs/{path}}}"), &["--wait"]);
+        assert_has(tried.exits(1).stdout, why);
+        assert_eq!(cluster.run("", "echo $RANQ_NODE $(cat $RANQ_MOUNTS/data/*)").ok(), "n1 3\n");
+    }
+    cluster.write("nfs/imagnet/input", "");
+    cluster.wait_node(0, "ready");
+}
+
+#[test]
+fn a_reboot_command_runs_once_for_each_order() {
+    // It only takes a note, like a command that returns long before the machine goes down.
+    let notes = Sandbox::new();
+    let flag = format!("--reboot-command=echo >>{}", notes.write("runs", ""));
+    let mut cluster = Builder::default().agents(&[&flag]).start(1);
+    apply(&cluster, "reboot_time_limit: 1h", &[]).ok();
+    cluster.ranq(&["node", "reboot", "n0"]).ok();
+    wait_until("the command", || notes.read("runs") == "\n");
+    cluster.stop_scheduler(SIGKILL);
+    cluster.start_scheduler();
+    cluster.wait_node(0, "drained");
+    apply(&cluster, "reboot_time_limit: 1s", &[]).ok();
+    wait_until("the time limit", || pool(&cluster)["reboot"]["stopped"] == true);
+    assert_has(cluster.wait_node(0, "drained")["reason"].to_string(), "reboot that is overdue");
+    assert_eq!(notes.read("runs"), "\n");
+
+    let again = cluster.ranq(&["node", "reboot", "n0", "--wait"]);
+    assert_has(again.exits(1).stdout, "n0 did not reboot within 1s");
+    wait_until("the second order's command", || notes.read("runs") == "\n\n");
+    cluster.ranq(&["node", "resume", "n0"]).ok();
+    cluster.wait_node(0, "ready");
+}

@@ -193,9 +193,9 @@ impl Agent {
                 let (revision, state) = (prep.revision, state.into());
                 self.send(now, Body::Prep(PrepStatus { revision, state, detail: String::new() }));
             }
-            Action::RebootFrom(boot_id) => {
+            Action::Reboot(order) => {
                 trace!(scene, "{name}: is told to reboot");
-                self.is_rebooting |= boot_id == machine.boot_id;
+                self.is_rebooting |= order.boot_id == machine.boot_id;
                 if self.reconciler.attempts() > 0 {
                     scene
                         .witness

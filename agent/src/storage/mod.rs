@@ -9,6 +9,7 @@ mod definition;
 mod fence;
 mod file_access;
 mod flush;
+mod folders;
 mod mounters;
 mod mounting;
 mod rclone;

@@ -1,7 +1,10 @@
 //! The volumes that this node's jobs share: the pool's for good, the others while in use.
 
 use super::{
-    Definition, Settings, Use, Volume, VolumeDir, cache::Cache, volume::Condition,
+    Definition, Settings, Use, Volume, VolumeDir,
+    cache::Cache,
+    folders::{Folders, PoolMount},
+    volume::Condition,
     volume_dir::UNSENT_PREFIX,
 };
 use crate::{
@@ -9,7 +12,7 @@ use crate::{
     health::{Health, Prep},
     state_dir::StateDir,
 };
-use ranq_proto::v1::{Finding, StorageFault};
+use ranq_proto::v1::{self, Finding, StorageFault};
 use std::{
     collections::BTreeMap,
     fs,
@@ -134,11 +137,14 @@ impl Volumes {
         let _ = rules.wait_for(Option::is_some).await;
         let (mut watchers, mut first_mounts) = (Watchers::default(), JoinSet::new());
         let (mut may_try, mut judged_by) = (true, String::new());
+        let (mut folders, mut looked_by) = (Folders::default(), String::new());
         loop {
             let rules_now = rules.borrow_and_update().clone().unwrap_or_default();
-            let definitions =
-                rules_now.volumes.iter().filter_map(|volume| Definition::of_volume(volume).ok());
-            let pools: Vec<_> = definitions.map(|definition| self.get_or_add(definition)).collect();
+            let mount = |volume: &v1::Volume| {
+                Some((self.get_or_add(Definition::of_volume(volume).ok()?), volume.folder.clone()))
+            };
+            let mounts = Vec::from_iter(rules_now.volumes.iter().filter_map(mount));
+            let pools = Vec::from_iter(mounts.iter().map(|(volume, _)| volume.clone()));
             // Prep may install the helpers.
             if *prep.borrow_and_update() == Prep::Passed && may_try && first_mounts.is_empty() {
                 for volume in pools.iter().filter(|volume| !volume.condition.borrow().has_worked) {
@@ -150,7 +156,11 @@ impl Volumes {
             if first_mounts.is_empty() {
                 judged_by.clone_from(&rules_now.revision);
             }
-            report(health, &judged_by, &pools);
+            if looked_by != rules_now.revision {
+                (folders, looked_by) = (Folders::default(), rules_now.revision.clone());
+            }
+            folders.look(&mounts).await;
+            report(health, &judged_by, &mounts, &folders);
             self.close_idle(&pools, &mut watchers).await;
             watchers.cover(&self.all());
             may_try = tokio::select! {
@@ -185,16 +195,16 @@ impl Volumes {
     }
 }
 
-/// The node has been judged once each of the pool's volumes is mounted or has failed.
-fn report(health: &Health, revision: &str, pools: &[Arc<Volume>]) {
-    let finding = |volume: &Arc<Volume>| {
-        let check = format!("storage:{}", volume.definition.storage.name);
-        Some(Finding { check, detail: volume.fault()?, ..Finding::default() })
+/// The node has been judged once each of the pool's mounts has been found or has failed.
+fn report(health: &Health, revision: &str, mounts: &[PoolMount], folders: &Folders) {
+    let finding = |mount: &PoolMount| {
+        let check = format!("storage:{}", mount.0.definition.storage.name);
+        Some(Finding { check, detail: folders.fault(mount)?, ..Finding::default() })
     };
-    let is_judged = pools.iter().all(|volume| *volume.condition.borrow() != Condition::default());
+    let is_judged = mounts.iter().all(|mount| folders.is_judged(mount));
     health.set_storage(
         is_judged.then(|| revision.to_owned()),
-        pools.iter().filter_map(finding).collect(),
+        mounts.iter().filter_map(finding).collect(),
     );
 }
 

@@ -34,6 +34,8 @@ pub struct Location {
 pub enum Task {
     /// Prints the mount point that holds the folder.
     Probe(PathBuf),
+    /// Prints why no account could attach the folder, if that is so.
+    Find { root: PathBuf, path: String },
     /// Checks the folder, or makes it, and binds it to `view`.
     Attach { location: Location, make: bool, view: Option<PathBuf>, read_only: bool },
     /// Returns once the kernel has written its file system out.
@@ -83,6 +85,22 @@ pub fn run_worker(task: &str) -> u8 {
 fn perform(task: Task) -> Result<()> {
     match task {
         Task::Probe(folder) => probe(&folder),
+        Task::Find { root, path } => {
+            let root = Dir::open_ambient_dir(root, cap_std::ambient_authority())?;
+            let why = match root.open_dir(Path::new(".").join(&path)) {
+                Ok(_) => return Ok(()),
+                Err(error) => match error.raw_os_error().map(Errno::from_raw) {
+                    Some(Errno::ENOENT) => no_folder(&path),
+                    // A link that leads out of the share has no number.
+                    None | Some(Errno::ENOTDIR | Errno::ELOOP) => {
+                        format!("its folder {path:?} cannot be opened: {error}")
+                    }
+                    // A server may refuse root what it allows a user.
+                    Some(_) => return Err(error.into()),
+                },
+            };
+            Ok(io::Write::write_all(&mut io::stdout(), why.as_bytes())?)
+        }
         Task::Attach { location, make, view, read_only } => {
             let dir = location.open(make)?;
             unistd::seteuid(Uid::current())?;
@@ -126,17 +144,16 @@ impl Location {
             return Ok(dir);
         }
         match root.open_dir(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                bail!(
-                    "it has no folder {}; see `ranq storage ls`, or mount the folder above",
-                    self.path
-                )
-            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => bail!(no_folder(&self.path)),
             dir => dir.with_context(|| {
                 format!("account {account} cannot open its folder {:?}", self.path)
             }),
         }
     }
+}
+
+fn no_folder(path: &str) -> String {
+    format!("it has no folder {path}; see `ranq storage ls`, or mount the folder above")
 }
 
 fn through(dir: &Dir) -> PathBuf {

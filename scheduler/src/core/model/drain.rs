@@ -14,6 +14,8 @@ pub enum Drain<'a> {
     Moving(&'a str),
     /// It is its turn in `ranq node reboot`, until it is back and checked.
     Reboot,
+    /// It has not rebooted in time, and may still do so.
+    RebootOverdue,
     /// With the cloud's notice.
     Evicted(&'a str),
     /// Its pool's power commands are letting it go.
@@ -25,6 +27,9 @@ impl fmt::Display for Drain<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Reboot => f.write_str("drained for a reboot"),
+            Self::RebootOverdue => f.write_str(
+                "drained for a reboot that is overdue; if none will come, `ranq node resume` it",
+            ),
             Self::ByAdmin(why)
             | Self::Maintenance(why)
             | Self::Evicted(why)
@@ -50,6 +55,9 @@ impl Node {
             return Some(Drain::ByAdmin(why));
         } else if self.turn_at(Work::Reboot).is_some() {
             return Some(Drain::Reboot);
+        } else if self.rollout.is_reboot_overdue && self.is_connected() {
+            // While it is away it is simply lost, so that an alert fires.
+            return Some(Drain::RebootOverdue);
         }
         if let Some(why) = &self.window_drain {
             return Some(Drain::Maintenance(why));

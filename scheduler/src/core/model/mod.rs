@@ -49,7 +49,7 @@ pub use meter::Meter;
 pub use node::{Extension, LiveNode, Node, Session};
 pub use pool::Pool;
 pub use progress::{Progress, Reopening};
-pub use rollout::{MountNeed, NodeRollout, Rollout, Step, Turn, Work};
+pub use rollout::{Excuse, MountNeed, NodeRollout, Rollout, Step, Turn, Work};
 pub use saved::{SavePoint, Saved};
 pub use shape::{Class, Position, Shape};
 pub use storage::{Secret, Storage};

@@ -41,6 +41,10 @@ pub struct NodeRollout {
     /// Which of its pool's earlier files it still follows.
     pub behind: Option<u64>,
     pub is_reboot_due: bool,
+    /// Its turn at a reboot has ended, and it is still in the same boot.
+    pub has_missed_reboot: bool,
+    /// That reboot ran out of time and may yet come, so it is drained until a boot or a resume.
+    pub is_reboot_overdue: bool,
     /// While it has one, it gets no new jobs.
     pub turn: Option<Turn>,
     /// Counts the times that it was told to run its checks afresh.
@@ -55,8 +59,22 @@ pub struct Turn {
     pub step: Step,
     /// When the step began.
     pub since: Time,
-    /// It was unhealthy already, so it says nothing of the work if it stays so.
-    pub was_unfit: bool,
+    pub excuse: Excuse,
+    /// How often the node has booted unasked during the turn.
+    pub boots: u32,
+}
+
+/// The failures that say nothing of the work. Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Excuse {
+    None,
+    /// The node was unhealthy already.
+    Checks,
+    /// Its prep had failed already.
+    Prep,
+    /// The work undoes a change, which may have broken this node for good.
+    Undo,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

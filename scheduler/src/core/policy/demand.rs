@@ -1,6 +1,6 @@
 //! Works out which of a pool's VMs its queue needs, by placing the waiting tasks on paper.
 
-use super::{admission, capacity, limits, maintenance};
+use super::{admission, capacity, limits, maintenance, rollout};
 use crate::core::{
     model::{Class, Grant, Job, Millis, Node, PowerStep, Shape},
     tables::Tables,
@@ -31,7 +31,10 @@ impl Paper {
     }
 
     fn suits(&self, shape: &Shape) -> bool {
-        if self.node.is_known() { shape.may_use(&self.node) } else { shape.allows(&self.node) }
+        match self.node.is_known() {
+            true => shape.may_use(&self.node),
+            false => shape.allows(&self.node) && !shape.awaits_mounts_on(&self.node),
+        }
     }
 
     fn is_clear(&self, class: &Class) -> bool {
@@ -177,6 +180,7 @@ fn plan(t: &Tables, pool: &str, most: u32) -> Plan {
             ..Node::default()
         };
         copy.live.wanted_until = node.live.wanted_until;
+        copy.live.barred_need = rollout::lasting_barred_need(t.pools.get(pool)?, node);
         (copy.live.labels, copy.live.storage_faults) =
             (labels, if is_on { node.live.storage_faults.clone() } else { Vec::new() });
         let grants = node.grants().cloned().collect();

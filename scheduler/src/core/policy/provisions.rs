@@ -163,7 +163,8 @@ pub fn of_pool(t: &Tables, pool: &Pool, node: &Node) -> (Vec<v1::Volume>, Vec<v1
         login: pool_login(t, pool, image).ok().flatten(),
         ..pool_image(pool, image)
     };
-    (mounts.filter_map(|mount| mount.volume).collect(), to_pull.map(with_login).collect())
+    let volume = |mount: v1::Mount| Some(v1::Volume { folder: mount.path, ..mount.volume? });
+    (mounts.filter_map(volume).collect(), to_pull.map(with_login).collect())
 }
 
 fn pool_image(pool: &Pool, image: &Image) -> v1::Image {

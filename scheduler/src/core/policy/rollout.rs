@@ -1,12 +1,17 @@
 //! Whose turn it is in a rollout, and how a turn has gone.
 
 use crate::core::{
-    model::{Drain, Extension, Millis, MountNeed, Node, Pool, Rollout, Step, Time, Turn, Work},
+    model::{
+        Drain, Excuse, Extension, Millis, MountNeed, Node, Pool, Rollout, Step, Time, Turn, Work,
+    },
     tables::Tables,
 };
 use ranq_proto::v1::{NodeState, PrepState};
 use ranq_spec::{Mount, mount_variable};
 use std::collections::BTreeMap;
+
+/// The install of a driver may reboot its node once or twice.
+const MOST_BOOTS: u32 = 3;
 
 pub enum Verdict {
     Next(Step),
@@ -17,13 +22,17 @@ pub enum Verdict {
     Void,
 }
 
+/// A failure, unless the turn has at least this excuse.
+pub fn unless_excused(turn: Turn, least: Excuse, how: String) -> Verdict {
+    if turn.excuse >= least { Verdict::Void } else { Verdict::Failed(how) }
+}
+
 /// `None` while the turn's step goes on.
 pub fn verdict(t: &Tables, pool: &Pool, node: &Node, turn: Turn) -> Option<Verdict> {
     let limit = pool.reboot_time_limit();
     // The time for which no scheduler listened is not the node's fault.
     let spent = t.now - turn.since.max(t.started_at);
-    let failed =
-        |how: String| Some(if turn.was_unfit { Verdict::Void } else { Verdict::Failed(how) });
+    let failed = |least, how| Some(unless_excused(turn, least, how));
     match (turn.step, node.current_prep().map(|prep| (prep.state(), &prep.detail))) {
         (Step::Waiting, _) => None,
         (Step::Rebooting, _) => (spent >= limit).then(|| {
@@ -34,7 +43,13 @@ pub fn verdict(t: &Tables, pool: &Pool, node: &Node, turn: Turn) -> Option<Verdi
         // A prep may reboot its node. It may also cut it off, and must not go on to the next.
         _ if !node.is_connected() => (t.now - node.live.last_heard >= limit)
             .then(|| Verdict::Failed(format!("was lost, and did not come back within {limit}"))),
-        (_, Some((PrepState::Failed, detail))) => failed(format!("is unhealthy: {detail}")),
+        _ if turn.boots > MOST_BOOTS => failed(
+            Excuse::Undo,
+            format!("rebooted {} times during its prep and checks", turn.boots),
+        ),
+        (_, Some((PrepState::Failed, detail))) => {
+            failed(Excuse::Prep, format!("is unhealthy: {detail}"))
+        }
         (Step::Preparing, Some((PrepState::Passed, _))) => Some(Verdict::Next(Step::Checking)),
         (Step::Checking, Some((PrepState::Running, _))) => Some(Verdict::Next(Step::Preparing)),
         (Step::Preparing, _) | (_, None) => None,
@@ -42,12 +57,12 @@ pub fn verdict(t: &Tables, pool: &Pool, node: &Node, turn: Turn) -> Option<Verdi
             Some(true) => Some(Verdict::Passed),
             Some(false) => {
                 let faults = Vec::from_iter(node.faults().map(|fault| &*fault.detail));
-                failed(format!("is unhealthy: {}", faults.join("; ")))
+                failed(Excuse::Checks, format!("is unhealthy: {}", faults.join("; ")))
             }
             None => {
                 let longest = pool.spec.checks.iter().map(|it| Millis::from(it.time_limit)).max();
                 let limit = limit + longest.unwrap_or(Millis::ZERO);
-                failed(format!("did not finish its checks within {limit}"))
+                failed(Excuse::Checks, format!("did not finish its checks within {limit}"))
                     .filter(|_| spent >= limit)
             }
         },
@@ -59,11 +74,18 @@ fn is_leaving(node: &Node) -> bool {
     node.eviction().is_some() || node.power.as_ref().is_some_and(|machine| !machine.is_serving())
 }
 
+/// A lower limit counts, or the prep would first meet it at every node's next boot.
+pub fn changes_prep(old: &ranq_spec::Pool, new: &ranq_spec::Pool) -> bool {
+    let is_lower = new.prep_time_limit < old.prep_time_limit || new.prep_retries < old.prep_retries;
+    old.prep != new.prep || (new.prep.is_some() && is_lower)
+}
+
 /// Whether the work could harm a running job, or has a check that needs the GPUs to itself.
 pub fn needs_idle(pool: &Pool, node: &Node, work: Work) -> bool {
     let (old, new) = (pool.file_of(node), &pool.spec);
     work == Work::Reboot
-        || (&old.prep, old.roce, &old.ports) != (&new.prep, new.roce, &new.ports)
+        || changes_prep(old, new)
+        || (old.roce, &old.ports) != (new.roce, &new.ports)
         || new.checks.iter().any(|check| check.is_only_before_jobs() && !old.checks.contains(check))
 }
 
@@ -72,8 +94,17 @@ pub fn may_begin(pool: &Pool, node: &Node, work: Work) -> bool {
     !needs_idle(pool, node, work) || (node.live.held.is_empty() && !is_moving_files)
 }
 
-pub fn is_unfit(node: &Node) -> bool {
+fn is_unfit(node: &Node) -> bool {
     node.is_fit() == Some(false) || node.set_aside.is_some()
+}
+
+/// For a turn that begins now.
+pub fn excuse(node: &Node) -> Excuse {
+    match node.current_prep().map(|prep| prep.state()) {
+        Some(PrepState::Failed) => Excuse::Prep,
+        _ if is_unfit(node) => Excuse::Checks,
+        _ => Excuse::None,
+    }
 }
 
 /// Where a node that is due for the work stands. The best comes first.
@@ -133,8 +164,11 @@ pub fn plan(t: &Tables, pool: &Pool, work: Work, rollout: &Rollout) -> Plan {
 
     let mut next = Vec::new();
     if rollout.is_stopped() {
-        let is_mended =
-            |name: &String| t.nodes.find(name).is_none_or(|it| it.is_fit() == Some(true));
+        let is_mended = |name: &String| match (t.nodes.find(name), work) {
+            (None, _) => work == Work::Settings,
+            (Some(node), Work::Reboot) if node.rollout.has_missed_reboot => false,
+            (Some(node), _) => node.is_fit() == Some(true),
+        };
         plan.is_over = due.is_empty() && at_work == 0 && rollout.failed.keys().all(is_mended);
     } else {
         // Nodes that are out of service try the settings only if no other can.
@@ -201,14 +235,24 @@ pub fn barred_need(pool: &Pool, node: &Node) -> Option<MountNeed> {
     Some(if is_stopped { MountNeed::Certain } else { MountNeed::Possible })
 }
 
-/// The pool's mounts for a job on these nodes. One that some of them lack is as it was before.
+/// The same for a VM that may be off. While the rollout goes on, any VM is to get the mounts.
+pub fn lasting_barred_need(pool: &Pool, node: &Node) -> Option<MountNeed> {
+    let rollout = pool.rollouts.get(&Work::Settings).filter(|rollout| rollout.is_stopped())?;
+    // A new VM starts with the first file, and one that has failed would most likely fail again.
+    let has_failed = rollout.failed.contains_key(&node.name) && node.is_fit() != Some(true);
+    let first_file = pool.earlier.values().next().filter(|_| node.boot_id.is_empty() || has_failed);
+    pool.mounts_since(first_file.unwrap_or(pool.file_of(node))).next().map(|_| MountNeed::Certain)
+}
+
+/// The pool's mounts for a job on these nodes. A change counts only once all of them have it.
 pub fn mounts_on<'a>(
     pool: &Pool,
     nodes: impl Iterator<Item = &'a Node>,
 ) -> BTreeMap<String, Mount> {
     let mut mounts = pool.spec.mounts.clone();
     for old in nodes.filter(|node| node.rollout.behind.is_some()).map(|node| pool.file_of(node)) {
-        for name in pool.mounts_since(old) {
+        let removed = old.mounts.keys().filter(|name| !pool.spec.mounts.contains_key(*name));
+        for name in pool.mounts_since(old).chain(removed.map(String::as_str)) {
             match old.mounts.get(name) {
                 Some(mount) => mounts.insert(name.into(), mount.clone()),
                 None => mounts.remove(name),

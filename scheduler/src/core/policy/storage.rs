@@ -2,7 +2,7 @@
 
 use super::{admission, provisions::unseal};
 use crate::core::{
-    model::{Caller, Machine, Node, Refusal},
+    model::{Caller, Machine, Node, Refusal, Work},
     tables::Tables,
 };
 use ranq_proto::v1::{self, FolderAccess, FolderRule, NodeState};
@@ -30,6 +30,7 @@ pub fn mount(t: &Tables, place: &StoragePath, caller: &Caller) -> Result<v1::Mou
         storage: serde_json::json!(narrowed).to_string(),
         revision: storage.revision.clone(),
         key: key.transpose()?,
+        folder: String::new(),
     });
     Ok(v1::Mount { name: String::new(), volume, path: path.into(), read_only: narrowed.read_only })
 }
@@ -90,6 +91,9 @@ pub fn gateways(
     let is_up = |node: &&Node| {
         matches!(node.own_state(), NodeState::Ready | NodeState::Unhealthy)
             && node.power.as_ref().is_none_or(Machine::is_serving)
+            && !node.rollout.is_reboot_overdue
+            // A transfer would hold its reboot up, or be broken off. Its jobs may take days, though.
+            && (node.turn_at(Work::Reboot).is_none() || !node.live.held.is_empty())
     };
     let members = t.nodes.iter().filter(|node| pool.is_empty() || node.pool == pool);
     let members = members.filter(|it| user.is_none_or(|user| admission::admits(t, &it.pool, user)));
@@ -98,6 +102,7 @@ pub fn gateways(
     nodes.sort_by_cached_key(|node| {
         (
             node.live.storage_faults.iter().any(|fault| fault.storage == storage),
+            node.turn_at(Work::Reboot).is_some(),
             !known_good.contains(&node.name),
             !t.pools.get(&node.pool).is_some_and(|pool| pool.mounts(storage)),
             node.state() == NodeState::Unhealthy,

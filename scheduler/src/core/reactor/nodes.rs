@@ -44,6 +44,7 @@ pub fn on_join(core: &mut Core, name: &str, pool: &str, key_hash: &str) -> Resul
 
 /// Gives the name to this key, whoever had it.
 pub(super) fn admit(core: &mut Core, name: &str, pool: &str, key_hash: &str) -> Checked {
+    rollout::note_exit(core, name, REPLACED)?;
     reports::write_off(core, name, REPLACED, |_, _| true);
     core.outbox.log(format!("node {name} joined pool {pool}"));
     let t = &mut core.tables;
@@ -207,6 +208,7 @@ pub fn on_node_change(
         }
         NodeChange::Resume => {
             (node.drained, node.set_aside) = (None, None);
+            node.rollout.is_reboot_overdue = false;
             node.drain_told.is_empty &= node.is_kept_out();
         }
         NodeChange::Admit => node.unverified = None,
@@ -257,7 +259,9 @@ fn remove(core: &mut Core, name: &str, is_forced: bool) -> Result<(), Refusal> {
              how to fetch them while it is up, and --force gives them up"
         )));
     }
-    node.session().into_iter().for_each(|session| core.outbox.push(Effect::Close(session)));
+    let session = node.session();
+    rollout::note_exit(core, name, "was removed")?;
+    session.into_iter().for_each(|session| core.outbox.push(Effect::Close(session)));
     reports::write_off(core, name, "was removed", |_, _| true);
     events::of_node(core, name, EventKind::NodeRemoved, "was removed")?;
     core.tables.nodes.remove(name);

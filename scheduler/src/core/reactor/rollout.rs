@@ -4,7 +4,8 @@ use super::{for_each, health, reporting};
 use crate::core::{
     Core,
     model::{
-        Checked, Impossible, Node, NodeRollout, Pool, Refusal, Rollout, SessionId, Step, Turn, Work,
+        Checked, Excuse, Impossible, Node, NodeRollout, Pool, Refusal, Rollout, SessionId, Step,
+        Turn, Work,
     },
     policy::rollout::{self, Verdict},
     tables::Tables,
@@ -12,7 +13,7 @@ use crate::core::{
 };
 use ranq_proto::{
     count,
-    v1::{Event, EventKind, PrepState, to_agent::Body},
+    v1::{Event, EventKind, PrepState, RebootOrder, to_agent::Body},
 };
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -85,10 +86,10 @@ pub(super) fn follow_file(core: &mut Core, name: &str, old: ranq_spec::Pool) -> 
         spent.iter().partition(|it| t.nodes.find(it).is_some_and(may_try));
     if is_undo {
         // One that the change has broken for good must not keep the others from going back.
-        able.into_iter().try_for_each(|node| begin(core, node, work, true))?;
+        able.into_iter().try_for_each(|node| begin(core, node, work, Excuse::Undo))?;
         others.into_iter().try_for_each(|node| give(core, node))?;
     } else if let Some(first) = able.first() {
-        begin(core, first, work, false)?;
+        begin(core, first, work, Excuse::None)?;
     }
     forget_unused_files(&mut core.tables, name)
 }
@@ -106,7 +107,7 @@ fn catch_up(t: &mut Tables, name: &str) -> Checked {
     let node = t.nodes.get(name)?;
     let pool = get_pool(t, &node.pool)?;
     let has_failed = node.current_prep().is_some_and(|it| it.state() == PrepState::Failed);
-    let runs_prep = pool.file_of(node).prep != pool.spec.prep || has_failed;
+    let runs_prep = rollout::changes_prep(pool.file_of(node), &pool.spec) || has_failed;
     let node = t.nodes.edit(name)?;
     node.rollout.behind = None;
     node.repreps += u64::from(runs_prep);
@@ -118,12 +119,12 @@ fn give(core: &mut Core, name: &str) -> Checked {
     health::send_pool_settings(core, name)
 }
 
-fn begin(core: &mut Core, name: &str, work: Work, was_unfit: bool) -> Checked {
+fn begin(core: &mut Core, name: &str, work: Work, excuse: Excuse) -> Checked {
     let t = &mut core.tables;
     let node = t.nodes.get(name)?;
     let is_idle = rollout::needs_idle(get_pool(t, &node.pool)?, node, work);
     let step = if work == Work::Reboot { Step::Rebooting } else { Step::Preparing };
-    let (turn, node) = (Turn { work, step, since: t.now, was_unfit }, t.nodes.edit(name)?);
+    let (turn, node) = (Turn { work, step, since: t.now, excuse, boots: 0 }, t.nodes.edit(name)?);
     node.rollout.turn = Some(turn);
     node.rollout.tries_job_checks |= is_idle && work == Work::Settings;
     match work {
@@ -136,8 +137,11 @@ fn begin(core: &mut Core, name: &str, work: Work, was_unfit: bool) -> Checked {
 pub(super) fn order_reboot(core: &mut Core, name: &str) -> Checked {
     let node = core.tables.nodes.get(name)?;
     // After a restore, a node may have taken jobs since it was told to reboot.
-    if node.step() == Some(Step::Rebooting) && node.live.held.is_empty() {
-        core.outbox.send(node, Body::RebootFrom(node.boot_id.clone()));
+    if let Some(Turn { step: Step::Rebooting, since, .. }) = node.rollout.turn
+        && node.live.held.is_empty()
+    {
+        let order = RebootOrder { boot_id: node.boot_id.clone(), given_at_unix_ms: since.0 };
+        core.outbox.send(node, Body::Reboot(order));
     }
     Ok(())
 }
@@ -146,12 +150,20 @@ pub(super) fn order_reboot(core: &mut Core, name: &str) -> Checked {
 pub(super) fn note_boot(t: &mut Tables, name: &str, is_first: bool) -> Checked {
     let (now, node) = (t.now, t.nodes.edit(name)?);
     node.rollout.is_reboot_due = false;
+    (node.rollout.has_missed_reboot, node.rollout.is_reboot_overdue) = (false, false);
     match &mut node.rollout.turn {
         Some(turn) if turn.step == Step::Rebooting => {
             (turn.step, turn.since, node.rollout.tries_job_checks) = (Step::Preparing, now, true)
         }
-        turn => drop(turn.take_if(|turn| turn.step == Step::Waiting)),
+        Some(turn) if turn.step != Step::Waiting => turn.boots += 1,
+        turn => *turn = None,
     }
+    choose_file(t, name, is_first)
+}
+
+/// For a node that is about to run a prep from the start.
+fn choose_file(t: &mut Tables, name: &str, is_first: bool) -> Checked {
+    let node = t.nodes.edit(name)?;
     let Some(pool) = t.pools.get(&node.pool) else { return Ok(()) };
     match pool.rollouts.get(&Work::Settings) {
         // It runs a prep now in any case, and need not run two.
@@ -165,8 +177,17 @@ pub(super) fn note_boot(t: &mut Tables, name: &str, is_first: bool) -> Checked {
 /// Call it when a node has changed its pool, before its settings are sent.
 pub(super) fn note_move(t: &mut Tables, name: &str) -> Checked {
     let part = &mut t.nodes.edit(name)?.rollout;
-    *part = NodeRollout { trials: part.trials, ..NodeRollout::default() };
-    note_boot(t, name, true)
+    let NodeRollout { trials, has_missed_reboot, is_reboot_overdue, .. } = *part;
+    *part = NodeRollout { trials, has_missed_reboot, is_reboot_overdue, ..NodeRollout::default() };
+    choose_file(t, name, true)
+}
+
+/// Call it before a node is removed or replaced. The work may be what has killed it.
+pub(super) fn note_exit(core: &mut Core, name: &str, how: &str) -> Checked {
+    let turn = core.tables.nodes.find(name).and_then(|node| node.rollout.turn);
+    let Some(turn) = turn.filter(|turn| turn.step != Step::Waiting) else { return Ok(()) };
+    let verdict = rollout::unless_excused(turn, Excuse::Undo, format!("{how} during its turn"));
+    carry_out(core, name, turn.work, verdict)
 }
 
 /// It comes before placement, so that a node which has just become idle is not filled again.
@@ -204,7 +225,7 @@ fn advance(core: &mut Core, name: &str, work: Work) -> Checked {
     judge_turns(core, name, work)?;
     let (t, pool) = (&core.tables, get_pool(&core.tables, name)?);
     let plan = rollout::plan(t, pool, work, pool.rollouts.get(&work).ok_or_else(|| missing(name))?);
-    let waiting = Turn { work, step: Step::Waiting, since: t.now, was_unfit: false };
+    let waiting = Turn { work, step: Step::Waiting, since: t.now, excuse: Excuse::None, boots: 0 };
     for (nodes, turn) in [(&plan.release, None), (&plan.wait, Some(waiting))] {
         for node in nodes {
             core.tables.nodes.edit(node)?.rollout.turn = turn;
@@ -212,7 +233,7 @@ fn advance(core: &mut Core, name: &str, work: Work) -> Checked {
     }
     plan.give.iter().try_for_each(|node| give(core, node))?;
     for node in &plan.begin {
-        begin(core, node, work, rollout::is_unfit(core.tables.nodes.get(node)?))?;
+        begin(core, node, work, rollout::excuse(core.tables.nodes.get(node)?))?;
     }
     // Where the prep stays as it is, the checks follow at once.
     if !plan.begin.is_empty() {
@@ -236,7 +257,13 @@ fn judge_turns(core: &mut Core, name: &str, work: Work) -> Checked {
         Some((node.name.clone(), rollout::verdict(t, pool, node, node.turn_at(work)?)?))
     };
     let verdicts = Vec::from_iter(t.nodes.in_pool(name).filter_map(judge));
-    verdicts.into_iter().try_for_each(|(node, verdict)| carry_out(core, &node, work, verdict))
+    for (name, verdict) in verdicts {
+        // Only the time limit ends this step here.
+        let node = core.tables.nodes.edit(&name)?;
+        node.rollout.is_reboot_overdue |= node.step() == Some(Step::Rebooting);
+        carry_out(core, &name, work, verdict)?;
+    }
+    Ok(())
 }
 
 fn carry_out(core: &mut Core, name: &str, work: Work, verdict: Verdict) -> Checked {
@@ -248,7 +275,7 @@ fn carry_out(core: &mut Core, name: &str, work: Work, verdict: Verdict) -> Check
         part.trials += u64::from(step == Step::Checking);
         return health::send_pool_settings(core, name);
     }
-    part.turn = None;
+    part.has_missed_reboot |= part.turn.take().is_some_and(|turn| turn.step == Step::Rebooting);
     part.is_reboot_due &= work != Work::Reboot;
     health::send_pool_settings(core, name)?;
     let rollout = edit_rollout(&mut core.tables, &pool, work)?;

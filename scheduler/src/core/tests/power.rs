@@ -1,7 +1,7 @@
 use super::*;
 use ranq_proto::v1::{NodeChange, NodeState};
 
-const SWITCHED: &str = "start: [up, '{node}'], stop: [down, '{node}']";
+pub(super) const SWITCHED: &str = "start: [up, '{node}'], stop: [down, '{node}']";
 const MADE: &str = "create: [make, '{node}'], delete: [unmake, '{node}']";
 const IDLE_MS: i64 = 60_000;
 
@@ -33,7 +33,7 @@ impl Rig {
     }
 
     /// i64 passes in a cloud that does as it is told.
-    fn obey_for(&mut self, millis: i64) {
+    pub(super) fn obey_for(&mut self, millis: i64) {
         for _ in 0..millis / 2000 {
             self.pass(2000);
             for order in self
@@ -47,7 +47,7 @@ impl Rig {
         }
     }
 
-    fn nodes_on(&self) -> usize {
+    pub(super) fn nodes_on(&self) -> usize {
         self.core.tables.nodes.iter().filter(|node| node.state() != NodeState::Off).count()
     }
 }

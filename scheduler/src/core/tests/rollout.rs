@@ -395,3 +395,157 @@ fn seeded_histories_keep_a_bad_prep_to_one_node() {
         }
     }
 }
+
+#[test]
+fn nodes_that_are_behind_keep_a_mount_that_is_renamed_or_removed() {
+    for new in ["", "mounts: {renamed: data}"] {
+        let mut rig = Rig::new(2);
+        rig.add_folder("data");
+        rig.change("mounts: {data: data}");
+        rig.change(&format!("prep: bad, {new}"));
+        let job = rig.submit("");
+        let mounts = &rig.held("n1", job).unwrap().0.mounts;
+        assert_eq!(Vec::from_iter(mounts.keys()), ["RANQ_MOUNT_DATA"], "{new}");
+    }
+}
+
+#[test]
+fn a_reboot_that_never_came_stays_stopped_and_drains_its_node_if_it_may_yet_come() {
+    let mut rig = Rig::new(1);
+    let is_stopped = |rig: &Rig| rig.pool().reboot.is_some_and(|it| it.stopped);
+    rig.change("reboot_time_limit: 1m");
+    rig.reboot_all().unwrap();
+    let session = rig.agents["n0"].session.unwrap();
+    reactor::on_reboot_failed(&mut rig.core, "n0", session, "not allowed");
+    rig.roll();
+    assert_eq!((is_stopped(&rig), rig.ready()), (true, 1));
+
+    rig.reboot_all().unwrap();
+    rig.pass(MINUTE + 4000);
+    rig.restart();
+    rig.reconnect("n0");
+    assert_eq!((is_stopped(&rig), rig.node("n0").state()), (true, NodeState::Drained));
+    rig.boot("n0");
+    assert_eq!((rig.pool().reboot, rig.ready()), (None, 1));
+
+    rig.reboot_all().unwrap();
+    rig.pass(MINUTE + 4000);
+    reactor::on_node_change(&mut rig.core, "n0", NodeChange::Resume, String::new()).unwrap();
+    rig.roll();
+    assert_eq!((is_stopped(&rig), rig.ready()), (true, 1));
+}
+
+#[test]
+fn a_bad_prep_stops_at_one_node_though_all_fail_their_checks() {
+    let mut rig = Rig::new(3);
+    rig.change("prep: old");
+    for node in ["n0", "n1", "n2"] {
+        rig.behaviour(node).is_broken = true;
+        rig.reconnect(node);
+    }
+    rig.change("prep: bad");
+    assert_eq!((rig.with_prep("bad"), rig.pool().rollout.unwrap().stopped), (vec!["n0"], true));
+    rig.behaviour("n0").is_odd = true;
+    rig.change("prep: old");
+    assert_eq!(rig.pool().rollout, None);
+}
+
+#[test]
+fn a_trial_fails_if_its_node_is_taken_away() {
+    for how in ["was removed", "was replaced", "was lost", "is unhealthy"] {
+        let mut rig = Rig::new(3);
+        let admin = rig.caller(ADMIN);
+        let other = ranq_spec::Pool { name: "other".into(), ..Default::default() };
+        reactor::on_apply_pool(&mut rig.core, other, &admin).unwrap();
+        rig.behaviour("n0").is_slow = true;
+        rig.change("prep: bad, reboot_time_limit: 3m");
+        rig.disconnect("n0");
+        rig.pass(2 * MINUTE);
+        rig.behaviour("n0").is_slow = false;
+        let core = &mut rig.core;
+        match how {
+            "was removed" => reactor::on_node_change(core, "n0", NodeChange::Remove, String::new()),
+            "was replaced" => reactor::on_join(core, "n0", "default", "another key"),
+            "was lost" => reactor::on_revoke_node(core, "n0", "stolen".into()),
+            _ => reactor::on_move_node(core, "n0", "other"),
+        }
+        .unwrap();
+        if ["was replaced", "is unhealthy"].contains(&how) {
+            rig.connect("n0");
+        }
+        rig.pass(2 * MINUTE);
+        let rollout = rig.pool().rollout.unwrap();
+        assert!(rollout.stopped && rollout.detail.starts_with(&format!("n0 {how}")), "{rollout:?}");
+        assert_eq!(rig.with_prep("bad"), ["n0"], "{how}");
+    }
+}
+
+#[test]
+fn transfers_keep_off_a_node_that_is_to_reboot() {
+    let mut rig = Rig::new(2);
+    let gateways = |rig: &Rig| {
+        crate::core::policy::storage::gateways(&rig.core.tables, "data", "", None, &["n0".into()])
+            .unwrap()
+    };
+    let job = rig.submit("on_nodes: [n0]");
+    reactor::on_reboot(&mut rig.core, &["n0".into()]).unwrap();
+    assert_eq!(gateways(&rig), ["n1"]);
+    // With no other, it serves for as long as its jobs keep it up.
+    rig.disconnect("n1");
+    assert_eq!(gateways(&rig), ["n0"]);
+    rig.finish(job);
+    assert!(gateways(&rig).is_empty());
+    rig.boot("n0");
+    assert_eq!(gateways(&rig), ["n0"]);
+}
+
+#[test]
+fn a_prep_that_reboots_its_node_every_time_stops_the_rollout() {
+    let mut rig = Rig::new(2);
+    rig.behaviour("n0").is_slow = true;
+    rig.change("prep: new");
+    (0..3).for_each(|_| rig.boot("n0"));
+    assert!(!rig.pool().rollout.unwrap().stopped);
+    rig.restart();
+    rig.connect("n1");
+    rig.boot("n0");
+    assert!(rig.pool().rollout.unwrap().detail.starts_with("n0 rebooted 4 times"));
+    assert_eq!(rig.with_prep("new"), ["n0"]);
+}
+
+#[test]
+fn a_lower_limit_on_the_prep_is_tried_like_a_new_prep() {
+    for (field, lower, higher) in [("prep_time_limit", "1s", "9h"), ("prep_retries", "0", "9")] {
+        let mut rig = Rig::new(2);
+        rig.change("prep: a");
+        rig.change(&format!("prep: a, {field}: {higher}"));
+        let job = rig.submit("nodes: 2");
+        rig.change(&format!("prep: a, {field}: {lower}"));
+        assert_eq!(rig.behaviour("n0").preps, ["a"]);
+        rig.finish(job);
+        rig.roll();
+        assert_eq!((rig.pool().rollout, rig.ready()), (None, 2));
+        assert_eq!(rig.behaviour("n0").preps, ["a", "a"], "{field}");
+    }
+}
+
+#[test]
+fn no_vm_is_kept_on_for_a_job_that_waits_for_a_stopped_mount() {
+    let power = format!("power: {{nodes: 'n[0-2]', idle: 1m, {}}}", power::SWITCHED);
+    let mut rig = Rig::new(0);
+    rig.add_folder("bad");
+    rig.change(&power);
+    let first = rig.submit("nodes: 2");
+    rig.obey_for(10_000);
+    rig.finish(first);
+    rig.change(&format!("{power}, mounts: {{data: bad}}"));
+    let job = rig.submit("env: {D: $RANQ_MOUNT_DATA}");
+    rig.obey_for(3 * MINUTE);
+    for _ in 0..60 {
+        rig.obey_for(MINUTE);
+        assert_eq!((rig.nodes_on(), rig.is_running(job)), (0, false));
+    }
+    let plain = rig.submit("nodes: 2");
+    rig.obey_for(10_000);
+    assert!(rig.is_running(plain));
+}

@@ -109,7 +109,7 @@ pub fn rules(t: &Tables, pool: &Pool, node: &Node) -> HealthRules {
     let ((volumes, images), eviction) =
         (provisions::of_pool(t, pool, node), pool.spec.eviction.as_ref());
     let (pool, NodeRollout { trials, tries_job_checks, .. }) = (pool.file_of(node), &node.rollout);
-    let mounted = Vec::from_iter(volumes.iter().map(|volume| [&volume.storage, &volume.revision]));
+    let mounted = Vec::from_iter(volumes.iter().map(|it| [&it.storage, &it.revision, &it.folder]));
     let is_on_trial = |check: &ranq_spec::Check| *tries_job_checks && check.is_only_before_jobs();
     let trial = (trials, pool.checks.iter().any(is_on_trial));
     let inputs = serde_json::json!([
