@@ -17,6 +17,7 @@
 
 mod authority;
 mod backup;
+mod child;
 mod clock;
 pub mod core;
 mod daemon;

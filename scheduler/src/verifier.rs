@@ -2,13 +2,13 @@
 //! token that lasts for one run. It tells the core its results itself.
 
 use crate::{
+    child::run_to_end,
     core::{
         Core,
         model::{Act, Caller, Millis, TokenGrant, Unverified},
         policy::verification,
         reactor,
     },
-    power::run_to_end,
     services::Services,
 };
 use anyhow::{Context, Result};

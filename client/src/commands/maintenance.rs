@@ -1,6 +1,6 @@
 //! `ranq maintenance`.
 
-use super::nodes::{Selection, fold};
+use super::nodes::Selection;
 use crate::{
     Client,
     terminal::{Format, print, print_json, remark, time, warn},
@@ -12,6 +12,7 @@ use ranq_proto::{
     v1::{AddWindowRequest, ListWindowsRequest, Node, RemoveWindowRequest, Window},
 };
 use ranq_spec::Duration;
+use ranq_spec::foreign::slurm::hostlist::fold_sorted;
 
 const JOBS_LISTED: usize = 20;
 
@@ -107,7 +108,7 @@ fn period(window: &Window) -> String {
 }
 
 fn covered(window: &Window) -> String {
-    window.pool.as_ref().map_or_else(|| fold(&window.nodes), |pool| format!("pool {pool}"))
+    window.pool.as_ref().map_or_else(|| fold_sorted(&window.nodes), |pool| format!("pool {pool}"))
 }
 
 fn jobs(window: &Window) -> String {

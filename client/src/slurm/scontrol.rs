@@ -98,11 +98,7 @@ fn show_thing(words: &[&str], on_one_line: bool) -> Result<()> {
             );
         }
         "hostlist" => return print(&hostlist::fold(&hosts()?)),
-        "hostlistsorted" => {
-            let mut names = hosts()?;
-            names.sort_by_cached_key(|name| hostlist::order(name));
-            return print(&hostlist::fold(&names));
-        }
+        "hostlistsorted" => return print(&hostlist::fold_sorted(hosts()?)),
         "config" => return print_bytes(show::config().as_bytes()),
         "jobs" => {
             (with_client(async |client| show::jobs(client, which).await)?, "No jobs in the system")

@@ -35,17 +35,15 @@ pub fn node_change(request: &ChangeNodeRequest) -> Act {
 
 /// Only admins see it. It has the whole command, since that may have done anything to the nodes.
 pub fn node_command(request: &RunOnNodesRequest) -> Act {
-    let mut nodes = request.nodes.clone();
-    nodes.sort_by_cached_key(|name| hostlist::order(name));
-    nodes.dedup();
+    let nodes = Vec::from_iter(BTreeSet::from_iter(&request.nodes));
     let command = match request.command.clone().unwrap_or_default() {
         command if command.argv.is_empty() => command.script,
         command => ranq_spec::Command::Argv(command.argv).to_string(),
     };
-    let (number, names) = (count(nodes.len(), "node"), hostlist::fold(&nodes));
+    let (number, names) = (count(nodes.len(), "node"), hostlist::fold_sorted(&nodes));
     let what = format!("ran a command on {number} ({names:.300}): {command}");
     let act = Act::new(EventKind::NodeEntered, what);
-    if let [only] = &nodes[..] { act.on_node(only) } else { act }
+    if let [only] = nodes[..] { act.on_node(only) } else { act }
 }
 
 pub fn reboot(request: &RebootNodesRequest, left_out: &[String]) -> Act {
@@ -56,7 +54,7 @@ pub fn reboot(request: &RebootNodesRequest, left_out: &[String]) -> Act {
     match names[..] {
         [] => act("no node".into()),
         [only] => act(format!("node {only}")).on_node(only),
-        _ => act(format!("nodes {}", hostlist::fold(&names))),
+        _ => act(format!("nodes {}", hostlist::fold_sorted(&names))),
     }
 }
 

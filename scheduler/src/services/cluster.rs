@@ -335,7 +335,7 @@ impl Cluster for Services {
     async fn add_window(&self, request: Request<v1::AddWindowRequest>) -> Reply<v1::Window> {
         self.as_admin(request, |core, caller, request| {
             let window = reactor::on_add_window(core, &request)?;
-            let names = hostlist::fold(&request.nodes);
+            let names = hostlist::fold_sorted(&request.nodes);
             let covered = request.pool.as_ref().map_or(names, |pool| format!("pool {pool}"));
             let what = format!("planned {window}, for {covered:.1000}");
             let act = Act::new(EventKind::WindowAdded, what);

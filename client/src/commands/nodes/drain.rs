@@ -1,8 +1,8 @@
 //! Keeps a drain of a whole pool apart from the drains that its nodes had before.
 
-use super::fold;
 use crate::{Usage, terminal::warn};
 use ranq_proto::v1::Node;
+use ranq_spec::foreign::slurm::hostlist::fold_sorted;
 use std::collections::BTreeMap;
 
 fn by_reason(nodes: &[Node]) -> BTreeMap<&str, String> {
@@ -10,7 +10,7 @@ fn by_reason(nodes: &[Node]) -> BTreeMap<&str, String> {
     for node in nodes.iter().filter(|node| node.awaits_resume) {
         names.entry(&*node.drain_reason).or_default().push(&node.name);
     }
-    names.into_iter().map(|(why, names)| (why, fold(names))).collect()
+    names.into_iter().map(|(why, names)| (why, fold_sorted(names))).collect()
 }
 
 /// A drain that ends by itself, such as a window's, does not count.

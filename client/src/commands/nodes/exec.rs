@@ -1,6 +1,6 @@
 //! `ranq node exec`.
 
-use super::{Selection, selection::fold};
+use super::Selection;
 use crate::{
     Client,
     error::describe,
@@ -12,6 +12,7 @@ use ranq_proto::{
     count, printable,
     v1::{Command, NodeRun, RunOnNodesRequest},
 };
+use ranq_spec::foreign::slurm::hostlist::fold_sorted;
 use ranq_spec::{Duration, foreign::slurm::hostlist};
 use std::{
     collections::{BTreeSet, HashMap},
@@ -48,7 +49,7 @@ impl Exec {
         let mut runs = client.connection.cluster().run_on_nodes(request).await?.into_inner();
         let (mut stops, status) = (Stops::catch(true)?, Indicator::status());
         let (why_left, is_cancelled) = loop {
-            let some = fold(left.iter().take(20));
+            let some = fold_sorted(left.iter().take(20));
             status.set(&format!("waiting for {}: {some}", count(left.len(), "node")));
             let message = tokio::select! {
                 message = runs.message() => message,
@@ -87,7 +88,7 @@ impl Exec {
             return print_json(&Vec::from_iter(groups.iter().map(|(run, nodes)| json(run, nodes))));
         }
         for (run, nodes) in &groups {
-            let (names, failure) = (fold(nodes), failure(run).map(|why| printable(&why)));
+            let (names, failure) = (fold_sorted(nodes), failure(run).map(|why| printable(&why)));
             if self.nodes.is_one_name() {
                 print_output(run, "")?;
                 failure.inspect(|why| say(&format!("{names}: {why}")));

@@ -10,7 +10,7 @@ mod selection;
 mod show;
 
 pub use list::List;
-pub use selection::{Selection, fold, select};
+pub use selection::{Selection, select};
 
 use crate::{
     Client,

@@ -1,9 +1,10 @@
 //! `node reboot`. The scheduler does the work, so it goes on without this command.
 
-use super::{Selection, selection::fold};
+use super::Selection;
 use crate::{Client, commands::pools::Work, terminal::warn};
 use anyhow::Result;
 use ranq_proto::v1::RebootNodesRequest;
+use ranq_spec::foreign::slurm::hostlist::fold_sorted;
 use std::collections::BTreeSet;
 
 #[derive(clap::Args)]
@@ -28,7 +29,7 @@ impl Reboot {
             client.connection.cluster().reboot_nodes(request).await?.into_inner().left_out;
         if !left_out.is_empty() {
             let why = if self.cancel { "rebooting already" } else { "not connected, and left out" };
-            warn(&format!("{why}: {}", fold(left_out)));
+            warn(&format!("{why}: {}", fold_sorted(left_out)));
         }
         let mut exit_code = 0;
         for pool in BTreeSet::from_iter(nodes.iter().map(|node| &node.pool)) {

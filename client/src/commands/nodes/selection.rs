@@ -54,7 +54,7 @@ pub async fn select(client: &Client, lists: &[String], pool: Option<&str>) -> Re
     if let Some(first) = unknown.first() {
         let what = match unknown.len() {
             1 => format!("node {first:?} in `ranq nodes`{}", did_you_mean(first, known)),
-            _ => format!("nodes {:.200} in `ranq nodes`", fold(unknown)),
+            _ => format!("nodes {:.200} in `ranq nodes`", hostlist::fold_sorted(unknown)),
         };
         let place = pool.map_or("the cluster".into(), |pool| format!("pool {pool}"));
         Err(Usage(format!("{place} has no {what}")))?;
@@ -74,11 +74,4 @@ fn expand(lists: &[String]) -> Result<BTreeSet<String>, Usage> {
         names.extend(more);
     }
     Ok(names)
-}
-
-/// As in `gpu[01-04],head`.
-pub fn fold(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let mut names = Vec::from_iter(names);
-    names.sort_by_cached_key(|name| hostlist::order(name.as_ref()));
-    hostlist::fold(&names)
 }

@@ -224,7 +224,7 @@ impl Node {
     /// that is made anew joins afresh, so one that is on its way up gets its chance.
     pub fn has_barred_vm(&self) -> bool {
         use PowerStep::{Booting, Starting};
-        (self.revoked.is_some() || matches!(self.unverified, Some(Unverified::Failed { .. })))
+        (self.revoked.is_some() || self.has_failed_verify())
             && self
                 .power
                 .as_ref()

@@ -35,6 +35,7 @@ pub fn verdict(t: &Tables, pool: &Pool, node: &Node, turn: Turn) -> Option<Verdi
     let failed = |least, how| Some(unless_excused(turn, least, how));
     match (turn.step, node.current_prep().map(|prep| (prep.state(), &prep.detail))) {
         (Step::Waiting, _) => None,
+        _ if node.revoked.is_some() => Some(Verdict::Void),
         (Step::Rebooting, _) => (spent >= limit).then(|| {
             let verb = if node.is_connected() { "reboot" } else { "come back" };
             Verdict::Failed(format!("did not {verb} within {limit}"))
@@ -123,6 +124,7 @@ fn standing(node: &Node, work: Work) -> Standing {
     match work {
         _ if node.rollout.turn.is_some_and(|turn| turn.work != work) => Standing::Awaited,
         _ if is_leaving(node) || node.state() == NodeState::Off => Standing::Gone,
+        _ if node.revoked.is_some() => Standing::Gone,
         _ if !node.is_connected() && node.live.extension == Extension::Over => Standing::Gone,
         _ if !node.is_connected() || prep.is_none_or(|it| it == PrepState::Running) => {
             Standing::Awaited
@@ -134,7 +136,11 @@ fn standing(node: &Node, work: Work) -> Standing {
         Work::Settings if is_unfit(node) => Standing::Unfit,
         Work::Settings if node.is_fit().is_none() => Standing::Awaited,
         Work::Settings if matches!(node.drain(), Some(Drain::SwitchingOff(_))) => Standing::Gone,
-        Work::Settings if node.drain().is_some() || node.unverified.is_some() => Standing::Drained,
+        Work::Settings if node.unverified.is_some() => Standing::Drained,
+        // A window is when drivers are upgraded, and its nodes are expected back.
+        Work::Settings if !matches!(node.drain(), None | Some(Drain::Maintenance(_))) => {
+            Standing::Drained
+        }
         Work::Settings => Standing::InService,
     }
 }
@@ -158,7 +164,12 @@ pub fn plan(t: &Tables, pool: &Pool, work: Work, rollout: &Rollout) -> Plan {
     let at_work = members.iter().filter(|it| it.turn_at(work).is_some() && !is_waiting(it)).count();
     let due = members.iter().copied().filter(|node| node.is_due_for(work));
     let due = due.filter(|node| node.turn_at(work).is_none() || is_waiting(node));
-    let due = Vec::from_iter(due.map(|node| (standing(node, work), node)));
+    // A pool that is drained as a whole still goes in batches, and stops at a failure.
+    let is_all_drained = members.iter().all(|node| node.drained.is_some());
+    let due = Vec::from_iter(due.map(|node| match standing(node, work) {
+        Standing::Drained if is_all_drained => (Standing::InService, node),
+        standing => (standing, node),
+    }));
     let best = due.iter().map(|(standing, _)| *standing).min();
     let mut plan = Plan::default();
 
@@ -166,6 +177,7 @@ pub fn plan(t: &Tables, pool: &Pool, work: Work, rollout: &Rollout) -> Plan {
     if rollout.is_stopped() {
         let is_mended = |name: &String| match (t.nodes.find(name), work) {
             (None, _) => work == Work::Settings,
+            (Some(node), _) if node.revoked.is_some() => true,
             (Some(node), Work::Reboot) if node.rollout.has_missed_reboot => false,
             (Some(node), _) => node.is_fit() == Some(true),
         };

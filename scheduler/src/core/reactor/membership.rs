@@ -3,10 +3,10 @@
 use super::{events, for_each, health, nodes, rollout, verification};
 use crate::core::{
     Core,
-    model::{Checked, Node, Refusal, Step, StoredToken, TokenGrant, Unverified},
+    model::{Checked, Node, Refusal, Step, StoredToken, TokenGrant, Work},
     tables::Tables,
 };
-use ranq_proto::v1::{EventKind, Hello, Membership, to_agent::Body};
+use ranq_proto::v1::{EventKind, Hello, Membership, PrepState, to_agent::Body};
 
 pub(super) fn take_hello(t: &mut Tables, name: &str, hello: &Hello) -> Checked {
     let is_on_present_ca = t.is_present_ca(&hello.ca_fingerprint);
@@ -51,22 +51,26 @@ pub(super) fn send(core: &mut Core, name: &str) -> Checked {
 pub fn on_move_node(core: &mut Core, name: &str, pool: &str) -> Result<(), Refusal> {
     let t = &mut core.tables;
     let node = t.pool(pool).and_then(|_| t.node(name))?;
-    if node.power.is_some() && node.pool != pool {
-        return Err(Refusal::NotNow(format!(
-            "pool {} switches node {name} on and off; first take it out of that pool's `power`",
-            node.pool
-        )));
+    if node.pool != pool {
+        nodes::refuse_if_switched(node)?;
     }
     let node = t.nodes.edit(name)?;
     (node.moving_to, node.is_moved) = ((node.pool != pool).then(|| pool.into()), true);
     Ok(send(core, name)?)
 }
 
+/// A move would drop an ordered reboot or a trial, and end a prep half way.
+fn has_work_to_finish(node: &Node) -> bool {
+    let is_preparing = node.current_prep().is_some_and(|it| it.state() == PrepState::Running);
+    node.is_due_for(Work::Reboot)
+        || node.step().is_some_and(|step| step != Step::Waiting)
+        || (node.is_connected() && is_preparing)
+}
+
 /// A node changes pool only when it is empty, so that no job meets the other pool's prep or users.
 pub(super) fn finish_moves(core: &mut Core) {
     let empty = core.tables.nodes.touched().filter(|node| node.live.held.is_empty());
-    // A reboot or a trial that has begun comes to its end first.
-    let empty = empty.filter(|node| node.step().is_none_or(|step| step == Step::Waiting));
+    let empty = empty.filter(|node| !has_work_to_finish(node));
     let due = Vec::from_iter(empty.filter_map(|it| Some((it.name.clone(), it.moving_to.clone()?))));
     for_each(core, due, |core, (name, pool)| {
         let unverified = verification::on_entering(&core.tables, &pool);
@@ -79,7 +83,7 @@ pub(super) fn finish_moves(core: &mut Core) {
         let old = std::mem::replace(&mut node.pool, pool.clone());
         // Two pools' preps can have the same revision.
         node.repreps += 1;
-        if !matches!(node.unverified, Some(Unverified::Failed { .. })) {
+        if !node.has_failed_verify() {
             node.unverified = unverified;
         }
         rollout::note_move(&mut core.tables, &name)?;

@@ -22,6 +22,7 @@ mod nodes;
 mod placement;
 mod pools;
 mod power;
+mod reboot;
 mod removal;
 mod reports;
 mod restore;
@@ -49,12 +50,11 @@ pub use membership::on_move_node;
 pub use nodes::{on_connect, on_discard, on_disconnect, on_join, on_node_change};
 pub use pools::{check_pool, on_apply_pool, on_remove_pool, on_resize_pool};
 pub use power::{on_power_result, on_transfer_wanted};
+pub use reboot::{on_cancel_reboot, on_reboot, on_reboot_failed};
 pub use removal::{on_purge_tasks, on_remove, on_removed};
 pub use reports::{on_report, on_sample};
 pub use restore::{is_unheard_since_restore, on_unknown_node};
-pub use rollout::{
-    on_cancel_reboot, on_reboot, on_reboot_failed, on_resume_rollouts, on_roll_out_at_once,
-};
+pub use rollout::{on_resume_rollouts, on_roll_out_at_once};
 pub use save_points::{on_all_saved, on_save_point, on_save_trouble, on_unsaved};
 pub use storage::{on_add_storage, on_remove_secret, on_remove_storage, on_set_secret};
 pub use submit::{Submission, on_requeue_ended, on_retry, on_submit, on_tasks_loaded};

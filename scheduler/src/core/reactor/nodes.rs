@@ -237,14 +237,16 @@ pub fn on_node_change(
     Ok(())
 }
 
+pub(super) fn refuse_if_switched(node: &Node) -> Result<(), Refusal> {
+    let Node { name, pool, power: Some(_), .. } = node else { return Ok(()) };
+    Err(Refusal::NotNow(format!(
+        "pool {pool} switches node {name} on and off; first take it out of that pool's `power`"
+    )))
+}
+
 fn remove(core: &mut Core, name: &str, is_forced: bool) -> Result<(), Refusal> {
     let node = core.tables.nodes.get(name)?;
-    if node.power.is_some() {
-        return Err(Refusal::NotNow(format!(
-            "pool {} switches node {name} on and off; first take it out of that pool's `power`",
-            node.pool
-        )));
-    }
+    refuse_if_switched(node)?;
     // A retry must not start while this node's ranks can still write.
     if let Some(id) = node.live.held.keys().next().filter(|_| !leases::is_over(&core.tables, node))
     {

@@ -1,11 +1,10 @@
 //! Takes new settings or a reboot through a pool: one node first, and then a batch at a time.
 
-use super::{for_each, health, reporting};
+use super::{for_each, health};
 use crate::core::{
     Core,
     model::{
-        Checked, Excuse, Impossible, Node, NodeRollout, Pool, Refusal, Rollout, SessionId, Step,
-        Turn, Work,
+        Checked, Excuse, Impossible, Node, NodeRollout, Pool, Refusal, Rollout, Step, Turn, Work,
     },
     policy::rollout::{self, Verdict},
     tables::Tables,
@@ -15,7 +14,7 @@ use ranq_proto::{
     count,
     v1::{Event, EventKind, PrepState, RebootOrder, to_agent::Body},
 };
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 fn missing(pool: &str) -> Impossible {
     Impossible(format!("there is no pool {pool}, or it has no such rollout"))
@@ -25,7 +24,7 @@ fn get_pool<'a>(t: &'a Tables, name: &str) -> Checked<&'a Pool> {
     t.pools.get(name).ok_or_else(|| missing(name))
 }
 
-fn edit_pool<'a>(t: &'a mut Tables, name: &str) -> Checked<&'a mut Pool> {
+pub(super) fn edit_pool<'a>(t: &'a mut Tables, name: &str) -> Checked<&'a mut Pool> {
     t.pools.edit(name).ok_or_else(|| missing(name))
 }
 
@@ -34,7 +33,7 @@ fn edit_rollout<'a>(t: &'a mut Tables, pool: &str, work: Work) -> Checked<&'a mu
 }
 
 /// `what` completes "the rollout in pool NAME ...".
-fn tell(core: &mut Core, (pool, work): (&str, Work), kind: EventKind, what: &str) {
+pub(super) fn tell(core: &mut Core, (pool, work): (&str, Work), kind: EventKind, what: &str) {
     let text = format!("the {} in pool {pool} {what}", view::rollout::noun(work));
     core.outbox.log(text.clone());
     core.outbox.record(
@@ -266,7 +265,7 @@ fn judge_turns(core: &mut Core, name: &str, work: Work) -> Checked {
     Ok(())
 }
 
-fn carry_out(core: &mut Core, name: &str, work: Work, verdict: Verdict) -> Checked {
+pub(super) fn carry_out(core: &mut Core, name: &str, work: Work, verdict: Verdict) -> Checked {
     let (now, node) = (core.tables.now, core.tables.nodes.edit(name)?);
     let (pool, part) = (node.pool.clone(), &mut node.rollout);
     if let Verdict::Next(step) = verdict {
@@ -305,7 +304,7 @@ fn review_mounts(t: &mut Tables, pool: &str) -> Checked {
 
 /// Ends the rollout. The nodes that were still due get the settings now, or are not rebooted.
 /// Returns how many those are.
-fn clear(core: &mut Core, pool: &str, work: Work) -> Checked<usize> {
+pub(super) fn clear(core: &mut Core, pool: &str, work: Work) -> Checked<usize> {
     let is_left =
         |it: &Node| it.pool == pool && (it.is_due_for(work) || it.turn_at(work).is_some());
     let left = core.tables.nodes.names_where(is_left);
@@ -350,89 +349,4 @@ pub fn on_resume_rollouts(core: &mut Core, pool: &str) -> Result<(), Refusal> {
     review_mounts(&mut core.tables, pool)?;
     advance_all(core);
     Ok(())
-}
-
-/// Refuses all of the nodes or none. Returns those that are left out, since they are not connected.
-pub fn on_reboot(core: &mut Core, names: &[String]) -> Result<Vec<String>, Refusal> {
-    let (t, work) = (&core.tables, Work::Reboot);
-    let nodes = names.iter().map(|name| t.node(name)).collect::<Result<Vec<_>, _>>()?;
-    let (nodes, away): (Vec<_>, Vec<_>) =
-        nodes.into_iter().partition(|it| it.is_connected() || it.turn_at(work).is_some());
-    let unable = Vec::from_iter(nodes.iter().filter(|node| !node.can_reboot));
-    if let Some(Node { name, .. }) = unable.first() {
-        let more = match unable.len() - 1 {
-            0 => String::new(),
-            more => format!(" and {}", count(more, "other")),
-        };
-        return Err(Refusal::NotNow(format!(
-            "nothing was rebooted, since the agent of node {name}{more} has no `--reboot-command`; \
-             start it with one, such as `--reboot-command 'systemctl reboot'`"
-        )));
-    } else if nodes.is_empty() {
-        let why = "none of those nodes is connected, so none can be told to reboot";
-        return Err(Refusal::NotNow(why.into()));
-    }
-    let mut by_pool = BTreeMap::<_, Vec<_>>::new();
-    nodes.iter().for_each(|it| by_pool.entry(it.pool.clone()).or_default().push(it.name.clone()));
-    for pool in by_pool.keys() {
-        let is_stopped = t.pool(pool)?.rollouts.get(&work).is_some_and(Rollout::is_stopped);
-        if is_stopped && t.nodes.in_pool(pool).any(|node| node.is_due_for(work)) {
-            return Err(Refusal::NotNow(format!(
-                "a reboot has stopped in pool {pool}; first go on with `ranq pool resume {pool}`, \
-                 or call it off with `ranq node reboot --cancel --pool {pool}`"
-            )));
-        }
-    }
-    let away = Vec::from_iter(away.iter().map(|node| node.name.clone()));
-    for (pool, names) in by_pool {
-        for name in &names {
-            let node = core.tables.nodes.edit(name)?;
-            // An order that is repeated must not reboot a node twice.
-            node.rollout.is_reboot_due |= node.turn_at(work).is_none();
-        }
-        let new = Rollout { started_at: core.tables.now, ..Rollout::default() };
-        let rollouts = &mut edit_pool(&mut core.tables, &pool)?.rollouts;
-        rollouts.retain(|other, rollout| *other != work || !rollout.is_stopped());
-        rollouts.entry(work).or_insert(new);
-        let what = format!("has started, for {}", count(names.len(), "node"));
-        tell(core, (&pool, work), EventKind::RolloutStarted, &what);
-    }
-    advance_all(core);
-    Ok(away)
-}
-
-/// Returns the nodes for which it is too late.
-pub fn on_cancel_reboot(core: &mut Core, names: &[String]) -> Result<Vec<String>, Refusal> {
-    let (t, work) = (&core.tables, Work::Reboot);
-    let nodes = names.iter().map(|name| t.node(name)).collect::<Result<Vec<_>, _>>()?;
-    let mut pools = BTreeSet::from_iter(nodes.iter().map(|node| node.pool.clone()));
-    pools.retain(|pool| t.pools.get(pool).is_some_and(|it| it.rollouts.contains_key(&work)));
-    if pools.is_empty() {
-        return Err(Refusal::Invalid("none of those nodes is to be rebooted".into()));
-    }
-    let has_begun = |node: &&Node| node.turn_at(work).is_some_and(|it| it.step != Step::Waiting);
-    let (begun, others): (Vec<_>, Vec<_>) = nodes.into_iter().partition(has_begun);
-    let begun = Vec::from_iter(begun.iter().map(|node| node.name.clone()));
-    let due = others.iter().filter(|node| node.is_due_for(work));
-    for name in Vec::from_iter(due.map(|node| node.name.clone())) {
-        let part = &mut core.tables.nodes.edit(&name)?.rollout;
-        part.turn.take_if(|turn| turn.work == work);
-        part.is_reboot_due = false;
-    }
-    for pool in pools {
-        let is_left = |node: &Node| node.is_due_for(work) || node.turn_at(work).is_some();
-        if !core.tables.nodes.in_pool(&pool).any(is_left) {
-            clear(core, &pool, work)?;
-            tell(core, (&pool, work), EventKind::RolloutFinished, "was called off");
-        }
-    }
-    Ok(begun)
-}
-
-pub fn on_reboot_failed(core: &mut Core, name: &str, session: SessionId, how: &str) {
-    let node = core.tables.nodes.on_session(name, session);
-    if node.is_some_and(|node| node.step() == Some(Step::Rebooting)) {
-        let verdict = Verdict::Failed(format!("did not reboot: {how:.1000}"));
-        reporting(core, |core| carry_out(core, name, Work::Reboot, verdict));
-    }
 }

@@ -549,3 +549,63 @@ fn no_vm_is_kept_on_for_a_job_that_waits_for_a_stopped_mount() {
     rig.obey_for(10_000);
     assert!(rig.is_running(plain));
 }
+
+#[test]
+fn a_pool_that_is_all_drained_still_goes_in_batches_and_stops() {
+    for is_window in [true, false] {
+        let mut rig = Rig::new(4);
+        if is_window {
+            rig.plan(&[], 0, 3600);
+        } else {
+            ["n0", "n1", "n2", "n3"].iter().for_each(|node| rig.drain(node));
+        }
+        rig.behaviour("n1").is_odd = true;
+        rig.change("prep: new");
+        assert_eq!(rig.with_prep("new"), ["n0", "n1"]);
+        assert!(rig.pool().rollout.unwrap().stopped);
+    }
+}
+
+#[test]
+fn a_node_that_is_revoked_in_its_turn_holds_no_other_up() {
+    let mut rig = Rig::new(3);
+    rig.behaviour("n0").is_slow = true;
+    rig.change("prep: new");
+    reactor::on_revoke_node(&mut rig.core, "n0", "stolen".into()).unwrap();
+    rig.roll();
+    assert_eq!((rig.with_prep("new").len(), rig.pool().rollout), (3, None));
+}
+
+#[test]
+fn a_move_waits_for_an_ordered_reboot_and_for_a_running_prep() {
+    let start = || {
+        let mut rig = Rig::new(2);
+        let other = ranq_spec::Pool { name: "other".into(), ..Default::default() };
+        let admin = rig.caller(ADMIN);
+        reactor::on_apply_pool(&mut rig.core, other, &admin).unwrap();
+        rig
+    };
+    let moved = |rig: &mut Rig| {
+        reactor::on_move_node(&mut rig.core, "n1", "other").unwrap();
+        rig.roll();
+        rig.node("n1").pool == "other"
+    };
+
+    let mut rig = start();
+    rig.reboot_all().unwrap();
+    assert!(!moved(&mut rig));
+    rig.boot("n0");
+    assert_eq!(rig.told_to_reboot(), ["n1"]);
+    rig.boot("n1");
+    assert_eq!(rig.node("n1").pool, "other");
+
+    // A drained node gets the prep with no turn.
+    let mut rig = start();
+    rig.drain("n1");
+    rig.behaviour("n1").is_slow = true;
+    rig.change("prep: new");
+    assert!(!moved(&mut rig));
+    rig.behaviour("n1").is_slow = false;
+    rig.reconnect("n1");
+    assert_eq!(rig.node("n1").pool, "other");
+}

@@ -92,6 +92,13 @@ pub fn fold(names: &[impl AsRef<str>]) -> String {
     groups.map(fold_group).join(",")
 }
 
+/// As in `gpu[01-04],head`, whatever their order.
+pub fn fold_sorted(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let mut names = Vec::from_iter(names);
+    names.sort_by_cached_key(|name| order(name.as_ref()));
+    fold(&names)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

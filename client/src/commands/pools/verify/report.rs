@@ -1,11 +1,9 @@
 //! What was found of each node, as a table or as JSON.
 
-use crate::{
-    commands::nodes::fold,
-    terminal::{Format, print, print_json, print_table},
-};
+use crate::terminal::{Format, print, print_json, print_table};
 use anyhow::Result;
 use ranq_proto::{count, printable};
+use ranq_spec::foreign::slurm::hostlist::fold_sorted;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -117,14 +115,14 @@ fn summary(nodes: &[NodeReport], peers: &[String]) -> Vec<String> {
 }
 
 fn admissions(nodes: &[NodeReport]) -> Vec<String> {
-    let admitted = fold(nodes.iter().filter(|node| node.admitted).map(|node| &node.name));
+    let admitted = fold_sorted(nodes.iter().filter(|node| node.admitted).map(|node| &node.name));
     let mut lines = Vec::from_iter((!admitted.is_empty()).then(|| format!("admitted: {admitted}")));
     let mut kept_out = BTreeMap::<_, Vec<_>>::new();
     for node in nodes {
         node.not_admitted.iter().for_each(|why| kept_out.entry(why).or_default().push(&node.name));
     }
     for (why, names) in kept_out {
-        let names = fold(names);
+        let names = fold_sorted(names);
         lines.push(format!(
             "not admitted: {names} ({why}); `ranq node admit '{names}'` overrides that"
         ));

@@ -17,6 +17,7 @@ pub struct Subject {
     pub is_peer: bool,
     /// What it has and reaches counts as usual, however many of the others differ.
     pub sets_standard: bool,
+    /// By an admin, and not just for a window or a reboot.
     pub is_drained: bool,
     pub is_unverified: bool,
     has_failed_before: bool,
@@ -78,7 +79,7 @@ impl Subject {
             hardware: node.hardware.unwrap_or_default(),
             is_peer,
             sets_standard: is_peer,
-            is_drained: node.drained,
+            is_drained: node.awaits_resume,
             is_unverified: node.is_unverified,
             has_failed_before: node.has_failed_verify,
             lacks_peers: false,
