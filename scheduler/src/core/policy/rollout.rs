@@ -35,7 +35,7 @@ pub fn verdict(t: &Tables, pool: &Pool, node: &Node, turn: Turn) -> Option<Verdi
     let failed = |least, how| Some(unless_excused(turn, least, how));
     match (turn.step, node.current_prep().map(|prep| (prep.state(), &prep.detail))) {
         (Step::Waiting, _) => None,
-        _ if node.revoked.is_some() => Some(Verdict::Void),
+        _ if node.revoked.is_some() => failed(Excuse::Undo, "was revoked during its turn".into()),
         (Step::Rebooting, _) => (spent >= limit).then(|| {
             let verb = if node.is_connected() { "reboot" } else { "come back" };
             Verdict::Failed(format!("did not {verb} within {limit}"))
@@ -177,7 +177,7 @@ pub fn plan(t: &Tables, pool: &Pool, work: Work, rollout: &Rollout) -> Plan {
     if rollout.is_stopped() {
         let is_mended = |name: &String| match (t.nodes.find(name), work) {
             (None, _) => work == Work::Settings,
-            (Some(node), _) if node.revoked.is_some() => true,
+            (Some(node), _) if node.revoked.is_some() => work == Work::Settings,
             (Some(node), Work::Reboot) if node.rollout.has_missed_reboot => false,
             (Some(node), _) => node.is_fit() == Some(true),
         };

@@ -452,7 +452,7 @@ fn a_bad_prep_stops_at_one_node_though_all_fail_their_checks() {
 
 #[test]
 fn a_trial_fails_if_its_node_is_taken_away() {
-    for how in ["was removed", "was replaced", "was lost", "is unhealthy"] {
+    for how in ["was removed", "was replaced", "was revoked", "is unhealthy"] {
         let mut rig = Rig::new(3);
         let admin = rig.caller(ADMIN);
         let other = ranq_spec::Pool { name: "other".into(), ..Default::default() };
@@ -466,7 +466,7 @@ fn a_trial_fails_if_its_node_is_taken_away() {
         match how {
             "was removed" => reactor::on_node_change(core, "n0", NodeChange::Remove, String::new()),
             "was replaced" => reactor::on_join(core, "n0", "default", "another key"),
-            "was lost" => reactor::on_revoke_node(core, "n0", "stolen".into()),
+            "was revoked" => reactor::on_revoke_node(core, "n0", "stolen".into()),
             _ => reactor::on_move_node(core, "n0", "other"),
         }
         .unwrap();
@@ -564,16 +564,6 @@ fn a_pool_that_is_all_drained_still_goes_in_batches_and_stops() {
         assert_eq!(rig.with_prep("new"), ["n0", "n1"]);
         assert!(rig.pool().rollout.unwrap().stopped);
     }
-}
-
-#[test]
-fn a_node_that_is_revoked_in_its_turn_holds_no_other_up() {
-    let mut rig = Rig::new(3);
-    rig.behaviour("n0").is_slow = true;
-    rig.change("prep: new");
-    reactor::on_revoke_node(&mut rig.core, "n0", "stolen".into()).unwrap();
-    rig.roll();
-    assert_eq!((rig.with_prep("new").len(), rig.pool().rollout), (3, None));
 }
 
 #[test]
