@@ -233,6 +233,7 @@ mod tests {
                 "early_by" | "early_to" => &["--early-signal=USR1"],
                 "after_each" => &["--array=0-1"],
                 "after_mode" => &["--after=1"],
+                "on_drained" => &["--on-nodes=n0"],
                 "sweep_samples" | "sweep_seed" => {
                     &["--sweep=v=1", "--sweep-mode=random", "--sweep-samples=1"]
                 }
