@@ -115,7 +115,7 @@ fn the_package_has_pages_completions_and_schemas_that_work() {
     in_share("source bash-completion/completions/ranq; complete -p ranq");
     in_share("zsh -n zsh/vendor-completions/_ranq");
     let fish = "source fish/vendor_completions.d/ranq.fish; complete -C \"ranq node dr\"";
-    assert_has(in_share(&format!("fish --no-config -c '{fish}'")), "drain\tLet its jobs finish");
+    assert_has(in_share(&format!("fish --no-config -c '{fish}'")), "drain\tLet their jobs finish");
     in_share("for kind in job pool; do ranq schema $kind | cmp - ranq/$kind.schema.json; done");
     in_share(&format!("diff -r ranq/proto/ranq {}", in_project("proto/ranq")));
 }
