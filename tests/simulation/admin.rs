@@ -35,6 +35,7 @@ pub enum Order {
     BadPrep,
     RebootAll,
     CancelReboot,
+    ResumeRollout,
 }
 
 impl Order {
@@ -118,6 +119,7 @@ impl Order {
                 }
                 Ok(())
             }
+            Self::ResumeRollout => reactor::on_resume_rollouts(core, "default"),
             Self::RebootAll => reactor::on_reboot(core, &nodes).map(drop),
             Self::CancelReboot => reactor::on_cancel_reboot(core, &nodes).map(drop),
         }

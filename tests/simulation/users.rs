@@ -87,11 +87,13 @@ impl Users {
             for pool in disk.pools() {
                 let is_bad =
                     |it: &Command| matches!(it, Command::Script(it) if it.starts_with(admin::BAD));
-                let mut orders = Vec::new();
-                orders
-                    .extend(pool.spec.prep.iter().any(is_bad).then_some(admin::Order::GoodPrep(0)));
-                let is_stopped = pool.rollouts.get(&Work::Reboot).is_some_and(Rollout::is_stopped);
-                orders.extend(is_stopped.then_some(admin::Order::CancelReboot));
+                let has_bad_prep = pool.spec.prep.iter().any(is_bad);
+                let mut orders = Vec::from_iter(has_bad_prep.then_some(admin::Order::GoodPrep(0)));
+                let is_stopped = |work| pool.rollouts.get(&work).is_some_and(Rollout::is_stopped);
+                orders.extend(is_stopped(Work::Reboot).then_some(admin::Order::CancelReboot));
+                // A good prep stops too, if the node on trial is replaced.
+                let stops_in_vain = is_stopped(Work::Settings) && !has_bad_prep;
+                orders.extend(stops_in_vain.then_some(admin::Order::ResumeRollout));
                 self.unanswered.extend(orders.into_iter().map(Request::Admin));
             }
         }

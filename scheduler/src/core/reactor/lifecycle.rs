@@ -32,6 +32,10 @@ pub fn on_start(settings: Settings, stored: Snapshot, now: Time) -> Core {
     for_each(core, ids, |core, id| {
         attempts::hold_again(core, id)?;
         jobs::offer_tasks(core, id)?;
+        // The last scheduler may have stopped before it could pair these tasks.
+        if !core.tables.jobs.get(id)?.spec.after_each.is_empty() {
+            core.tables.jobs.review_all_tasks(id);
+        }
         core.tables.jobs.compact_one(id);
         Ok(())
     });

@@ -118,3 +118,21 @@ fn blockers_of_the_first_release_are_still_read() {
     let expected = serde_json::json!({"1": "success", "2": "end", "3": "start"});
     assert_eq!(serde_json::json!(job.blockers), expected);
 }
+
+#[test]
+fn tasks_are_paired_even_if_the_scheduler_stops_as_their_job_comes() {
+    let mut rig = Rig::new(1);
+    let lead = rig.submit("array: 0-1");
+    rig.end(first(lead, 0), 1);
+    rig.end(first(lead, 1), 0);
+    let text = format!("{{command: x, array: 0-1, after_each: {lead}}}");
+    let spec = Document::from_bytes("job", text.as_bytes()).unwrap().parse().unwrap();
+    let (list, ended) = (vec![Submission { spec, ..Submission::default() }], rig.ended());
+    let next = reactor::on_submit(&mut rig.core, "ada", list, &ended).unwrap()[0];
+    reactor::on_stop(&mut rig.core);
+    rig.store.commit(&Vec::from_iter(rig.core.changed_rows())).unwrap();
+    rig.restart();
+    rig.connect("n0");
+    assert_eq!(rig.running_tasks(next), [1]);
+    assert_eq!(rig.view(next).tasks.unwrap().cancelled, 1);
+}
