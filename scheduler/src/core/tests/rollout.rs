@@ -1,133 +1,7 @@
-//! Rollouts and reboots. A prep or a check whose command is `bad` fails on every node.
+//! A pool's new settings go to one node, and then to batches.
 
-use super::*;
-use ranq_proto::v1::{EventKind, Finding, HealthRules, NodeChange, NodePrep, NodeState};
-
-const MINUTE: i64 = 60_000;
-
-/// What a node does with its pool's settings.
-#[derive(Default)]
-pub struct Behaviour {
-    /// Its prep does not end.
-    is_slow: bool,
-    /// It fails every prep.
-    is_odd: bool,
-    /// It fails a built-in check.
-    is_broken: bool,
-    pub boots: u32,
-    pub lacks_reboot_command: bool,
-    pub is_told_to_reboot: bool,
-    prep: NodePrep,
-    /// The scripts that it has begun.
-    preps: Vec<String>,
-}
-
-impl Behaviour {
-    pub fn prepare(&mut self, prep: NodePrep) -> PrepStatus {
-        let script = prep.command.as_ref().map(|command| command.script.clone());
-        if (&prep.revision, &prep.command) != (&self.prep.revision, &self.prep.command) {
-            self.preps.extend(script.clone());
-        }
-        let state = match script {
-            Some(_) if self.is_slow => PrepState::Running,
-            Some(script) if script == "bad" || self.is_odd => PrepState::Failed,
-            _ => PrepState::Passed,
-        };
-        self.prep = prep;
-        let detail = if state == PrepState::Failed { "its prep failed" } else { "" };
-        PrepStatus {
-            revision: self.prep.revision.clone(),
-            state: state.into(),
-            detail: detail.into(),
-        }
-    }
-
-    /// Like a real agent, it runs only the checks that have `every`.
-    pub fn findings(&self, rules: &HealthRules) -> Vec<Finding> {
-        let run = rules.scripts.iter().filter(|script| script.every_ms.is_some());
-        let failing = run.filter(|it| it.command.as_ref().is_some_and(|it| it.script == "bad"));
-        let failing = failing.map(|script| format!("script:{}", script.name));
-        let unmounted = rules.volumes.iter().filter(|volume| volume.storage.contains("/bad"));
-        let others = unmounted.map(|_| "storage").chain(self.is_broken.then_some("gpu_xid"));
-        let finding =
-            |check: String| Finding { detail: check.clone(), check, ..Finding::default() };
-        failing.chain(others.map(String::from)).map(finding).collect()
-    }
-}
-
-impl Rig {
-    fn behaviour(&mut self, node: &str) -> &mut Behaviour {
-        &mut self.agents.get_mut(node).unwrap().behaviour
-    }
-
-    /// Until the nodes have answered all that they can.
-    fn roll(&mut self) {
-        (0..16).for_each(|_| self.settle());
-    }
-
-    fn change(&mut self, fields: &str) {
-        self.set_pool(fields);
-        self.roll();
-    }
-
-    fn reconnect(&mut self, node: &str) {
-        self.disconnect(node);
-        self.connect(node);
-        self.roll();
-    }
-
-    fn pool(&self) -> v1::Pool {
-        let t = &self.core.tables;
-        view::cluster::pool(t, &t.pools["default"], &self.caller(ADMIN))
-    }
-
-    fn with_prep(&self, script: &str) -> Vec<&str> {
-        let has = |agent: &Agent| agent.behaviour.preps.iter().any(|it| it == script);
-        self.agents.iter().filter(|(_, agent)| has(agent)).map(|(name, _)| &**name).collect()
-    }
-
-    fn ready(&self) -> u32 {
-        self.pool().nodes_ready
-    }
-
-    fn drain(&mut self, node: &str) {
-        reactor::on_node_change(&mut self.core, node, NodeChange::Drain, "bad fan".into()).unwrap();
-        self.roll();
-    }
-
-    fn resume(&mut self) {
-        reactor::on_resume_rollouts(&mut self.core, "default").unwrap();
-        self.roll();
-    }
-
-    fn reboot_all(&mut self) -> Result<Vec<String>, Refusal> {
-        let names = Vec::from_iter(self.agents.keys().cloned());
-        reactor::on_reboot(&mut self.core, &names).inspect(|_| self.roll())
-    }
-
-    fn told_to_reboot(&self) -> Vec<String> {
-        let told = self.agents.iter().filter(|(_, agent)| agent.behaviour.is_told_to_reboot);
-        told.map(|(name, _)| name.clone()).collect()
-    }
-
-    fn boot(&mut self, node: &str) {
-        let behaviour = self.behaviour(node);
-        (behaviour.boots, behaviour.is_told_to_reboot) = (behaviour.boots + 1, false);
-        self.reconnect(node);
-    }
-
-    fn told(&self, kind: EventKind) -> Vec<v1::Event> {
-        let filter = crate::store::EventFilter { limit: 1000, ..Default::default() };
-        self.store.events(&filter).unwrap().into_iter().filter(|it| it.kind() == kind).collect()
-    }
-
-    fn add_folder(&mut self, name: &str) {
-        let text = format!("{{name: {name}, source: /{name}}}");
-        let spec = Document::from_bytes("storage", text.as_bytes()).unwrap().parse().unwrap();
-        let storage = crate::core::model::Storage { spec, key: None, revision: name.into() };
-        reactor::on_add_storage(&mut self.core, storage).unwrap();
-    }
-}
+use super::{fleet::MINUTE, *};
+use ranq_proto::v1::{EventKind, NodeChange};
 
 #[test]
 fn a_bad_change_costs_one_node_and_the_old_file_brings_it_back() {
@@ -305,57 +179,6 @@ fn a_job_gets_a_new_mount_only_where_it_is() {
     assert_eq!(mounts(&rig, "n1", named), 1);
 }
 
-#[test]
-fn a_reboot_waits_for_jobs_keeps_a_drain_and_ends_with_a_new_boot_id() {
-    let mut rig = Rig::new(4);
-    let job = rig.submit("");
-    rig.drain("n1");
-    rig.change("rollout_batch: 3");
-    rig.reboot_all().unwrap();
-    assert_eq!(rig.told_to_reboot(), ["n1"]);
-
-    // A new agent, or a new scheduler, is not a new boot.
-    rig.restart();
-    rig.behaviour("n1").is_told_to_reboot = false;
-    ["n0", "n1", "n2", "n3"].iter().for_each(|node| rig.reconnect(node));
-    assert_eq!(rig.told_to_reboot(), ["n1"]);
-    rig.boot("n1");
-    assert_eq!(rig.told_to_reboot(), ["n2", "n3"]);
-    assert_eq!((rig.node("n0").state(), rig.is_running(job)), (NodeState::Drained, true));
-
-    rig.disconnect("n2");
-    rig.pass(2 * MINUTE);
-    assert!(rig.told(EventKind::NodeGivenUp).iter().map(|it| it.drained).eq([true]));
-    rig.finish(job);
-    ["n0", "n2", "n3"].iter().for_each(|node| rig.boot(node));
-    assert_eq!((rig.ready(), rig.pool().reboot, rig.told_to_reboot()), (3, None, vec![]));
-    assert_eq!(rig.node("n1").drain_reason, "bad fan");
-}
-
-#[test]
-fn a_reboot_stops_at_a_node_that_is_not_back_and_fit_and_can_be_called_off() {
-    let mut rig = Rig::new(4);
-    rig.behaviour("n3").lacks_reboot_command = true;
-    rig.reconnect("n3");
-    assert!(rig.reboot_all().unwrap_err().to_string().contains("n3 has no `--reboot-command`"));
-    rig.disconnect("n3");
-    assert_eq!(rig.reboot_all().unwrap(), ["n3"]);
-
-    rig.behaviour("n0").is_broken = true;
-    rig.boot("n0");
-    assert_eq!(rig.pool().reboot.unwrap().detail, "n0 is unhealthy: gpu_xid");
-    assert!(rig.told_to_reboot().is_empty() && rig.reboot_all().is_err());
-    rig.resume();
-    rig.disconnect("n1");
-    rig.pass(21 * MINUTE);
-    assert_eq!(rig.pool().reboot.unwrap().detail, "n1 did not come back within 20m");
-    assert!(!rig.node("n1").drained);
-
-    reactor::on_cancel_reboot(&mut rig.core, &["n2".into()]).unwrap();
-    rig.roll();
-    assert_eq!((rig.pool().reboot, rig.told_to_reboot()), (None, vec!["n1".into()]));
-}
-
 /// Whatever else happens, a bad prep runs on one node that was well, and no prep under a job.
 #[test]
 fn seeded_histories_keep_a_bad_prep_to_one_node() {
@@ -410,32 +233,6 @@ fn nodes_that_are_behind_keep_a_mount_that_is_renamed_or_removed() {
 }
 
 #[test]
-fn a_reboot_that_never_came_stays_stopped_and_drains_its_node_if_it_may_yet_come() {
-    let mut rig = Rig::new(1);
-    let is_stopped = |rig: &Rig| rig.pool().reboot.is_some_and(|it| it.stopped);
-    rig.change("reboot_time_limit: 1m");
-    rig.reboot_all().unwrap();
-    let session = rig.agents["n0"].session.unwrap();
-    reactor::on_reboot_failed(&mut rig.core, "n0", session, "not allowed");
-    rig.roll();
-    assert_eq!((is_stopped(&rig), rig.ready()), (true, 1));
-
-    rig.reboot_all().unwrap();
-    rig.pass(MINUTE + 4000);
-    rig.restart();
-    rig.reconnect("n0");
-    assert_eq!((is_stopped(&rig), rig.node("n0").state()), (true, NodeState::Drained));
-    rig.boot("n0");
-    assert_eq!((rig.pool().reboot, rig.ready()), (None, 1));
-
-    rig.reboot_all().unwrap();
-    rig.pass(MINUTE + 4000);
-    reactor::on_node_change(&mut rig.core, "n0", NodeChange::Resume, String::new()).unwrap();
-    rig.roll();
-    assert_eq!((is_stopped(&rig), rig.ready()), (true, 1));
-}
-
-#[test]
 fn a_bad_prep_stops_at_one_node_though_all_fail_their_checks() {
     let mut rig = Rig::new(3);
     rig.change("prep: old");
@@ -478,25 +275,6 @@ fn a_trial_fails_if_its_node_is_taken_away() {
         assert!(rollout.stopped && rollout.detail.starts_with(&format!("n0 {how}")), "{rollout:?}");
         assert_eq!(rig.with_prep("bad"), ["n0"], "{how}");
     }
-}
-
-#[test]
-fn transfers_keep_off_a_node_that_is_to_reboot() {
-    let mut rig = Rig::new(2);
-    let gateways = |rig: &Rig| {
-        crate::core::policy::storage::gateways(&rig.core.tables, "data", "", None, &["n0".into()])
-            .unwrap()
-    };
-    let job = rig.submit("on_nodes: [n0]");
-    reactor::on_reboot(&mut rig.core, &["n0".into()]).unwrap();
-    assert_eq!(gateways(&rig), ["n1"]);
-    // With no other, it serves for as long as its jobs keep it up.
-    rig.disconnect("n1");
-    assert_eq!(gateways(&rig), ["n0"]);
-    rig.finish(job);
-    assert!(gateways(&rig).is_empty());
-    rig.boot("n0");
-    assert_eq!(gateways(&rig), ["n0"]);
 }
 
 #[test]
