@@ -161,7 +161,7 @@ fn check_rollouts(t: &Tables) -> Verdict {
     for (node, pool) in t.nodes.iter().filter_map(|node| Some((node, t.pools.get(&node.pool)?))) {
         let name = &node.name;
         for work in [Work::Settings, Work::Reboot] {
-            let has_part = node.is_due_for(work) || node.turn_at(work).is_some();
+            let has_part = node.has_part_in(work);
             require!(!has_part || pool.rollouts.contains_key(&work), "{name} is left in {work:?}");
         }
         let has_file = node.rollout.behind.is_none_or(|number| pool.earlier.contains_key(&number));

@@ -114,6 +114,11 @@ impl Node {
         }
     }
 
+    /// Whether its turn at the work is still to come, or under way.
+    pub fn has_part_in(&self, work: Work) -> bool {
+        self.is_due_for(work) || self.turn_at(work).is_some()
+    }
+
     /// Whether its prep and checks pass. `None` until it has said so of its present settings.
     pub fn is_fit(&self) -> Option<bool> {
         match self.current_prep().filter(|_| self.is_connected())?.state() {

@@ -80,8 +80,7 @@ pub fn on_cancel_reboot(core: &mut Core, names: &[String]) -> Result<Vec<String>
         part.is_reboot_due = false;
     }
     for pool in pools {
-        let is_left = |node: &Node| node.is_due_for(work) || node.turn_at(work).is_some();
-        if !core.tables.nodes.in_pool(&pool).any(is_left) {
+        if !core.tables.nodes.in_pool(&pool).any(|node| node.has_part_in(work)) {
             clear(core, &pool, work)?;
             tell(core, (&pool, work), EventKind::RolloutFinished, "was called off");
         }

@@ -305,9 +305,7 @@ fn review_mounts(t: &mut Tables, pool: &str) -> Checked {
 /// Ends the rollout. The nodes that were still due get the settings now, or are not rebooted.
 /// Returns how many those are.
 pub(super) fn clear(core: &mut Core, pool: &str, work: Work) -> Checked<usize> {
-    let is_left =
-        |it: &Node| it.pool == pool && (it.is_due_for(work) || it.turn_at(work).is_some());
-    let left = core.tables.nodes.names_where(is_left);
+    let left = core.tables.nodes.names_where(|it| it.pool == pool && it.has_part_in(work));
     for name in &left {
         let part = &mut core.tables.nodes.edit(name)?.rollout;
         part.turn.take_if(|turn| turn.work == work);

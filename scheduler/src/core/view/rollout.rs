@@ -19,11 +19,7 @@ pub fn whole(t: &Tables, pool: &Pool, work: Work) -> Option<v1::Rollout> {
     let (rollout, name) = (pool.rollouts.get(&work)?, &pool.spec.name);
     let members = t.nodes.in_pool(name);
     let in_turn = Vec::from_iter(members.clone().filter(|node| node.turn_at(work).is_some()));
-    let is_left = |node: &&Node| {
-        node.is_due_for(work)
-            || node.turn_at(work).is_some()
-            || rollout.failed.contains_key(&node.name)
-    };
+    let is_left = |node: &&Node| node.has_part_in(work) || rollout.failed.contains_key(&node.name);
     let left = members.clone().filter(is_left).count() as u32;
     let done = match work {
         Work::Settings => members.count() as u32 - left,
