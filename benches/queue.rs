@@ -161,6 +161,7 @@ impl Ranq {
             lease: Millis(1 << 40),
             log_limit_bytes: 1,
             work_limit_bytes: 1,
+            range_time: Settings::RANGE_TIME,
             keep_on_node: Millis(1),
             vault,
         };

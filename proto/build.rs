@@ -86,6 +86,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             path("Report.metrics"),
             "#[serde(skip_serializing_if = \"std::collections::BTreeMap::is_empty\")]",
         )
+        .field_attribute(path("Report.took_ms"), "#[serde(skip)]")
         .field_attribute(path("Job.revived"), "#[serde(skip)]")
         .field_attribute(path("Event.happened_at"), "#[serde(skip_deserializing)]")
         .type_attribute(path("AttemptId"), "#[derive(PartialOrd, Ord)]")

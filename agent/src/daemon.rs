@@ -129,7 +129,7 @@ async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()
         can_reboot: options.reboot_command.is_some(),
         labels: options.label.iter().cloned().collect(),
         // A feature is added to the API together with the agent's support for it.
-        features: (1..).take_while(|&number| Feature::try_from(number).is_ok()).collect(),
+        features: (1..64).filter(|&number| Feature::try_from(number).is_ok()).collect(),
         machine: identity.machine.clone(),
         join_token: identity.join_token.clone(),
         http_address: http.address().map(|address| address.to_string()).unwrap_or_default(),
@@ -177,7 +177,7 @@ async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()
     });
 
     let ((events, heard), shared) = (mpsc::channel(64), Shared::default());
-    let registry = Arc::new(Registry::new(&node.state));
+    let registry = Arc::new(Registry::new(&node.state)?);
     let sources = http::Sources {
         health: node.health.clone(),
         connected: shared.connected.subscribe(),

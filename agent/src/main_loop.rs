@@ -52,7 +52,11 @@ pub async fn serve(
     let mut membership = node.identity.heard.subscribe();
     let volumes = node.volumes.settings.clone();
     let mut agent = Agent {
-        reconciler: Reconciler::new(attempt::unretired(&node.state)),
+        reconciler: Reconciler::new(
+            &node.boot_id,
+            attempt::unretired(&node.state),
+            registry.journal.reports(),
+        ),
         runners: Runners::new(node.clone(), registry.clone(), outbox.clone()),
         link: None,
         beat_every: Duration::from_secs(2),
@@ -102,7 +106,10 @@ impl Agent<'_> {
                 }
             },
             Event::Heard(_) => {}
-            Event::Disconnected => self.link = None,
+            Event::Disconnected => {
+                self.link = None;
+                self.reconciler.disconnected();
+            }
         }
         self.shared.connected.send_replace(self.link.is_some());
         self.shared.is_drained.send_replace(self.reconciler.is_drained());
@@ -133,6 +140,7 @@ impl Agent<'_> {
                 }
                 self.send(Body::Report(report));
             }
+            Action::GiveBack(id) => self.send(Body::GivenBack(id)),
             Action::Judge(rules) => self.node.health.set_rules(rules),
             Action::BeatEvery(millis) => {
                 self.beat_every = Duration::from_millis(millis.clamp(50, 5_000));

@@ -2,9 +2,9 @@
 
 use ranq_proto::v1::{
     Advance, Assign, Assignment, AttemptId, Goal, HealthRules, NodePrep, NumberedSignal, Peer,
-    Peers, Question, RebootOrder, Report, ToAgent, to_agent::Body,
+    Peers, Phase, Question, RebootOrder, Report, ToAgent, to_agent::Body,
 };
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 /// What an attempt's supervisor is to do now.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -33,6 +33,8 @@ pub enum Action {
     /// Kill whatever is left of it.
     Retire(AttemptId),
     Report(Box<Report>),
+    /// Tell the scheduler that it will never start here.
+    GiveBack(AttemptId),
     BeatEvery(u64),
     Prepare(NodePrep),
     Judge(HealthRules),
@@ -58,9 +60,16 @@ impl Wanted {
     fn id(&self) -> AttemptId {
         self.assignment.id.unwrap_or_default()
     }
+
+    /// Whether it comes after another attempt of its range.
+    fn is_follower(&self) -> bool {
+        self.assignment.range.is_some_and(|first| first != self.id())
+    }
 }
 
+#[derive(Default)]
 struct Held {
+    range: Option<AttemptId>,
     orders: Orders,
     changes: Changes,
     report: Option<Report>,
@@ -71,6 +80,13 @@ pub struct Reconciler {
     held: BTreeMap<AttemptId, Held>,
     /// On disk from an earlier agent, and not yet judged by a snapshot.
     found: BTreeSet<AttemptId>,
+    /// Likewise, the last reports of those whose supervisors went on to other tasks.
+    passed: BTreeMap<AttemptId, Report>,
+    boot_id: String,
+    /// For each range that has an attempt at work, those that wait behind it.
+    ranges: BTreeMap<AttemptId, VecDeque<Wanted>>,
+    /// Their reports wait for the next message, so that one commit stores many.
+    unsent: Vec<AttemptId>,
     /// Being received. Nothing is done until it is whole.
     snapshot: Option<BTreeMap<AttemptId, Wanted>>,
     leader: Option<(String, u64)>,
@@ -80,13 +96,21 @@ pub struct Reconciler {
 }
 
 impl Reconciler {
-    pub fn new(found: impl IntoIterator<Item = AttemptId>) -> Self {
-        Self { found: found.into_iter().collect(), ..Self::default() }
+    pub fn new(boot_id: &str, found: Vec<AttemptId>, passed: BTreeMap<AttemptId, Report>) -> Self {
+        let found = found.into_iter().chain(passed.keys().copied()).collect();
+        Self { found, passed, boot_id: boot_id.into(), ..Self::default() }
     }
 
     pub fn connected(&mut self) {
+        self.disconnected();
         self.sequence = 0;
         self.snapshot = Some(BTreeMap::new());
+    }
+
+    /// No range outlasts its connection, since the scheduler could not revoke it.
+    pub fn disconnected(&mut self) {
+        self.ranges.clear();
+        self.unsent.clear();
     }
 
     pub fn lease_left_ms(&self, now_ms: u64) -> Option<u64> {
@@ -132,7 +156,8 @@ impl Reconciler {
                 keep.chain(self.apply_snapshot()).collect()
             }
             (_, Some(_)) => return Err("the scheduler's snapshot was cut short"),
-            (Body::Assign(assign), None) => self.assign(Wanted::read(*assign)?),
+            (Body::Assign(assign), None) => self.line_up(Wanted::read(*assign)?),
+            (Body::Revoke(range), None) => self.give_back(range),
             (Body::Advance(advance), None) => {
                 let id = advance.id.unwrap_or_default();
                 let mut actions = self.advance(id, advance.goal(), unpack(&advance.peers)?);
@@ -145,7 +170,9 @@ impl Reconciler {
             }
             (Body::Lease(lease), None) => {
                 self.is_drained = Some(lease.is_drained);
-                self.renew(lease.sent_at_ms.saturating_add(lease.duration_ms))
+                let mut actions = self.renew(lease.sent_at_ms.saturating_add(lease.duration_ms));
+                actions.extend(self.flush());
+                actions
             }
             (Body::Prep(prep), None) => vec![Action::Prepare(prep)],
             // The session has passed it on.
@@ -159,16 +186,49 @@ impl Reconciler {
     /// Stale attempts go first: they may hold GPUs that the new ones were given.
     fn apply_snapshot(&mut self) -> Vec<Action> {
         let Some(wanted) = self.snapshot.take() else { return Vec::new() };
-        let mut stale = std::mem::take(&mut self.found);
-        stale.extend(self.held.keys());
-        stale.retain(|id| !wanted.contains_key(id));
+        let mut known = std::mem::take(&mut self.found);
+        known.extend(self.held.keys());
+        let stale = known.iter().filter(|id| !wanted.contains_key(id));
+        let mut actions = Vec::from_iter(stale.copied().map(Action::Retire));
         self.held.retain(|id, _| wanted.contains_key(id));
-        let mut actions: Vec<_> = stale.into_iter().map(Action::Retire).collect();
+        // A reboot may have damaged a report, or taken the only sign that an attempt had started.
+        let is_of_this_boot = |wanted: &Wanted| wanted.assignment.boot_id == self.boot_id;
+        for (id, report) in std::mem::take(&mut self.passed) {
+            if wanted.get(&id).is_some_and(is_of_this_boot) {
+                self.held.insert(id, Held { report: Some(report), ..Held::default() });
+            }
+        }
+        let (unstarted, wanted): (Vec<_>, Vec<_>) = (wanted.into_values())
+            .partition(|it| it.is_follower() && is_of_this_boot(it) && !known.contains(&it.id()));
         actions.extend(
             self.held.values().filter_map(|held| Some(Action::Report(held.report.clone()?.into()))),
         );
-        actions.extend(wanted.into_values().flat_map(|wanted| self.assign(wanted)));
+        actions.extend(unstarted.iter().map(|wanted| Action::GiveBack(wanted.id())));
+        actions.extend(wanted.into_iter().flat_map(|wanted| self.assign(wanted)));
         actions
+    }
+
+    fn line_up(&mut self, wanted: Wanted) -> Vec<Action> {
+        if let Some(range) = wanted.assignment.range {
+            if let Some(queue) = self.ranges.get_mut(&range) {
+                queue.push_back(wanted);
+                return Vec::new();
+            }
+            self.ranges.insert(range, VecDeque::new());
+        }
+        self.assign(wanted)
+    }
+
+    fn give_back(&mut self, range: AttemptId) -> Vec<Action> {
+        let mut actions = self.flush();
+        let unstarted = self.ranges.remove(&range).into_iter().flatten();
+        actions.extend(unstarted.map(|wanted| Action::GiveBack(wanted.id())));
+        actions
+    }
+
+    fn flush(&mut self) -> Vec<Action> {
+        let reports = self.unsent.drain(..).filter_map(|id| self.held.get(&id)?.report.clone());
+        reports.map(|report| Action::Report(report.into())).collect()
     }
 
     fn assign(&mut self, wanted: Wanted) -> Vec<Action> {
@@ -177,7 +237,7 @@ impl Reconciler {
             self.advance(id, goal, peers)
         } else {
             let orders = Orders { goal, peers, lease_until_ms: self.lease_until_ms.unwrap_or(0) };
-            let held = Held { orders: orders.clone(), changes: Changes::default(), report: None };
+            let held = Held { range: assignment.range, orders: orders.clone(), ..Held::default() };
             self.held.insert(id, held);
             vec![Action::Run(assignment.into(), orders)]
         };
@@ -216,9 +276,22 @@ impl Reconciler {
     }
 
     /// The latest report of each attempt is kept, to be sent again after a reconnect.
-    pub fn reported(&mut self, report: Report) -> Option<Action> {
-        self.held.get_mut(&report.id?)?.report = Some(report.clone());
-        self.snapshot.is_none().then(|| Action::Report(report.into()))
+    pub fn reported(&mut self, report: Report) -> Vec<Action> {
+        let id = report.id.unwrap_or_default();
+        let Some(held) = self.held.get_mut(&id) else { return Vec::new() };
+        let (is_done, has_failed) = (report.phase() == Phase::Done, report.failure.is_some());
+        held.report = Some(report);
+        if self.snapshot.is_some() {
+            return Vec::new();
+        }
+        self.unsent.push(id);
+        let Some(range) = held.range.filter(|_| is_done) else { return self.flush() };
+        // After a failure the scheduler is to decide, since this node may be the cause.
+        let queue = self.ranges.get_mut(&range).filter(|_| !has_failed);
+        match queue.and_then(VecDeque::pop_front) {
+            Some(next) => self.assign(next),
+            None => self.give_back(range),
+        }
     }
 }
 
@@ -227,110 +300,4 @@ fn unpack(peers: &[u8]) -> Result<Vec<Peer>, &'static str> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use ranq_proto::v1::{Lease, Synced, Welcome};
-
-    fn id(job: u64) -> AttemptId {
-        AttemptId { job, task: 0, number: 1 }
-    }
-
-    /// A whole connection: the snapshot, then a lease. Returns the actions in short form.
-    fn session(
-        reconciler: &mut Reconciler,
-        epoch: u64,
-        jobs: &[u64],
-    ) -> Result<Vec<String>, &'static str> {
-        let assign = |&job: &u64| {
-            let assignment = Some(Assignment { id: Some(id(job)), ..Assignment::default() });
-            Body::Assign(Assign { assignment, ..Assign::default() }.into())
-        };
-        let welcome = Body::Welcome(Welcome { incarnation: "a".into(), epoch, heartbeat_ms: 1 });
-        let ending = [
-            Body::Synced(Synced::default()),
-            Body::Lease(Lease { sent_at_ms: 100, duration_ms: epoch, is_drained: false }),
-        ];
-        reconciler.connected();
-        let mut actions = Vec::new();
-        for (sequence, body) in
-            (1..).zip([welcome].into_iter().chain(jobs.iter().map(assign)).chain(ending))
-        {
-            actions.extend(reconciler.hear(ToAgent { sequence, body: Some(body) })?);
-        }
-        let short = |action| match action {
-            Action::Run(assignment, _) => Some(format!("run {}", assignment.id?.job)),
-            Action::Update(id, orders) => {
-                Some(format!("lease {} until {}", id.job, orders.lease_until_ms))
-            }
-            Action::Retire(id) => Some(format!("retire {}", id.job)),
-            Action::Report(report) => Some(format!("report {}", report.id?.job)),
-            _ => None,
-        };
-        Ok(actions.into_iter().filter_map(short).collect())
-    }
-
-    #[test]
-    fn a_superseded_attempt_is_retired_first_and_gets_no_new_lease() {
-        let mut reconciler = Reconciler::new([id(1), id(2)]);
-        assert_eq!(
-            session(&mut reconciler, 1, &[2]).unwrap(),
-            ["retire 1", "run 2", "lease 2 until 101"]
-        );
-        assert_eq!(
-            session(&mut reconciler, 2, &[3]).unwrap(),
-            ["retire 2", "run 3", "lease 3 until 102"]
-        );
-    }
-
-    #[test]
-    fn a_reconnect_repeats_reports_and_starts_nothing_twice() {
-        let mut reconciler = Reconciler::default();
-        session(&mut reconciler, 1, &[1]).unwrap();
-        assert!(reconciler.reported(Report { id: Some(id(1)), ..Report::default() }).is_some());
-        assert!(reconciler.reported(Report { id: Some(id(9)), ..Report::default() }).is_none());
-        assert_eq!(session(&mut reconciler, 1, &[1]).unwrap(), ["report 1", "lease 1 until 101"]);
-    }
-
-    #[test]
-    fn a_damaged_list_of_peers_is_refused_and_starts_nothing() {
-        let mut reconciler = Reconciler::default();
-        session(&mut reconciler, 1, &[]).unwrap();
-        let assign = Assign { peers: vec![0xff].into(), ..Assign::default() };
-        let heard =
-            reconciler.hear(ToAgent { sequence: 4, body: Some(Body::Assign(assign.into())) });
-        assert!(heard.unwrap_err().contains("damaged"));
-        assert_eq!(reconciler.attempts(), 0);
-    }
-
-    #[test]
-    fn a_signal_outlasts_the_next_goal_and_is_news_only_once() {
-        let mut reconciler = Reconciler::default();
-        session(&mut reconciler, 1, &[1]).unwrap();
-        let signals = vec![NumberedSignal { number: 1, signal: None }];
-        let bare = Advance { id: Some(id(1)), ..Advance::default() };
-        let signal = Advance { signals: signals.clone(), ..bare.clone() };
-        let longer = Advance { time_limit_ms: Some(9), ..bare.clone() };
-        let stop = Advance { goal: Goal::Stop.into(), ..bare };
-        let mut heard = Vec::new();
-        for (sequence, advance) in (5..).zip([signal.clone(), signal, stop, longer]) {
-            let message = ToAgent { sequence, body: Some(Body::Advance(advance)) };
-            heard.extend(reconciler.hear(message).unwrap());
-        }
-        heard.retain(|action| matches!(action, Action::Change(..)));
-        let change = |time_limit_ms| {
-            Action::Change(id(1), Changes { signals: signals.clone(), time_limit_ms })
-        };
-        assert_eq!(heard, [change(None), change(Some(9))]);
-    }
-
-    #[test]
-    fn an_older_leader_or_a_gap_is_refused() {
-        let mut reconciler = Reconciler::default();
-        session(&mut reconciler, 5, &[1]).unwrap();
-        assert!(
-            reconciler.hear(ToAgent { sequence: 99, body: Some(Body::Release(id(1))) }).is_err()
-        );
-        assert!(session(&mut reconciler, 4, &[]).is_err());
-        assert_eq!(reconciler.attempts(), 1);
-    }
-}
+mod tests;

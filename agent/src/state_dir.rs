@@ -45,7 +45,7 @@ impl StateDir {
                 format.trim()
             );
         };
-        // Format 2 only adds to format 1: an attempt may be in its task's folder.
+        // Format 2 only adds to format 1: an attempt may be in its task's folder, or in the journal.
         if format < FORMAT {
             write_readable(&format_file, format!("{FORMAT}\n").as_bytes())
                 .with_context(cannot_use)?;
@@ -76,7 +76,9 @@ impl StateDir {
             let result = match &*name {
                 "identity" | "prep" | "records" | "bin" | "images" | "image-access"
                 | "user-caches" | "agent-log" => fs::remove_dir_all(&path),
-                "health.json" | "format" | "lock" => fs::remove_file(&path),
+                "health.json" | "journal" | "journal.new" | "format" | "lock" => {
+                    fs::remove_file(&path)
+                }
                 // Never with what is in them: that is users' data, and may be a mounted share.
                 "volumes" | "mounts" => fs::remove_dir(&path),
                 name if name == "jobs" || name.starts_with("jobs-before-") => fs::remove_dir(&path),
@@ -93,6 +95,10 @@ impl StateDir {
 
     pub fn health_memory(&self) -> PathBuf {
         self.0.join("health.json")
+    }
+
+    pub fn journal(&self) -> PathBuf {
+        self.0.join("journal")
     }
 
     pub fn own_log(&self) -> PathBuf {
@@ -201,6 +207,9 @@ impl StateDir {
     /// Forgets an earlier identity's prep, and moves its jobs' folders away, since their ids may come again.
     pub fn set_jobs_aside(&self) -> io::Result<()> {
         fs::remove_dir_all(self.prep()).and_then(|()| create_private_dir(&self.prep()))?;
+        if self.journal().exists() {
+            fs::remove_file(self.journal())?;
+        }
         if self.recorded_attempts().is_empty() {
             return Ok(());
         }

@@ -171,6 +171,7 @@ impl Scheduler {
             lease: options.lease.into(),
             log_limit_bytes: options.log_limit.0,
             work_limit_bytes: options.work_limit.0,
+            range_time: Settings::RANGE_TIME,
             keep_on_node: options.keep_on_node.map_or(Millis::MAX, Millis::from),
         };
         let clock = Clock::start();

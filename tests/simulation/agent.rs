@@ -12,8 +12,8 @@ use crate::{
 };
 use ranq_agent::reconcile::{Action, Reconciler};
 use ranq_proto::v1::{
-    AttemptId, Gpu, Hardware, Heartbeat, Hello, NodeStatus, PrepState, PrepStatus, Sample,
-    from_agent::Body, question::Topic,
+    AttemptId, Feature, Gpu, Hardware, Heartbeat, Hello, NodeStatus, Phase, PrepState, PrepStatus,
+    Sample, from_agent::Body, question::Topic,
 };
 use std::{collections::BTreeMap, rc::Rc};
 
@@ -43,10 +43,13 @@ impl Agent {
     pub fn new(machine: &mut Machine, scene: &mut Scene) -> Self {
         if scene.has(Flaw::AgentDoesNotAdopt) {
             machine.records.clear();
+        } else if scene.has(Flaw::JournalIsNotRead) {
+            machine.journal.clear();
         }
+        let found = machine.records.keys().copied().collect();
         Self {
             instance: scene.now.to_string(),
-            reconciler: Reconciler::new(machine.records.keys().copied()),
+            reconciler: Reconciler::new(&machine.boot_id, found, machine.journal.clone()),
             beat_every_ms: 2_000,
             ..Self::default()
         }
@@ -82,7 +85,15 @@ impl Agent {
         let reports =
             runners.filter_map(|runner| runner.step(machine, scene, may_start, scheduler));
         for report in Vec::from_iter(reports) {
-            if let Some(action) = self.reconciler.reported(report) {
+            let has_passed = report.phase() == Phase::Done && report.failure.is_none();
+            if scene.has_ranges && has_passed && scene.one_in(2) {
+                let id = report.id.unwrap();
+                if machine.records.get(&id).is_some_and(|it| it.assignment.task_count > 1) {
+                    machine.records.remove(&id);
+                    machine.journal.insert(id, report.clone());
+                }
+            }
+            for action in self.reconciler.reported(report) {
                 self.act(action, machine, scene);
             }
         }
@@ -135,6 +146,7 @@ impl Agent {
             machine: key.clone(),
             labels: rack.map(|rack| ("rack".into(), rack.into())).into_iter().collect(),
             can_reboot: true,
+            features: Vec::from_iter(scene.has_ranges.then_some(Feature::Ranges.into())),
             ..Hello::default()
         };
         let stream = Stream::new(&machine.name, &machine.route);
@@ -147,6 +159,7 @@ impl Agent {
     pub fn hang_up(&mut self, now: Time) {
         self.stream.take().inspect(|stream| stream.up.send(now, Up::Closed));
         (self.is_connected, self.deadline) = (false, now + 100);
+        self.reconciler.disconnected();
     }
 
     fn send(&self, now: Time, body: Body) {
@@ -162,7 +175,7 @@ impl Agent {
         self.send(now, Body::Heartbeat(Heartbeat { sent_at_ms, lease_left_ms }));
     }
 
-    fn act(&mut self, action: Action, machine: &Machine, scene: &mut Scene) {
+    fn act(&mut self, action: Action, machine: &mut Machine, scene: &mut Scene) {
         let (now, name) = (scene.now, &machine.name);
         match action {
             Action::Run(assignment, orders) => {
@@ -170,11 +183,19 @@ impl Agent {
                 trace!(scene, "{name}: takes {id} with GPUs {:?}", assignment.gpus);
                 self.runners.insert(id, Runner::new(*assignment, orders, machine, scene));
             }
-            Action::Update(id, orders) => self.runners.get_mut(&id).unwrap().orders = orders,
+            Action::Update(id, orders) => {
+                self.runners.entry(id).and_modify(|runner| runner.orders = orders);
+            }
+            Action::GiveBack(id) => {
+                trace!(scene, "{name}: gives {id} back");
+                scene.witness.followers.1 += 1;
+                self.send(now, Body::GivenBack(id));
+            }
             Action::KeepFiles(_) | Action::Change(..) => {}
             Action::Retire(id) => {
                 trace!(scene, "{name}: retires {id}");
                 self.runners.remove(&id);
+                machine.journal.remove(&id);
                 let is_slow = scene.one_in(4);
                 self.killing.insert(id, scene.after(0..if is_slow { 5_000 } else { 100 }));
             }

@@ -9,7 +9,7 @@ use crate::{
     world::{Scene, WALL_START},
 };
 use ranq_agent::lifecycle::Clocks;
-use ranq_proto::v1::AttemptId;
+use ranq_proto::v1::{AttemptId, Report};
 use std::{cell::Cell, collections::BTreeMap};
 
 pub const CPUS: u32 = 8;
@@ -32,6 +32,8 @@ pub struct Machine {
     agent_starts_at: Time,
     /// The attempts that were started here and are not retired. They outlast a reboot.
     pub records: BTreeMap<AttemptId, Supervisor>,
+    /// The last reports of those whose records have gone to other tasks.
+    pub journal: BTreeMap<AttemptId, Report>,
 }
 
 impl Machine {
@@ -79,6 +81,7 @@ impl Machine {
             supervisor.kill_processes(scene);
             supervisor.version = scene.witness.files.damage(&supervisor.assignment);
         }
+        self.journal.keys().for_each(|&id| scene.witness.excuse(id));
         (self.agent, self.agent_starts_at, self.suspended_until) = (None, back_at, 0);
         (self.boot_id, self.booted_at) = (format!("at {}", scene.now), scene.now);
     }
@@ -86,6 +89,7 @@ impl Machine {
     pub fn wipe(&mut self, scene: &mut Scene, back_at: Time) {
         self.reboot(scene, back_at);
         self.records.clear();
+        self.journal.clear();
         scene.witness.has_lost_a_machine = true;
         scene.witness.files.only_copies.retain(|(node, _)| *node != self.name);
         (self.generation, self.has_joined) = (self.generation + 1, false);

@@ -77,7 +77,10 @@ fn promises_hold() {
     let seeds = wanted_seeds();
     let setup = Setup { is_traced: seeds.clone().count() == 1, ..Setup::default() };
     let (mut faults, mut attempts, mut resumes, mut failures) = (0, 0, 0, BTreeMap::new());
+    let (mut followers, mut given_back) = (0, 0);
     for (seed, history) in run_all(seeds.clone(), setup) {
+        (followers, given_back) =
+            (followers + history.followers.0, given_back + history.followers.1);
         (faults, attempts) = (faults + history.faults, attempts + history.attempts);
         resumes += history.resumes;
         if let Some((promise, how)) = history.broken {
@@ -85,7 +88,8 @@ fn promises_hold() {
         }
     }
     println!(
-        "seeds {seeds:?}: {faults} faults over {attempts} attempts; {resumes} starts from a save point"
+        "seeds {seeds:?}: {faults} faults over {attempts} attempts; {resumes} starts from a save point; \
+         {followers} from a range, and {given_back} given back"
     );
     for (promise, histories) in &failures {
         println!("{promise:?} is broken in {} of them:", histories.len());
@@ -128,6 +132,7 @@ fn each_check_catches_a_planted_flaw() {
         (KeptFilesAreNotReported, &[Partition], NoOnlyCopyIsDeleted, 4088),
         (ChangesOfPoolsAreNotStored, &[Scheduler(Ending::AfterCommit)], StoreMatchesMemory, 0),
         (ChangesGoToAllNodesAtOnce, &[AgentCrash], ABadChangeCostsOneNode, 1),
+        (JournalIsNotRead, &[AgentCrash], NothingFinishedRunsAgain, 0),
         (ReportsAreNotRepeated, &[HalfOpenStream], EverythingEnds, 1),
     ];
     for (flaw, faults, promise, first) in cases {

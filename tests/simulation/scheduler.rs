@@ -96,6 +96,8 @@ impl Schedulers {
             log_limit_bytes: 1 << 20,
             work_limit_bytes: 1 << 20,
             keep_on_node: Millis::MAX,
+            // Tasks take seconds here.
+            range_time: Millis::seconds(15),
             vault: Vault::new(&"00".repeat(32)).unwrap(),
         };
         let wall = model::Time(WALL_START + scene.now + wall_offset);
@@ -279,6 +281,9 @@ impl Process {
                     }
                     (Up::Said(from_agent::Body::Report(report)), Some(session)) => {
                         reactor::on_report(core, node, session, *report)
+                    }
+                    (Up::Said(from_agent::Body::GivenBack(id)), Some(session)) => {
+                        reactor::on_given_back(core, node, session, id)
                     }
                     (Up::Said(from_agent::Body::Sample(sample)), Some(session)) => {
                         reactor::on_sample(core, node, session, *sample)

@@ -172,7 +172,11 @@ impl Supervisor {
     fn start_ranks(&mut self, scene: &mut Scene, job_ms: Time) {
         trace!(scene, "{}: the ranks of {} start", self.node(), self.id());
         let command = &*self.assignment.roles[0].command.as_ref().unwrap().script;
-        let longest_ms = if scene.one_in(5) { 40_000 } else { 8_000 };
+        let longest_ms = match self.assignment.task_count {
+            10.. if !scene.one_in(20) => 500,
+            _ if scene.one_in(5) => 40_000,
+            _ => 8_000,
+        };
         let length = scene.random.i64(0..longest_ms);
         let ends_at = if command == "hang" { Time::MAX } else { job_ms + length };
         self.ranks = Ranks::Live { ends_at, code: (command == "flaky" && scene.one_in(3)).into() };

@@ -16,7 +16,9 @@ use ranq_spec::{Command, Document};
 use std::sync::LazyLock;
 
 const MOST_JOBS: u32 = 8;
-/// The last of `SPECS`, which may fit before a window. Only users who steer send them.
+/// The last of `SPECS`, which are for histories with ranges.
+const LONG_ARRAYS: usize = 2;
+/// Those before them, which may fit before a window. Only users who steer send them.
 const SHORT_GANGS: usize = 2;
 
 /// `supervisor` gives the commands their meaning.
@@ -44,6 +46,8 @@ static SPECS: LazyLock<Vec<ranq_spec::Job>> = LazyLock::new(|| {
         "command: pass, on_lost: keep, nodes: 2, cpus: 4",
         "command: hang, time_limit: 4s, nodes: 3, gpus: 1",
         "command: hang, time_limit: 12s, nodes: 2, gpus: 3",
+        "command: pass, array: 0-59, cpus: 5",
+        "command: pass, array: 0-39%2, time_limit: 50s, preemptible: true, priority: -1",
     ];
     fields.map(read).into()
 });
@@ -119,10 +123,14 @@ impl Users {
         let request = match (random.u32(..200), job) {
             (..16, _) if self.submitted < MOST_JOBS => {
                 self.submitted += 1;
+                let others = SPECS.len() - LONG_ARRAYS;
                 Request::Submit {
                     key: self.submitted,
                     user: random.choice(Self::NAMES).unwrap(),
-                    spec: random.usize(..SPECS.len() - if self.steers { 0 } else { SHORT_GANGS }),
+                    spec: match scene.has_ranges && self.submitted == 1 {
+                        true => random.usize(others..SPECS.len()),
+                        false => random.usize(..others - if self.steers { 0 } else { SHORT_GANGS }),
+                    },
                     after: match job.filter(|_| random.u8(..5) == 0) {
                         Some(job) if random.bool() => Some(Wait::Success(job)),
                         Some(job) => Some(Wait::End(job)),

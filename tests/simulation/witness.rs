@@ -71,6 +71,8 @@ pub struct Witness {
     pub files: Files,
     /// A node that has gone for good takes its verdict with it, so another may then be tried.
     pub has_lost_a_machine: bool,
+    /// See `History`.
+    pub followers: (usize, usize),
     /// For each bad prep, the node that it has taken out of service.
     spoilt: BTreeMap<String, String>,
     past: Past,
@@ -161,6 +163,7 @@ impl Witness {
     /// The first process of an attempt on one node has started.
     pub fn began(&mut self, assignment: &Assignment) {
         let id = assignment.id.unwrap();
+        self.followers.0 += usize::from(assignment.range.is_some_and(|first| first != id));
         let gang = self.gang(id);
         gang.size = assignment.node_count();
         gang.is_sound = assignment.roles[0].command.as_ref().unwrap().script == "pass";

@@ -32,6 +32,7 @@ pub enum Flaw {
     ReportsAreNotRepeated,
     ChangesOfPoolsAreNotStored,
     ChangesGoToAllNodesAtOnce,
+    JournalIsNotRead,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -52,6 +53,8 @@ pub struct Scene {
     pub is_traced: bool,
     pub listeners: Listeners,
     pub witness: Witness,
+    /// The agents take ranges, and the first job is a long array.
+    pub has_ranges: bool,
     flaw: Option<Flaw>,
 }
 
@@ -75,6 +78,8 @@ pub struct History {
     pub attempts: usize,
     /// How often a node started from a save point.
     pub resumes: usize,
+    /// How many attempts started behind another of their range, and how many were given back.
+    pub followers: (usize, usize),
     pub ended_at: Time,
     pub rows_written: BTreeSet<&'static str>,
     pub broken: Option<(Promise, String)>,
@@ -95,8 +100,18 @@ impl World {
         let lease_ms = [4_000, 10_000, 10_000, 20_000][random.usize(..4)];
         let weather = Weather::new(&mut random, faults);
         let (listeners, witness) = Default::default();
+        let has_ranges = flaw.map_or(seed % 5 == 4, |it| it == Flaw::JournalIsNotRead);
         Self {
-            scene: Scene { now: 0, step_ms: 0, random, is_traced, listeners, witness, flaw },
+            scene: Scene {
+                now: 0,
+                step_ms: 0,
+                random,
+                is_traced,
+                listeners,
+                witness,
+                has_ranges,
+                flaw,
+            },
             schedulers: Schedulers::new(Disk::new(uses_sqlite), lease_ms),
             machines,
             // The planted flaws keep the histories in which they are known to show.
@@ -138,6 +153,7 @@ impl World {
             faults,
             attempts: witness.attempts(),
             resumes: witness.files.resumes,
+            followers: witness.followers,
             ended_at: now,
             broken: witness.broken,
         }

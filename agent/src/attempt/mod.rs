@@ -11,6 +11,7 @@ mod fetched;
 mod guard;
 mod hashing;
 mod job_inputs;
+mod journal;
 mod limits;
 mod listing;
 mod metrics;
@@ -56,17 +57,24 @@ use tokio::{
 };
 
 /// What passes between a node's attempts, or leads a question to one.
-#[derive(Default)]
 pub struct Registry {
+    pub journal: journal::Journal,
     idle: reuse::IdleSupervisors,
     pub savers: save_points::Savers,
     pub prefetches: prefetch::Prefetches,
 }
 
 impl Registry {
-    pub fn new(state: &StateDir) -> Self {
+    pub fn new(state: &StateDir) -> anyhow::Result<Self> {
         prefetch::Prefetches::remove_all(state);
-        Self::default()
+        let journal = journal::Journal::open(state)
+            .with_context(|| format!("cannot use {}", state.journal().display()))?;
+        Ok(Self {
+            journal,
+            idle: Default::default(),
+            savers: Default::default(),
+            prefetches: Default::default(),
+        })
     }
 }
 
@@ -152,19 +160,22 @@ impl Runners {
         let (node, running) = (self.node.clone(), self.running.remove(&id));
         // New attempts wait for whatever may still hold their GPUs.
         let is_over = running.as_ref().is_some_and(|it| it.is_bare && it.task.is_finished());
-        let (killing, is_idle) =
-            ((!is_over).then(|| self.killing.subscribe()), self.registry.idle.release(id));
+        running.iter().for_each(|running| running.task.abort());
+        let was_offered = self.registry.journal.forget(id) && running.is_some();
+        if was_offered && !self.registry.idle.has(id) {
+            // Another task has all that was this one's.
+            return;
+        }
+        let killing = (!is_over && !was_offered).then(|| self.killing.subscribe());
         let registry = self.registry.clone();
         tokio::spawn(async move {
             if let Some(running) = running {
-                running.task.abort();
                 let _ = running.task.await;
             }
-            let killing = killing.filter(|_| !is_idle);
-            if is_idle {
+            if was_offered {
                 tokio::time::sleep(IDLE_LIFE).await;
             }
-            if registry.idle.withdraw(id) || !is_idle {
+            if registry.idle.withdraw(id) || !was_offered {
                 let record = Record::new(&node.state, id);
                 node.health.note_survivors(id.job, Box::pin(retire::release(&record)).await);
                 drop(killing);

@@ -1,8 +1,8 @@
 //! Lets an array's next task take over the supervisor, cgroup and folders of the last, which cost
 //! far more to make than a short task does to run.
 //!
-//! A supervisor changes hands only after the scheduler has let its attempt go, and by being renamed. So an
-//! agent that starts at any point finds what it would have found without this.
+//! A supervisor changes hands only once its attempt's last report is in the `journal`, and by being
+//! renamed. So an agent that starts at any point finds each attempt in one or the other.
 
 use super::record::Record;
 use crate::account::RunAs;
@@ -21,9 +21,9 @@ pub struct IdleSupervisor {
     pub run_as: RunAs,
 }
 
-/// By their last attempts. The flag says that the scheduler has let that one go.
+/// By their last attempts.
 #[derive(Default)]
-pub struct IdleSupervisors(Mutex<BTreeMap<AttemptId, (IdleSupervisor, bool)>>);
+pub struct IdleSupervisors(Mutex<BTreeMap<AttemptId, IdleSupervisor>>);
 
 /// Whether all of its job's tasks start from the same empty folders and the same limits.
 pub fn can_share(assignment: &Assignment) -> bool {
@@ -45,17 +45,16 @@ pub fn is_bare(assignment: &Assignment) -> bool {
 }
 
 impl IdleSupervisors {
-    fn all(&self) -> MutexGuard<'_, BTreeMap<AttemptId, (IdleSupervisor, bool)>> {
+    fn all(&self) -> MutexGuard<'_, BTreeMap<AttemptId, IdleSupervisor>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn offer(&self, idle: IdleSupervisor) {
-        self.all().insert(idle.record.id, (idle, false));
+        self.all().insert(idle.record.id, idle);
     }
 
-    /// False if the attempt has offered none.
-    pub(super) fn release(&self, id: AttemptId) -> bool {
-        self.all().get_mut(&id).map(|(_, is_released)| *is_released = true).is_some()
+    pub(super) fn has(&self, id: AttemptId) -> bool {
+        self.all().contains_key(&id)
     }
 
     /// False if it has been taken.
@@ -66,12 +65,10 @@ impl IdleSupervisors {
     /// One that cannot be moved stays, to be withdrawn.
     pub(super) fn take(&self, heir: &Record) -> Option<IdleSupervisor> {
         let (mut all, job) = (self.all(), heir.id.job);
-        let of_job = all.range(AttemptId { job, task: 0, number: 0 }..);
-        let (&id, (idle, _)) = of_job
-            .take_while(|(id, _)| id.job == job)
-            .find(|(_, (_, is_released))| *is_released)?;
+        let first = all.range(AttemptId { job, task: 0, number: 0 }..).next();
+        let (&id, idle) = first.filter(|(id, _)| id.job == job)?;
         hand_over(&idle.record, heir).ok()?;
-        all.remove(&id).map(|(idle, _)| idle)
+        all.remove(&id)
     }
 }
 

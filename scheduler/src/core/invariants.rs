@@ -37,7 +37,7 @@ pub fn check_invariants(t: &Tables) -> Verdict {
         require!(t.jobs.find_active(meter.id).is_some(), "the meter of {} outlives it", meter.id);
     }
     check_queue(t).and_then(|()| check_nodes(t)).and_then(|()| check_ledger(t))?;
-    check_rollouts(t)
+    check_ranges(t).and_then(|()| check_rollouts(t))
 }
 
 fn check_tasks(t: &Tables, job: &Job) -> Verdict {
@@ -63,7 +63,7 @@ fn check_tasks(t: &Tables, job: &Job) -> Verdict {
     }
     let is_waiting = |&index: &u32| job.task(index).is_some_and(|task| task.is_waiting());
     require!(job.live.ready.keys().all(is_waiting), "offers a task that does not wait");
-    let running = job.tasks.values().filter_map(|task| task.active_attempt()).count();
+    let running = job.tasks.values().filter_map(|task| task.running_attempt()).count();
     require!(job.live.running as usize == running, "miscounts its {running} running tasks");
     let open = job.tasks.values().filter(|task| task.outcome.is_none()).count();
     let counted = job.progress.as_ref().map_or(job.outcome.is_none().into(), |it| it.open());
@@ -124,14 +124,14 @@ fn check_queue(t: &Tables) -> Verdict {
     Ok(())
 }
 
-fn active(t: &Tables) -> impl Iterator<Item = (&Job, &Attempt)> {
+fn running(t: &Tables) -> impl Iterator<Item = (&Job, &Attempt)> {
     t.jobs
         .iter()
-        .flat_map(|job| job.tasks.values().filter_map(move |it| Some((job, it.active_attempt()?))))
+        .flat_map(|job| job.tasks.values().filter_map(move |it| Some((job, it.running_attempt()?))))
 }
 
 fn check_nodes(t: &Tables) -> Verdict {
-    let shares = active(t).flat_map(|(_, it)| it.held_shares().map(|share| (&*share.node, it.id)));
+    let shares = running(t).flat_map(|(_, it)| it.held_shares().map(|share| (&*share.node, it.id)));
     let (shares, mut held) = (BTreeSet::from_iter(shares), BTreeSet::<(&str, AttemptId)>::new());
     let mut sessions = BTreeSet::new();
     for node in t.nodes.iter() {
@@ -154,6 +154,30 @@ fn check_nodes(t: &Tables) -> Verdict {
     }
     let odd = shares.symmetric_difference(&held).next();
     require!(odd.is_none(), "the nodes and the attempts disagree on {odd:?}");
+    Ok(())
+}
+
+fn check_ranges(t: &Tables) -> Verdict {
+    let active =
+        t.jobs.iter().flat_map(|job| job.tasks.values()).flat_map(|it| it.active_attempt());
+    let (mut queued, mut running) = (BTreeSet::new(), BTreeSet::new());
+    for attempt in active {
+        for (share, first) in attempt.shares.iter().zip(attempt.range()) {
+            let is_new = match attempt.is_queued {
+                true => queued.insert((&share.node, first, attempt.id)),
+                false => running.insert((&share.node, first)),
+            };
+            require!(is_new, "the range from {first} has two grants");
+        }
+    }
+    for node in t.nodes.iter() {
+        for (&first, range) in &node.live.ranges {
+            require!(running.contains(&(&node.name, first)), "the range from {first} is stranded");
+            let is_right = range.queued.iter().all(|&id| queued.remove(&(&node.name, first, id)));
+            require!(is_right && !range.queued.is_empty(), "the range from {first} is out of date");
+        }
+    }
+    require!(queued.is_empty(), "no range has {:?}", queued.first());
     Ok(())
 }
 
@@ -180,7 +204,7 @@ fn check_rollouts(t: &Tables) -> Verdict {
 
 fn check_ledger(t: &Tables) -> Verdict {
     let mut sums = BTreeMap::<_, Held>::new();
-    for (job, attempt) in active(t) {
+    for (job, attempt) in running(t) {
         let grants = attempt
             .held_shares()
             .filter_map(|it| t.nodes.find(&it.node)?.live.held.get(&attempt.id));

@@ -257,6 +257,9 @@ async fn listen(
                 reactor::on_sample(&mut state.core, &node, session, *sample)
             }
             Some(Body::Unsaved(id)) => reactor::on_unsaved(&mut state.core, &node, session, id),
+            Some(Body::GivenBack(id)) => {
+                reactor::on_given_back(&mut state.core, &node, session, id)
+            }
             Some(Body::RebootFailure(how)) => {
                 reactor::on_reboot_failed(&mut state.core, &node, session, &how)
             }

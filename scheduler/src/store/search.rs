@@ -217,7 +217,7 @@ pub(super) fn index_job(database: &dyn Database, job: &Job) -> Result<()> {
 
 /// An attempt is first stored before any of its nodes has reported, so later rows can skip this.
 pub(super) fn index_task(database: &dyn Database, job: JobId, task: &Task) -> Result<()> {
-    let new = task.active_attempt().filter(|it| it.shares.iter().all(|it| it.report.id.is_none()));
+    let new = task.running_attempt().filter(|it| it.shares.iter().all(|it| it.report.id.is_none()));
     let Some(attempt) = new else { return Ok(()) };
     add(database, job, Kind::Started, "")?;
     attempt.shares.iter().try_for_each(|share| add(database, job, Kind::Node, &share.node))

@@ -27,7 +27,7 @@ use crate::{
     supervisor::protocol::{self, Order, Status},
 };
 use ranq_proto::v1::{Assignment, Goal, Phase, Report, from_agent::Body};
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Instant};
 use tokio::{
     io::BufReader,
     net::UnixStream,
@@ -112,6 +112,7 @@ impl Runner {
 
     async fn work(&mut self, killing: watch::Sender<()>) {
         let mut shipper = Shipper::new(self.node.clone(), self.record.clone(), &self.assignment);
+        let began = (self.progress.stage() == Stage::Start).then(Instant::now);
         loop {
             let outcome = match self.progress.stage() {
                 Stage::Start => self.start_unless_stopped(&killing).await,
@@ -122,7 +123,11 @@ impl Runner {
             };
             self.progress.end_stage(outcome, clock::unix_ms());
         }
-        if let Some((connection, run_as)) = self.connection.take().zip(self.run_as.take()) {
+        let took = self.assignment.range.and(began).map(|began| began.elapsed());
+        self.progress.report.took_ms = took.map(|took| (took.as_secs_f64() * 1e3).round() as u64);
+        if let Some((connection, run_as)) = self.connection.take().zip(self.run_as.take())
+            && self.registry.journal.add(&self.progress.report).is_ok()
+        {
             self.registry.idle.offer(IdleSupervisor {
                 record: self.record.clone(),
                 connection,

@@ -37,6 +37,12 @@ pub struct Attempt {
     /// The latest that users have asked for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub signals: Vec<NumberedSignal>,
+    /// The first task of its range, if it is in one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub range_from: Option<u32>,
+    /// It is behind another of its range, and holds nothing. Its node may have started it even so.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_queued: bool,
     #[serde(skip)]
     pub live: LiveAttempt,
 }
@@ -186,6 +192,8 @@ impl Attempt {
             quiet: None,
             stacks: None,
             signals: Vec::new(),
+            range_from: None,
+            is_queued: false,
             live: LiveAttempt::default(),
         }
     }

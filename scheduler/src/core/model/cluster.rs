@@ -22,7 +22,14 @@ pub struct Settings {
     pub work_limit_bytes: u64,
     /// `Millis::MAX` unless an admin has set a time.
     pub keep_on_node: Millis,
+    /// How much of an array's work a node is given at once.
+    pub range_time: Millis,
     pub vault: Vault,
+}
+
+impl Settings {
+    /// Long against a commit, and short against what a waiting user notices.
+    pub const RANGE_TIME: Millis = Millis(250);
 }
 
 /// How much room the store has. Each task that starts adds a row to it.

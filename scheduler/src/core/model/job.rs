@@ -1,8 +1,8 @@
 //! A job, and what follows from its tasks.
 
 use super::{
-    Attempt, Class, Condition, Indices, InputSource, JobId, Millis, MountNeed, Outcome, Position,
-    Progress, Shape, Task, Time, spec::Spec,
+    Attempt, Class, Condition, Indices, InputSource, JobId, Millis, MountNeed, Outcome, Pace,
+    Position, Progress, Shape, Task, Time, spec::Spec,
 };
 use crate::vault::Sealed;
 use ranq_proto::{
@@ -92,8 +92,9 @@ pub struct Job {
 pub struct LiveJob {
     /// The tasks whose next attempt is due, each with the nodes that it avoids for now.
     pub ready: BTreeMap<u32, BTreeSet<String>>,
-    /// How many tasks have an active attempt.
+    /// How many tasks have an active attempt that is not queued in a range.
     pub running: u32,
+    pub pace: Pace,
     /// How many shares of it run unknown to a restored backup.
     pub orphans: u32,
     /// Where it stands in the queue, if it has a task that can start.
@@ -235,6 +236,12 @@ impl Job {
 
     /// How many tasks could start now, if there were room.
     pub fn startable(&self) -> u32 {
+        let most = self.spec.most_at_once().unwrap_or(u32::MAX);
+        self.due_tasks().min(most.saturating_sub(self.live.running))
+    }
+
+    /// The same, however many may run at once.
+    pub fn due_tasks(&self) -> u32 {
         let waits = self.is_blocked() || self.live.orphans > 0;
         if self.outcome.is_some() || self.is_closing() || waits || self.spec.hold {
             return 0;
@@ -244,8 +251,7 @@ impl Job {
         // While tasks wait for partners, each gets its row when its partners have passed.
         let progress = progress.filter(|_| self.blockers.is_empty());
         let unstarted = progress.map_or(0, |progress| progress.total - progress.started);
-        let most = self.spec.most_at_once().unwrap_or(u32::MAX);
-        (self.live.ready.len() as u32 + unstarted).min(most.saturating_sub(self.live.running))
+        self.live.ready.len() as u32 + unstarted
     }
 
     /// Whether a hold or another job keeps it out of the queue.
@@ -270,17 +276,24 @@ impl Job {
         self.tasks.values().filter_map(|task| saved_at(task)).min()
     }
 
-    /// How many tasks have neither ended nor an active attempt.
+    /// How many tasks have not ended, and do not run.
     pub fn waiting_tasks(&self) -> u32 {
         let left = self.progress.as_ref().map_or(1, |it| it.open() + it.total - it.started);
         left.saturating_sub(self.live.running)
     }
 
-    /// Retries come before the tasks that have never run.
     pub fn next_task(&self) -> Option<u32> {
-        if self.startable() == 0 {
-            return None;
-        }
+        (self.startable() > 0).then(|| self.first_due_task())?
+    }
+
+    /// A retry never joins a range, since it has files to restore and nodes to avoid.
+    pub fn next_task_for_range(&self) -> Option<u32> {
+        let index = (self.due_tasks() > 0).then(|| self.first_due_task())??;
+        self.task(index).is_none_or(|task| task.attempts.is_empty()).then_some(index)
+    }
+
+    /// Retries come before the tasks that have never run.
+    fn first_due_task(&self) -> Option<u32> {
         let unstarted = || Some(self.spec.task_index_at(self.progress.as_ref()?.next_position()));
         self.live.ready.keys().next().copied().or_else(unstarted)
     }

@@ -2,7 +2,7 @@
 
 use super::{
     Drain, DrainTold, Features, Grant, JobId, Machine, Millis, MountNeed, NodeRollout, PowerStep,
-    SessionId, Step, TaskId, Time, Unverified, Window, Work,
+    SessionId, Step, TaskId, TaskRange, Time, Unverified, Window, Work,
 };
 use ranq_proto::v1::{
     AttemptId, EventKind, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort,
@@ -129,6 +129,8 @@ pub struct LiveNode {
     /// The tasks whose failures since then are shown to be this node's fault.
     pub strikes: Vec<TaskId>,
     pub held: BTreeMap<AttemptId, Grant>,
+    /// Those that have attempts queued, by their first attempts.
+    pub ranges: BTreeMap<AttemptId, TaskRange>,
     /// A power command for it is under way.
     pub is_commanded: bool,
     /// Its pool is over its size, so it takes no more jobs.
@@ -267,7 +269,11 @@ impl Node {
     }
 
     pub fn attempts(&self) -> Vec<AttemptId> {
-        self.live.held.keys().copied().collect()
+        self.live.held.keys().chain(self.queued_attempts()).copied().collect()
+    }
+
+    pub fn queued_attempts(&self) -> impl Iterator<Item = &AttemptId> {
+        self.live.ranges.values().flat_map(|range| &range.queued)
     }
 
     pub fn cpus_used(&self) -> u32 {

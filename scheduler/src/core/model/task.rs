@@ -49,6 +49,17 @@ impl Task {
         self.attempts.last().filter(|attempt| !attempt.has_ended())
     }
 
+    /// The active attempt, unless it is queued in a range.
+    pub fn running_attempt(&self) -> Option<&Attempt> {
+        self.active_attempt().filter(|attempt| !attempt.is_queued)
+    }
+
+    /// Those that users see. One that is queued in a range may yet be taken back.
+    pub fn begun_attempts(&self) -> &[Attempt] {
+        let queued = self.attempts.last().is_some_and(|last| last.is_queued);
+        &self.attempts[..self.attempts.len() - usize::from(queued)]
+    }
+
     pub fn is_waiting(&self) -> bool {
         self.outcome.is_none() && self.active_attempt().is_none()
     }

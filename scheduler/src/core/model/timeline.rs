@@ -14,6 +14,10 @@ impl Timeline {
         let waited = (task.queued_at().max(submitted_at) - now).min(Millis::ZERO);
         Self(vec![(JobPhase::Queue, waited), (JobPhase::Setup, Millis::ZERO)])
     }
+
+    pub fn last_change(&self) -> Millis {
+        self.0.last().map_or(Millis::ZERO, |&(_, at)| at)
+    }
 }
 
 fn stage_of(share: &Share, has_prep: bool) -> JobPhase {
@@ -42,7 +46,7 @@ impl Attempt {
         if self.launched && last < JobPhase::Run && stage > JobPhase::Run {
             self.timeline.0.push((JobPhase::Run, since));
         }
-        self.timeline.0.push((stage, (now - self.started_at).max(since)));
+        self.timeline.0.push((stage, (self.reported_time(now) - self.started_at).max(since)));
         true
     }
 

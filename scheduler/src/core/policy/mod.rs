@@ -14,6 +14,7 @@ pub mod maintenance;
 pub mod placement;
 pub mod power;
 pub mod provisions;
+pub mod ranges;
 pub mod reservation;
 pub mod resume;
 pub mod retry;

@@ -3,7 +3,7 @@
 //! Users take turns by fair share, and each user's jobs go by priority and age. The first job of
 //! a pool that has to wait reserves nodes and keeps its turn until it starts, so it cannot starve.
 
-use super::{admission, capacity, fair_share, limits, reservation};
+use super::{admission, capacity, fair_share, limits, ranges, reservation};
 use crate::core::{
     model::{Class, Grant, Job, JobId, Millis, Position, Shape, StoreRoom},
     tables::{Reservation, Tables},
@@ -17,9 +17,9 @@ use std::{
 };
 
 pub enum Decision {
-    /// Start the job's next task on these nodes. It is the user's turn, unless it passed an
-    /// earlier job of theirs.
-    Start { job: JobId, gang: Vec<(String, Grant)>, uses_turn: bool },
+    /// Start the job's next task on these nodes, with so many more behind it as a range. It is the
+    /// user's turn, unless it passed an earlier job of theirs.
+    Start { job: JobId, gang: Vec<(String, Grant)>, followers: u32, uses_turn: bool },
     /// Stop these attempts to make room for the job.
     Preempt { job: JobId, victims: BTreeSet<AttemptId> },
     /// A limit holds the user back, so they earn no credit for waiting.
@@ -171,7 +171,9 @@ impl Pass {
             let wanted = (&*shape, class.longest);
             if let Some(gang) = capacity::find_gang(t, job, wanted, self.new.as_ref()) {
                 self.old.take_if(|old| old.job == job.id);
-                return Some(Decision::Start { job: job.id, gang, uses_turn: !turn.is_held_up });
+                let followers = ranges::followers(t, (job, &shape), &gang, self.new.as_ref());
+                let uses_turn = !turn.is_held_up;
+                return Some(Decision::Start { job: job.id, gang, followers, uses_turn });
             }
             self.failed.insert(shape.clone().into_owned(), class.longest.unwrap_or(Millis::MAX));
             decision = self.reserve(t, job, &shape);

@@ -1,11 +1,11 @@
 //! An attempt from start to end: its nodes' reports move its goal, and its end decides on a retry.
 
-use super::{blame, dependencies, events, jobs, save_points};
+use super::{blame, dependencies, events, jobs, ranges, save_points};
 use crate::core::{
     Core, Effect,
     model::{
-        Attempt, AttemptState, Checked, Ending, Grant, Held, Impossible, JobId, Outcome, Shape,
-        Share, StoppedBy, TaskId, Timeline,
+        Attempt, AttemptState, Checked, Ending, Grant, Held, Impossible, JobId, Outcome, Pace,
+        Shape, Share, StoppedBy, TaskId, Timeline,
     },
     policy::{
         addresses, capacity,
@@ -20,14 +20,18 @@ use ranq_proto::v1::{
 };
 use ranq_spec::Launch;
 
-/// Starts the job's next task.
-pub(super) fn start(core: &mut Core, job_id: JobId, gang: Vec<(String, Grant)>) -> Checked {
+/// Starts the job's next task, with `followers` more behind it as a range.
+pub(super) fn start(
+    core: &mut Core,
+    job_id: JobId,
+    gang: Vec<(String, Grant)>,
+    followers: u32,
+) -> Checked {
     let t = &mut core.tables;
     let job = t.jobs.get(job_id)?;
     let index =
         job.next_task().ok_or_else(|| Impossible(format!("job {job_id} has no task to start")))?;
-    let (shares, is_new) = (shares(t, &job.spec, gang)?, job.task(index).is_none());
-    let (submitted_at, now) = (job.submitted_at, t.now);
+    let (shares, now) = (shares(t, &job.spec, gang)?, t.now);
     let is_first = job.state_for_dependents().is_none();
     // An array's later tasks would drown out the waits of all other jobs.
     if let Some(since) = job.live.waiting_since.filter(|_| is_first || job.progress.is_none()) {
@@ -37,22 +41,42 @@ pub(super) fn start(core: &mut Core, job_id: JobId, gang: Vec<(String, Grant)>) 
     if let Some(user) = t.users.get(&job.user).filter(|user| user.account != job.account) {
         t.jobs.edit(job_id, |job| job.account = user.account.clone())?;
     }
-    if is_new {
-        jobs::add_task(t, job_id.task(index))?;
-    }
+    let id = add(t, job_id.task(index), shares, (followers > 0).then_some(index))?;
     if is_first && t.jobs.get(job_id)?.progress.is_some() {
         t.jobs.edit_progress(job_id, |progress| progress.started_at = Some(now))?;
     }
-    let id = t.jobs.edit_task(job_id.task(index), |task| {
-        let id = job_id.task(index).attempt(task.attempts.len() as u32 + 1);
-        task.attempts.push(Attempt::new(id, shares, Timeline::begin(task, submitted_at, now), now));
-        id
-    })?;
-    hold(t, id)?;
     if is_first {
         dependencies::tell_of_start(t, job_id)?;
     }
     events::attempt_started(core, id, is_first)?;
+    assign(core, id)?;
+    ranges::extend(core, id, followers)
+}
+
+/// Gives the task its next attempt, and books that.
+pub(super) fn add(
+    t: &mut Tables,
+    task_id: TaskId,
+    shares: Vec<Share>,
+    range_from: Option<u32>,
+) -> Checked<AttemptId> {
+    let job = t.jobs.get(task_id.job)?;
+    let (submitted_at, now) = (job.submitted_at, t.now);
+    if job.task(task_id.index).is_none() {
+        jobs::add_task(t, task_id)?;
+    }
+    let id = t.jobs.edit_task(task_id, |task| {
+        let id = task_id.attempt(task.attempts.len() as u32 + 1);
+        let mut attempt = Attempt::new(id, shares, Timeline::begin(task, submitted_at, now), now);
+        attempt.range_from = range_from;
+        attempt.is_queued = range_from.is_some_and(|first| first != id.task);
+        task.attempts.push(attempt);
+        id
+    })?;
+    hold(t, id).map(|()| id)
+}
+
+pub(super) fn assign(core: &mut Core, id: AttemptId) -> Checked {
     let (t, outbox) = (&core.tables, &mut core.outbox);
     let (job, attempt) = t.jobs.get_active(id)?;
     let assignments = view::assignment::Assignments::of(t, job, attempt);
@@ -87,8 +111,11 @@ fn shares(t: &Tables, spec: &ranq_spec::Job, gang: Vec<(String, Grant)>) -> Chec
 }
 
 /// Books the attempt's shares to their nodes and to its user.
-fn hold(t: &mut Tables, id: AttemptId) -> Checked {
+pub(super) fn hold(t: &mut Tables, id: AttemptId) -> Checked {
     let ((job, attempt), mut held) = (t.jobs.get_active(id)?, Held::TASK);
+    if attempt.is_queued {
+        return ranges::join(t, id);
+    }
     for share in attempt.held_shares() {
         held = held + t.nodes.hold(&share.node, id, share.held_grant())?.into();
     }
@@ -104,9 +131,13 @@ pub(super) fn hold_again(core: &mut Core, job: JobId) -> Checked {
 
 pub(super) fn release(core: &mut Core, id: AttemptId, node: &str) -> Checked {
     let t = &mut core.tables;
-    let (grant, job) = (t.nodes.release(node, id)?, t.jobs.get(id.into())?);
+    let (job, attempt) = t.jobs.get_active(id)?;
+    if !attempt.is_queued {
+        let grant = t.nodes.release(node, id)?;
+        t.ledger.charge(&job.spec.pool, &job.user, -Held::from(&grant));
+    }
     t.nodes.edit_quietly(node)?.last_busy = t.now;
-    t.ledger.charge(&job.spec.pool, &job.user, -Held::from(&grant));
+    ranges::leave(t, id, node)?;
     core.outbox.send(t.nodes.get(node)?, Body::Release(id));
     Ok(())
 }
@@ -150,8 +181,7 @@ pub(super) fn advance(core: &mut Core, id: AttemptId) -> Checked {
     if !kept.is_empty() && !retry::keeps_nodes(job, attempt) {
         kept.into_iter().try_for_each(|at| release_kept(core, id, at))?;
     }
-    let t = &mut core.tables;
-    let (job, attempt) = t.jobs.get_active(id)?;
+    let (job, attempt) = core.tables.jobs.get_active(id)?;
     if attempt.open_shares().next().is_none() {
         return end(core, id);
     }
@@ -161,6 +191,10 @@ pub(super) fn advance(core: &mut Core, id: AttemptId) -> Checked {
         goal => goal,
     };
     if Some(goal) > attempt.goal() {
+        if goal == Goal::Stop {
+            ranges::revoke_around(core, id)?;
+        }
+        let t = &mut core.tables;
         let attempt = t.jobs.edit_attempt(id)?;
         attempt.move_to(goal.into())?;
         let order = Advance {
@@ -178,6 +212,7 @@ pub(super) fn advance(core: &mut Core, id: AttemptId) -> Checked {
 
 /// Sends its nodes the attempt's signals and time limit. One that is away gets them when it returns.
 pub(super) fn send_changes(core: &mut Core, id: AttemptId) -> Checked {
+    ranges::revoke_around(core, id)?;
     let (job, attempt) = core.tables.jobs.get_active(id)?;
     // The first goal moves no node, and so needs no list of peers.
     let order = Advance {
@@ -245,15 +280,31 @@ fn close(t: &mut Tables, id: AttemptId) -> Checked<(Outcome, bool)> {
     let ((job, attempt), (_, task)) = (t.jobs.get_active(id)?, t.jobs.get_task(id.into())?);
     let outcome = match job.canceller_of(id.task) {
         Some(by) if attempt.is_cancelled() => Outcome::cancelled_by(by, t.now),
-        _ => verdict::outcome(&job.spec, attempt, t.now),
+        _ => verdict::outcome(&job.spec, attempt, attempt.reported_time(t.now)),
+    };
+    let pace = match outcome.state {
+        JobState::Succeeded => job.live.pace.after_pass(outcome.at - attempt.started_at),
+        _ => Pace::default(),
     };
     let spent_retry =
         outcome.state == JobState::Failed && retry::spends_retry(t, job, task, attempt);
     let ending =
         Ending { outcome: outcome.clone(), spent_retry, resources: t.meters.close(attempt) };
-    t.ledger.charge(&job.spec.pool, &job.user, -Held::TASK);
+    stop_counting(t, id)?;
+    t.jobs.set_pace(id.into(), pace)?;
     t.jobs.edit_task(id.into(), |task| {
-        task.attempts.last_mut().map_or(Ok(()), |it| it.move_to(AttemptState::Ended(ending.into())))
+        let Some(attempt) = task.attempts.last_mut() else { return Ok(()) };
+        attempt.is_queued = false;
+        attempt.move_to(AttemptState::Ended(ending.into()))
     })??;
     Ok((outcome, spent_retry))
+}
+
+/// Takes it off the count of its user's tasks.
+pub(super) fn stop_counting(t: &mut Tables, id: AttemptId) -> Checked {
+    let (job, attempt) = t.jobs.get_active(id)?;
+    if !attempt.is_queued {
+        t.ledger.charge(&job.spec.pool, &job.user, -Held::TASK);
+    }
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use super::{
     attempts, blame, cancel, dependencies, events, for_each, jobs, leases, maintenance, membership,
-    nodes, placement, pools, power, restore, rollout, spares, verification,
+    nodes, placement, pools, power, ranges, restore, rollout, spares, verification,
 };
 use crate::core::{
     Core,
@@ -82,6 +82,9 @@ pub fn on_turn_end(core: &mut Core) {
     if core.tables.jobs.queue().is_pass_due() && has_job_for_all_nodes(&core.tables) {
         maintenance::set_all_drains(core);
     }
+    if core.tables.jobs.queue().is_pass_due() {
+        ranges::revoke_due(core);
+    }
     placement::place(core);
 }
 
@@ -95,6 +98,7 @@ pub fn on_tick(core: &mut Core) {
     let now = core.tables.now;
     let gap = now - std::mem::replace(&mut core.last_tick, now);
     leases::watch_silence(core, gap);
+    ranges::revoke_due(core);
     let due = core.tables.jobs.take_due_timers();
     for_each(core, due, jobs::offer_task);
     if now - core.last_slow_tick >= SLOW_TICK {

@@ -9,7 +9,7 @@ use crate::core::{
 use ranq_proto::v1::FailureKind;
 
 /// Bounds a pass, so that heartbeats are not kept waiting.
-const STARTS_PER_PASS: usize = 256;
+const STARTS_PER_PASS: u32 = 256;
 
 pub(super) fn place(core: &mut Core) {
     let queue = core.tables.jobs.queue();
@@ -32,11 +32,11 @@ fn place_in(core: &mut Core, pool: &str) -> Checked<bool> {
         && let Some(decision) = pass.next(&core.tables)
     {
         match decision {
-            Decision::Start { job, gang, uses_turn } => {
+            Decision::Start { job, gang, followers, uses_turn } => {
                 has_let_others_go |= core.tables.jobs.dependents_of(job).is_some()
                     && core.tables.jobs.get(job)?.state_for_dependents().is_none();
-                attempts::start(core, job, gang)?;
-                started += 1;
+                attempts::start(core, job, gang, followers)?;
+                started += 1 + followers;
                 if uses_turn {
                     let user = core.tables.jobs.get(job)?.user.clone();
                     core.tables.jobs.queue_mut().had_turn(pool, &user, now);
@@ -49,5 +49,5 @@ fn place_in(core: &mut Core, pool: &str) -> Checked<bool> {
         }
     }
     core.tables.jobs.queue_mut().set_reservation(pool, pass.finish());
-    Ok(started == STARTS_PER_PASS || has_let_others_go)
+    Ok(started >= STARTS_PER_PASS || has_let_others_go)
 }

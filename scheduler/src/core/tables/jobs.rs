@@ -5,7 +5,7 @@
 
 use super::{Queue, Row, backlog::Backlogs};
 use crate::core::model::{
-    Attempt, Checked, Impossible, Job, JobId, LiveJob, Millis, Progress, Task, TaskId, Time,
+    Attempt, Checked, Impossible, Job, JobId, LiveJob, Millis, Pace, Progress, Task, TaskId, Time,
 };
 use ranq_proto::v1::{AttemptId, JobState};
 use std::{
@@ -257,7 +257,7 @@ impl Jobs {
     }
 
     fn index_new(&mut self, job: &mut Job) {
-        job.live.running = job.tasks.values().filter_map(|it| it.active_attempt()).count() as u32;
+        job.live.running = job.tasks.values().filter_map(|it| it.running_attempt()).count() as u32;
         job.live.closing_from = job.is_closing().then_some(0);
         for &other in job.blockers.keys().chain(&job.behind) {
             self.add_dependent(other, job.id);
@@ -312,6 +312,10 @@ impl Jobs {
         Ok(result)
     }
 
+    pub fn set_pace(&mut self, id: JobId, pace: Pace) -> Checked {
+        row(&mut self.rows, id).map(|job| job.live.pace = pace)
+    }
+
     pub fn edit_progress(&mut self, id: JobId, change: impl FnOnce(&mut Progress)) -> Checked {
         let job = row(&mut self.rows, id)?;
         change(job.progress.as_mut().ok_or_else(|| missing(format_args!("job {id}'s progress")))?);
@@ -336,9 +340,9 @@ impl Jobs {
         let job = row(&mut self.rows, id.job)?;
         let task = job.tasks.get_mut(&id.index).filter(|task| task.outcome.is_none());
         let task = task.ok_or_else(|| Impossible(format!("task {id} is not open")))?;
-        job.live.running -= u32::from(task.active_attempt().is_some());
+        job.live.running -= u32::from(task.running_attempt().is_some());
         let result = change(task);
-        job.live.running += u32::from(task.active_attempt().is_some());
+        job.live.running += u32::from(task.running_attempt().is_some());
         if !task.is_waiting() {
             job.live.ready.remove(&id.index);
         }

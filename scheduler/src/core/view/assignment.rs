@@ -45,6 +45,7 @@ impl<'a> Assignments<'a> {
         provided.env.extend(spec.env.clone().into_iter().chain(spec.sweep_values(id.task)));
         let shared = Assignment {
             id: Some(id),
+            range: attempt.range(),
             account: Some(job.account.clone()),
             gang: Some(gang),
             cpus: spec.cpus,

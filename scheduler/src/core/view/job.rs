@@ -93,8 +93,9 @@ fn unstarted_tasks(job: &Job, progress: &Progress) -> String {
 
 /// One task, as if it were the whole job.
 pub fn of_task(t: &Tables, job: &Job, task: &Task, detail: Detail) -> v1::Job {
+    let attempts = task.begun_attempts();
     let (latest, outcome) =
-        (task.attempts.last(), task.outcome.as_ref().filter(|_| !job.will_reopen(task)));
+        (attempts.last(), task.outcome.as_ref().filter(|_| !job.will_reopen(task)));
     let (gpus, cpus) = attempt::granted(latest);
     let mut view = v1::Job {
         nodes: latest.iter().flat_map(|it| &it.shares).map(|share| share.node.clone()).collect(),
@@ -103,11 +104,11 @@ pub fn of_task(t: &Tables, job: &Job, task: &Task, detail: Detail) -> v1::Job {
         attempt_started_at: latest.map(|attempt| attempt.started_at.timestamp()),
         gpus,
         cpus,
-        attempt_count: task.attempts.len() as u32,
+        attempt_count: attempts.len() as u32,
         end_cause: end_cause(job, Some(task), outcome).into(),
         variables: job.task_variables(task.index),
         metrics: task.metrics().cloned().unwrap_or_default(),
-        started_at: task.attempts.first().map(|first| first.started_at.timestamp()),
+        started_at: attempts.first().map(|first| first.started_at.timestamp()),
         node_count: latest.map(|attempt| attempt.shares.len() as u32),
         output_folder: job.output_folder(task.index).map(|folder| folder.to_string()),
         ..bare(job, outcome, standing(t, job, task), detail)
@@ -121,7 +122,7 @@ pub fn of_task(t: &Tables, job: &Job, task: &Task, detail: Detail) -> v1::Job {
             let taken_at = Some(point.taken_at.timestamp());
             v1::SavePoint { attempt: point.attempt, taken_at, files, bytes }
         });
-        view.attempts = task.attempts.iter().map(|it| attempt::whole(t, job, it)).collect();
+        view.attempts = attempts.iter().map(|it| attempt::whole(t, job, it)).collect();
     }
     view
 }
@@ -166,7 +167,7 @@ fn of_many_tasks(t: &Tables, job: &Job, progress: &Progress, detail: Detail) -> 
             Standing { reason: format!("{counts}; {}", wait.reason), ..wait.into() }
         }
     };
-    let (gpus, cpus) = attempt::granted(job.tasks.values().filter_map(|it| it.active_attempt()));
+    let (gpus, cpus) = attempt::granted(job.tasks.values().filter_map(|it| it.running_attempt()));
     let mut view = v1::Job {
         gpus,
         cpus,
@@ -198,7 +199,7 @@ fn of_many_tasks(t: &Tables, job: &Job, progress: &Progress, detail: Detail) -> 
 pub fn task_line(t: &Tables, job: &Job, task: &Task) -> v1::Task {
     let Standing { state, reason, wait_cause } = standing(t, job, task);
     let (latest, outcome) =
-        (task.attempts.last(), task.outcome.as_ref().filter(|_| state.has_ended()));
+        (task.begun_attempts().last(), task.outcome.as_ref().filter(|_| state.has_ended()));
     let (gpus, cpus) = attempt::granted(latest);
     v1::Task {
         index: task.index,
@@ -214,7 +215,7 @@ pub fn task_line(t: &Tables, job: &Job, task: &Task) -> v1::Task {
         time_limit_ms: job.spec.time_limit.map(Duration::millis),
         end_cause: end_cause(job, Some(task), outcome).into(),
         metrics: task.metrics().cloned().unwrap_or_default(),
-        attempt_count: task.attempts.len() as u32,
+        attempt_count: task.begun_attempts().len() as u32,
         variables: job.task_variables(task.index),
     }
 }
@@ -222,8 +223,10 @@ pub fn task_line(t: &Tables, job: &Job, task: &Task) -> v1::Task {
 fn standing(t: &Tables, job: &Job, task: &Task) -> Standing {
     if let Some(outcome) = task.outcome.as_ref().filter(|_| !job.will_reopen(task)) {
         return (outcome.state, outcome.reason.clone()).into();
-    } else if let Some(active) = task.active_attempt() {
-        return attempt::state(t, job, active).into();
+    } else if let Some(running) = task.running_attempt() {
+        return attempt::state(t, job, running).into();
+    } else if let Some(share) = task.active_attempt().and_then(|queued| queued.shares.first()) {
+        return wait::in_range(&share.node).into();
     }
     let mut wait = match partners(t, job, task.index) {
         _ if job.spec.hold => wait::of(t, job),

@@ -31,7 +31,7 @@ pub fn of_task(t: &Tables, job: &Job, task: &Task, attempt: Option<&Attempt>) ->
 }
 
 pub fn of_running_tasks(t: &Tables, job: &Job) -> ResourceUse {
-    let running = job.tasks.values().filter_map(|task| task.active_attempt());
+    let running = job.tasks.values().filter_map(|task| task.running_attempt());
     ResourceUse {
         job: job.id.0,
         state: job::whole(t, job, Detail::Summary).state,

@@ -37,6 +37,10 @@ pub(super) fn retry_delay() -> Wait {
     wait(WaitCause::RetryDelay, "retrying shortly")
 }
 
+pub(super) fn in_range(node: &str) -> Wait {
+    wait(WaitCause::Resources, format!("in line on {node}, behind other tasks of its job"))
+}
+
 /// For a job that has tasks left which are not running.
 pub fn of(t: &Tables, job: &Job) -> Wait {
     if t.cluster.awaits_nodes() {
