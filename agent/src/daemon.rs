@@ -20,6 +20,7 @@ use crate::{
     storage::{self, Volumes},
 };
 use anyhow::{Result, bail, ensure};
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use ranq_monitor::Http;
 use ranq_proto::{
     random_hex,
@@ -184,22 +185,21 @@ async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()
         is_drained: shared.is_drained.subscribe(),
         attempts: shared.attempts.subscribe(),
     };
-    let work = async {
-        tokio::join!(
-            main_loop::serve(node.clone(), registry.clone(), &shared, heard),
-            node_prep::keep_prepared(&node, &node.identity.name, &shared),
-            node.volumes.keep_watch(&node.health),
-            node.images.pull_ahead(&node.health),
-            node.health.keep_watch(),
-            node.identity.keep_up(identity, &node.state),
-            http.serve(http::routes(sources)),
-            keep_house(&node.state, &registry),
-            attempt::keep_room(&node),
-        )
-    };
+    // Unlike `join!`, this polls only the task that was woken, and the first is woken for every report.
+    let work = FuturesUnordered::from_iter([
+        main_loop::serve(node.clone(), registry.clone(), &shared, heard).boxed_local(),
+        node_prep::keep_prepared(&node, &node.identity.name, &shared).boxed_local(),
+        node.volumes.keep_watch(&node.health).boxed_local(),
+        node.images.pull_ahead(&node.health).boxed_local(),
+        node.health.keep_watch().boxed_local(),
+        node.identity.keep_up(identity, &node.state).boxed_local(),
+        http.serve(http::routes(sources)).boxed_local(),
+        keep_house(&node.state, &registry).boxed_local(),
+        attempt::keep_room(&node).boxed_local(),
+    ]);
     let refusal = tokio::select! {
         refusal = session::keep_open(&node, hello, options.address, events) => refusal?,
-        _ = work => bail!("the agent has stopped"),
+        _ = work.count() => bail!("the agent has stopped"),
         () = async { stop.await; hand_jobs_back(&node, &shared).await } => return Ok(()),
     };
     attempt::end_all(&node.state).await;
