@@ -37,6 +37,10 @@ class Row:
         self.targets.append(Target(figure, self.figures[figure], bound, is_upper_bound=True))
         return self
 
+    def at_least(self, figure: str, bound: float) -> "Row":
+        self.targets.append(Target(figure, self.figures[figure], bound, is_upper_bound=False))
+        return self
+
     def __str__(self) -> str:
         figures = ", ".join(f"{name} {number(value)}" for name, value in self.figures.items())
         return f"| {self.work}, in {self.unit} | {figures} | {'; '.join(map(str, self.targets))} |"

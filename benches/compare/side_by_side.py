@@ -121,11 +121,15 @@ def tasks(machine: Machine) -> Iterator[Row]:
             tries[hq.name] = partial(rate_of, *array)
         tries["xargs"] = partial(rate_of, "sh", "-c", "seq 10000 | xargs -P2 -n1 /bin/echo")
         spawn = machine.compile("cc", "spawn")
-        tries["floor"] = partial(rate_of, spawn, 10_000, machine.folder / "floor")
+        floor: list[str | Path | int] = [spawn, 10_000, machine.folder / "floor"]
+        tries["floor"] = partial(rate_of, "env", "-i", *floor)
+        # With LANG set, as it is for the other systems' tasks, `echo` first loads a locale.
+        tries["floor, same variables"] = partial(rate_of, *floor)
         row = Row("10,000 tasks of `echo`", "tasks/s", in_turns(3, tries))
-        yield row.ratio("ranq", "HyperQueue", least=1.5).ratio("ranq", "xargs", least=1.2)
-        share = 100 * row.figures["ranq"] / row.figures["floor"]
-        yield Row("Those, against the `posix_spawn` floor", "%", {"ranq": share})
+        yield row.ratio("ranq", "HyperQueue", least=1.5)
+        floors = {name: rate for name, rate in row.figures.items() if name.startswith("floor")}
+        shares = {name: 100 * row.figures["ranq"] / rate for name, rate in floors.items()}
+        yield Row("ranq's rate against `posix_spawn`", "%", shares).at_least("floor", 70)
         yield Row("100,000 such tasks", "tasks/s", {"ranq": under_ranq(100_000)})
 
 

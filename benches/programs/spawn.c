@@ -1,5 +1,5 @@
 /* The floor for short tasks: spawn COUNT FOLDER starts /bin/echo COUNT times on each core in
-   turn, each with its stdout in a new file. */
+   turn, each with its stdout in a new file. They get this program's environment. */
 #include <fcntl.h>
 #include <spawn.h>
 #include <stdio.h>
@@ -7,14 +7,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-int main(int argc, char **argv) {
+int main(int argc, char **argv, char **variables) {
     if (argc != 3) return 2;
     long count = atol(argv[1]), cores = sysconf(_SC_NPROCESSORS_ONLN);
     int status, failed = 0;
     for (long core = 0; core < cores; core++) {
         if (fork()) continue;
         for (long task = core; task < count; task += cores) {
-            char path[4096], *words[] = {"/bin/echo", "x", NULL}, *variables[] = {NULL};
+            char path[4096], *words[] = {"/bin/echo", "x", NULL};
             posix_spawn_file_actions_t actions;
             pid_t child;
             snprintf(path, sizeof path, "%s/%ld", argv[2], task);
