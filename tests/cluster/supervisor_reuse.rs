@@ -34,6 +34,20 @@ fn tasks_share_a_supervisor_and_nothing_else() {
 }
 
 #[test]
+fn the_tasks_behind_a_long_one_run_elsewhere() {
+    let cluster = Cluster::new(2);
+    let go = cluster.at("go");
+    let script = format!("[ $RANQ_TASK_INDEX != 60 ] || until [ -e {go} ]; do sleep .05; done");
+    let job = cluster.submit("--array 1-150%2", &script);
+    wait_until("all the others", || cluster.show(&job)["tasks"]["succeeded"] == 149);
+    cluster.write("go", "");
+    cluster.ranq(&["wait", &job]).ok();
+    let tasks = cluster.ranq(&["tasks", &job, "--json"]).json();
+    let attempts = tasks.as_array().unwrap().iter().map(|task| task["attempt_count"].as_u64());
+    assert_eq!(Vec::from_iter(attempts), [Some(1); 150]);
+}
+
+#[test]
 fn each_short_task_runs_once_and_keeps_its_log_though_the_daemons_keep_dying() {
     const TASKS: usize = 1200;
     let mut cluster = Cluster::new(2);

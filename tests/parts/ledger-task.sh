@@ -1,6 +1,7 @@
 #!/bin/sh
 # One rank of the fault run. It records what it does in $LEDGER, a file that ranq has no part in.
 # With `long`, the first attempt saves checkpoints until the faults are over. With `mpi`, it reduces too.
+# With `burst`, it logs one line and leaves no file.
 # Only ranq may stop it, so it outlives its log's pipe and waits out a full disk.
 trap '' PIPE
 ledger=${RANQ_MOUNT_LEDGER:-$LEDGER}
@@ -23,6 +24,11 @@ checkpoint() {
 found() { cat "$RANQ_OUTPUT/checkpoint-$1" 2>/dev/null || echo 0; }
 
 record start
+if [ "$1" = burst ]; then
+    echo "$who done"
+    record end
+    exit
+fi
 if [ "$1" = long ] && [ "$RANQ_ATTEMPT" != 1 ]; then
     record "found:$(found 0),$(found 1)"
 fi

@@ -13,6 +13,8 @@ const TRY_AGAIN_AFTER: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Array,
+    /// An array whose tasks are so short that they go in ranges, and share supervisors.
+    Burst,
     /// A gang whose first attempt writes until a fault ends it.
     Long,
     Gang,
@@ -29,6 +31,7 @@ impl Kind {
         let steps = if self == Self::Array { 1 } else { 5 };
         let own = match self {
             Self::Array => &format!("--array=0-{}%8", tasks - 1),
+            Self::Burst => return format!("--array=0-{}%2", tasks - 1),
             Self::Long => "--nodes=2",
             Self::Gang => "--nodes=3",
             // Open MPI's own files are kept off the disk that fills, since it would fail the job.
@@ -88,10 +91,10 @@ pub struct Load {
 }
 
 impl Load {
-    pub fn new(cluster: &Cluster, array_tasks: u32) -> Self {
+    pub fn new(cluster: &Cluster, array_tasks: u32, has_bursts: bool) -> Self {
         cluster.write("ledger/lines", "");
         cluster.on_hub(&format!(
-            "chmod 711 .; chmod 666 ledger/lines; cp {} .; mpicc.openmpi -o steps {}",
+            "chmod 711 .; chmod 666 ledger/lines; cp {} .; cp ledger-task.sh ledger; mpicc.openmpi -o steps {}",
             in_project("tests/parts/ledger-task.sh"),
             in_project("tests/parts/steps.c")
         ));
@@ -104,7 +107,7 @@ impl Load {
             job: Job {
                 id: 0,
                 kind,
-                tasks: if kind == Array { array_tasks } else { 1 },
+                tasks: if matches!(kind, Array | Burst) { array_tasks } else { 1 },
                 data_seed: 0,
             },
             step: Step::Submit,
@@ -113,7 +116,7 @@ impl Load {
         };
         let kinds = [Long, Long, Array, Array, Gang, Mpi, Files, Container, Storage];
         Self {
-            lanes: kinds.map(lane).into(),
+            lanes: kinds.into_iter().chain(has_bursts.then_some(Burst)).map(lane).collect(),
             acknowledged: Vec::new(),
             takes_new_jobs: true,
             complaints: String::new(),
@@ -181,9 +184,13 @@ impl Lane {
         }
         let line = match self.step {
             Step::Submit => format!(
-                "submit --env=LEDGER={} {} -- sh ledger-task.sh {}",
+                "submit --env=LEDGER={} {} -- sh {} {}",
                 cluster.at("ledger"),
                 kind.flags(tasks),
+                match kind {
+                    Kind::Burst => cluster.at("ledger/ledger-task.sh"),
+                    _ => "ledger-task.sh".into(),
+                },
                 format!("{kind:?}").to_lowercase()
             ),
             Step::Wait => format!("wait {id}"),

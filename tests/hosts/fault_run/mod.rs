@@ -30,6 +30,7 @@ struct Plan {
     faults: usize,
     tasks: usize,
     array_tasks: u32,
+    has_bursts: bool,
     mean_gap_seconds: f64,
     agent_program: Option<String>,
 }
@@ -173,7 +174,7 @@ fn breaches_of(plan: Plan) -> Vec<Breach> {
     let (started, mut random) = (now(), fastrand::Rng::with_seed(seed));
     let site = Site::new(plan.agent_program.clone());
     let mut run = Run {
-        load: Load::new(&site.cluster, plan.array_tasks),
+        load: Load::new(&site.cluster, plan.array_tasks, plan.has_bursts),
         ledger_file: File::open(site.cluster.path("ledger/lines")).unwrap(),
         site,
         injector: Injector::new(random.fork()),
@@ -212,6 +213,7 @@ fn one_of_each_fault_breaks_no_promise() {
         faults: 1,
         tasks: 1,
         array_tasks: 30,
+        has_bursts: false,
         mean_gap_seconds: 0.7,
         agent_program: None,
     };
@@ -226,6 +228,7 @@ fn hundreds_of_faults_break_no_promise() {
         faults: 200,
         tasks: 2000,
         array_tasks: 150,
+        has_bursts: true,
         mean_gap_seconds: 2.0,
         agent_program: None,
     };
@@ -240,6 +243,7 @@ fn a_broken_agent_is_caught() {
         faults: 1,
         tasks: 1,
         array_tasks: 5,
+        has_bursts: false,
         mean_gap_seconds: 1.0,
         agent_program: Some(std::env::var("RANQ_TEST_BROKEN").unwrap()),
     });

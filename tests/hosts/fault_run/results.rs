@@ -49,14 +49,20 @@ pub fn check(
             let who = format!("{id} {index} {number} {rank}");
             let steps = (1..=record.steps).map(|step| format!("step {step}"));
             let stdout = steps.chain((1..=300).map(|line| format!("line {line}"))).collect();
-            let whole = [stdout, vec!["last words".to_owned()]];
-            if logs.iter().zip(&whole).any(|(logs, whole)| logs.get(&who) != Some(whole)) {
+            let whole = match job.kind {
+                Kind::Burst => [Some(vec!["done".to_owned()]), None],
+                _ => [Some(stdout), Some(vec!["last words".to_owned()])],
+            };
+            if logs.iter().zip(&whole).any(|(logs, whole)| logs.get(&who) != whole.as_ref()) {
                 if owns_up_to_a_full_disk(cluster, (job, index), attempt, *rank, faults) {
                     verdict.count("logs cut by a node's full disk, with a warning");
                 } else {
                     let lines = logs.each_ref().map(|logs| logs.get(&who).map_or(0, Vec::len));
                     verdict.breach(Breach::LogNotWhole, format!("{who} has {lines:?} lines"));
                 }
+            }
+            if job.kind == Kind::Burst {
+                continue;
             }
             let saved: String = (1..=3000).map(|line| format!("{line}\n")).collect();
             let mut files = vec![(format!("rank-{rank}"), format!("{who}\n{saved}").into_bytes())];
