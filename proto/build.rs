@@ -61,6 +61,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let both_ways = "#[derive(serde::Serialize, serde::Deserialize)]";
     let mut builder = tonic_prost_build::configure()
         .build_transport(false)
+        .codec_path("crate::codec::Codec")
         .btree_map(".")
         .bytes(path("Piece.data"))
         .bytes(path("FilePiece.data"))

@@ -2,6 +2,7 @@
 //!
 //! Internal to ranq: any item may change.
 
+mod codec;
 mod connect;
 mod display;
 mod gang;

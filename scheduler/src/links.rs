@@ -12,7 +12,8 @@ const BACKLOG: usize = 16_384;
 pub struct Links(HashMap<SessionId, Link>);
 
 struct Link {
-    sender: mpsc::Sender<ToAgent>,
+    /// Even an idle channel keeps room for 64 items, so they are boxed.
+    sender: mpsc::Sender<Box<ToAgent>>,
     sequence: u64,
     /// By the sequence number of the question.
     awaited: HashMap<u64, oneshot::Sender<answer::Result>>,
@@ -20,7 +21,7 @@ struct Link {
 }
 
 pub struct Opened {
-    pub messages: mpsc::Receiver<ToAgent>,
+    pub messages: mpsc::Receiver<Box<ToAgent>>,
     /// Resolves when the link is closed from this side.
     pub closed: oneshot::Receiver<()>,
 }
@@ -40,7 +41,8 @@ impl Links {
     pub fn send(&mut self, session: SessionId, body: Body) {
         let Some(link) = self.0.get_mut(&session) else { return };
         link.sequence += 1;
-        if link.sender.try_send(ToAgent { sequence: link.sequence, body: Some(body) }).is_err() {
+        let message = ToAgent { sequence: link.sequence, body: Some(body) };
+        if link.sender.try_send(message.into()).is_err() {
             self.close(session);
         }
     }

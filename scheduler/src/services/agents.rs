@@ -73,7 +73,7 @@ impl Agents for Services {
             Ok::<_, Status>(link.messages)
         });
         let messages = opened.await.map_err(std::io::Error::from)??;
-        Ok(Response::new(Box::pin(ReceiverStream::new(messages).map(Ok))))
+        Ok(Response::new(Box::pin(ReceiverStream::new(messages).map(|message| Ok(*message)))))
     }
 
     /// It does not wait for the engine, so that no flood of logs can delay a lease.
