@@ -2,6 +2,10 @@
 //!
 //! `crowd agents COUNT TOKEN_FILE` plays agents, each on a TLS connection of its own, whose jobs end
 //! at once. It prints a tally twice a second. `crowd jobs COUNT` queues separate jobs.
+//!
+//! These agents do only what the scheduler can see. They start no process, and do not read a gang's
+//! names or peers. Real ones pass those lists down a tree over TLS, on their own machines; here a
+//! node that is not sent a list waits until the first node has it, and takes it from memory.
 #![allow(clippy::unwrap_used)]
 
 use futures_util::{StreamExt, stream};
@@ -11,14 +15,20 @@ use ranq_proto::{
 };
 use std::{
     collections::HashMap,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, SystemTime},
 };
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 
 static DROPS: AtomicU64 = AtomicU64::new(0);
 static LAST_START_UNIX_MS: AtomicU64 = AtomicU64::new(0);
+/// What the first node of the latest gang has been sent.
+static FIRST_NODE: LazyLock<watch::Sender<(v1::Assignment, Goal)>> =
+    LazyLock::new(Default::default);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
@@ -98,15 +108,31 @@ async fn attend(connection: Connection, index: u32) -> Option<()> {
     let (sender, outbound) = mpsc::channel(64);
     let say = |body| drop(sender.try_send(v1::FromAgent { body: Some(body) }));
     let address = std::net::Ipv4Addr::from_bits(0x0a00_0001 + index).to_string();
-    say(Body::Hello(Box::new(v1::Hello { boot_id: "boot".into(), address, ..Default::default() })));
+    let features = (1..=v1::Feature::Roster as i32).collect();
+    let hello = v1::Hello { boot_id: "boot".into(), address, features, ..Default::default() };
+    say(Body::Hello(hello.into()));
     let mut inbound =
         connection.agents().attend(ReceiverStream::new(outbound)).await.ok()?.into_inner();
-    let (mut beats, mut ranks) = (tokio::time::interval(Duration::from_secs(2)), HashMap::new());
+    let every = |seconds| {
+        let gap = Duration::from_secs(seconds);
+        tokio::time::interval_at(tokio::time::Instant::now() + gap, gap)
+    };
+    let (mut beats, mut readings) = (every(2), every(60));
+    beats.reset_immediately();
+    let (mut held, mut rules_revision) = (HashMap::new(), String::new());
+    let say_status = |rules_revision: &String| {
+        let (hardware, rules_revision) = (Some(hardware(index)), rules_revision.clone());
+        say(Body::Status(v1::NodeStatus { hardware, rules_revision, ..Default::default() }.into()));
+    };
     loop {
         let message = tokio::select! {
             message = inbound.message() => message,
             _ = beats.tick() => {
                 say(Body::Heartbeat(v1::Heartbeat { sent_at_ms: unix_ms(), lease_left_ms: None }));
+                continue;
+            }
+            _ = readings.tick() => {
+                say_status(&rules_revision);
                 continue;
             }
         };
@@ -118,22 +144,51 @@ async fn attend(connection: Connection, index: u32) -> Option<()> {
                 continue;
             }
             to_agent::Body::Rules(rules) => {
-                let (hardware, rules_revision) = (Some(hardware(index)), rules.revision);
-                say(Body::Status(
-                    v1::NodeStatus { hardware, rules_revision, ..Default::default() }.into(),
-                ));
+                rules_revision = rules.revision;
+                say_status(&rules_revision);
                 continue;
             }
             to_agent::Body::Assign(assign) => {
                 let (goal, assignment) = (assign.goal(), assign.assignment.unwrap());
-                ranks.insert(assignment.id, assignment.ranks_of(assignment.node_rank as usize));
-                (assignment.id, goal)
+                let (id, node_rank) = (assignment.id, assignment.node_rank as usize);
+                let is_first = node_rank == 0 && assignment.node_count() > 1;
+                let ranks = match assignment.gang {
+                    Some(_) => assignment.ranks_of(node_rank),
+                    None => first_node_at(id, goal).await.0.ranks_of(node_rank),
+                };
+                held.insert(id, (ranks, is_first));
+                if is_first {
+                    FIRST_NODE.send_replace((assignment, goal));
+                }
+                (id, goal)
             }
-            to_agent::Body::Advance(advance) => (advance.id, advance.goal()),
+            to_agent::Body::Advance(advance) => {
+                let (id, goal) = (advance.id, advance.goal());
+                if held[&id].1 {
+                    FIRST_NODE.send_modify(|(_, known)| *known = goal);
+                } else if goal == Goal::Run && advance.peers.is_empty() {
+                    drop(first_node_at(id, goal).await);
+                }
+                (id, goal)
+            }
+            to_agent::Body::Release(id) => {
+                held.remove(&Some(id));
+                continue;
+            }
             _ => continue,
         };
-        say(Body::Report(report(id, goal, ranks[&id].clone(), index).into()));
+        say(Body::Report(report(id, goal, held[&id].0.clone(), index).into()));
     }
+}
+
+/// Waits until the first node of this attempt has that goal, and so its lists.
+async fn first_node_at(
+    id: Option<v1::AttemptId>,
+    goal: Goal,
+) -> watch::Ref<'static, (v1::Assignment, Goal)> {
+    let mut news = FIRST_NODE.subscribe();
+    drop(news.wait_for(|(assignment, known)| assignment.id == id && *known >= goal).await);
+    FIRST_NODE.borrow()
 }
 
 /// A usual training node.

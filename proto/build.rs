@@ -68,6 +68,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(path("GetPageResponse.data"))
         .bytes(path("Assign.peers"))
         .bytes(path("Advance.peers"))
+        .bytes(path("Roster.peers"))
         .skip_debug([path("Hidden")])
         .boxed(path("ToAgent.body.question"))
         .boxed(path("ToAgent.body.rules"))

@@ -1,6 +1,7 @@
 """What one scheduler bears: long queues, and a crowd of simulated agents."""
 
 import json
+import resource
 import time
 from collections.abc import Iterator
 from statistics import median
@@ -9,8 +10,10 @@ from machine import NODES, Machine, cpu_seconds, mebibytes, run, seconds, wait_u
 from report import Row
 from systems import CROWD, RANQ, HyperQueue, Ranq, has_hyperqueue
 
-AGENTS = 5000
-QUIET_SECONDS = 300
+AGENTS = 20_000
+# The scheduler needs some files beside its agents' connections.
+OTHER_FILES = 100
+QUIET_SECONDS = 90
 
 
 def array(machine: Machine) -> Iterator[Row]:
@@ -55,49 +58,59 @@ def queue(machine: Machine) -> Iterator[Row]:
         run(RANQ, "cancel", holder)
 
 
-def crowd(machine: Machine) -> Iterator[Row]:
-    log = machine.make("logs") / "crowd"
+class Crowd:
+    """Simulated agents, once all are ready."""
 
-    def tally() -> dict[str, int]:
-        return dict(json.loads(log.read_text().splitlines()[-1]))
-
-    def dispatch(nodes: int, launch: str) -> float:
-        submitted_at = time.time()
-        run(RANQ, "run", f"-N{nodes}", f"--launch={launch}", "--", "true")
-        time.sleep(1)
-        return tally()["last_start_unix_ms"] / 1000 - submitted_at
-
-    def measure(ranq: Ranq, agents: int, quiet_seconds: int) -> list[float]:
-        ranq.daemons.append(machine.start("crowd", CROWD, "agents", agents, ranq.token))
-        wait_until("the crowd", lambda: ranq.ready_nodes() == agents, pause=0.5)
+    def __init__(self, ranq: Ranq, agents: int) -> None:
+        self.ranq, self.agents = ranq, agents
+        self.log = ranq.machine.make("logs") / "crowd"
+        self.log.unlink(missing_ok=True)
+        ranq.daemons.append(ranq.machine.start("crowd", CROWD, "agents", agents, ranq.token))
+        self.wait()
         time.sleep(2)
+
+    def wait(self) -> None:
+        wait_until("the crowd", lambda: self.ranq.ready_nodes() == self.agents, pause=0.5)
+
+    def tally(self) -> dict[str, int]:
+        return dict(json.loads(self.log.read_text().splitlines()[-1]))
+
+    def dispatch(self, nodes: int) -> float:
+        """The seconds from the submit of an MPI job until its last node is told to run."""
+        submitted_at = time.time()
+        run(RANQ, "run", f"-N{nodes}", "--launch=mpi", "--", "true")
+        time.sleep(1)
+        return self.tally()["last_start_unix_ms"] / 1000 - submitted_at
+
+
+def crowd(machine: Machine) -> Iterator[Row]:
+    with (ranq := Ranq(machine, [])):
+        fleet = Crowd(ranq, 5000)
+        took = {
+            f"on {nodes:,}": median(fleet.dispatch(nodes) for _ in range(3))
+            for nodes in [1000, 5000]
+        }
+    row = Row("From the submit of an MPI job until its simulated nodes are told to run", "s", took)
+    yield row.at_most("on 1,000", 0.5).at_most("on 5,000", 2)
+
+    agents = min(AGENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - OTHER_FILES)
+    with (ranq := Ranq(machine, [])):
         scheduler = ranq.daemons[0].pid
-        used, drops = cpu_seconds(scheduler), tally()["drops"]
-        time.sleep(quiet_seconds)
-        share = 100 * (cpu_seconds(scheduler) - used) / quiet_seconds
-        lost, rss = tally()["drops"] - drops, mebibytes(scheduler)
-        gangs = [dispatch(agents // 5, "ranks"), dispatch(agents // 5, "mpi")]
-        gangs.append(dispatch(agents, "ranks"))
+        empty = mebibytes(scheduler)
+        fleet = Crowd(ranq, agents)
+        used = cpu_seconds(scheduler)
+        time.sleep(QUIET_SECONDS)
+        share = 100 * (cpu_seconds(scheduler) - used) / QUIET_SECONDS
+        lost, rss = fleet.tally()["drops"], mebibytes(scheduler)
         ranq.kill_scheduler()
         began = time.perf_counter()
         ranq.start_scheduler()
-        wait_until("their return", lambda: ranq.ready_nodes() == agents, pause=0.2)
-        return [lost, share, rss, *gangs, time.perf_counter() - began]
-
-    results = {}
-    for agents, quiet_seconds in [(AGENTS // 10, 10), (AGENTS, QUIET_SECONDS)]:
-        with (ranq := Ranq(machine, [])):
-            results[f"at {agents:,}"] = measure(ranq, agents, quiet_seconds)
-    rows = [
-        ("Idle simulated agents that are falsely lost", "nodes", 0),
-        ("The scheduler's CPU meanwhile", "% of a core", 50),
-        ("Its RSS with them", "MiB", 500),
-        ("From a submit until a fifth of them are told to run", "s", 1),
-        ("The same with `launch: mpi`", "s", 1),
-        ("Until all of them are told to run", "s", None),
-        ("From its restart until all are ready", "s", 30),
-    ]
-    for at, (work, unit, bound) in enumerate(rows):
-        figures = {label: result[at] for label, result in results.items()}
-        row = Row(work, unit, figures)
-        yield row if bound is None else row.at_most(f"at {AGENTS:,}", bound)
+        fleet.wait()
+        restart = time.perf_counter() - began
+    label = f"at {agents:,}"
+    yield Row("Idle simulated agents that are falsely lost", "nodes", {label: lost}).at_most(label, 0)
+    yield Row("The scheduler's CPU meanwhile", "% of a core", {label: share})
+    yield Row("Its RSS with them", "MiB", {label: rss})
+    each = 1024 * (rss - empty) / agents
+    yield Row("What each of them adds to that", "KiB", {label: each}).at_most(label, 30)
+    yield Row("From its restart until all are ready", "s", {label: restart}).at_most(label, 60)

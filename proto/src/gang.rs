@@ -1,9 +1,16 @@
 //! An attempt's nodes, and which ranks, and so which logs, are whose.
 
-use crate::v1::{Assignment, Gang, LogSource, LogStream, Peer, Peers, ShortLog};
+use crate::v1::{Assignment, Gang, LogSource, LogStream, Peer, Peers, ShortLog, TreePlace};
 use bytes::Bytes;
 use prost::{DecodeError, Message};
 use std::ops::Range;
+
+/// The scheduler sends the `Roster` to this many, so a small gang's agents need not reach each other.
+pub const NODES_SENT_ROSTER: usize = 16;
+/// A chain loads each link only once, but each node adds a delay. A larger gang forms a binary tree.
+const LONGEST_CHAIN: usize = 16;
+/// How many nodes upstream are tried before the scheduler.
+const MOST_SOURCES: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Member {
@@ -31,13 +38,43 @@ impl Peers {
     }
 }
 
+impl TreePlace {
+    /// `None` for a node that is alone.
+    pub fn of<'a>(
+        node_rank: usize,
+        nodes: usize,
+        address_of: impl Fn(usize) -> &'a str,
+        secret: &str,
+    ) -> Option<Self> {
+        (nodes > 1).then(|| Self {
+            nodes: nodes as u32,
+            addresses: path_up(node_rank, nodes).map(|at| address_of(at).into()).collect(),
+            secret: secret.into(),
+        })
+    }
+
+    /// The node rank and the address of this node, and then of each of its sources.
+    pub fn path(&self, node_rank: usize) -> impl Iterator<Item = (usize, &String)> {
+        path_up(node_rank, self.nodes as usize).zip(&self.addresses)
+    }
+}
+
+fn path_up(node_rank: usize, nodes: usize) -> impl Iterator<Item = usize> {
+    let branches = if nodes <= LONGEST_CHAIN { 1 } else { 2 };
+    let parent = move |node: &usize| Some(node.checked_sub(1)? / branches);
+    std::iter::successors(Some(node_rank), parent).take(1 + MOST_SOURCES)
+}
+
 impl Assignment {
     fn rank_counts(&self) -> &[u32] {
         self.gang.as_ref().map_or(&[], |gang| &gang.ranks)
     }
 
     pub fn node_count(&self) -> usize {
-        self.rank_counts().len()
+        match (&self.gang, &self.tree) {
+            (None, Some(tree)) => tree.nodes as usize,
+            _ => self.rank_counts().len(),
+        }
     }
 
     pub fn members(&self) -> impl Iterator<Item = Member> {
@@ -81,5 +118,22 @@ impl LogStream {
             LogSource::Prep | LogSource::Launcher => self.index == node_rank,
             LogSource::Unspecified => false,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_gang_is_a_chain_and_a_large_one_is_shallow() {
+        assert!(path_up(7, 8).eq([7, 6, 5, 4]));
+        assert!(path_up(0, 8).eq([0]));
+        let (mut fed, mut depths) = (vec![0; 5000], vec![0; 5000]);
+        for node in 1..5000 {
+            let parent = path_up(node, 5000).nth(1).unwrap();
+            (fed[parent], depths[node]) = (fed[parent] + 1, depths[parent] + 1);
+        }
+        assert_eq!((fed.into_iter().max(), depths.into_iter().max()), (Some(2), Some(12)));
     }
 }

@@ -22,7 +22,7 @@ pub use connect::{
     is_unreachable, server_name_under,
 };
 pub use display::{count, printable, without_escapes};
-pub use gang::Member;
+pub use gang::{Member, NODES_SENT_ROSTER};
 pub use hardware::Offered;
 pub use json::word;
 pub use page::{outage_page, page_headers, refusal_page};

@@ -39,6 +39,7 @@ fn rows(job: u64) -> Vec<(&'static str, For, Vec<u8>)> {
         ("Agents/AppendLogs", ItsNode, message!(AppendLogsRequest { id })),
         ("Agents/GetEarlierOutputs", ItsNode, message!(AttemptId { job, number: 1 })),
         ("Agents/GetJobInputs", ItsNode, message!(AttemptId { job, number: 1 })),
+        ("Agents/GetRoster", ItsNode, message!(GetRosterRequest { id })),
         ("Blobs/FindMissing", OwnerOrItsNode, message!(FindMissingRequest { job })),
         ("Blobs/Upload", OwnerOrItsNode, message!(UploadRequest { job })),
         ("Blobs/Download", OwnerOrItsNode, message!(DownloadRequest { job })),

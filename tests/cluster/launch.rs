@@ -215,3 +215,32 @@ fn a_launcher_that_hangs_after_killing_a_rank_fails_the_job() {
         .run("--launch mpi", "kill -9 $PPID")
         .fails(125, "ended rank 0, and then did not return");
 }
+
+/// The scheduler sends the lists of nodes to only the first of them.
+#[test]
+fn the_last_nodes_of_a_large_gang_learn_of_the_others_from_agents_or_after_a_restart() {
+    let nodes = ranq_proto::NODES_SENT_ROSTER + 2;
+    let mut cluster = Cluster::new(nodes);
+    let (go, flags) = (cluster.at("go"), format!("-N {nodes} --launch leader"));
+    let prep = format!("echo $RANQ_HOSTS >{go}-$RANQ_NODE; [ $RANQ_NODE != n0 ] || cat {go}");
+    nix::unistd::mkfifo(&*go, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    // Nodes are in the order of their names, so n8 and n9 are the last.
+    let script = "ssh n9 ssh n8 ssh n1 'printenv RANQ_NODE'";
+    let mut words = Vec::from_iter(["run"].into_iter().chain(flags.split(' ')));
+    words.extend(["--prep", &prep, "--command", script]);
+    let run = cluster.start(&words);
+    let hosts_on = |node| std::fs::read_to_string(format!("{go}-n{node}")).unwrap_or_default();
+    wait_until("every node's prep", || (0..nodes).all(|node| hosts_on(node).ends_with(",n8,n9\n")));
+    assert!((0..nodes).all(|node| hosts_on(node) == hosts_on(0)));
+    assert_eq!(hosts_on(0).split(',').count(), nodes);
+
+    // An agent that adopts an attempt asks the scheduler.
+    cluster.kill_agent(8);
+    cluster.start_agent(8);
+    std::fs::write(&go, "").unwrap();
+    assert_eq!(run.finish().ok(), "n1\n");
+    let has_asked = |node| {
+        cluster.ranq(&["node", "logs", node, "--agent"]).ok().contains("asks the scheduler for")
+    };
+    assert_eq!(["n8", "n9"].map(has_asked), [true, false]);
+}

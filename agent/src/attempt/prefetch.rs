@@ -96,10 +96,8 @@ impl Prefetches {
     }
 
     /// Returns once the downloads have begun.
-    pub async fn start(&self, node: &Arc<Node>, mut wanted: Assignment) -> Result<()> {
+    pub async fn start(&self, node: &Arc<Node>, wanted: Assignment) -> Result<()> {
         let id = wanted.id.unwrap_or_default();
-        let own = wanted.members().position(|member| member.name == node.identity.name);
-        wanted.node_rank = own.map_or(u32::MAX, |at| at as u32);
         let (serving, ended) = oneshot::channel::<()>();
         let mut supply = Supply::open(&wanted, async { drop(ended.await) });
         tokio::spawn(pull_image(node.clone(), wanted.clone()));

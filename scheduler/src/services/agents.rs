@@ -8,7 +8,7 @@ use crate::{
     core::{
         model::{Job, Refusal, Saved, SessionId, Task},
         policy::resume,
-        reactor,
+        reactor, view,
     },
     data::{Owner, log_dir, outputs},
     engine::Engine,
@@ -17,9 +17,9 @@ use crate::{
 };
 use futures_util::StreamExt;
 use ranq_proto::v1::{
-    AppendLogsRequest, AppendLogsResponse, AttemptId, Blob, Errand, ErrandReply, FromAgent, Hello,
-    JoinRequest, JoinResponse, Manifest, Phase, ToAgent, TunnelInput, TunnelReply,
-    agents_server::Agents, from_agent::Body,
+    AppendLogsRequest, AppendLogsResponse, AttemptId, Blob, Errand, ErrandReply, FromAgent,
+    GetRosterRequest, Hello, JoinRequest, JoinResponse, Manifest, Phase, Roster, ToAgent,
+    TunnelInput, TunnelReply, agents_server::Agents, from_agent::Body,
 };
 use std::{net::SocketAddr, sync::Arc};
 use tokio::sync::oneshot;
@@ -127,6 +127,21 @@ impl Agents for Services {
     async fn get_job_inputs(&self, request: Request<AttemptId>) -> Reply<Blob> {
         let (credential, id) = open(request);
         self.job_inputs(credential, id).await.map(Response::new)
+    }
+
+    /// It does not wait for the engine, since every node of a gang may ask.
+    async fn get_roster(&self, request: Request<GetRosterRequest>) -> Reply<Roster> {
+        let (credential, GetRosterRequest { id, wants_peers }) = open(request);
+        let id = id.unwrap_or_default();
+        let (job, task, _) = self.part_in(&credential, id).await?;
+        let attempt = task.attempt(id.number)?;
+        Ok(Response::new(match wants_peers {
+            true => Roster { gang: None, peers: attempt.peers(job.spec.launch) },
+            false => Roster {
+                gang: Some(view::assignment::gang(&job.spec, &attempt.shares)),
+                ..Roster::default()
+            },
+        }))
     }
 
     async fn get_earlier_outputs(&self, request: Request<AttemptId>) -> Reply<Blob> {

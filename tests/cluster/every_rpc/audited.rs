@@ -11,7 +11,8 @@ const PRIVATE: &str = "hunter2";
 /// These only read, but for the agents' reports and the uploads that a submission then names.
 const NOT_AUDITED: &str = "
     Agents/Attend Agents/RunErrands Agents/ServeTunnel Agents/AppendLogs Agents/GetEarlierOutputs
-    Agents/GetJobInputs Blobs/FindMissing Blobs/Upload Blobs/Download Dashboard/GetPage
+    Agents/GetJobInputs Agents/GetRoster
+    Blobs/FindMissing Blobs/Upload Blobs/Download Dashboard/GetPage
     Cluster/GetCaller Cluster/ListNodes Cluster/ListEvents Cluster/ListPools Cluster/GetUsage
     Cluster/ListSecrets Cluster/ReadNodeLog Cluster/ListUsers Cluster/ListTokens
     Cluster/ListWindows Cluster/GetCa Cluster/CheckPool

@@ -17,6 +17,7 @@ use super::{
     sampler::Sampler,
     save_points::Saver,
     ship::Shipper,
+    supply::roster,
 };
 use crate::{
     account::RunAs,
@@ -91,6 +92,7 @@ impl Runner {
 
     /// `killing` is open while the processes of stale attempts are being ended.
     pub async fn run(mut self, killing: watch::Sender<()>) {
+        roster::complete(&self.node, &self.record, &mut self.assignment, &mut self.orders).await;
         let upkeep = mounts::keep_up(
             self.record.clone(),
             self.assignment.clone(),

@@ -146,6 +146,7 @@ impl Runner {
             output: None,
             folders: Vec::new(),
             container: None,
+            tree: None,
             ..self.assignment.clone()
         };
         let run_as = self.run_as.clone().or_else(|| self.record.read_json(Note::RunAs))?;

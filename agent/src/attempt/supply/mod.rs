@@ -4,6 +4,7 @@
 //! Bytes are passed on before their file's digest can be checked, so each node checks for itself.
 //! Whatever goes wrong with another node only leads to the next source, and is never an error.
 
+pub mod roster;
 mod serve;
 mod stock;
 mod take;
@@ -24,7 +25,7 @@ use std::{
     time::{Duration, Instant},
 };
 use tokio::sync::watch;
-use wire::{Link, Route};
+use wire::{Link, Route, Service};
 
 /// For the whole gang. The scheduler sends less than this in a moment.
 const LEAST_BYTES: u64 = 32 << 20;
@@ -67,9 +68,10 @@ pub struct Supply {
 impl Supply {
     /// It serves the gang until `end`, even after it is dropped.
     pub fn open(assignment: &Assignment, end: impl Future<Output = ()> + Send + 'static) -> Self {
-        let supply = Self { route: Route::of(assignment), ..Self::default() };
+        let supply = Self { route: Route::of(assignment, Service::Files), ..Self::default() };
         if let Some(route) = supply.route.clone() {
-            let serving = serve::listen(route, supply.news.subscribe());
+            let news = supply.news.subscribe();
+            let serving = serve::listen(route, move |link| serve::pass_files(link, news.clone()));
             tokio::spawn(async move {
                 tokio::select! {
                     () = end => {}

@@ -6,7 +6,7 @@ use super::{
 };
 use std::{collections::VecDeque, convert::Infallible, io, sync::Arc};
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::TcpListener,
     sync::watch,
     task::{JoinSet, spawn_blocking},
     time::{Instant, sleep, timeout, timeout_at},
@@ -18,7 +18,10 @@ const MOST_LINKS: usize = 32;
 /// It changes whenever more has arrived, and closes once no more will.
 pub type News = watch::Receiver<Option<Arc<Stock>>>;
 
-pub async fn listen(route: Route, news: News) -> Infallible {
+pub async fn listen<F: Future<Output = io::Result<()>> + Send + 'static>(
+    route: Route,
+    serve: impl Fn(Link) -> F + Clone + Send + 'static,
+) -> Infallible {
     // While something else has the port, the others pass this node over.
     let listener = loop {
         match TcpListener::bind(route.own).await {
@@ -34,13 +37,16 @@ pub async fn listen(route: Route, news: News) -> Infallible {
         };
         while links.try_join_next().is_some() {}
         if links.len() < MOST_LINKS {
-            links.spawn(serve(route.clone(), stream, news.clone()));
+            let (route, serve) = (route.clone(), serve.clone());
+            links.spawn(async move {
+                let link = timeout(SILENCE, route.tls()?.accept(stream)).await??;
+                serve(link).await
+            });
         }
     }
 }
 
-async fn serve(route: Route, stream: TcpStream, news: News) -> io::Result<()> {
-    let link = timeout(SILENCE, route.tls()?.accept(stream)).await??;
+pub async fn pass_files(link: Link, news: News) -> io::Result<()> {
     let mut taker = Taker { link, news, last_said: Instant::now() };
     let stock = loop {
         let (has_all, stock) = taker.look();

@@ -37,7 +37,7 @@ pub async fn connect(route: &mut Route) -> Option<Link> {
     let answered = timeout(PATIENCE, calls.next()).await.ok().flatten();
     let passed_over = answered.as_ref().map_or(route.sources.len(), |(at, _)| *at);
     for address in route.sources.drain(..passed_over) {
-        tracing::info!("takes no files from {address}, which does not answer");
+        tracing::info!("takes nothing from {address}, which does not answer");
     }
     answered.map(|(_, link)| link)
 }

@@ -3,7 +3,7 @@
 use super::*;
 use futures_util::{FutureExt, future::join_all};
 use ranq_files::{Folder, Origin, STAGING, Source, blob_of_bytes, lay_out};
-use ranq_proto::v1::{Extent, Gang};
+use ranq_proto::v1::{Extent, TreePlace};
 use std::{
     fs,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
@@ -35,16 +35,15 @@ impl Rig {
     }
 
     fn assignment(&self, node: usize) -> Assignment {
-        let mut gang = Gang::default();
         // An address of its own, so that no other test has the port.
         let own = u8::from_str_radix(&self.secret[..2], 16).unwrap();
-        (0..self.nodes).for_each(|at| gang.add("n", &format!("127.252.{own}.{}", at + 1), 1));
-        let gang_secret = self.secret.clone();
-        Assignment { gang: Some(gang), node_rank: node as u32, gang_secret, ..Default::default() }
+        let addresses = Vec::from_iter((1..=self.nodes).map(|at| format!("127.252.{own}.{at}")));
+        let tree = TreePlace::of(node, self.nodes, |at| &addresses[at], &self.secret);
+        Assignment { tree, node_rank: node as u32, ..Default::default() }
     }
 
     fn route(&self, node: usize) -> Route {
-        Route::of(&self.assignment(node)).unwrap()
+        Route::of(&self.assignment(node), Service::Files).unwrap()
     }
 
     fn home(&self, node: usize) -> std::path::PathBuf {

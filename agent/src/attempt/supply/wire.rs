@@ -18,10 +18,6 @@ use std::{
 };
 use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
 
-/// A chain loads each link only once, but each node adds a delay. A larger gang forms a binary tree.
-const LONGEST_CHAIN: usize = 16;
-/// How many nodes upstream are tried before the scheduler.
-const MOST_SOURCES: usize = 3;
 /// Above the ports that the kernel gives out, and those that jobs are given.
 const FIRST_PORT: usize = 61_000;
 const PORTS: usize = 4_500;
@@ -65,6 +61,13 @@ pub async fn receive<T: Message + Default>(link: &mut Link) -> io::Result<T> {
     timeout(SILENCE, protocol::receive(link)).await?
 }
 
+/// What an agent serves to the nodes below it. Each has a port and a key of its own.
+#[derive(Clone, Copy, Debug)]
+pub enum Service {
+    Files,
+    Roster,
+}
+
 /// One node's place in its gang.
 #[derive(Clone)]
 pub struct Route {
@@ -78,25 +81,19 @@ pub struct Route {
 
 impl Route {
     /// The ports follow from the secret, so no node waits to hear of another's, and a restart changes none.
-    pub fn of(assignment: &Assignment) -> Option<Self> {
-        let (nodes, own) = (assignment.node_count(), assignment.node_rank as usize);
-        if nodes < 2 {
-            return None;
-        }
-        let digest = sha256_hex(format!("ports {}", assignment.gang_secret).as_bytes());
-        let first = usize::from_str_radix(&digest[..6], 16).ok()?;
-        let address = |node: usize| {
+    pub fn of(assignment: &Assignment, service: Service) -> Option<Self> {
+        let tree = assignment.tree.as_ref()?;
+        let digest = sha256_hex(format!("ports {}", tree.secret).as_bytes());
+        let first = usize::from_str_radix(&digest[..6], 16).ok()? + service as usize * PORTS / 2;
+        let mut path = tree.path(assignment.node_rank as usize).map(|(node, address)| {
             let port = FIRST_PORT + (first + node) % PORTS;
-            Some(SocketAddr::new(
-                assignment.members().nth(node)?.address.parse().ok()?,
-                port as u16,
-            ))
-        };
+            Some(SocketAddr::new(address.parse().ok()?, port as u16))
+        });
         Some(Self {
-            own: address(own)?,
-            sources: upstream(own, nodes).take(MOST_SOURCES).filter_map(address).collect(),
-            nodes,
-            secret: format!("files {}", assignment.gang_secret),
+            own: path.next()??,
+            sources: path.flatten().collect(),
+            nodes: tree.nodes as usize,
+            secret: format!("{service:?} {}", tree.secret),
             tls: Arc::default(),
         })
     }
@@ -105,28 +102,5 @@ impl Route {
     pub fn tls(&self) -> io::Result<&GangTls> {
         let tls = self.tls.get_or_init(|| GangTls::new(&self.secret).ok());
         tls.as_ref().ok_or_else(|| io::Error::other("cannot make the gang's key"))
-    }
-}
-
-fn upstream(node: usize, nodes: usize) -> impl Iterator<Item = usize> {
-    let branches = if nodes <= LONGEST_CHAIN { 1 } else { 2 };
-    let parent = move |node: &usize| Some(node.checked_sub(1)? / branches);
-    std::iter::successors(parent(&node), parent)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_small_gang_is_a_chain_and_a_large_one_is_shallow() {
-        assert!(upstream(7, 8).eq((0..7).rev()));
-        assert_eq!(upstream(0, 8).next(), None);
-        let mut fed = vec![0; 5000];
-        for node in 1..5000 {
-            assert!(upstream(node, 5000).count() <= 12);
-            fed[upstream(node, 5000).next().unwrap()] += 1;
-        }
-        assert_eq!(fed.into_iter().max(), Some(2));
     }
 }

@@ -311,7 +311,7 @@ impl Attempt {
         }
     }
 
-    /// Without a relay a node needs only the first, which keeps a large gang's start linear.
+    /// Empty unless the goal is to run. With `launch: ranks` a node needs only the first.
     pub fn peers(&self, launch: Launch) -> bytes::Bytes {
         if self.goal() != Some(Goal::Run) || self.shares.len() == 1 {
             return bytes::Bytes::new();

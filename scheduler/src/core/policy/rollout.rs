@@ -262,6 +262,10 @@ pub fn mounts_on<'a>(
     nodes: impl Iterator<Item = &'a Node>,
 ) -> BTreeMap<String, Mount> {
     let mut mounts = pool.spec.mounts.clone();
+    // Each node of a gang that reconnects would otherwise look at all the others.
+    if pool.earlier.is_empty() {
+        return mounts;
+    }
     for old in nodes.filter(|node| node.rollout.behind.is_some()).map(|node| pool.file_of(node)) {
         let removed = old.mounts.keys().filter(|name| !pool.spec.mounts.contains_key(*name));
         for name in pool.mounts_since(old).chain(removed.map(String::as_str)) {

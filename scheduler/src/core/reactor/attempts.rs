@@ -81,8 +81,8 @@ pub(super) fn assign(core: &mut Core, id: AttemptId) -> Checked {
     let (job, attempt) = t.jobs.get_active(id)?;
     let assignments = view::assignment::Assignments::of(t, job, attempt);
     for (node_rank, share) in attempt.shares.iter().enumerate() {
-        outbox
-            .send(t.nodes.get(&share.node)?, Body::Assign(assignments.for_node(node_rank).into()));
+        let node = t.nodes.get(&share.node)?;
+        outbox.send(node, Body::Assign(assignments.for_node(node, node_rank).into()));
     }
     Ok(())
 }
@@ -197,14 +197,14 @@ pub(super) fn advance(core: &mut Core, id: AttemptId) -> Checked {
         let t = &mut core.tables;
         let attempt = t.jobs.edit_attempt(id)?;
         attempt.move_to(goal.into())?;
-        let order = Advance {
-            id: Some(id),
-            goal: goal.into(),
-            peers: attempt.peers(launch),
-            ..Advance::default()
-        };
-        for share in attempt.open_shares() {
-            core.outbox.send(t.nodes.get(&share.node)?, Body::Advance(order.clone()));
+        let (peers, shares) = (attempt.peers(launch), attempt.shares.iter().enumerate());
+        for (node_rank, share) in shares.filter(|(_, share)| !share.has_reached(Phase::Done)) {
+            let mut order = Advance { id: Some(id), goal: goal.into(), ..Advance::default() };
+            let node = t.nodes.get(&share.node)?;
+            if view::assignment::is_sent_peers(node, node_rank, launch) {
+                order.peers = peers.clone();
+            }
+            core.outbox.send(node, Body::Advance(order));
         }
     }
     Ok(())

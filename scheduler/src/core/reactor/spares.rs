@@ -27,10 +27,9 @@ pub(super) fn prepare_retries(core: &mut Core) {
         let names = chosen.iter().map(|(_, name)| name).chain(members);
         let nodes = names.filter_map(|name| t.nodes.find(name));
         let nodes = Vec::from_iter(nodes.filter(|node| node.is_connected()));
-        if let Some(wanted) = view::assignment::to_prefetch(t, job, attempt, &nodes) {
-            for node in nodes {
-                core.outbox.tell(node, Topic::Prefetch(wanted.clone().into()));
-            }
+        let wanted = view::assignment::to_prefetch(t, job, attempt, &nodes);
+        for (node, wanted) in nodes.into_iter().zip(wanted.into_iter().flatten()) {
+            core.outbox.tell(node, Topic::Prefetch(wanted.into()));
         }
         t.jobs.edit_attempt_unsaved(id)?.live.spares.extend(chosen);
         Ok(())

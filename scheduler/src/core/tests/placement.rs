@@ -111,3 +111,30 @@ fn each_way_to_wait_has_its_cause() {
     rig.settle();
     assert!(rig.is_running(jobs[1]));
 }
+
+#[test]
+fn a_gangs_lists_go_only_to_its_first_nodes_and_to_old_agents() {
+    let nodes = ranq_proto::NODES_SENT_ROSTER + 3;
+    let mut rig = Rig::new(nodes);
+    // In the order of their names, the last nodes are n7, n8 and n9.
+    for name in ["n0", "n7", "n9"] {
+        rig.connect_with(name, GPUS, &[v1::Feature::Roster]);
+    }
+    let job = rig.submit(&format!("nodes: {nodes}, launch: mpi"));
+    let names = rig.nodes_of(job);
+    let lacks_gang = |name: &&String| rig.held(name, job).unwrap().0.gang.is_none();
+    assert_eq!(Vec::from_iter(names.iter().filter(lacks_gang)), ["n7", "n9"]);
+
+    let id = rig.held("n0", job).unwrap().0.id;
+    let prepared = Report { id, phase: Phase::Prepared.into(), ..Report::default() };
+    for (name, agent) in &rig.agents {
+        reactor::on_report(&mut rig.core, name, agent.session.unwrap(), prepared.clone());
+    }
+    reactor::on_turn_end(&mut rig.core);
+    let lacks_peers = |effect| match effect {
+        Effect::Send(session, Body::Advance(order)) => order.peers.is_empty().then_some(session),
+        _ => None,
+    };
+    let sessions = Vec::from_iter(rig.core.committed().into_iter().filter_map(lacks_peers));
+    assert_eq!(sessions, ["n7", "n9"].map(|name| rig.agents[name].session.unwrap()));
+}

@@ -1,15 +1,18 @@
 //! Turns an attempt into what each of its nodes needs to know of it.
 
 use crate::core::{
-    model::{Attempt, Checked, Impossible, Job, Node},
+    model::{Attempt, Checked, Features, Impossible, Job, Node, Share},
     policy::{addresses, provisions, resume},
     tables::Tables,
 };
 use ranq_proto::{
-    Token, sha256_hex,
-    v1::{self, Assign, Assignment, AttemptId, EarlySignal, Gang, Hidden, Role},
+    NODES_SENT_ROSTER, Token, sha256_hex,
+    v1::{
+        self, Assign, Assignment, AttemptId, EarlySignal, Feature, Gang, Hidden, Role, TreePlace,
+    },
 };
 use ranq_spec::{Launch, OnLost, SignalTarget};
+use std::cell::OnceCell;
 
 /// This is for all of an attempt's nodes together, since these logs are part of its task's row.
 const SHORT_LOG_BYTES: u32 = 4096;
@@ -20,20 +23,15 @@ pub struct Assignments<'a> {
     job: &'a Job,
     attempt: &'a Attempt,
     shared: Assignment,
-    peers: bytes::Bytes,
+    tree_secret: String,
+    /// These two are as long as the gang, and most nodes that reconnect need neither.
+    gang: OnceCell<Gang>,
+    peers: OnceCell<bytes::Bytes>,
 }
 
 impl<'a> Assignments<'a> {
     pub fn of(t: &Tables, job: &'a Job, attempt: &'a Attempt) -> Self {
         let (spec, id, shares) = (&job.spec, attempt.id, &attempt.shares);
-        let mut gang = Gang::default();
-        shares.iter().for_each(|it| gang.add(&it.node, &it.address, it.ranks));
-        if shares.windows(2).any(|pair| pair[0].grant.gpus.len() != pair[1].grant.gpus.len()) {
-            gang.gpus = shares.iter().map(|it| it.grant.gpus.len() as u32).collect();
-        }
-        if spec.launch == Launch::Leader {
-            gang.cpus = shares.iter().map(|it| it.grant.cpus).collect();
-        }
         let launch = match spec.launch {
             Launch::Ranks => v1::Launch::Ranks,
             Launch::Mpi => v1::Launch::Mpi,
@@ -47,7 +45,6 @@ impl<'a> Assignments<'a> {
             id: Some(id),
             range: attempt.range(),
             account: Some(job.account.clone()),
-            gang: Some(gang),
             cpus: spec.cpus,
             ranks_per_socket: spec.ranks_per_socket.unwrap_or(0),
             launch: launch.into(),
@@ -80,17 +77,27 @@ impl<'a> Assignments<'a> {
             keep_on_node_ms: t.settings.keep_on_node.to_wire(),
             ..provided
         };
-        Self { job, attempt, shared, peers: attempt.peers(spec.launch) }
+        let tree_secret = match shares.len() {
+            1 => String::new(),
+            _ => sha256_hex(format!("tree of {id} {}", job.secret).as_bytes()),
+        };
+        Self { job, attempt, shared, tree_secret, gang: OnceCell::new(), peers: OnceCell::new() }
     }
 
-    pub fn for_node(&self, node_rank: usize) -> Assign {
-        let share = &self.attempt.shares[node_rank];
+    pub fn for_node(&self, node: &Node, node_rank: usize) -> Assign {
+        let (spec, shares) = (&self.job.spec, &self.attempt.shares);
+        let share = &shares[node_rank];
+        let gang = || self.gang.get_or_init(|| gang(spec, shares)).clone();
+        let peers = || self.peers.get_or_init(|| self.attempt.peers(spec.launch)).clone();
+        let address_of = |at: usize| &*shares[at].address;
         let assignment = Assignment {
+            gang: (!fetches_roster(node, node_rank)).then(gang),
+            tree: TreePlace::of(node_rank, shares.len(), address_of, &self.tree_secret),
             boot_id: share.boot_id.clone(),
             node_rank: node_rank as u32,
             gpus: share.grant.gpus.clone(),
             memory_limit_bytes: share.grant.memory_limit(),
-            roles: roles(&self.job.spec, self.attempt, node_rank),
+            roles: roles(spec, self.attempt, node_rank),
             fabric: Some(share.fabric.clone()),
             ..self.shared.clone()
         };
@@ -98,10 +105,32 @@ impl<'a> Assignments<'a> {
         Assign {
             assignment: Some(assignment),
             goal,
-            peers: self.peers.clone(),
+            peers: is_sent_peers(node, node_rank, spec.launch).then(peers).unwrap_or_default(),
             signals: self.attempt.signals.clone(),
         }
     }
+}
+
+/// Whether the node gets the `Roster` from the nodes above it, and not from the scheduler.
+fn fetches_roster(node: &Node, node_rank: usize) -> bool {
+    node_rank >= NODES_SENT_ROSTER && node.features.includes(Features::of(Feature::Roster))
+}
+
+/// With `launch: ranks` they are only the first node's, which is cheap to send to all.
+pub fn is_sent_peers(node: &Node, node_rank: usize, launch: Launch) -> bool {
+    launch == Launch::Ranks || !fetches_roster(node, node_rank)
+}
+
+pub fn gang(spec: &ranq_spec::Job, shares: &[Share]) -> Gang {
+    let mut gang = Gang::default();
+    shares.iter().for_each(|it| gang.add(&it.node, &it.address, it.ranks));
+    if shares.windows(2).any(|pair| pair[0].grant.gpus.len() != pair[1].grant.gpus.len()) {
+        gang.gpus = shares.iter().map(|it| it.grant.gpus.len() as u32).collect();
+    }
+    if spec.launch == Launch::Leader {
+        gang.cpus = shares.iter().map(|it| it.grant.cpus).collect();
+    }
+    gang
 }
 
 fn early_signal(spec: &ranq_spec::Job) -> Option<EarlySignal> {
@@ -123,31 +152,34 @@ fn has_files_to_restore(t: &Tables, job: &Job, attempt: &Attempt, number: u32) -
     })
 }
 
-/// What a node can fetch ahead for the attempt after this one, if there is anything.
-/// The nodes that are told together pass the files to each other.
+/// What each of these nodes can fetch ahead for the attempt after this one, if there is anything.
+/// They pass the files to each other.
 pub fn to_prefetch(
     t: &Tables,
     job: &Job,
     attempt: &Attempt,
     nodes: &[&Node],
-) -> Option<Assignment> {
+) -> Option<impl Iterator<Item = Assignment> + use<>> {
     let next = AttemptId { number: attempt.id.number + 1, ..attempt.id };
-    let (mut gang, addresses) = (Gang::default(), addresses::of_gang(nodes));
-    nodes.iter().zip(&addresses).for_each(|(node, address)| gang.add(&node.name, address, 0));
+    let names = Vec::from_iter(nodes.iter().map(|node| &*node.name)).join(",");
     // A spare may have no part in the retry, and so must not learn its secret.
-    let secret = format!("ahead of {next} {} {}", gang.names, job.secret);
+    let secret = sha256_hex(format!("ahead of {next} {names} {}", job.secret).as_bytes());
     let wanted = Assignment {
         id: Some(next),
-        gang: Some(gang),
-        gang_secret: sha256_hex(secret.as_bytes()),
         account: Some(job.account.clone()),
         inputs: job.inputs.clone(),
         restore_outputs: has_files_to_restore(t, job, attempt, next.number),
         container: provisions::of_job(t, job, next.task).ok()?.container,
         ..Assignment::default()
     };
-    (wanted.inputs.is_some() || wanted.restore_outputs || wanted.container.is_some())
-        .then_some(wanted)
+    let is_any = wanted.inputs.is_some() || wanted.restore_outputs || wanted.container.is_some();
+    let addresses = addresses::of_gang(nodes);
+    let for_node = move |at: usize| Assignment {
+        node_rank: at as u32,
+        tree: TreePlace::of(at, addresses.len(), |at| &addresses[at], &secret),
+        ..wanted.clone()
+    };
+    is_any.then(|| (0..nodes.len()).map(for_node))
 }
 
 /// For a node that connects. Of an orphan it gets enough to adopt it, and never to start it.
@@ -155,7 +187,7 @@ pub fn held_by(t: &Tables, node: &Node, id: AttemptId) -> Checked<Assign> {
     if let Some((job, attempt)) = t.jobs.find_active(id)
         && let Some(node_rank) = attempt.node_rank(&node.name)
     {
-        return Ok(Assignments::of(t, job, attempt).for_node(node_rank));
+        return Ok(Assignments::of(t, job, attempt).for_node(node, node_rank));
     }
     let unknown = || Impossible(format!("node {} holds the unknown attempt {id}", node.name));
     let goal = t.cluster.orphan(id).ok_or_else(unknown)?.goal.into();
