@@ -28,11 +28,9 @@ fn main() -> ExitCode {
 
 fn dispatch() -> Result<u8> {
     let args: Vec<_> = std::env::args_os().collect();
-    // Every job waits for this one, and building the whole command line takes a millisecond.
+    // Jobs can wait for this one, and building the whole command line takes a millisecond.
     #[cfg(feature = "daemons")]
-    if matches!(&args[..], [_, agent, verb, attempt]
-        if agent == "agent" && verb == "supervise" && !attempt.as_encoded_bytes().starts_with(b"-"))
-    {
+    if matches!(&args[..], [_, agent, verb] if agent == "agent" && verb == "supervise") {
         return ranq_agent::supervise(None).map(|()| 0);
     }
     if let Some((name, words)) = slurm_command(&args) {

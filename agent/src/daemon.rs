@@ -161,6 +161,7 @@ async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()
         volumes: Volumes::restore(state.clone(), volumes).await,
         images: Images::new(&state),
         fetched: Arc::new(attempt::Fetched::new(&state)),
+        warm: Default::default(),
         portable: Default::default(),
         transfers: Default::default(),
         legacy_unit,
@@ -196,6 +197,7 @@ async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()
         http.serve(http::routes(sources)).boxed_local(),
         keep_house(&node.state, &registry).boxed_local(),
         attempt::keep_room(&node).boxed_local(),
+        node.warm.keep_one(node.end_jobs_on_exit).boxed_local(),
     ]);
     let refusal = tokio::select! {
         refusal = session::keep_open(&node, hello, options.address, events) => refusal?,

@@ -16,6 +16,7 @@
 //! | `Images::pull_ahead` | `Health::rules` and `prep` | |
 //! | `http` | `Health::view`; `Shared::connected`, `is_drained` and `attempts` | |
 //! | `attempt::keep_room` | `Health::view` | |
+//! | `WarmSupervisor::keep_one` | each start of a supervisor | |
 //! | `daemon::keep_house` | a timer | |
 //!
 //! Whatever can hang runs in a child process: the GPU probe, a storage worker, and the taking of

@@ -2,7 +2,7 @@
 
 use crate::{
     account::{self, RunAs},
-    attempt::Fetched,
+    attempt::{Fetched, WarmSupervisor},
     cgroup::{Cgroup, Parent},
     container::{Images, Portable},
     health::Health,
@@ -26,6 +26,7 @@ pub struct Node {
     pub volumes: Volumes,
     pub images: Images,
     pub fetched: Arc<Fetched>,
+    pub warm: WarmSupervisor,
     /// Each transfer for a user holds a receiver.
     pub transfers: watch::Sender<()>,
     pub portable: tokio::sync::OnceCell<Portable>,

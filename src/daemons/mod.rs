@@ -96,7 +96,7 @@ pub enum AgentCommand {
     /// The attempt is named only for `ps` to show.
     #[command(hide = true)]
     Supervise {
-        attempt: String,
+        attempt: Option<String>,
         #[arg(long)]
         in_container: Option<PathBuf>,
     },

@@ -122,6 +122,28 @@ fn a_killed_supervisor_costs_no_retry_and_leaves_no_process() {
 }
 
 #[test]
+fn a_warm_supervisor_serves_the_next_job_and_costs_none_if_it_dies_and_ends_with_its_agent() {
+    let mut cluster = Cluster::new(1);
+    let supervisor = || cluster.run("", "echo $PPID").ok().trim().parse::<i32>().unwrap();
+    let warm = || {
+        let find = || cluster.processes().into_iter().find(|pid| is_warm_supervisor(pid));
+        wait_for("a warm supervisor", find)
+    };
+    supervisor();
+    assert_eq!(warm(), supervisor());
+
+    let killed = warm();
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(killed), SIGKILL).unwrap();
+    wait_until("it to end", || process_state(&killed.to_string()).is_none());
+    assert_ne!(supervisor(), killed);
+    assert_eq!(cluster.show("3")["attempts"].as_array().unwrap().len(), 1);
+
+    let unused = warm().to_string();
+    cluster.kill_agent(0);
+    wait_until("it to end with its agent", || process_state(&unused).is_none());
+}
+
+#[test]
 fn state_that_is_in_use_lost_or_too_new_is_refused() {
     let mut cluster = Builder::on_sqlite().start(1);
     let (scheduler, agent) = (cluster.at("scheduler"), cluster.at("n0"));

@@ -4,7 +4,7 @@ mod outages;
 pub use disk::own_disk;
 
 use super::{
-    Devices, RANQ, Ran, Sandbox, Started,
+    Devices, RANQ, Ran, Sandbox, Started, is_warm_supervisor,
     network::{Host, SCHEDULER_ADDRESS},
     wait_for, wait_until,
 };
@@ -349,13 +349,13 @@ impl Cluster {
         self.hub.as_ref().unwrap().shell(self, script)
     }
 
-    /// Whether the daemons and their GPU probes are all that runs.
+    /// Whether the daemons, their GPU probes and their warm supervisors are all that runs.
     pub fn is_quiet(&self) -> bool {
         let is_probe = |pid: &i32| {
             std::fs::read_to_string(format!("/proc/{pid}/cmdline"))
                 .is_ok_and(|line| line.contains("probe-gpus"))
         };
-        self.processes().iter().filter(|pid| !is_probe(pid)).count()
+        self.processes().iter().filter(|pid| !is_probe(pid) && !is_warm_supervisor(pid)).count()
             <= self.agents.len() + usize::from(self.scheduler.is_some())
     }
 }

@@ -188,6 +188,10 @@ impl Sandbox {
     }
 }
 
+pub fn is_warm_supervisor(pid: impl std::fmt::Display) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "ranq-warm\n")
+}
+
 impl Drop for Sandbox {
     fn drop(&mut self) {
         for pid in self.processes() {

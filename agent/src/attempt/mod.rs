@@ -31,6 +31,7 @@ mod supply;
 mod task_dir;
 mod tunnel;
 mod view;
+mod warm;
 
 pub use cache::keep_room;
 pub use collect::retrieve;
@@ -40,6 +41,7 @@ pub use retire::{
     discard, discard_all, end_all, end_all_jobs, keep_files, tidy_retired, unretired,
 };
 pub use tunnel::serve_tunnel;
+pub use warm::WarmSupervisor;
 
 use crate::{
     node::Node,

@@ -17,9 +17,8 @@ use crate::{
     node::Node,
     process::Process,
     supervisor::{OUTPUT, RESTORED, WORK},
-    tool,
 };
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use cap_std::fs::Dir;
 use ranq_files::{
     BlobStore, Remote, STAGING, Skipped, TransferError, create_private_dir, is_in_place, is_within,
@@ -29,7 +28,7 @@ use ranq_proto::{
     Backoff,
     v1::{Assignment, File},
 };
-use std::{fs, io, os::fd::OwnedFd, process::Stdio};
+use std::io;
 
 /// All that jobs get of the agent's own environment.
 const INHERITED: &str = "PATH LD_LIBRARY_PATH LANG LC_ALL TZ http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY";
@@ -156,20 +155,7 @@ pub fn choose_cgroup(node: &Node, record: &Record) -> io::Result<Option<Cgroup>>
 
 pub fn start_supervisor(node: &Node, record: &Record) -> Result<(), Cause> {
     choose_cgroup(node, record)?;
-    let started = tool::ranq_agent("supervise")
-        .arg(record.id.to_string())
-        .env_clear()
-        .envs(inherited())
-        .current_dir("/")
-        .stdout(Stdio::null())
-        .stderr(fs::File::create(record.dir.join("supervisor.log"))?)
-        .stdin(OwnedFd::from(record.listen()?))
-        .spawn();
-    let mut child = started
-        .context("cannot start a supervisor")
-        .map_err(|error| io::Error::other(format!("{error:#}")))?;
-    let pid = child.id().unwrap_or(0);
-    tokio::spawn(async move { child.wait().await });
+    let pid = node.warm.assign(record)?;
     Process::remember(pid, &record.path(Note::Supervisor))?;
     if let Some(Err(error)) = node.legacy_unit.as_ref().map(|unit| unit.admit(pid as i32)) {
         let id = record.id;

@@ -1,4 +1,4 @@
-//! Gives a supervisor in a container its listening socket, which Docker cannot pass as stdin.
+//! Passes open files to a supervisor that is already running: a warm one, or one in a container.
 
 use crate::process::socket_path;
 use ranq_files::Folder;
@@ -28,18 +28,22 @@ pub fn listen(job_dir: &Folder) -> io::Result<tokio::net::UnixListener> {
     tokio::net::UnixListener::from_std(listener)
 }
 
-pub fn give(supervisor: &impl AsFd, listener: &UnixListener) -> io::Result<()> {
+pub fn give(supervisor: &impl AsFd, file: &impl AsFd) -> io::Result<()> {
     let (mut space, descriptors) =
-        ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [listener.as_fd()]);
+        ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [file.as_fd()]);
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
     Ok(sendmsg(supervisor, &[IoSlice::new(b"!")], &mut control, SendFlags::NOSIGNAL).map(drop)?)
 }
 
+/// From within a container.
 pub fn take(job_dir: &Path) -> io::Result<OwnedFd> {
     let (_dir, path) = socket_path(job_dir, SOCKET)?;
-    let (agent, mut space) =
-        (UnixStream::connect(path)?, [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    receive(UnixStream::connect(path)?)
+}
+
+pub fn receive(agent: impl AsFd) -> io::Result<OwnedFd> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     recvmsg(agent, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
     let given = control.drain().find_map(|message| match message {

@@ -38,7 +38,7 @@ mod tunnel;
 
 pub use step::pmix::host_pmix;
 
-use crate::{helper::wire, oom};
+use crate::{container::handover, helper::wire, oom};
 use anyhow::{Context, Result};
 use nix::{
     sys::{
@@ -47,7 +47,7 @@ use nix::{
     },
     unistd,
 };
-use std::{os::fd::AsFd, time::Duration};
+use std::time::Duration;
 use tokio::{net::UnixListener, task::LocalSet};
 
 // The folders within a job's folder that the agent also uses.
@@ -63,23 +63,23 @@ pub const PROGRESS: &str = "progress";
 /// An agent that died between starting us and sending the plan has this long to come back.
 const PLAN_DEADLINE: Duration = Duration::from_secs(3600);
 
-/// The whole of a supervisor process. Its standard input is the socket that the agent connects to,
-/// unless it is in a container and must fetch that from its job's folder.
+/// The whole of a supervisor process. It waits for its log and for the socket that the agent connects
+/// to on its standard input, unless it is in a container and must fetch the socket from its job's folder.
 pub fn supervise(job_dir_in_container: Option<&std::path::Path>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let socket = match job_dir_in_container {
-        Some(job_dir) => {
-            crate::container::handover::take(job_dir).context("cannot reach the agent")?
-        }
+        Some(job_dir) => handover::take(job_dir).context("cannot reach the agent")?,
         None => {
             unistd::setsid().context("a supervisor is started by the agent")?;
-            std::io::stdin().as_fd().try_clone_to_owned()?
+            prctl::set_name(c"ranq-warm")?;
+            unistd::dup2_stderr(handover::receive(std::io::stdin())?)?;
+            handover::receive(std::io::stdin())?
         }
     };
     prctl::set_child_subreaper(true)?;
     prctl::set_name(c"ranq-supervisor")?;
     let listener = std::os::unix::net::UnixListener::from(socket);
     listener.set_nonblocking(true)?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, async {
         let mut control = control::Control::start(UnixListener::from_std(listener)?);
         let Ok(Some((plan, first))) =

@@ -202,6 +202,10 @@ fn end(fault: &mut Fault, site: &mut Site, load: &Load) {
 fn supervised(pid: u32) -> Option<(TaskId, u32)> {
     let read = |name| fs::read_to_string(format!("/proc/{pid}/{name}")).ok();
     let line = read("cmdline").filter(|_| read("comm").as_deref() == Some("ranq-supervisor\n"))?;
-    let mut id = line.split_once("\0supervise\0")?.1.split(['.', '\0']);
+    // One in a container is named by its arguments, and any other by its log.
+    let log = fs::read_link(format!("/proc/{pid}/fd/2")).ok()?;
+    let named = line.split_once("\0supervise\0").filter(|(_, rest)| !rest.is_empty());
+    let (_, id) = named.or(log.to_str()?.split_once("/records/"))?;
+    let mut id = id.split(['.', '/', '\0']);
     Some(((id.next()?.parse().ok()?, id.next()?.parse().ok()?), id.next()?.parse().ok()?))
 }

@@ -1,6 +1,7 @@
 //! What is on a node that should not be, once all jobs have ended.
 
 use super::site::{AGENT_STATE, Daemon, NODES, Site};
+use crate::support::is_warm_supervisor;
 use std::fs;
 
 /// The node's own mount of a storage stays for the next job, and so does its rclone.
@@ -13,6 +14,7 @@ pub fn find(site: &Site) -> Vec<String> {
         let agent = site.is_up(daemon).then(|| site.process(daemon).pid());
         let pids = site.cluster.processes_on(node).into_iter().filter(|&pid| Some(pid) != agent);
         let processes = pids
+            .filter(|pid| !is_warm_supervisor(pid))
             .filter_map(|pid| fs::read_to_string(format!("/proc/{pid}/cmdline")).ok())
             .map(|line| format!("process {}", line.replace('\0', " ")));
         let listed = site.cluster.on_host(
