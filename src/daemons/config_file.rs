@@ -24,14 +24,16 @@ pub fn with_config_file(
     else {
         return Ok(args);
     };
-    let cli = cli();
+    let mut cli = cli();
+    // A command's flags are deferred until then.
+    cli.build();
     let keys_of = |verb: &str| -> Vec<_> {
         let command = cli.find_subcommand(daemon).and_then(|daemon| daemon.find_subcommand(verb));
         let arguments = command.into_iter().flat_map(clap::Command::get_arguments);
         arguments
             .filter(|arg| !arg.is_hide_set())
             .filter_map(|arg| Some(arg.get_long()?.replace('-', "_")))
-            .filter(|key| key != "config")
+            .filter(|key| key != "config" && key != "help")
             .collect()
     };
     // The file is the daemon's, and a command such as `backup` takes only some of it.

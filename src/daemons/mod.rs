@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 use tokio::runtime::Builder;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Start a cluster on this machine, in the background
     Up(up::Up),
@@ -45,6 +46,7 @@ pub struct WithConfig<T: clap::Args> {
 }
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum SchedulerCommand {
     /// Run the scheduler until SIGTERM; jobs go on while it restarts
     Run(WithConfig<ranq_scheduler::Options>),
@@ -53,6 +55,7 @@ pub enum SchedulerCommand {
 }
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum AgentCommand {
     /// Run the agent until SIGTERM; jobs go on while it restarts
     Run(Box<WithConfig<ranq_agent::Options>>),

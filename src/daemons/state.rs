@@ -15,6 +15,7 @@ pub struct Whose {
 }
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Copy the cluster's state into a new folder, while it runs
     Backup {

@@ -65,10 +65,8 @@ pub async fn lay_out(
     }
     task_dir::move_in(&node.state, record).await?;
     std::os::unix::fs::chown(record.job_dir(), Some(run_as.uid), Some(run_as.gid))?;
-    record
-        .folder()?
-        .run(|dir| [WORK, OUTPUT].into_iter().try_for_each(|name| dir.create_dir_all(name)))
-        .await?;
+    let make = |dir: &Dir| [WORK, OUTPUT].into_iter().try_for_each(|name| dir.create_dir_all(name));
+    record.folder()?.enter(make)?;
     prefetches.hand_to(record).await;
     let shelf = node.fetched.shelf(assignment, run_as);
     let (mut backoff, mut bad_checksums) = (Backoff::default(), 0);
@@ -133,7 +131,9 @@ async fn download(
     }
     job_inputs::put_in_place(&folder, assignment).await?;
     // Some of what was fetched ahead may have been replaced since.
-    let _ = folder.run(|dir| dir.remove_dir_all(STAGING)).await;
+    if folder.enter(|dir| dir.symlink_metadata(STAGING).is_ok()) {
+        let _ = folder.run(|dir| dir.remove_dir_all(STAGING)).await;
+    }
     Ok(None)
 }
 

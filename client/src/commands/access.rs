@@ -26,6 +26,7 @@ impl Lifetime {
 }
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum TokenCommand {
     /// Print a join token, with which any number of nodes can join a pool
     Create {
@@ -44,6 +45,7 @@ pub enum TokenCommand {
 }
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum UserCommand {
     /// Add a user, and print their login token
     Add {

@@ -13,6 +13,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Make a new CA beside the old one, and wait for the connected nodes to move to it
     Rotate,

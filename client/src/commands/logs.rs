@@ -10,6 +10,7 @@ use ranq_spec::Array;
 use std::{
     collections::BTreeMap,
     io::{self, IsTerminal, Write},
+    iter::{from_fn, once},
     time::{Duration, Instant},
 };
 use tokio::sync::mpsc;
@@ -81,9 +82,14 @@ pub async fn print(
     subject: Subject,
 ) -> Result<()> {
     // Writing can block for ever, and signals and keepalives must still be served.
-    let (sender, chunks) = mpsc::channel(4);
+    let (sender, mut chunks) = mpsc::channel(4);
     let shows_times = request.timestamps;
-    let printing = tokio::task::spawn_blocking(move || write_out(chunks, subject, shows_times));
+    let printing = async move {
+        let Some(first) = chunks.recv().await else { return Ok(()) };
+        let chunks = once(first).chain(from_fn(move || chunks.blocking_recv()));
+        let written = tokio::task::spawn_blocking(move || write_out(chunks, subject, shows_times));
+        written.await?.map_err(output_failed)
+    };
     let reading = async move {
         let Some(counts) = job.tasks else { return read(client, request, None, &sender).await };
         let spec: ranq_spec::Job = serde_json::from_str(&job.spec)?;
@@ -102,7 +108,7 @@ pub async fn print(
         }
         Ok(())
     };
-    tokio::try_join!(reading, async { printing.await?.map_err(output_failed) }).map(drop)
+    tokio::try_join!(reading, printing).map(drop)
 }
 
 /// With the task to label it with.
@@ -138,7 +144,7 @@ async fn read(
 }
 
 fn write_out(
-    mut chunks: mpsc::Receiver<Chunk>,
+    chunks: impl Iterator<Item = Chunk>,
     subject: Subject,
     shows_times: bool,
 ) -> io::Result<()> {
@@ -147,7 +153,7 @@ fn write_out(
             .with_times(shows_times);
     let is_watched = io::stdout().is_terminal() && io::stderr().is_terminal();
     let mut bars_shown = Instant::now();
-    while let Some((task, chunk)) = chunks.blocking_recv() {
+    for (task, chunk) in chunks {
         without_progress(|| printer.begin_task(task).and_then(|()| printer.print(chunk)))?;
         if is_watched && bars_shown.elapsed() > PROGRESS_BAR_GAP {
             bars_shown = Instant::now();

@@ -17,6 +17,7 @@ use ranq_spec::foreign::slurm::hostlist::fold_sorted;
 const JOBS_LISTED: usize = 20;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Plan a window, and print its id. Jobs that would not end before it keep off its nodes
     Add {

@@ -16,6 +16,7 @@ use ranq_proto::v1::{Pool, RemovePoolRequest, ResumeRolloutRequest};
 use ranq_spec::to_yaml;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Create a pool from a file, or change it, and print what changes
     Apply(apply::Apply),

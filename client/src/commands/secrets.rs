@@ -9,6 +9,7 @@ use ranq_spec::input;
 use std::{io, path::Path};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Set a secret, with its value from stdin; jobs that name it get it as a variable
     Set(Name),

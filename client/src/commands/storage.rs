@@ -11,6 +11,7 @@ use ranq_spec::{Mounter, Storage};
 use std::path::PathBuf;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Name a storage that jobs can mount, or replace one
     #[command(

@@ -18,6 +18,7 @@ use std::{
 };
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// List a folder on storage
     Ls {

@@ -25,6 +25,7 @@ use tonic::{Code, Status};
 const CHANGED_AT_ONCE: usize = 16;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// The same as `ranq nodes`
     List(List),
