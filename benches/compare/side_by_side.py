@@ -195,5 +195,5 @@ def download(machine: Machine) -> Iterator[Row]:
             speeds = in_turns(3, tries)
             peaks[f"client at {size} MiB"] = int((web / "peak").read_text()) / 1024
             peaks[f"scheduler at {size} MiB"] = mebibytes(ranq.daemons[0].pid, "VmHWM")
-        yield Row("`ranq get` of 2 GiB", "MiB/s", speeds).ratio("ranq", "curl", least=0.5)
+        yield Row("`ranq get` of 2 GiB", "MiB/s", speeds).ratio("ranq", "curl", least=0.9)
         yield Row("Peak RSS meanwhile", "MiB", peaks)

@@ -189,7 +189,10 @@ impl BlobStore {
             // Two nodes often send the same file at once. The second writes a copy of its own.
             let ours = file.try_lock().is_ok() && is_still_at(dir, &path, &file);
             if ours && feed(&mut digest, (&file).take(offset))? == offset {
-                self.accounting.track(dir, &[&path], &mut || file.set_len(offset))?;
+                // Once a file has been cut to nothing, ext4 makes its close wait for the disk.
+                if file.metadata()?.len() > offset {
+                    self.accounting.track(dir, &[&path], &mut || file.set_len(offset))?;
+                }
                 return Ok(Incoming { blob, file, path, digest, written: offset, cleanup: None });
             } else if offset > 0 {
                 return Err(io::Error::new(

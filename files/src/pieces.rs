@@ -6,8 +6,8 @@ use futures_util::{Stream, stream};
 use ranq_proto::v1::{Blob, Piece};
 use std::{
     collections::VecDeque,
-    io::{self, Read},
-    os::unix::fs::FileExt,
+    fs::File,
+    io::{self, Read, Seek, SeekFrom},
     path::PathBuf,
     sync::Arc,
 };
@@ -40,19 +40,24 @@ impl Source {
                 contents.read_from(self.offset).read_exact(&mut data).map(|()| data.into())
             }
             Origin::File(folder, path) => {
-                let mut data = vec![0; length];
-                folder
-                    .enter(|dir| open_regular(dir, path)?.read_exact_at(&mut data, self.offset))
-                    .map_err(|error| {
-                        io::Error::new(
-                            error.kind(),
-                            format!("cannot read {}: {error}", path.display()),
-                        )
-                    })?;
-                Ok(data.into())
+                let read =
+                    folder.enter(|dir| read_at(open_regular(dir, path)?, self.offset, length));
+                read.map_err(|error| {
+                    io::Error::new(error.kind(), format!("cannot read {}: {error}", path.display()))
+                })
             }
         }
     }
+}
+
+/// Unlike `read_exact_at`, this needs no buffer that is first filled with zeros.
+fn read_at(mut file: File, offset: u64, length: usize) -> io::Result<Bytes> {
+    let mut data = Vec::with_capacity(length);
+    file.seek(SeekFrom::Start(offset))?;
+    if file.take(length as u64).read_to_end(&mut data)? < length {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(data.into())
 }
 
 /// Reads only as the stream is polled, and holds no thread while a slow peer keeps it waiting.

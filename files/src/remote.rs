@@ -188,8 +188,18 @@ impl Remote {
         let left =
             |range: &BlobRange| range.blob.as_ref().map_or(0, |blob| blob.size - range.offset);
         self.progress.start(missing.iter().map(left).sum());
-        let batches = self.download(&missing);
-        staging.receive(batches.inspect_ok(|pieces| self.progress.advance(bytes_in(pieces)))).await
+        // The next batch is put together while the last is hashed and written.
+        let (sender, batches) = mpsc::channel(1);
+        let fetch = async move {
+            let mut downloads = pin!(self.download(&missing));
+            while let Ok(room) = sender.reserve().await
+                && let Some(batch) = downloads.next().await
+            {
+                room.send(batch.inspect(|pieces| self.progress.advance(bytes_in(pieces))));
+            }
+            Ok(())
+        };
+        tokio::try_join!(fetch, staging.receive(ReceiverStream::new(batches))).map(drop)
     }
 
     /// In the order given. It makes no call until it is polled.

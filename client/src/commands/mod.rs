@@ -34,7 +34,7 @@ use crate::{Client, job_args::JobArgs, terminal::Format};
 use anyhow::Result;
 use filters::Verb;
 
-// Deferred, so that a start builds the flags of its own command alone.
+// Deferred, as are the commands within these, so that a start builds the flags of its own alone.
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
 pub enum Command {
@@ -186,6 +186,7 @@ pub enum Command {
 impl Command {
     /// Returns the process's exit code.
     pub async fn execute(self) -> Result<u8> {
+        keep_freed_memory();
         let client = Client::from_profile;
         match self {
             Self::Run(run) => return run.execute().await,
@@ -247,5 +248,17 @@ impl Command {
             Self::Schema(schema) => schema.print(),
         }
         .map(|()| 0)
+    }
+}
+
+/// By default glibc returns a transfer's buffers to the kernel as they are freed, and each of the
+/// next ones is then faulted in again.
+fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these only set two numbers in the allocator.
+    unsafe {
+        use nix::libc::{M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, mallopt};
+        mallopt(M_MMAP_THRESHOLD, 4 << 20);
+        mallopt(M_TRIM_THRESHOLD, 32 << 20);
     }
 }
