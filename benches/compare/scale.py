@@ -13,7 +13,7 @@ from systems import CROWD, RANQ, HyperQueue, Ranq, has_hyperqueue
 AGENTS = 20_000
 # The scheduler needs some files beside its agents' connections.
 OTHER_FILES = 100
-QUIET_SECONDS = 90
+QUIET_SECONDS = 60
 
 
 def array(machine: Machine) -> Iterator[Row]:
@@ -108,7 +108,7 @@ def crowd(machine: Machine) -> Iterator[Row]:
         fleet.wait()
         restart = time.perf_counter() - began
     label = f"at {agents:,}"
-    yield Row("Idle simulated agents that are falsely lost", "nodes", {label: lost}).at_most(label, 0)
+    yield Row("Simulated agents that are falsely lost", "nodes", {label: lost}).at_most(label, 0)
     yield Row("The scheduler's CPU meanwhile", "% of a core", {label: share})
     yield Row("Its RSS with them", "MiB", {label: rss})
     each = 1024 * (rss - empty) / agents
