@@ -25,6 +25,8 @@ pub use outbox::Effect;
 
 use model::Time;
 use outbox::Outbox;
+use ranq_proto::v1::AttemptId;
+use std::collections::BTreeSet;
 use tables::{Row, Tables};
 
 /// [`reactor::on_start`] makes one.
@@ -33,6 +35,8 @@ pub struct Core {
     outbox: Outbox,
     last_tick: Time,
     last_slow_tick: Time,
+    /// The gangs whose reports of this turn have yet to be acted on.
+    reported_gangs: BTreeSet<AttemptId>,
 }
 
 impl Core {

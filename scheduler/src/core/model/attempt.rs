@@ -300,7 +300,9 @@ impl Attempt {
     }
 
     pub fn node_rank(&self, node: &str) -> Option<usize> {
-        self.shares.iter().position(|share| share.node == node)
+        // Unless a topology has ordered them, they are in the order of their names.
+        let found = self.shares.binary_search_by(|share| share.node.as_str().cmp(node));
+        found.ok().or_else(|| self.shares.iter().position(|share| share.node == node))
     }
 
     /// How many ranks ranq itself starts and keeps logs of.

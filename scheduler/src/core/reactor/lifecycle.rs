@@ -2,7 +2,7 @@
 
 use super::{
     attempts, blame, cancel, dependencies, events, for_each, jobs, leases, maintenance, membership,
-    nodes, placement, pools, power, ranges, restore, rollout, spares, verification,
+    nodes, placement, pools, power, ranges, reports, restore, rollout, spares, verification,
 };
 use crate::core::{
     Core,
@@ -20,7 +20,8 @@ const COMPACT_EVERY: Millis = Millis::minutes(1);
 pub fn on_start(settings: Settings, stored: Snapshot, now: Time) -> Core {
     let outbox = Outbox::new(restore::last_event_id(&stored));
     let tables = Tables::new(settings, stored, now);
-    let mut started = Core { tables, outbox, last_tick: now, last_slow_tick: now };
+    let reported_gangs = Default::default();
+    let mut started = Core { tables, outbox, last_tick: now, last_slow_tick: now, reported_gangs };
     let core = &mut started;
     leases::restart(core);
     let cluster = core.tables.cluster.edit();
@@ -45,6 +46,7 @@ pub fn on_start(settings: Settings, stored: Snapshot, now: Time) -> Core {
 
 /// Lets jobs run on while the scheduler is away. Nothing may be fed in after this.
 pub fn on_stop(core: &mut Core) {
+    reports::act_on_gangs(core);
     core.tables.ledger.save();
     save_meters_and_phases(core, true);
     leases::lengthen_for_stop(core);
@@ -65,6 +67,7 @@ pub fn on_room(core: &mut Core, room: StoreRoom) {
 
 /// Comes after the turn's other calls, and before its commit.
 pub fn on_turn_end(core: &mut Core) {
+    reports::act_on_gangs(core);
     cancel::go_on_closing(core);
     dependencies::review_paired_tasks(core);
     if core.tables.nodes.is_any_touched() || core.tables.pools.has_changed() {

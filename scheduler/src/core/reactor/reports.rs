@@ -37,8 +37,15 @@ fn take(core: &mut Core, id: AttemptId, node: &str, mut report: Report) -> Check
     report.short_logs.retain(|log| log.stream.is_some_and(|it| it.belongs_to(at as u32, &ranks)));
     report.metrics.retain(|name, value| is_fit_metric(name, *value));
     report.metrics = report.metrics.into_iter().take(MOST_METRICS).collect();
+    // Acting on a report goes through all shares, so for a gang that waits for the end of the turn.
+    // Its first failure does not wait, or a stop in the same turn would hide the cause.
+    let can_wait =
+        attempt.shares.len() > 1 && (report.failure.is_none() || !attempt.can_be_stopped());
+    if can_wait {
+        core.reported_gangs.insert(id);
+    }
     if report.phase() < old.phase() || report == *old {
-        return hangs::take_stacks_if_due(core, id);
+        return if can_wait { Ok(()) } else { hangs::take_stacks_if_due(core, id) };
     }
     // After a reboot a node knows less than it had told us.
     if report.peer.is_none() && old.peer.is_some() {
@@ -59,7 +66,8 @@ fn take(core: &mut Core, id: AttemptId, node: &str, mut report: Report) -> Check
         if share.has_left_files() {
             t.nodes.edit(node)?.files_until = t.now + t.settings.keep_on_node;
         }
-        match keeps_nodes() {
+        // `advance` releases the nodes that need not be kept.
+        match can_wait || keeps_nodes() {
             true => t.jobs.edit_attempt(id)?.shares[at].is_kept = true,
             false => attempts::release(core, id, node)?,
         }
@@ -70,8 +78,21 @@ fn take(core: &mut Core, id: AttemptId, node: &str, mut report: Report) -> Check
     {
         attempts::free(t, id, at)?;
     }
+    if can_wait { Ok(()) } else { act_on(core, id) }
+}
+
+fn act_on(core: &mut Core, id: AttemptId) -> Checked {
     attempts::advance(core, id)?;
     hangs::take_stacks_if_due(core, id)
+}
+
+/// It must come before the commit, since a node that is done never reports again.
+pub(super) fn act_on_gangs(core: &mut Core) {
+    let reported = std::mem::take(&mut core.reported_gangs);
+    for_each(core, reported, |core, id| match core.tables.jobs.find_active(id) {
+        Some(_) => act_on(core, id),
+        None => Ok(()),
+    });
 }
 
 pub fn on_sample(core: &mut Core, node: &str, session: SessionId, sample: Sample) {
@@ -79,7 +100,7 @@ pub fn on_sample(core: &mut Core, node: &str, session: SessionId, sample: Sample
     if let Some(id) = sample.id.filter(|_| t.nodes.on_session(node, session).is_some())
         && let Some((job, attempt)) = t.jobs.find_active(id)
         && let Some(at) =
-            attempt.node_rank(node).filter(|at| attempt.busy_node_ranks().any(|it| it == *at))
+            attempt.node_rank(node).filter(|&at| !attempt.shares[at].has_reached(Phase::Collecting))
     {
         t.meters.add_sample((attempt, at), job.progress.is_some(), sample, t.now);
         reporting(core, |core| hangs::watch_habit(core, id, at));

@@ -175,3 +175,22 @@ fn a_long_run_outlasts_many_lost_nodes_and_never_gives_its_turn_away() {
     }
     assert!(rig.view(job).warnings.iter().any(|it| it.contains("too old for save points")));
 }
+
+#[test]
+fn a_gang_whose_last_reports_come_as_the_scheduler_stops_still_ends() {
+    let mut rig = Rig::new(2);
+    let job = rig.submit("nodes: 2");
+    for phase in [Phase::Prepared, Phase::Exited] {
+        ["n0", "n1"].into_iter().for_each(|node| rig.report(node, job, phase, None));
+    }
+    for (name, agent) in &rig.agents {
+        let (_, attempt) = rig.core.tables.jobs.get_active(job.task(0).attempt(1)).unwrap();
+        let last = attempt.shares[attempt.node_rank(name).unwrap()].report.clone();
+        let done = Report { phase: Phase::Done.into(), ..last };
+        reactor::on_report(&mut rig.core, name, agent.session.unwrap(), done);
+    }
+    reactor::on_stop(&mut rig.core);
+    rig.store.commit(&Vec::from_iter(rig.core.changed_rows())).unwrap();
+    rig.restart();
+    assert_eq!(rig.view(job).state(), JobState::Succeeded);
+}
