@@ -83,7 +83,8 @@ async fn play_agents(token: Token, count: u32) {
         };
         tokio::spawn(stay_connected(token.clone(), credential, index));
     };
-    stream::iter(0..count).for_each_concurrent(20, join).await;
+    // With fewer, joins crawl once the heartbeats keep this thread busy.
+    stream::iter(0..count).for_each_concurrent(250, join).await;
     loop {
         let (drops, last_start) = (DROPS.load(Relaxed), LAST_START_UNIX_MS.load(Relaxed));
         println!("{}", serde_json::json!({"drops": drops, "last_start_unix_ms": last_start}));
