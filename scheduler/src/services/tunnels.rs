@@ -96,9 +96,10 @@ fn locate(
         Some(_) => format!("task {} of job {id}", task.index),
         None => format!("job {id}"),
     };
-    let running = task.active_attempt().filter(|it| it.goal() < Some(Goal::Finish));
+    let running = task.running_attempt().filter(|it| it.goal() < Some(Goal::Finish));
     let Some(attempt) = running else {
-        return Err(Status::failed_precondition(match task.is_waiting() {
+        let is_to_come = task.outcome.is_none() && task.running_attempt().is_none();
+        return Err(Status::failed_precondition(match is_to_come {
             true => format!("{subject} is not running yet; `ranq why {id}` says why"),
             false => format!(
                 "{subject} has ended; `ranq logs {id}` and `ranq get {id}` have what it left"

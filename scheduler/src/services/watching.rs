@@ -31,7 +31,7 @@ impl Services {
             }
             let task = state.task(&job, request.task())?;
             let attempt = match request.attempt {
-                0 => task.attempts.last(),
+                0 => task.begun_attempts().last(),
                 number => Some(task.attempt(number)?),
             };
             let in_store = attempt.map(|it| it.id).filter(|&id| t.meters.find(id).is_none());
