@@ -12,6 +12,7 @@ use std::{
     collections::BTreeMap,
     convert::Infallible,
     io::{self, IoSlice},
+    os::fd::AsRawFd,
     pin::Pin,
     sync::{
         Arc, Mutex, OnceLock,
@@ -34,6 +35,8 @@ use tonic::{
 const MOST_STRANGERS: u64 = 16_384;
 /// The rest waits in the kernel until the connection is admitted.
 const STRANGER_BYTES: usize = 64 << 10;
+/// Connections never take these. A commit that cannot open a file ends the scheduler.
+const SPARE_FILES: u64 = 256;
 const MOST_PUBLIC_CALLS: usize = 16;
 
 #[derive(Default)]
@@ -86,13 +89,19 @@ pub struct Strangers {
     /// By number, and so the oldest first.
     waiting: Mutex<BTreeMap<u64, (Instant, Arc<Peer>)>>,
     most: usize,
+    /// The kernel gives out the lowest free descriptor, so one this high means that few are left.
+    first_spare_file: u64,
 }
 
 impl Strangers {
     /// They get at most half of the process's files.
     pub fn new() -> Arc<Self> {
         let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
-        Arc::new(Self { waiting: Mutex::default(), most: MOST_STRANGERS.min(files / 2) as usize })
+        Arc::new(Self {
+            waiting: Mutex::default(),
+            most: MOST_STRANGERS.min(files / 2) as usize,
+            first_spare_file: files - SPARE_FILES.min(files / 8),
+        })
     }
 
     pub fn accept(
@@ -104,12 +113,15 @@ impl Strangers {
         stream::unfold((self, listener, 0), |(strangers, listener, number)| async move {
             loop {
                 match listener.accept().await {
-                    Ok((stream, _)) => {
+                    Ok((stream, _)) if (stream.as_raw_fd() as u64) < strangers.first_spare_file => {
                         let socket = strangers.meet(stream, number);
                         return Some((Ok(socket), (strangers, listener, number + 1)));
                     }
                     // Out of files, most likely, which trying again at once does not mend.
-                    Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+                    refused => {
+                        drop(refused);
+                        tokio::time::sleep(Duration::from_millis(10)).await
+                    }
                 }
             }
         })
@@ -234,7 +246,8 @@ mod tests {
 
     /// Both ends of each connection.
     async fn connect(most: usize, count: usize) -> (Arc<Strangers>, Vec<(TcpStream, Socket)>) {
-        let strangers = Arc::new(Strangers { waiting: Mutex::default(), most });
+        let strangers =
+            Arc::new(Strangers { waiting: Mutex::default(), most, first_spare_file: u64::MAX });
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let (mut sockets, mut ends) = (Box::pin(strangers.clone().accept(listener)), Vec::new());
@@ -261,6 +274,18 @@ mod tests {
         strangers.forget(&third);
         strangers.close_overdue(Instant::now() + PATIENCE);
         assert_eq!(open().await.0, [false, false, true, false]);
+    }
+
+    #[tokio::test]
+    async fn a_connection_that_would_take_a_spare_file_is_closed() {
+        let strangers = Strangers { waiting: Mutex::default(), most: 9, first_spare_file: 0 };
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let mut sockets = Box::pin(Arc::new(strangers).accept(listener));
+        tokio::select! {
+            _ = sockets.next() => panic!("it was accepted"),
+            read = client.read_u8() => assert!(read.is_err()),
+        }
     }
 
     #[tokio::test]
