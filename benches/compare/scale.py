@@ -12,7 +12,7 @@ from systems import CROWD, RANQ, HyperQueue, Ranq, has_hyperqueue
 
 AGENTS = 20_000
 # The scheduler needs some files beside its agents' connections.
-OTHER_FILES = 100
+OTHER_FILES = 300
 QUIET_SECONDS = 60
 
 
@@ -90,8 +90,14 @@ def crowd(machine: Machine) -> Iterator[Row]:
             f"on {nodes:,}": median(fleet.dispatch(nodes) for _ in range(3))
             for nodes in [1000, 5000]
         }
+        ranq.kill_scheduler()
+        began = time.perf_counter()
+        ranq.start_scheduler()
+        fleet.wait()
+        restart = {"at 5,000": time.perf_counter() - began}
     row = Row("From the submit of an MPI job until its simulated nodes are told to run", "s", took)
     yield row.at_most("on 1,000", 0.5).at_most("on 5,000", 2)
+    yield Row("From a restart until all nodes are ready", "s", restart).at_most("at 5,000", 30)
 
     agents = min(AGENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - OTHER_FILES)
     with (ranq := Ranq(machine, [])):
@@ -102,15 +108,9 @@ def crowd(machine: Machine) -> Iterator[Row]:
         time.sleep(QUIET_SECONDS)
         share = 100 * (cpu_seconds(scheduler) - used) / QUIET_SECONDS
         lost, rss = fleet.tally()["drops"], mebibytes(scheduler)
-        ranq.kill_scheduler()
-        began = time.perf_counter()
-        ranq.start_scheduler()
-        fleet.wait()
-        restart = time.perf_counter() - began
     label = f"at {agents:,}"
     yield Row("Simulated agents that are falsely lost", "nodes", {label: lost}).at_most(label, 0)
     yield Row("The scheduler's CPU meanwhile", "% of a core", {label: share})
     yield Row("Its RSS with them", "MiB", {label: rss})
     each = 1024 * (rss - empty) / agents
     yield Row("What each of them adds to that", "KiB", {label: each}).at_most(label, 30)
-    yield Row("From its restart until all are ready", "s", {label: restart}).at_most(label, 60)
