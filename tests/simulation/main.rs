@@ -132,7 +132,7 @@ fn each_check_catches_a_planted_flaw() {
         (KeptFilesAreNotReported, &[Partition], NoOnlyCopyIsDeleted, 4088),
         (ChangesOfPoolsAreNotStored, &[Scheduler(Ending::AfterCommit)], StoreMatchesMemory, 0),
         (ChangesGoToAllNodesAtOnce, &[AgentCrash], ABadChangeCostsOneNode, 1),
-        (JournalIsNotRead, &[AgentCrash], NothingFinishedRunsAgain, 0),
+        (JournalIsNotRead, &[AgentCrash], NothingFinishedRunsAgain, 1380),
         (ReportsAreNotRepeated, &[HalfOpenStream], EverythingEnds, 1),
     ];
     for (flaw, faults, promise, first) in cases {

@@ -165,7 +165,8 @@ impl World {
         self.schedulers.step(scene, &mut self.users);
         for machine in &mut self.machines {
             if self.schedulers.may_give_up(&machine.name, scene.now) {
-                machine.records.keys().for_each(|&id| scene.witness.excuse(id));
+                let unreported = machine.records.keys().chain(machine.journal.keys());
+                unreported.for_each(|&id| scene.witness.excuse(id));
             }
             let is_serving = self.schedulers.is_serving(scene.now);
             machine.step(scene, is_serving.then_some(&self.schedulers.disk));
