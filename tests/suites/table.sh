@@ -4,8 +4,8 @@
 
 # shellcheck disable=SC2034 # tests/run reads these.
 declare -a \
-    usual=(lints cargo postgres postgres_room fixtures api hosts prometheus shares podman migration few_faults) \
-    slow=(all_on_postgres openmpi5 intelmpi pytorch frameworks spark s3 old_rclone new_rclone new_azurite new_mpi new_spark apptainer docker horovod hc_cpu faults broken_build flood install guest browser)
+    usual=(lints cargo postgres fixtures api hosts prometheus shares podman migration few_faults) \
+    slow=(all_on_postgres postgres_room openmpi5 intelmpi pytorch frameworks spark s3 old_rclone new_rclone new_azurite new_mpi new_spark apptainer docker horovod hc_cpu faults broken_build flood install guest browser)
 
 unless_corpus=()
 [ -d ../shared/corpus ] || unless_corpus=(--skip corpus)
