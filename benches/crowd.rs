@@ -109,7 +109,8 @@ async fn attend(connection: Connection, index: u32) -> Option<()> {
     let (sender, outbound) = mpsc::channel(64);
     let say = |body| drop(sender.try_send(v1::FromAgent { body: Some(body) }));
     let address = std::net::Ipv4Addr::from_bits(0x0a00_0001 + index).to_string();
-    let features = (1..=v1::Feature::Roster as i32).collect();
+    // These agents keep no queue of tasks.
+    let features = v1::Feature::all().filter(|it| *it != v1::Feature::Ranges as i32).collect();
     let hello = v1::Hello { boot_id: "boot".into(), address, features, ..Default::default() };
     say(Body::Hello(hello.into()));
     let mut inbound =

@@ -130,7 +130,7 @@ async fn run_in(state: StateDir, options: Options, stop: impl Future<Output = ()
         can_reboot: options.reboot_command.is_some(),
         labels: options.label.iter().cloned().collect(),
         // A feature is added to the API together with the agent's support for it.
-        features: (1..64).filter(|&number| Feature::try_from(number).is_ok()).collect(),
+        features: Feature::all().collect(),
         machine: identity.machine.clone(),
         join_token: identity.join_token.clone(),
         http_address: http.address().map(|address| address.to_string()).unwrap_or_default(),

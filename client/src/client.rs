@@ -5,7 +5,7 @@ use crate::{
     profile,
     terminal::say,
 };
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use ranq_files::TransferError;
 use ranq_proto::{
     Backoff, Connection, Token, is_transient, is_unreachable,
@@ -29,19 +29,23 @@ const LEARN_EVERY: Duration = Duration::from_secs(60);
 pub struct Client {
     pub(crate) connection: Connection,
     has_reached: AtomicBool,
+    /// It is for the cluster of a plain `ranq up`.
+    is_local: bool,
 }
 
 impl Client {
     pub fn new(token: &Token) -> Result<Self> {
-        Ok(Self { connection: Connection::with_token(token)?, has_reached: false.into() })
+        let connection = Connection::with_token(token)?;
+        Ok(Self { connection, has_reached: false.into(), is_local: false })
     }
 
     /// The file learns the scheduler's new addresses and CA, if it can be written.
     pub fn from_file(path: &Path) -> Result<Self> {
         let ((token, fixed), path) = (profile::load(path)?, std::path::absolute(path)?);
+        let is_local = profile::local_cluster_dir().is_ok_and(|dir| path.starts_with(dir));
         let save = move |token: &Token| profile::update(&path, token).is_ok();
         let connection = Connection::with_saved_token(&token, &fixed, save)?;
-        Ok(Self { connection, has_reached: false.into() })
+        Ok(Self { connection, has_reached: false.into(), is_local })
     }
 
     pub(crate) fn from_profile() -> Result<Self> {
@@ -95,7 +99,9 @@ impl Client {
                 (backoff, failing_since, told) = (Backoff::default(), None, false);
             }
             let failing_for = failing_since.get_or_insert_with(Instant::now).elapsed();
-            if !may_pass || !(is_reached || was_reached) || failing_for > patience {
+            if self.is_local && !is_reached && !was_reached {
+                return result.context("this machine's cluster is down, and `ranq up` starts it");
+            } else if !may_pass || !(is_reached || was_reached) || failing_for > patience {
                 return result;
             }
             if failing_for > QUIET && !std::mem::replace(&mut told, true) {

@@ -237,7 +237,11 @@ async fn dial_any(
             }
             // `InvalidData` is a certificate that will be no better later.
             if Instant::now() >= give_up_at || error.kind() == io::ErrorKind::InvalidData {
-                return Err(format!("{address}: {error}"));
+                return Err(match error.get_ref().and_then(|it| it.downcast_ref()) {
+                    // These are our own words, which rustls would call an "unexpected error".
+                    Some(rustls::Error::General(why)) => format!("{address}: {why}"),
+                    _ => format!("{address}: {error}"),
+                });
             }
             pause = REDIAL;
         }

@@ -1,9 +1,16 @@
-//! A node's state and its drain, in the words that tables, events and the web page share.
+//! What a node supports, and its state in the words that tables, events and the web page share.
 
 use crate::{
-    v1::{Node, NodeState},
+    v1::{Feature, Node, NodeState},
     word,
 };
+
+impl Feature {
+    /// The numbers of those that this release has.
+    pub fn all() -> impl Iterator<Item = i32> {
+        (1..).take_while(|&number| Self::try_from(number).is_ok())
+    }
+}
 
 impl NodeState {
     /// Such as `ready`, `ready,drained` or `lost,drained`.

@@ -315,6 +315,13 @@ impl Job {
                     .into(),
             );
         }
+        if self.slurm.is_none() && runs(&["srun"]) {
+            warnings.push(
+                "srun starts steps only in a Slurm script; submit one, or use `ranq-step` with `launch: leader`".into(),
+            );
+        } else if self.launch == Launch::Ranks && runs(&["ranq-step"]) {
+            warnings.push("`ranq-step` needs `launch: leader`".into());
+        }
         warnings
     }
 }

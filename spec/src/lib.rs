@@ -40,7 +40,9 @@ pub use env::check as check_env;
 pub use job::{Fabric, Job, Launch, OnLost, Restore, StopSignal, is_set_by_ranq};
 pub use job_inputs::{JobInput, JobRef, input_mount_variable, input_variable};
 pub use key::key_settings;
-pub use names::{check_labels, check_name, check_secret_name, check_user_name, did_you_mean};
+pub use names::{
+    check_labels, check_name, check_secret_name, check_user_name, did_you_mean, our_word_for,
+};
 pub use pattern::Pattern;
 pub use place::{Mount, StoragePath, mount_variable};
 pub use pool::{Before, Check, DEFAULT_POOL, Expect, Limits, Pool, TEMPORARY_FOLDERS};

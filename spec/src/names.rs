@@ -26,13 +26,35 @@ pub fn check_user_name(name: &str) -> Result<(), String> {
     ))
 }
 
-/// "; did you mean `x`?" if a known word is close, or else nothing.
+/// Our fields and states, with what Slurm calls them.
+const SLURM_WORDS: [(&str, &str); 10] = [
+    ("pool", "partition p"),
+    ("gpus", "gres gpus_per_node G"),
+    ("ranks", "ntasks n"),
+    ("ranks_per_node", "ntasks_per_node"),
+    ("cpus", "cpus_per_task c"),
+    ("memory", "mem"),
+    ("time_limit", "time"),
+    ("name", "job_name J"),
+    ("queued", "pending pd"),
+    ("succeeded", "completed cd"),
+];
+
+/// Our word for one of Slurm's.
+pub fn our_word_for(slurm: &str) -> Option<&'static str> {
+    let slurm = slurm.replace('-', "_");
+    let row = SLURM_WORDS.iter().find(|(_, theirs)| theirs.split(' ').any(|it| it == slurm));
+    row.map(|(ours, _)| *ours)
+}
+
+/// "; did you mean `x`?" if a known word is close or means the same, or else nothing.
 pub fn did_you_mean<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let given: String = given.chars().take(64).collect::<String>().to_lowercase();
+    let ours = our_word_for(&given);
     // The first measure knows prefixes, and the second one slip in a short word.
     let likeness = |word: &str| {
         let one_slip = if strsim::osa_distance(&given, word) <= 1 { 0.9 } else { 0.0 };
-        strsim::jaro_winkler(&given, word).max(one_slip)
+        if ours == Some(word) { 1.0 } else { strsim::jaro_winkler(&given, word).max(one_slip) }
     };
     let scored = known.into_iter().map(|word| (likeness(&word.to_lowercase()), word));
     match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {

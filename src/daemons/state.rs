@@ -20,7 +20,7 @@ pub enum Command {
     /// Copy the cluster's state into a new folder, while it runs
     Backup {
         /// It holds the cluster's keys, so keep it private
-        #[arg(value_name = "DIR")]
+        #[arg(value_name = "BACKUP")]
         folder: PathBuf,
         /// Leave out logs, outputs and sent files
         #[arg(long)]
@@ -28,10 +28,10 @@ pub enum Command {
         #[command(flatten)]
         whose: Whose,
     },
-    /// Bring a backup back, where there is no cluster; then start the scheduler
+    /// Restore a backup into a state folder that holds no cluster yet
     Restore {
         /// From `ranq scheduler backup`
-        #[arg(value_name = "DIR")]
+        #[arg(value_name = "BACKUP")]
         folder: PathBuf,
         #[command(flatten)]
         whose: Whose,

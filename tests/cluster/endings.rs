@@ -111,7 +111,7 @@ fn a_queued_job_says_why_it_waits_and_can_be_cancelled() {
     assert_eq!(submitted.stdout, "1\n");
     assert_has(
         submitted.stderr,
-        "warning: the job needs 1 node with 2 GPUs, but pool default has 0 that large",
+        "warning: the job needs 1 node with 2 GPUs, but pool default has no node that large",
     );
     assert_eq!(cluster.show("1")["exit_code"], json!(null));
     cluster.ranq(&["cancel", "99", "1"]).fails(2, "there is no job 99");

@@ -92,7 +92,9 @@ fn up_and_down_keep_the_history_and_leave_nothing_running() {
     sandbox.ranq(&["up"]).ok();
     sandbox.ranq(&["down"]).ok();
     assert_eq!(sandbox.processes(), [0; 0]);
-    sandbox.ranq(&["jobs"]).fails(125, "cannot reach the scheduler at 127.0.0.1:");
+    sandbox
+        .ranq(&["jobs"])
+        .fails(125, "`ranq up` starts it: cannot reach the scheduler at 127.0.0.1:");
 
     sandbox.ranq(&["up"]).ok();
     let jobs = sandbox.ranq(&["jobs", "--json"]).json();

@@ -100,6 +100,9 @@ fn exec_says_what_it_cannot_reach() {
     let array = cluster.submit("--array 5-6", STAYS);
     cluster.wait_lines(&array, 2);
     cluster.ranq(&["exec", &array, "true"]).fails(2, "give --task N");
+    cluster
+        .ranq(&["exec", &array, "--task", "7", "true"])
+        .fails(2, "its first is 5, and its last is 6");
     assert_eq!(
         cluster.ranq(&["exec", &array, "--task", "6", "printenv", "RANQ_TASK_INDEX"]).ok(),
         "6\n"

@@ -6,10 +6,23 @@ use crate::support::*;
 fn a_slip_on_the_command_line_names_the_way_out() {
     let sandbox = Sandbox::new();
     sandbox.write("train.py", "");
+    sandbox.write("slurm.yaml", "{command: a, partition: a100}");
+    sandbox.write("bare.sh", "#SBATCH -N2\nsrun hostname\n");
     sandbox.write("project/job.yaml", "command: a");
     sandbox.write("pool.yaml", "{name: a, expect: {gpus: 8}}");
     for (line, code, words) in [
         ("status", 2, "that is `ranq show` here"),
+        ("squeue", 2, "`ranq slurm squeue` takes Slurm's flags"),
+        ("logs 11_3", 2, "as `11 --task 3`"),
+        ("run --gpus-per-node 4 -- true", 2, "that is --gpus here"),
+        ("submit -p a100 -- true", 2, "that is --pool here"),
+        ("cancel --state PENDING", 2, "did you mean `queued`?"),
+        ("check slurm.yaml", 2, "did you mean `pool`?"),
+        ("check bare.sh", 2, "a script must start with #!"),
+        ("check -- srun hostname", 0, "srun starts steps only in a Slurm script"),
+        ("check -- ranq-step hostname", 0, "needs `launch: leader`"),
+        ("slurm sacct --format=Zzz", 1, "the fields are JobID, "),
+        ("slurm scontrol update NodeName=n0 State=DRAIN", 1, "`ranq node drain`"),
         ("show train", 2, "which `ranq jobs` lists"),
         ("cancel 1 train", 2, "which `ranq jobs` lists"),
         ("forward 1 9003:8888", 2, "yours as --local-port"),

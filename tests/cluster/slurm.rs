@@ -209,7 +209,7 @@ fn a_folder_that_the_pool_lacks_is_sent_without_the_environment() {
     cluster.write("home/.netrc", "a password");
     let ran = shell(&cluster, "home", "sbatch -W --wrap 'ls -A | wc -l' >/dev/null; ranq logs 2")
         .exits(0);
-    assert_has(ran.stderr, "home holds more than a project, so it is not sent");
+    assert_has(ran.stderr, "home is not sent, since it may hold keys");
     assert_eq!(ran.stdout, "0\n");
     shell(&cluster, "large", "truncate -s 2G data; sbatch --wrap true")
         .fails(1, "list what the job does not need in .ranqignore");

@@ -163,6 +163,7 @@ impl Runners {
         // New attempts wait for whatever may still hold their GPUs.
         let is_over = running.as_ref().is_some_and(|it| it.is_bare && it.task.is_finished());
         running.iter().for_each(|running| running.task.abort());
+        // A report goes into the journal just before its supervisor is offered to the next task.
         let was_offered = self.registry.journal.forget(id) && running.is_some();
         if was_offered && !self.registry.idle.has(id) {
             // Another task has all that was this one's.

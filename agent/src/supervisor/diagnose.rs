@@ -3,7 +3,12 @@
 use super::programs::find_program;
 use crate::shell::is_a;
 use nix::sys::stat::SFlag;
-use std::{ffi::OsStr, fs::File, io::Read, path::Path};
+use std::{
+    ffi::OsStr,
+    fs::{self, File},
+    io::Read,
+    path::Path,
+};
 
 /// A dynamic program's imports are near its start.
 const SNIFFED_BYTES: u64 = 2 << 20;
@@ -36,7 +41,9 @@ pub fn mpi_program(argv: &[String], work: &Path, path: &OsStr) -> Option<String>
     let is_mpi = |word: &&str| {
         let in_work = || Some(work.join(word)).filter(|file| is_a(SFlag::S_IFREG, file));
         let file = if word.ends_with(".py") { in_work() } else { find_program(word, work, path) };
-        let text = file.map(|file| start_of(&file)).unwrap_or_default();
+        // ranq itself holds the signs below, and Slurm's commands are links to it.
+        let is_other = |file: &_| fs::canonicalize(file).is_ok_and(|it| !it.ends_with("ranq"));
+        let text = file.filter(is_other).map(|file| start_of(&file)).unwrap_or_default();
         let signs: &[_] = if text.starts_with(ELF) {
             &["MPI_Init\0", "MPI_Init_thread\0", "mpi_init_"]
         } else {

@@ -30,6 +30,7 @@ impl Lifetime {
 pub enum TokenCommand {
     /// Print a join token, with which any number of nodes can join a pool
     Create {
+        /// The pool that the nodes join
         #[arg(long, default_value = DEFAULT_POOL)]
         pool: String,
         #[command(flatten)]

@@ -48,7 +48,7 @@ fn show(ca: &Ca) -> Result<()> {
     say(match (ca.stragglers.is_empty(), ca.stragglers.iter().any(|it| it.blocks)) {
         (true, _) => "all have moved; `ranq ca retire` ends the old CA",
         (_, false) => {
-            "all nodes have moved; `ranq ca retire` ends the old CA, and these tokens with it"
+            "all nodes have moved; after `ranq ca retire`, these tokens no longer recognise the scheduler, but are not revoked"
         }
         (_, true) => "once these have moved, `ranq ca retire` ends the old CA",
     });

@@ -119,7 +119,8 @@ impl Targets {
         let rows = table(super::jobs::HEADER, jobs.iter().take(ROWS_SHOWN).map(super::jobs::row));
         let more = jobs.len().checked_sub(ROWS_SHOWN).filter(|more| *more > 0);
         let more = more.map(|more| format!("\nand {more} older")).unwrap_or_default();
-        say(&format!("this would {verb} {}:\n{rows}{more}", count(jobs.len(), "job")));
+        let will = if self.yes { "will" } else { "would" };
+        say(&format!("this {will} {verb} {}:\n{rows}{more}", count(jobs.len(), "job")));
         if !self.yes && !agrees()? {
             Err(Usage(format!("nothing was changed; add --yes to {verb} them")))?;
         }

@@ -111,6 +111,9 @@ impl Narrator {
             let (number, reason) = (attempt.number, printable(&attempt.reason));
             say(&match attempt.end_cause() {
                 EndCause::Requeued => format!("attempt {number} of job {} was {reason}", job.id),
+                EndCause::TimeLimit => {
+                    format!("attempt {number} of job {} {reason}; another follows", job.id)
+                }
                 _ if attempt.state() == JobState::Succeeded => format!("job {} runs again", job.id),
                 _ => format!("attempt {number} of job {} failed, and is retried: {reason}", job.id),
             });

@@ -8,7 +8,7 @@ use crate::{
 use anyhow::Result;
 use ranq_proto::{
     count, printable,
-    v1::{Attempt, Fault, IdleGpu, Job, PhaseTime, Rank, ResourceSummary},
+    v1::{Attempt, EndCause, Fault, IdleGpu, Job, PhaseTime, Rank, ResourceSummary},
     word,
 };
 use ranq_spec::Count;
@@ -18,7 +18,7 @@ pub async fn show(client: &Client, id: u64, task: Option<u32>, format: Format) -
     if format.json {
         return print_json(&job);
     }
-    print_facts(facts(&job))?;
+    print_facts(facts(&job, task))?;
     if let Some(first) = job.failures.first() {
         print("")?;
         super::tasks::print_tasks(&job.failures, None)?;
@@ -51,7 +51,7 @@ pub async fn show(client: &Client, id: u64, task: Option<u32>, format: Format) -
     Ok(())
 }
 
-fn facts(job: &Job) -> Vec<(&'static str, String)> {
+fn facts(job: &Job, task: Option<u32>) -> Vec<(&'static str, String)> {
     let spec: Option<ranq_spec::Job> = serde_json::from_str(&job.spec).ok();
     let fault = job.cause.as_ref().map(|cause| match cause.fault() {
         Fault::Node => "a node's",
@@ -60,10 +60,11 @@ fn facts(job: &Job) -> Vec<(&'static str, String)> {
     });
     let outputs = job.outputs.filter(|outputs| outputs.files > 0).map(|outputs| {
         format!(
-            "{}, {}; `ranq get {}` fetches them",
+            "{}, {}; `ranq get {}{}` fetches them",
             count(outputs.files, "file"),
             size(outputs.bytes),
-            job.id
+            job.id,
+            task.map(|task| format!(" --task {task}")).unwrap_or_default()
         )
     });
     let save_point = job.save_point.as_ref().map(|point| {
@@ -72,6 +73,7 @@ fn facts(job: &Job) -> Vec<(&'static str, String)> {
     });
     let mut facts = vec![
         ("job", job.id.to_string()),
+        ("task", task.map(|task| task.to_string()).unwrap_or_default()),
         ("name", job.name.clone()),
         ("state", word(job.state())),
         ("reason", job.reason.clone()),
@@ -224,7 +226,11 @@ fn ranks_row(ranks: &[Rank]) -> Vec<String> {
 fn attempt_row(attempt: &Attempt) -> Vec<String> {
     vec![
         attempt.number.to_string(),
-        word(attempt.state()),
+        if attempt.end_cause() == EndCause::Requeued {
+            "requeued".into()
+        } else {
+            word(attempt.state())
+        },
         node_list(attempt),
         time(attempt.started_at),
         elapsed(attempt.started_at, attempt.ended_at),

@@ -37,8 +37,9 @@ impl Command {
             return print_json(&stacks);
         }
         let ranks: usize = stacks.groups.iter().map(|group| group.ranks.len()).sum();
+        let task = self.task.map(|task| format!(", task {task}")).unwrap_or_default();
         let mut title = format!(
-            "job {job}, attempt {}: {} in {}",
+            "job {job}{task}, attempt {}: {} in {}",
             stacks.attempt,
             count(ranks, "rank"),
             count(stacks.groups.len(), "place")

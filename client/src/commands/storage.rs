@@ -31,8 +31,10 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Add {
+    /// What jobs and pools call it
     name: String,
     // Read by hand, since clap would repeat a source that holds a password by mistake.
+    /// Where its files are, as a URL such as nfs://HOST/EXPORT or s3://BUCKET
     source: String,
     /// A file with its key or password, or `-` for stdin
     #[arg(long, value_name = "FILE")]

@@ -107,6 +107,9 @@ impl Top {
             let rows = now.nodes.iter().map(|it| row(name(it), it));
             ("NODE CPUS MEMORY PEAK GPUS GPU-MEMORY FABRIC-OUT FABRIC-IN", rows.collect())
         };
+        if rows.is_empty() {
+            return format!("{title}; its ranks are too new to have been measured");
+        }
         let more = rows.split_off(most_rows.min(rows.len())).len();
         if !self.ranks && now.nodes.len() > 1 {
             rows.push(row("all".into(), &total(&now.nodes)));

@@ -1,12 +1,18 @@
 //! `ranq slurm link DIR`.
 
 use super::{SLURM_COMMANDS, usage};
-use crate::terminal::say;
+use crate::terminal::{print, say};
 use anyhow::{Context, Result};
 use std::{ffi::OsString, fs, os::unix::fs::symlink, path::Path};
 
 pub fn run(words: &[OsString]) -> Result<()> {
     let folder = match words {
+        [flag] if flag == "--help" || flag == "-h" => {
+            let names = SLURM_COMMANDS.join(", ");
+            return print(&format!(
+                "Usage: ranq slurm link DIR\n\nMakes links to ranq in DIR: {names}."
+            ));
+        }
         [folder] if !folder.as_encoded_bytes().starts_with(b"-") => Path::new(folder),
         _ => {
             return Err(usage(

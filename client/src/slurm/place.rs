@@ -82,7 +82,7 @@ pub fn in_place(job: &Job) -> String {
     let usual = if job.has_many_tasks() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
     let output = slurm.output.as_deref().unwrap_or(usual);
     format!(
-        "the script runs in place, in {}, and writes to {output}",
+        "the script runs in place, in {}, with --output={output}",
         slurm.folder.unwrap_or_default()
     )
 }
@@ -102,7 +102,7 @@ pub fn send_folder(job: &mut Job, base: &Path) -> Result<()> {
         "the script runs among the files that are sent".into()
     } else if holds_more_than_a_project(&folder) {
         warn(&format!(
-            "{} holds more than a project, so it is not sent; submit from the project's folder",
+            "{} is not sent, since it may hold keys or other people's files; submit from the project's folder",
             folder.display()
         ));
         "the script runs in an empty folder".into()

@@ -142,6 +142,11 @@ fn update(words: &[&str]) -> Result<()> {
         let (key, value) = word.split_once('=').unwrap_or((word, ""));
         let wrong = |why: String| usage(format!("{word:.100}: {why}"));
         let (name, mut sign) = (key.trim_end_matches(['+', '-']), key.chars().last());
+        if name.eq_ignore_ascii_case("nodename") {
+            return Err(wrong(
+                "use `ranq node drain` or `ranq node resume` to change a node".into(),
+            ));
+        }
         match one_of(&KEYS, Some(name))? {
             "jobid" => id = Some(value.parse::<JobId>().map_err(wrong)?),
             "jobname" | "name" => _ = changes.insert("name".into(), json!(value)),

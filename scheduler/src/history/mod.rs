@@ -55,8 +55,10 @@ pub fn store_failed(error: anyhow::Error) -> Status {
 pub fn or_unstarted(stored: Option<Arc<Task>>, job: &Job, index: u32) -> Result<Arc<Task>, Status> {
     let unstarted = || Task { index, outcome: job.outcome.clone(), ..Task::default() }.into();
     stored.or_else(|| job.has_task(index).then(unstarted)).ok_or_else(|| {
+        let (first, last) =
+            (job.spec.task_index_at(0), job.spec.task_index_at(job.task_count().saturating_sub(1)));
         Status::not_found(format!(
-            "job {0} has no task {index}; `ranq tasks {0}` lists them",
+            "job {} has no task {index}; its first is {first}, and its last is {last}",
             job.id
         ))
     })

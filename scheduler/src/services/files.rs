@@ -231,7 +231,7 @@ impl Services {
             let absent = path_of(&absent).display();
             return Err(storage_failure.unwrap_or_else(|| {
                 Status::not_found(format!(
-                    "job {id} has no output `{absent}`; `ranq files {id}` lists them"
+                    "job {id} has no output `{absent}`; `ranq files {id}` lists them, with those of the working folder under `work/`"
                 ))
             }));
         }

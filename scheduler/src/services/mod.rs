@@ -28,6 +28,7 @@ mod submit;
 mod task_listing;
 mod tickets;
 mod tunnels;
+mod users;
 mod watching;
 
 pub use credential::{Credential, open};
@@ -37,7 +38,12 @@ pub use server::serve;
 
 use crate::{
     clock::Clock,
-    core::{model::Settings, reactor, view::wait::NO_ROOM},
+    core::{
+        Core,
+        model::{Caller, Refusal, Settings},
+        reactor,
+        view::wait::NO_ROOM,
+    },
     data::Data,
     engine::Engine,
     history::History,
@@ -48,7 +54,7 @@ use futures_util::{Stream, stream};
 use ranq_proto::v1::{answer, question::Topic};
 use std::{io, pin::Pin, sync::Arc, time::Duration};
 use tokio::sync::mpsc;
-use tonic::{Response, Status};
+use tonic::{Request, Response, Status};
 
 pub type Reply<T> = Result<Response<T>, Status>;
 pub type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
@@ -71,6 +77,30 @@ pub struct Services {
 }
 
 impl Services {
+    pub(super) async fn as_user<T: Send + 'static, R: Send + 'static>(
+        &self,
+        request: Request<T>,
+        work: impl FnOnce(&mut Core, Caller, T) -> Result<R, Refusal> + Send + 'static,
+    ) -> Reply<R> {
+        let (credential, request) = open(request);
+        let call = self.engine.call(move |state| {
+            let caller = credential.user(state)?;
+            Ok(work(&mut state.core, caller, request)?)
+        });
+        call.await.map(Response::new)
+    }
+
+    pub(super) async fn as_admin<T: Send + 'static, R: Send + 'static>(
+        &self,
+        request: Request<T>,
+        work: impl FnOnce(&mut Core, Caller, T) -> Result<R, Refusal> + Send + 'static,
+    ) -> Reply<R> {
+        self.as_user(request, |core, caller, request| {
+            caller.require_admin().and_then(|()| work(core, caller, request))
+        })
+        .await
+    }
+
     async fn ask_node(&self, node: String, topic: Topic) -> Result<answer::Result, Status> {
         let away = Status::failed_precondition(format!(
             "node {node} is out of reach; try again when it is back"

@@ -33,8 +33,9 @@ impl Services {
                 number => Some(task.attempt(number)?),
             };
             let none = || {
+                let (subject, arguments) = job.names_of_task(task.index);
                 Status::failed_precondition(format!(
-                    "job {id} has no ranks running; `ranq show {id}` says why"
+                    "{subject} has no ranks running; `ranq show {arguments}` says why"
                 ))
             };
             let attempt = attempt.ok_or_else(none)?;

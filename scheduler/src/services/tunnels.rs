@@ -92,17 +92,14 @@ fn locate(
         Some(_) => {}
     }
     let task = state.task(&job, target.task)?;
-    let subject = match job.progress {
-        Some(_) => format!("task {} of job {id}", task.index),
-        None => format!("job {id}"),
-    };
+    let (subject, arguments) = job.names_of_task(task.index);
     let running = task.running_attempt().filter(|it| it.goal() < Some(Goal::Finish));
     let Some(attempt) = running else {
         let is_to_come = task.outcome.is_none() && task.running_attempt().is_none();
         return Err(Status::failed_precondition(match is_to_come {
             true => format!("{subject} is not running yet; `ranq why {id}` says why"),
             false => format!(
-                "{subject} has ended; `ranq logs {id}` and `ranq get {id}` have what it left"
+                "{subject} has ended; `ranq logs {arguments}` and `ranq get {arguments}` have what it left"
             ),
         }));
     };

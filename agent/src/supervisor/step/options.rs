@@ -22,10 +22,10 @@ pub struct Options {
     /// Use these nodes in this order, with this many tasks on each; the count is 1 by default
     #[arg(short = 'w', long, value_name = "NODE[:TASKS],...", value_delimiter = ',', conflicts_with_all = ["tasks", "nodes"])]
     layout: Vec<String>,
-    /// Deal the ranks to the nodes in turn
+    /// Place the ranks on the nodes round-robin
     #[arg(long)]
     cyclic: bool,
-    /// For messages; by default the program's
+    /// The step's name in messages [default: the program's]
     #[arg(long)]
     name: Option<String>,
     /// Put the task's rank before each line
@@ -58,6 +58,7 @@ pub struct Options {
     /// Whether tasks that call MPI_Init become one MPI program
     #[arg(long, value_enum, default_value_t = Mpi::Auto)]
     pub mpi: Mpi,
+    /// The program, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     pub argv: Vec<OsString>,
 }
@@ -68,7 +69,7 @@ pub enum Sharing {
     Overlap,
     /// Wait for the CPUs and GPUs that it asks for, and hold them
     Exact,
-    /// Wait for all that the job has of its nodes, and hold that
+    /// Wait until no other step holds its nodes, and hold them whole
     Whole,
 }
 

@@ -181,7 +181,8 @@ fn resource_flags(
         .max(gpus(own, "gpus-per-task")?.map(|each| each.saturating_mul(most_tasks)));
     if let Some(asked) = asked.filter(|&asked| asked > held) {
         return Err(format!(
-            "the step needs {asked} GPUs on a node, but the job has {held}; ask sbatch for more"
+            "the step needs {} on a node, but the job has {held}; ask sbatch for more",
+            ranq_proto::count(asked, "GPU")
         ));
     }
     let per_task = gpus(all, "gpus-per-task")?

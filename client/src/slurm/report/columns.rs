@@ -49,6 +49,7 @@ impl Columns {
             let &(_, name, heading) = field.ok_or_else(|| {
                 let letters =
                     String::from_iter(fields.iter().map(|field| field.0).filter(|&it| it != ' '));
+                let part = part.trim_end();
                 format!(
                     "--format has %{part:.20}, which is not supported; the letters are {letters}"
                 )
@@ -69,12 +70,8 @@ impl Columns {
             let (given, rest) = item.split_once(':').unwrap_or((item, "20"));
             let (is_right, width, suffix) = size(rest);
             let field = fields.iter().find(|field| field.1.eq_ignore_ascii_case(given));
-            let &(_, name, heading) = field.ok_or_else(|| {
-                format!(
-                    "the field {given:.60} is not supported{}",
-                    did_you_mean(given, fields.iter().map(|it| it.1))
-                )
-            })?;
+            let &(_, name, heading) = field
+                .ok_or_else(|| no_field(given, &Vec::from_iter(fields.iter().map(|it| it.1))))?;
             Ok(Column { name, heading, width: width.unwrap_or(0), is_right, suffix: suffix.into() })
         };
         Ok(Self {
@@ -117,6 +114,14 @@ impl Columns {
         };
         self.prefix.clone() + &String::from_iter(self.columns.iter().map(cell)) + "\n"
     }
+}
+
+pub fn no_field(given: &str, known: &[&str]) -> String {
+    let hint = match did_you_mean(given, known.iter().copied()) {
+        hint if hint.is_empty() => format!("; the fields are {}", known.join(", ")),
+        hint => hint,
+    };
+    format!("the field {given:.60} is not supported{hint}")
 }
 
 #[cfg(test)]

@@ -12,10 +12,7 @@ use crate::{
 };
 use anyhow::Result;
 use ranq_proto::printable;
-use ranq_spec::{
-    did_you_mean,
-    foreign::slurm::{getopt::Options, units},
-};
+use ranq_spec::foreign::slurm::{getopt::Options, units};
 use serde_json::{Value, json};
 
 const OPTIONS: &str = "A|account=|accounts X|allocations L|allclusters a|allusers array b|brief M|clusters=
@@ -117,9 +114,8 @@ fn fields(options: &Options) -> Result<Vec<Field>, String> {
         let exact = FIELDS.iter().find(|field| field.0.to_lowercase() == lower);
         let found = exact
             .or_else(|| FIELDS.iter().find(|field| field.0.to_lowercase().starts_with(&lower)));
-        let hint = || did_you_mean(given, FIELDS.map(|field| field.0));
         let &(name, usual, source) =
-            found.ok_or_else(|| format!("the field {given:.60} is not supported{}", hint()))?;
+            found.ok_or_else(|| super::columns::no_field(given, &FIELDS.map(|field| field.0)))?;
         let width = width.map_or(Ok(usual), |width| width.parse::<i16>().map(i32::from));
         Ok((name, width.map_err(|_| format!("`{item:.60}` has no width after its %"))?, source))
     };

@@ -36,7 +36,7 @@ impl Features {
         Self(numbers.into_iter().map(bit).fold(0, |all, bit| all | bit))
     }
 
-    pub fn of(feature: Feature) -> Self {
+    pub(super) fn of(feature: Feature) -> Self {
         Self::from_numbers([feature as i32])
     }
 

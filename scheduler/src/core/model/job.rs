@@ -185,6 +185,15 @@ impl Job {
         }
     }
 
+    /// What a message calls the task, and the arguments that name it to a command.
+    pub fn names_of_task(&self, index: u32) -> (String, String) {
+        let id = self.id;
+        match self.progress {
+            Some(_) => (format!("task {index} of job {id}"), format!("{id} --task {index}")),
+            None => (format!("job {id}"), id.to_string()),
+        }
+    }
+
     pub fn task_count(&self) -> u32 {
         self.progress.as_ref().map_or(1, |progress| progress.total)
     }
@@ -201,6 +210,12 @@ impl Job {
     /// Who has cancelled the task, alone or with its job.
     pub fn canceller_of(&self, task: u32) -> Option<&str> {
         self.cancelled_by.as_deref().or_else(|| self.task(task)?.cancelled_by.as_deref())
+    }
+
+    /// How the task ends in place of another attempt, if the job is closing or the task is cancelled.
+    pub fn early_outcome(&self, task: &Task, at: Time) -> Option<Outcome> {
+        let cancelled = || task.cancelled_by.as_ref().map(|by| Outcome::cancelled_by(by, at));
+        self.closing_outcome(at).or_else(cancelled)
     }
 
     /// Whether the task has ended, but a `ranq retry` has yet to come to it.

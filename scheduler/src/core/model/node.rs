@@ -5,7 +5,7 @@ use super::{
     SessionId, Step, TaskId, TaskRange, Time, Unverified, Window, Work,
 };
 use ranq_proto::v1::{
-    AttemptId, EventKind, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort,
+    AttemptId, EventKind, Feature, Finding, Hardware, NodeState, PrepState, PrepStatus, RdmaPort,
     StorageFault,
 };
 use serde::{Deserialize, Serialize};
@@ -266,6 +266,10 @@ impl Node {
 
     pub fn grants(&self) -> impl Iterator<Item = &Grant> + Clone {
         self.live.held.values().filter(|grant| !grant.is_freed)
+    }
+
+    pub fn supports(&self, feature: Feature) -> bool {
+        self.features.includes(Features::of(feature))
     }
 
     pub fn attempts(&self) -> Vec<AttemptId> {

@@ -2,7 +2,7 @@
 
 use super::maintenance;
 use crate::core::{
-    model::{Features, Grant, Job, Millis, Node, Shape, TaskRange},
+    model::{Grant, Job, Millis, Node, Shape, TaskRange},
     tables::{Reservation, Tables},
 };
 use ranq_proto::v1::{Feature, NodeState};
@@ -28,18 +28,19 @@ pub fn followers(
     let Some(node) = t.nodes.find(name) else { return 0 };
     let longest = job.longest().map(|longest| longest + life(t));
     // Whether a lost node had started a queued task is unknown, so it must be safe to run again.
-    let is_suited = job.spec.requeue
-        && job.spec.on_lost == OnLost::Pause
+    let may_run_again = job.spec.requeue && job.spec.on_lost == OnLost::Pause;
+    let is_suited = job.live.pace.streak > 1
+        && may_run_again
         && job.next_task_for_range().is_some()
         && grant.gpus.is_empty()
-        && node.features.includes(Features::of(Feature::Ranges))
+        && node.supports(Feature::Ranges)
         && is_welcome(job, node)
         && maintenance::is_clear(t, node, shape, longest)
         && reservation.is_none_or(|kept| kept.admits(node, longest.map(|it| t.now + it)));
     if !is_suited {
         return 0;
     }
-    let queued: usize = node.live.ranges.values().map(|range| range.queued.len()).sum();
+    let queued = node.queued_attempts().count();
     let length = (t.settings.range_time.ratio_to(job.live.pace.each.max(Millis(1))) as u32)
         .min(job.live.pace.streak)
         // Ranges shrink towards the array's end, so that all nodes finish together.

@@ -1,7 +1,7 @@
 //! Which of an earlier attempt's files a retry starts with.
 
 use crate::core::{
-    model::{Attempt, Features, Job},
+    model::{Attempt, Job},
     tables::Tables,
 };
 use ranq_proto::v1::Feature;
@@ -21,6 +21,6 @@ pub fn of(t: &Tables, job: &Job, attempt: &Attempt) -> Restoring {
     Restoring {
         outputs: wanted != Restore::Nothing && job.spec.output_to.is_none(),
         working_files: wanted == Restore::All
-            && nodes.all(|node| node.features.includes(Features::of(Feature::SavePoints))),
+            && nodes.all(|node| node.supports(Feature::SavePoints)),
     }
 }

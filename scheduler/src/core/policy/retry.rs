@@ -108,10 +108,8 @@ pub fn after_failure(
         give_up("")
     } else if !spent_retry && !continues && earlier >= free {
         give_up(&format!("; given up after {free} retries for {free_for}"))
-    } else if let Some(closing) = job.closing_outcome(outcome.at) {
-        Next::End(closing)
-    } else if let Some(by) = &task.cancelled_by {
-        Next::End(Outcome::cancelled_by(by, outcome.at))
+    } else if let Some(early) = job.early_outcome(task, outcome.at) {
+        Next::End(early)
     } else if !job.spec.requeue && blame::is_excused(attempt) {
         give_up("; not started again, since it has `requeue: false`")
     } else if job.spec.on_lost == OnLost::Keep && has_lost_a_node {

@@ -3,7 +3,7 @@
 use super::attempts;
 use crate::core::{
     Core,
-    model::{Attempt, Caller, Features, Job, JobId, Refusal},
+    model::{Attempt, Caller, Job, JobId, Refusal},
     tables::Tables,
 };
 use ranq_proto::v1::{Failure, FailureKind, Feature, Goal, Signal};
@@ -29,10 +29,7 @@ pub fn on_set_hold(core: &mut Core, id: JobId, hold: bool, by: &Caller) -> Resul
 pub(super) fn check_agents(t: &Tables, attempt: &Attempt, what: &str) -> Result<(), Refusal> {
     for share in attempt.open_shares() {
         let name = &share.node;
-        if t.nodes
-            .find(name)
-            .is_some_and(|it| !it.features.includes(Features::of(Feature::Signals)))
-        {
+        if t.nodes.find(name).is_some_and(|it| !it.supports(Feature::Signals)) {
             let why = format!("the agent on {name} is too old to {what}; an admin must upgrade it");
             return Err(Refusal::NotNow(why));
         } else if share.report.peer.as_ref().is_some_and(|peer| !peer.takes_steps) {
@@ -51,7 +48,10 @@ pub fn on_signal(
     signal: &Signal,
 ) -> Result<(), Refusal> {
     let (t, job) = (&core.tables, open_job(&core.tables, id)?);
-    let has_processes = |it: &&Attempt| matches!(it.goal(), Some(Goal::Run | Goal::Stop));
+    // One that is queued in a range may have started just now, so a signal to all goes to it too.
+    let has_processes = |it: &&Attempt| {
+        matches!(it.goal(), Some(Goal::Run | Goal::Stop)) && (task.is_none() || !it.is_queued)
+    };
     let check = |it: &Attempt| check_agents(t, it, "pass a signal on").map(|()| it.id);
     let running: Vec<_> =
         active_attempts(job, task).filter(has_processes).map(check).collect::<Result<_, _>>()?;

@@ -33,10 +33,15 @@ pub fn on_join(core: &mut Core, name: &str, pool: &str, key_hash: &str) -> Resul
             access::authenticate_node(&core.tables, name, key_hash)
         }
         Some(old) if !leases::is_over(&core.tables, old) && !is_off(old) => {
-            Err(Refusal::NotNow(format!(
-                "another machine is node {name}, and its lease has not run out; \
+            Err(Refusal::NotNow(match old.revoked {
+                Some(_) => {
+                    format!("node {name} was revoked, and can join once its lease has run out")
+                }
+                None => format!(
+                    "another machine is node {name}, and its lease has not run out; \
                  use another --name, wait, or `ranq node remove {name}`"
-            )))
+                ),
+            }))
         }
         _ => Ok(admit(core, name, pool, key_hash)?),
     }

@@ -6,7 +6,7 @@
 use super::{attempts, for_each, jobs, reporting};
 use crate::core::{
     Core,
-    model::{Checked, JobId, Outcome, SessionId, TaskId, TaskRange, Timeline},
+    model::{Checked, JobId, SessionId, TaskId, TaskRange, Timeline},
     policy::ranges::must_be_revoked,
     tables::Tables,
 };
@@ -109,8 +109,7 @@ fn undo(core: &mut Core, node: &str, id: AttemptId) -> Checked {
     attempts::stop_counting(t, id)?;
     t.jobs.edit_task(task_id, |task| drop(task.attempts.pop()))?;
     let (job, task) = t.jobs.get_task(task_id)?;
-    let cancelled = task.cancelled_by.as_ref().map(|by| Outcome::cancelled_by(by, t.now));
-    match job.closing_outcome(t.now).or(cancelled) {
+    match job.early_outcome(task, t.now) {
         Some(outcome) => {
             jobs::end_task(core, task_id, outcome)?;
             jobs::end_if_over(core, task_id.job)

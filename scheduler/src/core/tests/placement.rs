@@ -28,7 +28,7 @@ fn a_job_that_can_never_fit_says_so_and_holds_up_nothing() {
     assert_eq!(rig.view(wide).reason, "needs 3 nodes, but pool default has 2 nodes");
     assert_eq!(
         rig.view(large).reason,
-        "needs 1 node with 8 GPUs, but pool default has 0 that large; \
+        "needs 1 node with 8 GPUs, but pool default has no node that large; \
          the most that a node has is 4 GPUs, 8 CPUs and 64GiB of memory"
     );
     assert_eq!(rig.nodes_of(plain), ["n0", "n1"]);

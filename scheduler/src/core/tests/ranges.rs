@@ -131,6 +131,16 @@ fn a_hold_a_drain_a_signal_or_a_cancel_revokes_it_at_once() {
 }
 
 #[test]
+fn a_task_that_is_queued_in_a_range_has_no_process_to_signal() {
+    let mut rig = Rig::new(1);
+    rig.connect_with("n0", GPUS, &[v1::Feature::Ranges, v1::Feature::Signals]);
+    let (job, range) = rig.with_range(ARRAY);
+    let mut signal = |task| reactor::on_signal(&mut rig.core, job, Some(task), &Default::default());
+    assert!(signal(range[1].task).unwrap_err().to_string().contains("is not running"));
+    signal(range[0].task).unwrap();
+}
+
+#[test]
 fn a_cancelled_job_ends_once_its_range_is_back() {
     let mut rig = rig();
     let (job, range) = rig.with_range(ARRAY);

@@ -1,7 +1,7 @@
 //! Turns an attempt into what each of its nodes needs to know of it.
 
 use crate::core::{
-    model::{Attempt, Checked, Features, Impossible, Job, Node, Share},
+    model::{Attempt, Checked, Impossible, Job, Node, Share},
     policy::{addresses, provisions, resume},
     tables::Tables,
 };
@@ -113,7 +113,7 @@ impl<'a> Assignments<'a> {
 
 /// Whether the node gets the `Roster` from the nodes above it, and not from the scheduler.
 fn fetches_roster(node: &Node, node_rank: usize) -> bool {
-    node_rank >= NODES_SENT_ROSTER && node.features.includes(Features::of(Feature::Roster))
+    node_rank >= NODES_SENT_ROSTER && node.supports(Feature::Roster)
 }
 
 /// With `launch: ranks` they are only the first node's, which is cheap to send to all.

@@ -40,7 +40,12 @@ pub fn of(t: &Tables, job: &Job) -> Explanation {
         Some(kept) if kept.job == job.id => {
             let nodes = count(kept.nodes.len(), "node");
             why.details.push(format!("It is next in pool {pool}, and has {nodes} kept for it."));
-            let unknown = "A job in its way has no time limit, so its start cannot be foreseen.";
+            let unknown = match job.progress {
+                Some(_) => {
+                    "What runs there has no time limit, so the start of its next task cannot be foreseen."
+                }
+                None => "A job in its way has no time limit, so its start cannot be foreseen.",
+            };
             why.details.extend((!kept.is_certain).then(|| unknown.into()));
             why.estimated_start_at = kept.is_certain.then(|| kept.not_before.timestamp());
         }

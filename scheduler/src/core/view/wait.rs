@@ -327,7 +327,8 @@ fn what_pool_has(
     } else {
         let most = |of: fn(&Node) -> u64| members.iter().map(|node| of(node)).max().unwrap_or(0);
         format!(
-            "{suited} that large; the most that a node has is {}, {} and {} of memory",
+            "{} that large; the most that a node has is {}, {} and {} of memory",
+            if suited == 0 { "no node".into() } else { format!("only {}", count(suited, "node")) },
             count(most(|node| node.gpu_count().into()), "GPU"),
             count(most(|node| node.hardware.cpus.into()), "CPU"),
             Size(most(|node| node.hardware.memory_bytes) >> 20 << 20),

@@ -2,7 +2,7 @@
 
 use super::wait;
 use crate::core::{
-    model::{Attempt, Features, Job, Share, Task},
+    model::{Attempt, Job, Share, Task},
     tables::Tables,
 };
 use ranq_proto::{
@@ -46,7 +46,7 @@ pub(super) fn of(t: &Tables, job: &Job, task: Option<&Task>, state: JobState) ->
 /// Such an agent never says that it has files to save, so nothing else would notice.
 fn old_agent(t: &Tables, attempt: &Attempt) -> Option<String> {
     let mut nodes = attempt.shares.iter().filter_map(|share| t.nodes.find(&share.node));
-    let old = nodes.find(|node| !node.features.includes(Features::of(Feature::SavePoints)))?;
+    let old = nodes.find(|node| !node.supports(Feature::SavePoints))?;
     Some(format!(
         "the agent on {} is too old for save points, so a lost node would cost the job's work",
         old.name

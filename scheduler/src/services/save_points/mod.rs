@@ -9,7 +9,7 @@ mod round;
 use super::{Services, disk_failed};
 use crate::{
     core::{
-        model::{AttemptState, Features, JobId, Share, TaskId},
+        model::{AttemptState, JobId, Share, TaskId},
         reactor,
     },
     data::Owner,
@@ -88,7 +88,7 @@ fn stage_of(state: &State, id: TaskId) -> Stage {
         return Stage::Impossible;
     };
     let mut nodes = attempt.shares.iter().filter_map(|share| t.nodes.find(&share.node));
-    if nodes.any(|node| !node.features.includes(Features::of(Feature::SavePoints))) {
+    if nodes.any(|node| !node.supports(Feature::SavePoints)) {
         return Stage::Impossible;
     }
     let last = task.save_point.as_ref().filter(|point| point.attempt == attempt.id.number);

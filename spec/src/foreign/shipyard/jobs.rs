@@ -53,7 +53,7 @@ pub fn read_jobs(config: Config, unique: &str) -> Result<Translated<Vec<Job>>, F
     config.translate(|top, notes| {
         let specifications = top.list("job_specifications")?;
         if specifications.is_empty() {
-            return Err("there is no jobs file here; name one with --jobs, or give a pool to `ranq pool apply`".into());
+            return Err("this is read as Batch Shipyard's, but has no jobs file; name one with --jobs, or give a pool to `ranq pool apply`".into());
         }
         let mut ids = Ids { prefix: "task-".into(), width: 5, next: 0 };
         let mut own = top.part("batch_shipyard")?;

@@ -124,7 +124,7 @@ impl Options {
         let mut letters = word.chars();
         while let Some(letter) = letters.next() {
             let option = table.iter().find(|option| option.letter == Some(letter));
-            let option = option.ok_or_else(|| format!("invalid option '-{letter}'"))?;
+            let option = option.ok_or_else(|| format!("invalid option '-{letter}'; see --help"))?;
             match (option.takes, letters.as_str()) {
                 (Takes::Nothing, _) => self.set(option.name, ""),
                 (Takes::Value, "") => self.set(option.name, next_value(option, rest)?),

@@ -52,7 +52,9 @@ pub fn is_script(document: &Document) -> bool {
             || document.parse::<Job>().is_ok_and(|job| job != Job::default())
             || document.parse::<Vec<BTreeMap<String, IgnoredAny>>>().is_ok_and(|it| !it.is_empty())
     };
-    first_line.starts_with("#!") && !is_job_file()
+    // Without its `#!` it is refused, but as a script, and so for the right reason.
+    let has_options = || document.text.lines().any(|line| line.starts_with("#SBATCH"));
+    (first_line.starts_with("#!") || has_options()) && !is_job_file()
 }
 
 /// Returns all the options that count, too.

@@ -28,6 +28,7 @@ use verification::Verification;
 
 #[derive(clap::Args)]
 pub struct Verify {
+    /// The pool whose nodes are tested
     pool: String,
     /// Judge only these, such as 'gpu[01-04]', beside a few idle peers [default: all]
     #[arg(value_name = "NODE")]
