@@ -1,6 +1,6 @@
-# The flags of `ranq agent run`.
+# The flags of `ranq agent run`, with `_` for `-`. After a change, restart ranq-agent.
 state: /var/lib/ranq
 token_file: /etc/ranq/join-token
 
-# For Prometheus on another machine. It has no authentication.
+# For Prometheus on another machine. This port has no authentication.
 # http: 0.0.0.0:7402
