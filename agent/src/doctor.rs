@@ -258,15 +258,18 @@ async fn mounters(needed: &[Source]) -> Outcome {
             Ok(_) if tool::find("fusermount3").is_none() => {
                 return complain("rclone cannot mount without fusermount3".into(), "install fuse3");
             }
-            Ok(version) => found.push(format!("rclone {version}")),
+            Ok(version) => found.push(format!("has rclone {version}")),
         }
     } else {
         found.push("no rclone (for Blob and S3)".into());
     }
     for (name, purpose) in [("mount.nfs", "NFS"), ("mount.cifs", "SMB and Azure Files")] {
-        found.push(tool::find(name).map_or(format!("no {name} (for {purpose})"), |_| name.into()));
+        found.push(
+            tool::find(name)
+                .map_or(format!("no {name} (for {purpose})"), |_| format!("has {name}")),
+        );
     }
-    Ok(found.join(", "))
+    Ok(found.join("; "))
 }
 
 async fn scheduler(files: &NodeFiles) -> Outcome {

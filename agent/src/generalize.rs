@@ -13,7 +13,8 @@ pub async fn generalize(files: &NodeFiles, discard_jobs: bool) -> Result<Vec<Pat
         let jobs = state.recorded_attempts().len();
         ensure!(
             jobs == 0 || discard_jobs,
-            "{jobs} jobs still have processes or uncollected files here; give --discard-jobs to lose them"
+            "this node still has processes or uncollected files of {}; give --discard-jobs to lose them",
+            ranq_proto::count(jobs, "job")
         );
         attempt::discard_all(&state).await?;
         removed = state.remove_own_files()?;

@@ -10,7 +10,7 @@ use ranq_proto::{
 };
 use rcgen::{CertificateParams, KeyPair};
 use serde::{Deserialize, Serialize};
-use std::{fs, io, path::Path};
+use std::{fs, io, os::unix::fs::PermissionsExt, path::Path};
 use tonic::Code;
 
 const NODE_FILE: &str = "node.json";
@@ -127,6 +127,7 @@ impl Identity {
     ) -> Result<Self> {
         let (name, machine) =
             (given_name.map_or_else(crate::network::host_name, String::from), state.machine());
+        token_file.inspect(|file| keep_from_jobs(file));
         let token = token_file
             .context("this node has not joined; give --token-file, from `ranq token create`")
             .and_then(read_token);
@@ -240,6 +241,21 @@ pub fn read_token(file: &Path) -> Result<Token> {
         .map_err(|error| anyhow!("{error}; put there what `ranq token create` prints"));
     let token = text.and_then(|text| Ok(Token::parse_as(&text, TokenKind::Join)?));
     token.with_context(|| format!("cannot use the token in {}", file.display()))
+}
+
+/// A shell's `>` lets all accounts read it, and with it a job could join a node of its own.
+fn keep_from_jobs(token_file: &Path) {
+    const OTHERS: u32 = 0o007;
+    let Some(found) = token_file.metadata().ok().filter(fs::Metadata::is_file) else { return };
+    let (mode, path) = (found.permissions().mode(), token_file.display());
+    if mode & OTHERS != 0 {
+        match fs::set_permissions(token_file, fs::Permissions::from_mode(mode & !OTHERS)) {
+            Ok(()) => tracing::info!("other accounts can no longer read {path}"),
+            Err(error) => {
+                tracing::warn!("jobs can read {path}; `chmod o=` it, as ranq cannot: {error}")
+            }
+        }
+    }
 }
 
 async fn join(token: &Token, name: String, machine: String, key_file: &Path) -> Result<Identity> {

@@ -14,9 +14,14 @@ use crate::{
     store::{self, Postgres, Sqlite, Store},
 };
 use anyhow::{Context, Result, bail, ensure};
+use nix::unistd::geteuid;
 use ranq_files::{create_private_dir, write_private};
 use serde::{Deserialize, Serialize};
-use std::{fs, io, path::Path};
+use std::{
+    fs, io,
+    os::unix::fs::{MetadataExt, lchown},
+    path::Path,
+};
 
 /// Written last, so it shows that the backup is whole.
 const LABEL: &str = "backup.json";
@@ -69,6 +74,10 @@ fn copy_database(from: &Location, to: &Path) -> Result<Sqlite> {
 
 /// Returns the first job id of the restored cluster.
 pub fn restore(folder: &Path, to: &Location) -> Result<u64> {
+    for_scheduler_account(to, || copy_back(folder, to))
+}
+
+fn copy_back(folder: &Path, to: &Location) -> Result<u64> {
     let label: Label = fs::read(folder.join(LABEL))
         .and_then(|json| Ok(serde_json::from_slice(&json)?))
         .with_context(|| format!("{} is not a whole backup: it lacks {LABEL}", folder.display()))?;
@@ -92,6 +101,10 @@ pub fn restore(folder: &Path, to: &Location) -> Result<u64> {
 /// Moves the cluster in a stopped scheduler's folder to `--database` and `--files`. It stays the
 /// same incarnation, since nothing of it is lost.
 pub fn migrate(to: &Location) -> Result<()> {
+    for_scheduler_account(to, || move_out_of_sqlite(to))
+}
+
+fn move_out_of_sqlite(to: &Location) -> Result<()> {
     let server = to.server()?.context("give --database, to say where the cluster is to go")?;
     let state_dir = StateDir::lock(to)?;
     let has_own_files = to.state.join("data").exists();
@@ -110,6 +123,31 @@ pub fn migrate(to: &Location) -> Result<()> {
     drop(source);
     // So that no scheduler starts from it again.
     Ok(fs::rename(from.sqlite(), from.sqlite().with_extension("db.migrated"))?)
+}
+
+/// An admin does this work as root, but the scheduler runs as the owner of its state folder. So
+/// that account gets what the work has written, even if it fails half way.
+fn for_scheduler_account<T>(at: &Location, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let owner = at.state.metadata().ok().filter(|it| geteuid().is_root() && it.uid() != 0);
+    // The dot leads through the link that systemd makes the state folder.
+    let mut written = vec![at.state.join("."), at.secrets_key(), at.data()];
+    written.extend((!at.files().exists()).then(|| at.files().into()));
+    let done = work();
+    let Some(owner) = owner else { return done };
+    let given = written.iter().try_for_each(|path| {
+        data::absent_is_empty(give_tree(path, &owner))
+            .with_context(|| format!("cannot give {} to uid {}", path.display(), owner.uid()))
+    });
+    done.and_then(|done| given.map(|()| done))
+}
+
+/// It follows no link, since the account may have put one there.
+fn give_tree(path: &Path, owner: &fs::Metadata) -> io::Result<()> {
+    let found = path.symlink_metadata()?;
+    if found.is_dir() {
+        fs::read_dir(path)?.try_for_each(|entry| give_tree(&entry?.path(), owner))?;
+    }
+    if found.uid() == 0 { lchown(path, Some(owner.uid()), Some(owner.gid())) } else { Ok(()) }
 }
 
 fn open_empty(at: &Location) -> Result<Box<dyn Store>> {

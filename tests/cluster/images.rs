@@ -48,6 +48,19 @@ fn a_node_returns_with_other_hardware_and_no_token() {
 }
 
 #[test]
+fn the_agent_keeps_its_join_token_from_other_accounts() {
+    use std::os::unix::fs::PermissionsExt;
+    let mut cluster = Cluster::new(1);
+    cluster.kill_agent(0);
+    let token = cluster.path("join-token");
+    std::fs::set_permissions(&token, PermissionsExt::from_mode(0o644)).unwrap();
+    cluster.start_agent(0);
+    wait_until("a private token", || {
+        token.metadata().unwrap().permissions().mode() & 0o777 == 0o640
+    });
+}
+
+#[test]
 fn generalize_removes_the_identity_but_no_jobs_files_unasked() {
     let mut cluster = Builder::default().scheduler(&["--work-limit=1K"]).start(1);
     cluster.run("", "seq 5000 >big").ok();

@@ -114,3 +114,23 @@ fn a_retry_runs_with_the_account_that_its_user_has_now() {
     cluster.ranq_as("ada", &["wait", "1"]).exits(1);
     assert_eq!(cluster.ranq_as("ada", &["logs", "1"]).ok(), "nobody\n");
 }
+
+#[test]
+#[ignore = "needs root; tests/run runs it"]
+fn what_root_restores_goes_to_the_owner_of_the_state_folder() {
+    use std::os::unix::fs::{MetadataExt, chown, symlink};
+    let mut cluster = Cluster::new(1);
+    cluster.run("", "echo kept >$RANQ_OUTPUT/f").ok();
+    cluster.ranq(&["scheduler", "backup", "backup", "--state=scheduler"]).ok();
+    cluster.stop_scheduler(nix::sys::signal::SIGKILL);
+    // As systemd lays it out for a dynamic user.
+    std::fs::create_dir(cluster.path("private")).unwrap();
+    chown(cluster.path("private"), Some(61234), Some(61235)).unwrap();
+    symlink("private", cluster.path("state")).unwrap();
+    symlink("../backup", cluster.path("private/planted")).unwrap();
+    cluster.ranq(&["scheduler", "restore", "backup", "--state=state", "--files=files"]).ok();
+    let mut owners = cluster.bash("find private files -printf '%U:%G\\n' | uniq");
+    assert_eq!(Started::new(&mut owners).finish().ok(), "61234:61235\n");
+    assert!(cluster.path("files/data/blobs").exists());
+    assert_eq!(cluster.path("backup/ranq.db").metadata().unwrap().uid(), 0);
+}

@@ -56,7 +56,7 @@ pub enum Command {
     Reprep(Selection),
     /// Let their jobs finish, reboot them and bring them back: one first, then in batches
     Reboot(reboot::Reboot),
-    /// Take their hardware as it now is, and forget their past faults
+    /// Take their hardware as it now is, forget their past faults, and stop jobs that a restored backup lacks
     Reset(Selection),
     /// Lose the files that they keep of ended jobs, and that were never collected
     Discard(Selection),
