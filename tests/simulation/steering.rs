@@ -36,8 +36,8 @@ impl Order {
             Self::Requeue(job) => {
                 let tasks =
                     core.tables().jobs.find(job).into_iter().flat_map(|it| it.tasks.values());
-                let active = tasks.filter_map(|task| task.active_attempt());
-                active.for_each(|attempt| scene.witness.excuse(attempt.id));
+                let running = tasks.filter_map(|task| task.running_attempt());
+                running.for_each(|attempt| scene.witness.excuse(attempt.id));
                 reactor::on_requeue(core, job, None, "its owner")
             }
             Self::CancelTask(task) => match core.tables().jobs.find(task.job) {

@@ -83,7 +83,10 @@ pub fn on_requeue(core: &mut Core, id: JobId, task: Option<u32>, by: &str) -> Re
         detail: by.into(),
         ..Failure::default()
     };
-    for attempt in Vec::from_iter(active_attempts(job, task).map(|attempt| attempt.id)) {
+    // One that is queued in a range may have succeeded already. If it is named, it may be asking
+    // for this itself, before its node has told of its start.
+    let running = active_attempts(job, task).filter(|it| task.is_some() || !it.is_queued);
+    for attempt in Vec::from_iter(running.map(|attempt| attempt.id)) {
         core.tables.jobs.edit_attempt(attempt)?.requeue(why.clone());
         attempts::advance(core, attempt)?;
     }

@@ -141,6 +141,19 @@ fn a_task_that_is_queued_in_a_range_has_no_process_to_signal() {
 }
 
 #[test]
+fn a_requeue_spares_the_queued_tasks_of_a_range_unless_it_names_one() {
+    let mut rig = rig();
+    let (job, range) = rig.with_range(ARRAY);
+    for task in [None, Some(range[2].task)] {
+        reactor::on_requeue(&mut rig.core, job, task, "ada").unwrap();
+    }
+    rig.settle();
+    range[..4].iter().for_each(|&id| rig.end(id, 0));
+    let has_succeeded = |at: usize| rig.task_line(range[at]).state() == JobState::Succeeded;
+    assert_eq!([0, 1, 2, 3].map(has_succeeded), [false, true, false, true]);
+}
+
+#[test]
 fn a_cancelled_job_ends_once_its_range_is_back() {
     let mut rig = rig();
     let (job, range) = rig.with_range(ARRAY);

@@ -26,6 +26,9 @@ pub fn of(t: &Tables, job: &Job) -> Explanation {
         wait_cause: view.wait_cause,
         ..Explanation::default()
     };
+    if why.state() == JobState::Running && job.live.queued_as.is_some() {
+        why.details.push(format!("Its next task waits: {}.", wait::of(t, job).reason));
+    }
     let can_start = job.live.queued_as.is_some()
         && wait::for_ever(t, job).is_none()
         && why.wait_cause() != WaitCause::Maintenance;
