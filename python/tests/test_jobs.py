@@ -48,6 +48,12 @@ def test_a_mistake_in_a_job_is_named(cluster, job, saying):
         cluster.submit(job)
 
 
+def test_a_slurm_script_is_left_to_the_command(cluster, tmp_path):
+    (tmp_path / "a.sbatch").write_text("#!/bin/sh\n#SBATCH -N2\nsrun hostname\n")
+    with pytest.raises(ranq.Invalid, match="is a Slurm script"):
+        cluster.submit(tmp_path / "a.sbatch")
+
+
 def test_what_is_not_there_is_named(cluster, run):
     with pytest.raises(ranq.NotFound, match="no job 999999"):
         cluster.wait(999999)

@@ -201,9 +201,10 @@ fn a_folder_that_the_pool_lacks_is_sent_without_the_environment() {
     .exits(0);
     assert_eq!(ran.stdout, "unset named argument datadata job.sbatch sub\n");
     assert_has(
-        ran.stderr,
+        &ran.stderr,
         "so the script runs in a copy, with only the variables that --export names",
     );
+    assert_has(&ran.stderr, "--export=ALL exports nothing");
     assert_eq!(cluster.read("back/work/sub/made"), "result\n");
 
     cluster.write("home/.netrc", "a password");

@@ -89,6 +89,8 @@ pub fn pack(job: &mut Job) -> Result<Variables> {
         }
         exported.all = for_another_job(own);
         exported.all.retain(|name, _| !job.env.contains_key(name) && !job.secrets.contains(name));
+    } else if slurm.export.iter().any(|it| it == "ALL") {
+        warn("--export=ALL exports nothing to a script that runs in a copy; name each variable");
     }
     if exported.all.is_empty() && exported.named.is_empty() {
         return Ok(Variables::new());

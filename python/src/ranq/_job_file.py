@@ -69,6 +69,8 @@ def _from_yaml(text: str) -> list[JobText]:
 
 def _from_file(path: Path) -> list[JobText]:
     text = read_text(path)
+    if text.startswith("#!") and "\n#SBATCH" in text:
+        raise Invalid(f"{path} is a Slurm script; submit it with the `ranq submit` command")
     try:
         text.encode()
         jobs = json.loads(text)
