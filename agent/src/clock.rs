@@ -3,8 +3,16 @@ use std::time::{Duration, SystemTime};
 
 /// For leases: it counts time in suspend, and is the same for the agent and its supervisors.
 pub fn boot_ms() -> u64 {
-    clock_gettime(ClockId::CLOCK_BOOTTIME)
-        .map_or(u64::MAX, |time| Duration::from(time).as_millis() as u64)
+    millis_of(ClockId::CLOCK_BOOTTIME)
+}
+
+/// For time limits: it stands still in suspend, when nothing can do any work.
+pub fn awake_ms() -> u64 {
+    millis_of(ClockId::CLOCK_MONOTONIC)
+}
+
+fn millis_of(clock: ClockId) -> u64 {
+    clock_gettime(clock).map_or(u64::MAX, |time| Duration::from(time).as_millis() as u64)
 }
 
 pub fn unix_ms() -> i64 {

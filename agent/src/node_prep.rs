@@ -42,7 +42,7 @@ const LOG_TAIL_BYTES: u64 = 1 << 20;
 struct Try {
     fingerprint: String,
     number: u32,
-    /// By the boot clock.
+    /// By `clock::awake_ms`.
     deadline_ms: u64,
 }
 
@@ -201,7 +201,7 @@ impl Run<'_> {
             let _ = holder.admit(pid as i32);
         }
         Process::remember(pid, &folder.join(RUNNING))?;
-        let deadline_ms = clock::boot_ms().saturating_add(self.prep.time_limit_ms);
+        let deadline_ms = clock::awake_ms().saturating_add(self.prep.time_limit_ms);
         let this = Try { fingerprint: fingerprint.into(), number, deadline_ms };
         fs::write(folder.join(TRY), serde_json::to_vec(&this)?)?;
         child.stdin.take().context("no pipe")?.write_all(b"\n").await?;
@@ -214,7 +214,7 @@ impl Run<'_> {
         let (state, mut pause) = (&self.node.state, Duration::from_millis(2));
         let script = script(state);
         let is_running = || script.is_some_and(Process::is_alive);
-        while is_running() && clock::boot_ms() < this.deadline_ms {
+        while is_running() && clock::awake_ms() < this.deadline_ms {
             tokio::time::sleep(pause).await;
             pause = LONGEST_PAUSE.min(pause * 2);
         }

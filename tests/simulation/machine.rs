@@ -28,6 +28,9 @@ pub struct Machine {
     booted_at: Time,
     pub wall_offset: Time,
     pub suspended_until: Time,
+    /// The time in suspend since it booted, as of `stepped_at`.
+    slept: Time,
+    stepped_at: Time,
     pub agent: Option<Agent>,
     agent_starts_at: Time,
     /// The attempts that were started here and are not retired. They outlast a reboot.
@@ -43,11 +46,17 @@ impl Machine {
 
     pub fn clocks(&self, now: Time) -> Clocks {
         let boot_ms = (now - self.booted_at) as u64;
-        Clocks { boot_ms, unix_ms: WALL_START + now + self.wall_offset }
+        Clocks {
+            boot_ms,
+            awake_ms: boot_ms - self.slept as u64,
+            unix_ms: WALL_START + now + self.wall_offset,
+        }
     }
 
     pub fn step(&mut self, scene: &mut Scene, scheduler: Option<&Disk>) {
+        let gap = scene.now - std::mem::replace(&mut self.stepped_at, scene.now);
         if scene.now < self.suspended_until {
+            self.slept += gap;
             return self.records.values_mut().for_each(|supervisor| supervisor.is_running = false);
         }
         if self.agent.is_none() && scene.now >= self.agent_starts_at {
@@ -83,6 +92,7 @@ impl Machine {
         }
         self.journal.keys().for_each(|&id| scene.witness.excuse(id));
         (self.agent, self.agent_starts_at, self.suspended_until) = (None, back_at, 0);
+        (self.slept, self.stepped_at) = (0, scene.now);
         (self.boot_id, self.booted_at) = (format!("at {}", scene.now), scene.now);
     }
 

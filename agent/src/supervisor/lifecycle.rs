@@ -17,6 +17,8 @@ const LONGEST_SLEEP_MS: u64 = 1_000;
 #[derive(Clone, Copy)]
 pub struct Clocks {
     pub boot_ms: u64,
+    /// Like `boot_ms`, less the time in suspend.
+    pub awake_ms: u64,
     pub unix_ms: i64,
 }
 
@@ -57,7 +59,7 @@ pub struct Lifecycle {
     is_worker: bool,
     goal: Goal,
     lease_until_ms: u64,
-    /// Boot time, less the time that the job has run.
+    /// The time awake, less the time that the job has run.
     zero_ms: u64,
     paused_at_ms: Option<u64>,
     began: bool,
@@ -82,8 +84,8 @@ impl Lifecycle {
             is_worker: assignment.launch() != Launch::Ranks && assignment.node_rank > 0,
             goal: Goal::Prepare,
             lease_until_ms: 0,
-            zero_ms: now.boot_ms,
-            paused_at_ms: Some(now.boot_ms),
+            zero_ms: now.awake_ms,
+            paused_at_ms: Some(now.awake_ms),
             began: false,
             launched: false,
             grace_ends_ms: None,
@@ -120,9 +122,9 @@ impl Lifecycle {
         }
     }
 
-    /// The job's clock, by which its limits count. It stands still while the job is paused.
+    /// The job's clock, by which its limits count. It stands still while the job is paused or suspended.
     pub fn job_ms(&self, now: Clocks) -> u64 {
-        self.paused_at_ms.unwrap_or(now.boot_ms).saturating_sub(self.zero_ms)
+        self.paused_at_ms.unwrap_or(now.awake_ms).saturating_sub(self.zero_ms)
     }
 
     pub fn is_paused(&self) -> bool {
@@ -165,13 +167,13 @@ impl Lifecycle {
         match (may_run, self.paused_at_ms) {
             (true, None) => self.work(report, seen, now),
             (true, Some(paused_at_ms)) => {
-                self.zero_ms += now.boot_ms.saturating_sub(paused_at_ms);
+                self.zero_ms += now.awake_ms.saturating_sub(paused_at_ms);
                 self.paused_at_ms = None;
                 report.resumed_unix_ms = self.began.then_some(now.unix_ms);
                 if self.began { Some(Step::Resume) } else { self.work(report, seen, now) }
             }
             (false, None) => {
-                self.paused_at_ms = Some(now.boot_ms);
+                self.paused_at_ms = Some(now.awake_ms);
                 (report.paused_unix_ms, report.resumed_unix_ms) = (Some(now.unix_ms), None);
                 Some(Step::Pause)
             }
@@ -259,7 +261,7 @@ mod tests {
 
     #[test]
     fn what_lingers_is_killed_however_long_the_machine_was_suspended() {
-        let at = |boot_ms| Clocks { boot_ms, unix_ms: 0 };
+        let at = |boot_ms| Clocks { boot_ms, awake_ms: 0, unix_ms: 0 };
         let (mut life, mut report) =
             (Lifecycle::new(&Assignment::default(), at(0)), Report::default());
         let seen = Seen { has_own_work: true, has_stopped: false, has_remains: true };
@@ -271,5 +273,17 @@ mod tests {
         assert_eq!(step(Goal::Finish, 1), None);
         assert_eq!(step(Goal::Finish, 60_000), Some(Step::Kill));
         assert_eq!(step(Goal::Finish, 60_000 + KILL_PATIENCE_MS), Some(Step::SumUp));
+    }
+
+    #[test]
+    fn time_in_suspend_does_not_count_against_the_time_limit() {
+        let at = |boot_ms, awake_ms| Clocks { boot_ms, awake_ms, unix_ms: 0 };
+        let assignment = Assignment { time_limit_ms: Some(50_000), ..Assignment::default() };
+        let (mut life, mut report) = (Lifecycle::new(&assignment, at(0, 0)), Report::default());
+        let seen = Seen { has_own_work: true, has_stopped: false, has_remains: true };
+        life.obey(&Orders { goal: Goal::Run, lease_until_ms: u64::MAX, peers: Vec::new() });
+        assert_eq!(life.next(&mut report, seen, at(0, 0)), Some(Step::Prepare));
+        assert_eq!(life.next(&mut report, seen, at(139_999, 49_999)), None);
+        assert_eq!(life.next(&mut report, seen, at(140_000, 50_000)), Some(Step::Stop));
     }
 }

@@ -34,7 +34,7 @@ use super::{
 };
 use crate::{
     cause::Cause,
-    clock::{boot_ms, unix_ms},
+    clock::{awake_ms, boot_ms, unix_ms},
     process::Process,
     reconcile::Orders,
 };
@@ -236,7 +236,7 @@ impl Supervisor {
 }
 
 fn now() -> Clocks {
-    Clocks { boot_ms: boot_ms(), unix_ms: unix_ms() }
+    Clocks { boot_ms: boot_ms(), awake_ms: awake_ms(), unix_ms: unix_ms() }
 }
 
 impl Life {
