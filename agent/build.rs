@@ -6,6 +6,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=helper");
     let (rustc, target) = (env::var("RUSTC")?, env::var("TARGET")?);
     let output = PathBuf::from(env::var("OUT_DIR")?).join("ranq-helper");
+    // Optimising it would add nine seconds to every first build.
+    let optimise: &[_] =
+        if env::var("OPT_LEVEL")? == "0" { &[] } else { &["-Copt-level=s", "-Clto"] };
     let compile = |linking: &str, linker: Option<&String>| {
         Command::new(&rustc)
             .args([
@@ -15,7 +18,8 @@ fn main() -> Result<(), Box<dyn Error>> {
                 "--target",
                 &target,
             ])
-            .args(["-Copt-level=s", "-Clto", "-Cpanic=abort", "-Cstrip=symbols", linking])
+            .args(optimise)
+            .args(["-Cpanic=abort", "-Cstrip=symbols", linking])
             .args(linker.map(|linker| format!("-Clinker={linker}")))
             .arg("-o")
             .arg(&output)

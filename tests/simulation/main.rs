@@ -125,7 +125,7 @@ fn each_check_catches_a_planted_flaw() {
         (SupervisorNeverPauses, &[Partition], OneAttemptAtATime, 12),
         (DeposedLeaderRenewsLeases, &[Takeover], OneAttemptAtATime, 144),
         (StartsBesideStaleAttempts, &[AgentFreeze], NoResourceIsGivenTwice, 510),
-        (OnsetIsLeftOut, &[Reboot], FaultsCostNoRetry, 12),
+        (OnsetIsLeftOut, &[Reboot], FaultsCostNoRetry, 14),
         (OnsetIsLeftOut, UNREPORTED_DEATH, FaultsCostNoRetry, 5576),
         (ListingsAreNotConfirmed, &[Wipe], RetriesStartFromAStateThatExisted, 266),
         (FilesAreTrustedAfterAReboot, &[Reboot], RetriesStartFromAStateThatExisted, 1),
