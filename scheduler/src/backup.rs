@@ -11,7 +11,7 @@ use crate::{
     },
     data,
     state_dir::StateDir,
-    store::{self, Postgres, Sqlite, Store},
+    store::{self, Postgres, Server, Sqlite, Store},
 };
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
@@ -74,20 +74,19 @@ fn copy_database(from: &Location, to: &Path) -> Result<Sqlite> {
 
 /// Returns the first job id of the restored cluster.
 pub fn restore(folder: &Path, to: &Location) -> Result<u64> {
-    for_scheduler_account(to, || copy_back(folder, to))
-}
-
-fn copy_back(folder: &Path, to: &Location) -> Result<u64> {
     let label: Label = fs::read(folder.join(LABEL))
         .and_then(|json| Ok(serde_json::from_slice(&json)?))
         .with_context(|| format!("{} is not a whole backup: it lacks {LABEL}", folder.display()))?;
-    let (state_dir, from) = (StateDir::lock(to)?, Location::within(folder));
+    in_state_folder(to, |state_dir| copy_back(&Location::within(folder), &label, to, state_dir))
+}
+
+fn copy_back(from: &Location, label: &Label, to: &Location, state_dir: &StateDir) -> Result<u64> {
     let scratch = tempfile::tempdir_in(&to.state)?;
-    let source = copy_database(&from, &scratch.path().join("backup.db"))?;
+    let source = copy_database(from, &scratch.path().join("backup.db"))?;
     let cluster = source.load()?.context("the backup holds no cluster")?.cluster;
     state_dir.check_is_not_anothers(&cluster)?;
     let target = open_empty(to)?;
-    copy_files(&from, to, true)?;
+    copy_files(from, to, true)?;
     data::set_unknown_logs_aside(&to.data(), &source)?;
     write_private(&to.data_owner(), cluster.first_ca().as_bytes())?;
     // Its token may be younger than the backup. The first start writes another.
@@ -101,12 +100,11 @@ fn copy_back(folder: &Path, to: &Location) -> Result<u64> {
 /// Moves the cluster in a stopped scheduler's folder to `--database` and `--files`. It stays the
 /// same incarnation, since nothing of it is lost.
 pub fn migrate(to: &Location) -> Result<()> {
-    for_scheduler_account(to, || move_out_of_sqlite(to))
+    let server = to.server()?.context("give --database, to say where the cluster is to go")?;
+    in_state_folder(to, |state_dir| move_out_of_sqlite(to, &server, state_dir))
 }
 
-fn move_out_of_sqlite(to: &Location) -> Result<()> {
-    let server = to.server()?.context("give --database, to say where the cluster is to go")?;
-    let state_dir = StateDir::lock(to)?;
+fn move_out_of_sqlite(to: &Location, server: &Server, state_dir: &StateDir) -> Result<()> {
     let has_own_files = to.state.join("data").exists();
     let from = if has_own_files { Location::within(&to.state) } else { to.clone() };
     ensure!(from.sqlite().exists(), "there is no {} to move", from.sqlite().display());
@@ -125,14 +123,15 @@ fn move_out_of_sqlite(to: &Location) -> Result<()> {
     Ok(fs::rename(from.sqlite(), from.sqlite().with_extension("db.migrated"))?)
 }
 
-/// An admin does this work as root, but the scheduler runs as the owner of its state folder. So
-/// that account gets what the work has written, even if it fails half way.
-fn for_scheduler_account<T>(at: &Location, work: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Does the work while no scheduler can run. An admin does it as root, but the scheduler runs as the
+/// folder's owner. So that account gets what the work has written, even if it fails half way.
+fn in_state_folder<T>(at: &Location, work: impl FnOnce(&StateDir) -> Result<T>) -> Result<T> {
     let owner = at.state.metadata().ok().filter(|it| geteuid().is_root() && it.uid() != 0);
     // The dot leads through the link that systemd makes the state folder.
     let mut written = vec![at.state.join("."), at.secrets_key(), at.data()];
     written.extend((!at.files().exists()).then(|| at.files().into()));
-    let done = work();
+    let state_dir = StateDir::lock(at)?;
+    let done = work(&state_dir);
     let Some(owner) = owner else { return done };
     let given = written.iter().try_for_each(|path| {
         data::absent_is_empty(give_tree(path, &owner))

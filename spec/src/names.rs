@@ -27,12 +27,11 @@ pub fn check_user_name(name: &str) -> Result<(), String> {
 }
 
 /// Our fields and states, with what Slurm calls them.
-const SLURM_WORDS: [(&str, &str); 10] = [
+const SLURM_WORDS: [(&str, &str); 9] = [
     ("pool", "partition p"),
-    ("gpus", "gres gpus_per_node G"),
+    ("gpus", "gres gpus_per_node"),
     ("ranks", "ntasks n"),
     ("ranks_per_node", "ntasks_per_node"),
-    ("cpus", "cpus_per_task c"),
     ("memory", "mem"),
     ("time_limit", "time"),
     ("name", "job_name J"),

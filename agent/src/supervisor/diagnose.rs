@@ -116,6 +116,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_link_to_ranq_is_no_mpi_program() {
+        let work = tempfile::tempdir().unwrap();
+        for name in ["ranq", "solver"] {
+            fs::write(work.path().join(name), format!("{ELF}MPI_Init\0")).unwrap();
+            let runnable = std::os::unix::fs::PermissionsExt::from_mode(0o755);
+            fs::set_permissions(work.path().join(name), runnable).unwrap();
+        }
+        std::os::unix::fs::symlink("ranq", work.path().join("sinfo")).unwrap();
+        let found = |word: &str| mpi_program(&[word.into()], work.path(), OsStr::new(""));
+        assert_eq!([found("./solver"), found("./sinfo")], [Some("./solver".into()), None]);
+    }
+
+    #[test]
     fn other_text_is_no_abort() {
         assert_eq!(mpi_abort("Abort(ed) on node x; see MPI_ABORT"), None);
         assert_eq!(mpi_abort("Abort(-1) on node 3 (rank 3 in comm 0)"), Some((3, Some(255))));

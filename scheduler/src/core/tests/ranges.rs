@@ -154,6 +154,16 @@ fn a_requeue_spares_the_queued_tasks_of_a_range_unless_it_names_one() {
 }
 
 #[test]
+fn a_running_array_says_what_its_next_task_waits_for() {
+    let mut rig = rig();
+    let job = rig.submit(ARRAY);
+    assert_eq!(
+        rig.why(job).details[0],
+        "Its next task: waiting for 1 node with 8 CPUs in pool default: 1 busy."
+    );
+}
+
+#[test]
 fn a_cancelled_job_ends_once_its_range_is_back() {
     let mut rig = rig();
     let (job, range) = rig.with_range(ARRAY);

@@ -27,7 +27,7 @@ pub fn of(t: &Tables, job: &Job) -> Explanation {
         ..Explanation::default()
     };
     if why.state() == JobState::Running && job.live.queued_as.is_some() {
-        why.details.push(format!("Its next task waits: {}.", wait::of(t, job).reason));
+        why.details.push(format!("Its next task: {}.", wait::of(t, job).reason));
     }
     let can_start = job.live.queued_as.is_some()
         && wait::for_ever(t, job).is_none()
