@@ -163,8 +163,7 @@ impl Lifecycle {
         if self.is_finishing() {
             return self.clear_up(report, seen, now);
         }
-        let may_run = now.boot_ms < self.lease_until_ms || (self.began && self.keep_when_lost);
-        match (may_run, self.paused_at_ms) {
+        match (self.may_run(now), self.paused_at_ms) {
             (true, None) => self.work(report, seen, now),
             (true, Some(paused_at_ms)) => {
                 self.zero_ms += now.awake_ms.saturating_sub(paused_at_ms);
@@ -179,6 +178,10 @@ impl Lifecycle {
             }
             (false, Some(_)) => None,
         }
+    }
+
+    fn may_run(&self, now: Clocks) -> bool {
+        now.boot_ms < self.lease_until_ms || (self.began && self.keep_when_lost)
     }
 
     /// On the job's clock: when its stacks are due, and its time limit. A node with nothing of its
@@ -224,8 +227,10 @@ impl Lifecycle {
     }
 
     fn finish(&mut self, now: Clocks) {
-        let is_forced =
-            self.is_paused() || self.grace_ends_ms.is_some_and(|end| self.job_ms(now) >= end);
+        // A machine that wakes up may hear of the end before it has paused for its expired lease.
+        let is_forced = self.is_paused()
+            || !self.may_run(now)
+            || self.grace_ends_ms.is_some_and(|end| self.job_ms(now) >= end);
         self.kill_at_ms.get_or_insert(now.boot_ms + if is_forced { 0 } else { LINGER_MS });
     }
 
@@ -273,6 +278,20 @@ mod tests {
         assert_eq!(step(Goal::Finish, 1), None);
         assert_eq!(step(Goal::Finish, 60_000), Some(Step::Kill));
         assert_eq!(step(Goal::Finish, 60_000 + KILL_PATIENCE_MS), Some(Step::SumUp));
+    }
+
+    #[test]
+    fn nothing_lingers_on_a_machine_that_wakes_without_a_lease() {
+        let at = |boot_ms| Clocks { boot_ms, awake_ms: 0, unix_ms: 0 };
+        let (mut life, mut report) =
+            (Lifecycle::new(&Assignment::default(), at(0)), Report::default());
+        let seen = Seen { has_own_work: true, has_stopped: false, has_remains: true };
+        for (goal, boot_ms, step) in
+            [(Goal::Run, 0, Step::Prepare), (Goal::Finish, 9000, Step::Kill)]
+        {
+            life.obey(&Orders { goal, lease_until_ms: 4000, peers: Vec::new() });
+            assert_eq!(life.next(&mut report, seen, at(boot_ms)), Some(step));
+        }
     }
 
     #[test]
